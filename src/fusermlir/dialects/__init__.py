@@ -1,0 +1,18 @@
+"""The dialects: ops, types and verifiers.
+
+`ftensor`, `fiter`, `floop` and `fgpu` are the four levels. `fuser` holds what they share: the
+program and its host side (`host`), and scalar arithmetic (`scalar`).
+"""
+
+from xdsl.dialects.builtin import Builtin
+from xdsl.ir import Dialect
+
+from fusermlir.dialects import attributes, gpu, host, iter_domain, loop, scalar, tensor, types
+
+FUSER = Dialect(
+    "fuser",
+    [*host.OPS, *scalar.OPS],
+    [*attributes.ATTRIBUTES, types.ScalarType, types.BufferType],
+)
+
+DIALECTS = (Builtin, FUSER, tensor.FTENSOR, iter_domain.FITER, loop.FLOOP, gpu.FGPU)

@@ -1,0 +1,121 @@
+"""What all ops of our dialects share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, ClassVar, Self
+
+from xdsl.dialects.builtin import FileLineColLoc, LocationAttr
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.irdl import IRDLOperation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from fusermlir.dialects import syntax
+from fusermlir.dialects.attributes import Plain
+from fusermlir.index import Expr
+
+
+class Op(IRDLOperation):
+    """An op with a `SYNTAX` line, whose properties and types are all `Plain` attributes."""
+
+    SYNTAX: ClassVar[str]
+
+    @classmethod
+    def make(
+        cls,
+        operands: Sequence[SSAValue] = (),
+        types: Sequence[Attribute] | None = None,
+        /,
+        *,
+        location: LocationAttr | None = None,
+        **properties: Any,
+    ) -> Self:
+        """Build the op, with empty regions. Properties are given as plain values."""
+        classes = _property_classes(cls)
+        return cls.create(
+            operands=operands,
+            result_types=cls.implied_types(operands) if types is None else types,
+            properties={k: classes[k](v) for k, v in properties.items() if v is not None},
+            regions=[Region(Block()) for _ in cls.get_irdl_definition().regions],
+            location=location,
+        )
+
+    @classmethod
+    def implied_types(cls, operands: Sequence[SSAValue]) -> Sequence[Attribute]:
+        """The result types of an op whose syntax does not spell them."""
+        return ()
+
+    def set(self, **properties: Any) -> None:
+        """Change properties, given as plain values; `None` removes an optional one."""
+        classes = _property_classes(type(self))
+        for name, value in properties.items():
+            if value is None:
+                self.properties.pop(name, None)
+            else:
+                self.properties[name] = classes[name](value)
+
+    def expressions(self) -> Iterator[Expr]:
+        """The index expressions in the op's properties."""
+        for attribute in self.properties.values():
+            if isinstance(attribute, Plain):
+                yield from attribute.mentions()
+
+    def variables(self) -> frozenset[str]:
+        return frozenset().union(*(expr.variables for expr in self.expressions()))
+
+    def rewrite_expressions(self, rewrite: Callable[[Expr], Expr]) -> None:
+        """Apply `rewrite` to each index expression in the op's properties."""
+        for name, attribute in self.properties.items():
+            if isinstance(attribute, Plain):
+                data = attribute.rewritten(rewrite)
+                if data is not attribute.data and data != attribute.data:
+                    self.properties[name] = type(attribute)(data)
+
+    def expect(self, holds: object, complaint: str) -> None:
+        """For verifiers."""
+        if not holds:
+            raise VerifyException(f"{self.name}: {complaint}")
+
+    def print(self, printer: Printer) -> None:
+        syntax.print_op(self, self.SYNTAX, printer)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        definition = cls.get_irdl_definition()
+        parsed = syntax.parse_op(definition, cls.SYNTAX, parser)
+        operands = [v for name, _ in definition.operands for v in parsed.operands.get(name, ())]
+        extra = parser.parse_optional_attr_dict_with_keyword()
+        return cls.create(
+            operands=operands,
+            result_types=cls.implied_types(operands) if parsed.types is None else parsed.types,
+            properties=parsed.properties,
+            attributes=extra.data if extra else {},
+            regions=[parsed.regions[name] for name, _ in definition.regions],
+        )
+
+
+@cache
+def _property_classes(op: type[Op]) -> dict[str, type[Plain[Any]]]:
+    definitions = op.get_irdl_definition().properties
+    return {name: syntax.plain_class(definition) for name, definition in definitions.items()}
+
+
+def named(value: SSAValue, name: str | None) -> SSAValue:
+    value.name_hint = name
+    return value
+
+
+def source_line(op: Operation) -> str | None:
+    """`file:line` of the user's call that made `op`."""
+    if isinstance(op.location, FileLineColLoc):
+        return f"{op.location.filename.data}:{op.location.line.data}"
+    return None
+
+
+def describe(op: Operation, complaint: str) -> str:
+    """An error message that ends with the user's line, where it is known."""
+    line = source_line(op)
+    return f"{complaint} (at {line})" if line else complaint

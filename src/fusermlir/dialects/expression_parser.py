@@ -1,0 +1,64 @@
+"""Parses index expressions and conditions, as `fusermlir.index` prints them."""
+
+from xdsl.parser import AttrParser
+
+from fusermlir.index import Condition, Expr, at_least, below, call, const, differ, equal, total, var
+from fusermlir.index.functions import FUNCTIONS
+
+
+def parse_expr(parser: AttrParser) -> Expr:
+    terms = [_parse_product(parser)]
+    while True:
+        if parser.parse_optional_punctuation("+"):
+            terms.append(_parse_product(parser))
+        elif parser.parse_optional_punctuation("-"):
+            terms.append(-_parse_product(parser))
+        else:
+            return total(terms)
+
+
+def _parse_product(parser: AttrParser) -> Expr:
+    result = _parse_factor(parser)
+    while True:
+        if parser.parse_optional_punctuation("*"):
+            result = result * _parse_factor(parser)
+        elif name := parser.parse_optional_keyword_in(("div", "mod")):
+            result = call(name, result, _parse_factor(parser))
+        else:
+            return result
+
+
+def _parse_factor(parser: AttrParser) -> Expr:
+    if parser.parse_optional_punctuation("-"):
+        return -_parse_factor(parser)
+    if parser.parse_optional_punctuation("("):
+        inner = parse_expr(parser)
+        parser.parse_punctuation(")")
+        return inner
+    number = parser.parse_optional_integer(allow_boolean=False, allow_negative=False)
+    if number is not None:
+        return const(number)
+    name = parser.parse_identifier(context_msg=" or a number in an index expression")
+    if name not in FUNCTIONS:
+        return var(name)
+    args = parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: parse_expr(parser))
+    arity = FUNCTIONS[name].arity
+    if len(args) != arity and (arity is not None or len(args) < 2):
+        parser.raise_error(f"{name} takes {arity or 'two or more'} operands, got {len(args)}")
+    return call(name, *args)
+
+
+def parse_condition(parser: AttrParser) -> Condition:
+    left = parse_expr(parser)
+    if parser.parse_optional_keyword("ne"):
+        return differ(left, parse_expr(parser))
+    if parser.parse_optional_punctuation("="):
+        parser.parse_punctuation("=")
+        return equal(left, parse_expr(parser))
+    less = parser.parse_optional_punctuation("<")
+    if not less and not parser.parse_optional_punctuation(">"):
+        parser.raise_error("expected one of <, <=, >, >=, == and ne")
+    inclusive = parser.parse_optional_punctuation("=")
+    right = parse_expr(parser)
+    small, large = (left, right) if less else (right, left)
+    return at_least(large, small) if inclusive else below(small, large)

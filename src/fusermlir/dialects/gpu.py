@@ -1,0 +1,278 @@
+"""`fgpu`: one thread's program, about one CUDA statement to an op.
+
+Against `floop`: no loop is bound to hardware and no collective is left, indices are flat offsets,
+no value is a narrow float, and no function is a composite. Expressions mention only what the kernel
+binds, and are computed in its `index_bits`.
+"""
+
+from typing import ClassVar
+
+from xdsl.ir import Dialect
+from xdsl.irdl import irdl_op_definition, prop_def, traits_def
+from xdsl.traits import HasParent, NoTerminator
+
+from fusermlir.dialects import statements
+from fusermlir.dialects.attributes import Assignments, Int
+from fusermlir.dialects.base import Op
+from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.host import KERNEL_NOTES, ProgramOp
+from fusermlir.dialects.types import ScalarType, buffer_of
+from fusermlir.index import ZERO, Expr, maximum
+
+
+@irdl_op_definition
+class KernelOp(statements.LaunchedKernel):
+    """A kernel ready to print. The host computes `launch` and `arguments` from the sizes.
+
+    The kernel receives the buffers it uses, then its `arguments`. With clusters, the hardware's
+    grid along x is `grid.x` times `cluster.x` blocks. A launch with an extent of 0 is skipped.
+
+    ```mlir
+    fgpu.kernel fill launch (grid.x = (m + 127) div 128, block.x = 128) arguments (m = m) {
+      %one = fuser.constant 1.0 : f32
+      fgpu.store %one to %y[bx*128 + tx] if (bx*128 + tx < m)
+    }
+    ```
+    """
+
+    name = "fgpu.kernel"
+    SYNTAX: ClassVar = (
+        f" $title <<launch $launch>> <<arguments $arguments>> <<index_bits $index_bits>>"
+        f" {KERNEL_NOTES} $body"
+    )
+    arguments = prop_def(Assignments, default_value=Assignments(()))
+    index_bits = prop_def(Int, default_value=Int(32))
+    traits = traits_def(NoTerminator(), HasParent(ProgramOp))
+
+    def shared_bytes(self) -> Expr:
+        """The shared memory that a block needs, in terms of the program's sizes."""
+        end = ZERO
+        for op in self.body.walk():
+            if isinstance(op, AllocOp) and op.offset is not None:
+                buffer = buffer_of(op.result)
+                end = maximum(end, op.offset.data + buffer.numel * buffer.dtype.itemsize)
+        return end.substitute(dict(self.arguments.data))
+
+    def verify_(self) -> None:
+        self.expect(self.index_bits.data in (32, 64), "index_bits is 32 or 64")
+        self.verify_body([name for name, _ in self.arguments.data])
+        for op in self.body.walk():
+            self.expect(op.dialect_name() in ("fgpu", "fuser"), f"cannot hold {op.name}")
+            for result in op.results:
+                narrow = isinstance(result.type, ScalarType) and result.type.data.is_narrow
+                self.expect(not narrow, f"{op.name} gives a narrow float: run widen-floats first")
+
+
+@irdl_op_definition
+class ForOp(statements.For):
+    """A serial or unrolled loop.
+
+    ```mlir
+    fgpu.for k < 4 unroll {
+    }
+    ```
+    """
+
+    name = "fgpu.for"
+    traits = traits_def(NoTerminator())
+
+    def verify_(self) -> None:
+        self.verify_loop()
+        self.expect(not self.binding.data.is_hardware, "one thread's loop is not bound to hardware")
+
+
+@irdl_op_definition
+class IfOp(statements.If):
+    """As `floop.if`.
+
+    ```mlir
+    fgpu.if (tx == 0) {
+    }
+    ```
+    """
+
+    name = "fgpu.if"
+    traits = traits_def(NoTerminator())
+
+
+@irdl_op_definition
+class LetOp(statements.Let):
+    """As `floop.let`.
+
+    ```mlir
+    fgpu.let base = bx*4096
+    ```
+    """
+
+    name = "fgpu.let"
+
+
+@irdl_op_definition
+class BindOp(statements.Bind):
+    """As `floop.bind`.
+
+    ```mlir
+    fgpu.bind j = %label below 50257
+    ```
+    """
+
+    name = "fgpu.bind"
+
+    def verify_(self) -> None:
+        self.verify_source()
+
+
+@irdl_op_definition
+class AllocOp(statements.Alloc):
+    """Registers, or shared memory at a byte offset that is a multiple of 16.
+
+    ```mlir
+    %tile = fgpu.alloc at 0 : f32[32, 32] shared
+    ```
+    """
+
+    name = "fgpu.alloc"
+
+    def verify_(self) -> None:
+        self.verify_space()
+        placed = buffer_of(self.result).space is not Space.SHARED or self.offset is not None
+        self.expect(placed, "shared memory needs an offset")
+
+
+@irdl_op_definition
+class LoadOp(statements.Load):
+    """As `floop.load`, at a flat offset.
+
+    ```mlir
+    %v = fgpu.load %x[tx] if (tx < 100) : f32
+    ```
+    """
+
+    name = "fgpu.load"
+    ALWAYS_FLAT: ClassVar = True
+
+    def verify_(self) -> None:
+        self.verify_load()
+
+
+@irdl_op_definition
+class StoreOp(statements.Store):
+    """As `floop.store`, at a flat offset.
+
+    ```mlir
+    fgpu.store %v to %y[tx] if (tx < 100)
+    ```
+    """
+
+    name = "fgpu.store"
+    ALWAYS_FLAT: ClassVar = True
+
+    def verify_(self) -> None:
+        self.verify_store()
+
+
+@irdl_op_definition
+class CopyOp(statements.Copy):
+    """As `floop.copy`, at flat offsets.
+
+    ```mlir
+    fgpu.copy %x[tx*4] to %lanes[0] width 4 hint stream
+    ```
+    """
+
+    name = "fgpu.copy"
+    ALWAYS_FLAT: ClassVar = True
+
+    def verify_(self) -> None:
+        self.verify_copy()
+
+
+@irdl_op_definition
+class BarrierOp(statements.Barrier):
+    """As `floop.barrier`.
+
+    ```mlir
+    fgpu.barrier block
+    ```
+    """
+
+    name = "fgpu.barrier"
+
+
+@irdl_op_definition
+class ShuffleOp(statements.Shuffle):
+    """As `floop.shuffle`.
+
+    ```mlir
+    %other = fgpu.shuffle %v xor 16
+    ```
+    """
+
+    name = "fgpu.shuffle"
+
+
+@irdl_op_definition
+class FaultOp(statements.Fault):
+    """As `floop.fault`. It sets a flag in host memory, which the runtime reads without a sync.
+
+    ```mlir
+    fgpu.fault %outside "an index is out of range"
+    ```
+    """
+
+    name = "fgpu.fault"
+
+    def verify_(self) -> None:
+        self.verify_flag()
+
+
+@irdl_op_definition
+class ClusterArriveOp(Op):
+    """Tells the cluster that this block runs. It orders no memory, and does not wait.
+
+    ```mlir
+    fgpu.cluster_arrive
+    ```
+    """
+
+    name = "fgpu.cluster_arrive"
+    SYNTAX: ClassVar = ""
+
+
+@irdl_op_definition
+class ClusterWaitOp(Op):
+    """Waits until all blocks of the cluster have arrived. Before that, a peer may not exist.
+
+    ```mlir
+    fgpu.cluster_wait
+    ```
+    """
+
+    name = "fgpu.cluster_wait"
+    SYNTAX: ClassVar = ""
+
+
+@irdl_op_definition
+class AwaitPreviousOp(Op):
+    """Waits for the kernel before this one. A kernel that starts so is launched while that ends.
+
+    ```mlir
+    fgpu.await_previous
+    ```
+    """
+
+    name = "fgpu.await_previous"
+    SYNTAX: ClassVar = ""
+
+    def verify_(self) -> None:
+        first = isinstance(self.parent_op(), KernelOp) and self.prev_op is None
+        self.expect(first, "must be the first op of its kernel")
+
+
+FGPU = Dialect(
+    "fgpu",
+    [
+        *(KernelOp, ForOp, IfOp, LetOp, BindOp, AllocOp, LoadOp, StoreOp, CopyOp),
+        *(BarrierOp, ShuffleOp, FaultOp, ClusterArriveOp, ClusterWaitOp, AwaitPreviousOp),
+    ],
+)

@@ -1,0 +1,243 @@
+"""The program and its host side, the same at every level: buffers, library calls and kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import NoTerminator
+
+from fusermlir.dialects.attributes import (
+    Assignments,
+    Conditions,
+    Int,
+    Name,
+    Options,
+    Plain,
+    TargetAttr,
+    Text,
+    Value,
+)
+from fusermlir.dialects.base import Op
+from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.target import DEFAULT_TARGET
+from fusermlir.dialects.types import BufferType, buffer_of
+from fusermlir.index import ZERO, Facts
+
+
+@irdl_op_definition
+class ProgramOp(Op):
+    """One fusion. Its body runs in order, on one stream.
+
+    `sizes` declares the symbols, each with the value that it had in the call being compiled. The
+    program is right for all values that satisfy `assume`; a pass that looks at a value adds what it
+    relied on, and the runtime checks it on every call.
+
+    ```mlir
+    fuser.program scale sizes (m = 1024) assume (m >= 2) target sm_90 {
+      %x = ftensor.input 0 : f32[m]
+      ftensor.output %x
+    }
+    ```
+    """
+
+    name = "fuser.program"
+    SYNTAX: ClassVar = " $title <<sizes $sizes>> <<assume $assumed>> <<target $target>> $body"
+    title = prop_def(Name)
+    sizes = prop_def(Assignments, default_value=Assignments(()))
+    assumed = prop_def(Conditions, default_value=Conditions(()))
+    target = prop_def(TargetAttr, default_value=TargetAttr(DEFAULT_TARGET))
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    @property
+    def block(self) -> Block:
+        return self.body.block
+
+    def example(self) -> dict[str, int]:
+        return {name: value.offset for name, value in self.sizes.data}
+
+    def facts(self) -> Facts:
+        return Facts().assume(*self.assumed.data)
+
+    def verify_(self) -> None:
+        example = self.example()
+        self.expect(len(example) == len(self.sizes.data), "a size is declared twice")
+        for name, value in self.sizes.data:
+            self.expect(not value.terms, f"size {name} needs a number, got {value}")
+        for op in (self, *self.block.ops):
+            mentioned = set(op.variables()) if isinstance(op, Op) else set()
+            for result in op.results:
+                if isinstance(result.type, Plain):
+                    mentioned.update(*(expr.variables for expr in result.type.mentions()))
+            mentioned -= set(getattr(op, "own_variables", ()))
+            unknown = sorted(mentioned - example.keys())
+            self.expect(not unknown, f"{op.name} uses {', '.join(unknown)}, not among the sizes")
+        for condition in self.assumed.data:
+            self.expect(condition.evaluate(example), f"the sizes given contradict {condition}")
+
+
+def programs(module: ModuleOp) -> Iterator[ProgramOp]:
+    return (op for op in module.ops if isinstance(op, ProgramOp))
+
+
+def program_of(op: Operation) -> ProgramOp:
+    parent: Operation | None = op
+    while not isinstance(parent, ProgramOp):
+        assert parent is not None
+        parent = parent.parent_op()
+    return parent
+
+
+@irdl_op_definition
+class InputOp(Op):
+    """The caller's argument at `position`.
+
+    A size is bound by the first extent, stride or `equals` that is just that symbol, and all else
+    is checked. The stride of an axis of extent 1 is free. A `param` is a number passed by value.
+
+    ```mlir
+    %x = fuser.input 0 : bf16[m, 64] global strides [pitch, 1]
+    %width = fuser.input 1 equals w : i64[] param
+    ```
+    """
+
+    name = "fuser.input"
+    SYNTAX: ClassVar = " $position <<equals $equals>> : $types"
+    position = prop_def(Int)
+    equals = opt_prop_def(Value)
+    result = result_def(BufferType)
+
+    def verify_(self) -> None:
+        buffer = buffer_of(self.result)
+        self.expect(buffer.space in (Space.GLOBAL, Space.PARAM), f"cannot be {buffer.space}")
+        self.expect(buffer.space is Space.GLOBAL or not buffer.shape, "a param has rank 0")
+
+
+@irdl_op_definition
+class AllocOp(Op):
+    """Fresh global memory, dense in some order of its axes: an output or a workspace.
+
+    ```mlir
+    %y = fuser.alloc : f32[m, 64] global
+    ```
+    """
+
+    name = "fuser.alloc"
+    SYNTAX: ClassVar = " : $types"
+    result = result_def(BufferType)
+
+    def verify_(self) -> None:
+        self.expect(
+            buffer_of(self.result).space is Space.GLOBAL, "the host allocates global memory"
+        )
+
+
+@irdl_op_definition
+class ViewOp(Op):
+    """The same memory under another type, from `offset` elements of that type further on.
+
+    ```mlir
+    %half = fuser.view %x offset 32 : bf16[m, 32] global strides [64, 1]
+    ```
+    """
+
+    name = "fuser.view"
+    SYNTAX: ClassVar = " $source <<offset $offset>> : $types"
+    source = operand_def(BufferType)
+    offset = prop_def(Value, default_value=Value(ZERO))
+    result = result_def(BufferType)
+
+
+def storage_of(buffer: SSAValue) -> SSAValue:
+    """The input, allocation or call result that `buffer` is, or is a view of."""
+    while isinstance(buffer.owner, ViewOp):
+        buffer = buffer.owner.source
+    return buffer
+
+
+@irdl_op_definition
+class CallOp(Op):
+    """A function of the caller's array library. Its results get the layout that their types say.
+
+    ```mlir
+    %c = fuser.call matmul(%a, %b) : f32[m, 64] global
+    ```
+    """
+
+    name = "fuser.call"
+    SYNTAX: ClassVar = " $function($inputs) <<options $options>> : $types"
+    function = prop_def(Name)
+    options = prop_def(Options, default_value=Options(()))
+    inputs = var_operand_def(BufferType)
+    outputs = var_result_def(BufferType)
+
+
+@irdl_op_definition
+class ReturnOp(Op):
+    """What the caller gets.
+
+    ```mlir
+    fuser.return (%y, %x)
+    ```
+    """
+
+    name = "fuser.return"
+    SYNTAX: ClassVar = " ($buffers)"
+    buffers = var_operand_def(BufferType)
+
+    def verify_(self) -> None:
+        self.expect(self.next_op is None, "must end the program")
+
+
+class Kernel(Op):
+    """One launch, at any level. It uses the host's buffers and sizes directly.
+
+    `scheduler` and `reason` say who chose its shape and why, and `cut` why it is not part of the
+    kernel before it. `occupancy` asks the assembler to fit that many blocks on a multiprocessor.
+    """
+
+    title = prop_def(Name)
+    scheduler = opt_prop_def(Name)
+    reason = opt_prop_def(Text)
+    cut = opt_prop_def(Text)
+    occupancy = opt_prop_def(Int)
+    body = region_def("single_block")
+
+    @property
+    def block(self) -> Block:
+        return self.body.block
+
+    def captured(self) -> list[SSAValue]:
+        """The host's buffers that the body uses, in order of first use."""
+        return list(
+            dict.fromkeys(
+                operand
+                for op in self.body.walk()
+                for operand in op.operands
+                if operand.owner.parent is self.parent
+            )
+        )
+
+    def header(self) -> dict[str, object]:
+        """The properties that every level's kernel has, as keywords for `make`."""
+        names = ("title", "scheduler", "reason", "cut", "occupancy")
+        return {name: getattr(self, name).data for name in names if name in self.properties}
+
+
+KERNEL_NOTES = "<<by $scheduler>> <<because $reason>> <<cut $cut>> <<occupancy $occupancy>>"
+
+OPS = (ProgramOp, InputOp, AllocOp, ViewOp, CallOp, ReturnOp)

@@ -1,0 +1,267 @@
+"""`floop`: loops, predicates and buffers. Scalar arithmetic is `fuser`'s."""
+
+from typing import ClassVar
+
+from xdsl.ir import Dialect
+from xdsl.irdl import irdl_op_definition, prop_def, traits_def, var_operand_def
+from xdsl.traits import HasParent, NoTerminator
+
+from fusermlir.dialects import statements
+from fusermlir.dialects.attributes import Dimensions, Name
+from fusermlir.dialects.base import Op
+from fusermlir.dialects.hardware import BLOCK, Binding, Space
+from fusermlir.dialects.host import KERNEL_NOTES, ProgramOp, program_of
+from fusermlir.dialects.scalar import verify_combiner
+from fusermlir.dialects.types import BufferType, buffer_of, dtype_of, shape_of
+
+
+@irdl_op_definition
+class KernelOp(statements.LaunchedKernel):
+    """A kernel as a loop nest. `mask-thread-extents` turns its hardware loops into a `launch`.
+
+    ```mlir
+    floop.kernel fill {
+      floop.for i < 128 block.x {
+        %one = fuser.constant 1.0 : f32
+        floop.store %one to %y[i]
+      }
+    }
+    ```
+    """
+
+    name = "floop.kernel"
+    SYNTAX: ClassVar = f" $title <<launch $launch>> {KERNEL_NOTES} $body"
+    traits = traits_def(NoTerminator(), HasParent(ProgramOp))
+
+    def verify_(self) -> None:
+        self.verify_body(list(program_of(self).example()))
+
+
+@irdl_op_definition
+class ForOp(statements.For):
+    """Runs its body for `variable` from 0 up to `extent`: in turn, unrolled or on hardware.
+
+    ```mlir
+    floop.for k < 4 unroll {
+    }
+    ```
+    """
+
+    name = "floop.for"
+    traits = traits_def(NoTerminator())
+
+    def verify_(self) -> None:
+        self.verify_loop()
+        binding, outer = self.binding.data, self.parent_op()
+        while binding.is_hardware and outer is not None:
+            nested = isinstance(outer, ForOp) and outer.binding.data is binding
+            self.expect(not nested, f"is inside another loop bound to {binding}")
+            outer = outer.parent_op()
+
+
+@irdl_op_definition
+class IfOp(statements.If):
+    """Runs one of its regions.
+
+    ```mlir
+    floop.if (i >= 1, i < n) {
+    }
+    ```
+    """
+
+    name = "floop.if"
+    traits = traits_def(NoTerminator())
+
+
+@irdl_op_definition
+class LetOp(statements.Let):
+    """Names an index expression.
+
+    ```mlir
+    floop.let base = i*4096
+    ```
+    """
+
+    name = "floop.let"
+
+
+@irdl_op_definition
+class BindOp(statements.Bind):
+    """Makes an integer value an index variable. The value must lie from 0 up to `extent`.
+
+    ```mlir
+    floop.bind j = %label below n
+    ```
+    """
+
+    name = "floop.bind"
+
+    def verify_(self) -> None:
+        self.verify_source()
+
+
+@irdl_op_definition
+class AllocOp(statements.Alloc):
+    """Unwritten registers of each thread, or shared memory of each block, `at` a byte offset.
+
+    Shared buffers whose bytes overlap alias.
+
+    ```mlir
+    %tile = floop.alloc : f32[32, 32] shared
+    ```
+    """
+
+    name = "floop.alloc"
+
+    def verify_(self) -> None:
+        self.verify_space()
+
+
+@irdl_op_definition
+class LoadOp(statements.Load):
+    """Reads an element, or gives zero where the guard fails. A narrow float may be read as f32.
+
+    ```mlir
+    %v = floop.load %x[i, j] if (j < n) : f32
+    ```
+    """
+
+    name = "floop.load"
+
+    def verify_(self) -> None:
+        self.verify_load()
+
+
+@irdl_op_definition
+class StoreOp(statements.Store):
+    """Writes an element where the guard holds. An f32 stored as a narrow float is rounded.
+
+    `peer` names another block of the cluster. `accumulate` adds atomically. `overlapping` allows
+    several threads to write one element, of which any one wins.
+
+    ```mlir
+    floop.store %v to %y[i, j] if (j < n)
+    ```
+    """
+
+    name = "floop.store"
+
+    def verify_(self) -> None:
+        self.verify_store()
+
+
+@irdl_op_definition
+class CopyOp(statements.Copy):
+    """One wide access: `width` consecutive elements between memory and registers.
+
+    Both offsets are multiples of `width`, and the address is aligned to the bytes moved. Where the
+    guard fails, a load fills the registers with zeros. The registers may hold narrow floats as f32.
+
+    ```mlir
+    floop.copy %x[i, j*4] to %lanes[0] width 4 if (j*4 < n)
+    ```
+    """
+
+    name = "floop.copy"
+
+    def verify_(self) -> None:
+        self.verify_copy()
+
+
+@irdl_op_definition
+class BarrierOp(statements.Barrier):
+    """Waits for all threads of the block or cluster, and orders their memory accesses.
+
+    ```mlir
+    floop.barrier block
+    ```
+    """
+
+    name = "floop.barrier"
+
+
+@irdl_op_definition
+class ShuffleOp(statements.Shuffle):
+    """`source` as another lane of the warp has it. All the warp's threads must take part.
+
+    ```mlir
+    %other = floop.shuffle %v xor 16
+    ```
+    """
+
+    name = "floop.shuffle"
+
+
+@irdl_op_definition
+class FaultOp(statements.Fault):
+    """Where `failed` and the guard hold, the call ends in a `FusionError`. The kernel runs on.
+
+    ```mlir
+    floop.fault %outside "an index is out of range" if (i < m)
+    ```
+    """
+
+    name = "floop.fault"
+
+    def verify_(self) -> None:
+        self.verify_flag()
+
+
+class Collective(Op):
+    """Merges register buffers across threads, in place and element by element.
+
+    There is one buffer for each part of the combiner's state. Every thread takes part: one with
+    nothing to add holds the identity.
+    """
+
+    SYNTAX: ClassVar = " $combiner($state) over $dimensions"
+    combiner = prop_def(Name)
+    dimensions = prop_def(Dimensions)
+    state = var_operand_def(BufferType)
+
+    def verify_state(self, allowed: tuple[Binding, ...]) -> None:
+        verify_combiner(self, self.combiner.data, [dtype_of(part) for part in self.state])
+        in_registers = all(buffer_of(part).space is Space.REGISTER for part in self.state)
+        self.expect(in_registers, "the state must be in registers")
+        self.expect(len(set(map(shape_of, self.state))) == 1, "the state's parts differ in shape")
+        for dimension in self.dimensions.data:
+            self.expect(dimension in allowed, f"cannot run over {dimension}")
+
+
+@irdl_op_definition
+class ReduceOp(Collective):
+    """Leaves every thread with the merge over `dimensions`, the same to the bit in each.
+
+    ```mlir
+    floop.reduce sum(%total) over [block.x, cluster.x]
+    ```
+    """
+
+    name = "floop.reduce"
+
+    def verify_(self) -> None:
+        self.verify_state((*BLOCK, Binding.CLUSTER_X))
+
+
+@irdl_op_definition
+class ScanOp(Collective):
+    """Leaves each thread with the merge of the threads before it along `block.x`.
+
+    ```mlir
+    floop.scan sum(%total) over [block.x]
+    ```
+    """
+
+    name = "floop.scan"
+
+    def verify_(self) -> None:
+        self.verify_state((Binding.BLOCK_X,))
+
+
+FLOOP = Dialect(
+    "floop",
+    [
+        *(KernelOp, ForOp, IfOp, LetOp, BindOp, AllocOp, LoadOp, StoreOp, CopyOp),
+        *(BarrierOp, ShuffleOp, FaultOp, ReduceOp, ScanOp),
+    ],
+)

@@ -1,0 +1,47 @@
+"""What a GPU can do, as data. Heuristics read these figures and no others."""
+
+from dataclasses import dataclass, replace
+
+WARP = 32
+WIDEST_ACCESS = 16  # bytes
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: int  # 90 for sm_90
+    sms: int
+    shared_per_block: int  # bytes, opted in
+    shared_per_sm: int
+    l2: int  # bytes
+    threads_per_sm: int = 2048
+    registers_per_sm: int = 65536
+    threads_per_block: int = 1024
+    cluster: int = 1  # the most blocks in a portable cluster; 1 without clusters
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.arch}"
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can be set up while the one before it ends."""
+        return self.arch >= 90
+
+
+_KB, _MB = 1 << 10, 1 << 20
+_H100 = Target(90, 132, 227 * _KB, 228 * _KB, 50 * _MB, cluster=8)
+_SMALL = Target(86, 84, 99 * _KB, 100 * _KB, 6 * _MB, threads_per_sm=1536)
+
+# A well-known card of each architecture. A live device's own figures replace these.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target(80, 108, 163 * _KB, 164 * _KB, 40 * _MB),
+        _SMALL,
+        replace(_SMALL, arch=89, sms=128, l2=72 * _MB),
+        _H100,
+        replace(_H100, arch=100, sms=148, l2=126 * _MB),
+        replace(_SMALL, arch=120, sms=170, l2=96 * _MB, cluster=8),
+    )
+}
+DEFAULT_TARGET = _H100

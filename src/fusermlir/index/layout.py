@@ -1,0 +1,28 @@
+"""Between coordinates and flat offsets."""
+
+from collections.abc import Sequence
+
+from fusermlir.index.expr import ONE, Expr, Index, total
+
+
+def dense_strides(shape: Sequence[Expr], order: Sequence[int] | None = None) -> Index:
+    """Strides without gaps. `order` lists the axes from outermost in memory to innermost."""
+    strides = [ONE] * len(shape)
+    step = ONE
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step = step * shape[axis]
+    return tuple(strides)
+
+
+def dot(index: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
+    return total(coordinate * stride for coordinate, stride in zip(index, strides, strict=True))
+
+
+def delinearize(offset: Expr, shape: Sequence[Expr]) -> Index:
+    """The coordinates of a row-major offset. The outermost is not wrapped."""
+    strides = dense_strides(shape)
+    return tuple(
+        offset // stride % extent if axis else offset // stride
+        for axis, (stride, extent) in enumerate(zip(strides, shape, strict=True))
+    )

@@ -1,0 +1,47 @@
+"""What our passes share: each works on programs of one level, and refuses the others."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, TypeVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from fusermlir.dialects.host import Kernel, ProgramOp, programs
+from fusermlir.errors import FusionError
+
+K = TypeVar("K", bound=Kernel)
+
+# Each level's dialect, from the top down.
+LEVELS = {"tensor": "ftensor", "iter": "fiter", "loop": "floop", "gpu": "fgpu"}
+
+
+def level_of(program: ProgramOp) -> str | None:
+    """The highest level of any op in `program`; None if it only makes views and calls."""
+    present = {op.dialect_name() for op in program.block.ops}
+    return next((level for level, dialect in LEVELS.items() if dialect in present), None)
+
+
+def kernels(program: ProgramOp, kind: type[K]) -> Iterator[K]:
+    return iter([op for op in program.block.ops if isinstance(op, kind)])
+
+
+class ProgramPass(ModulePass):
+    level: ClassVar[str]
+
+    @abstractmethod
+    def run(self, program: ProgramOp) -> None: ...
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for program in programs(op):
+            found = level_of(program)
+            if found == self.level:
+                self.run(program)
+            elif found is not None:
+                raise FusionError(
+                    f"{self.name} works on the {self.level} level ({LEVELS[self.level]}), "
+                    f"but {program.title.data} is at the {found} level ({LEVELS[found]})"
+                )

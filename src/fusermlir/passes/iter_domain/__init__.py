@@ -1,0 +1,1 @@
+"""Passes on `fiter`, the schedulers among them."""

@@ -1,0 +1,1 @@
+"""Element types, pointwise functions and reduction combiners: tables that every level reads."""
