@@ -1,0 +1,121 @@
+"""IR as text: parsing, verifying and printing, with errors that say where."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from io import StringIO
+from itertools import accumulate
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr, UnknownLoc
+from xdsl.ir import Operation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.utils.lexer import Location
+
+from fusermlir.dialects import DIALECTS
+from fusermlir.errors import FusionError
+
+MAX_NESTING = 64
+
+
+class InvalidIR(FusionError):
+    """Malformed or invalid IR."""
+
+    def __init__(self, complaint: str, location: Location | None) -> None:
+        super().__init__(f"{location}: error: {complaint}" if location else complaint)
+        self.complaint = complaint
+        self.location = location
+
+
+def make_context() -> Context:
+    context = Context()
+    for dialect in DIALECTS:
+        context.load_dialect(dialect)
+    return context
+
+
+def parse_module(
+    text: str,
+    filename: str = "<text>",
+    *,
+    context: Context | None = None,
+    first_line: int = 1,
+    verify: bool = True,
+) -> ModuleOp:
+    """Parse and verify `text`. An op without a `loc` gets its own position in the file."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    parser = _LocatingParser(context or make_context(), text, filename, first_line)
+    module = parser.parse_all()
+    if verify:
+        verify_module(module, parser.positions)
+    return module
+
+
+def verify_module(module: ModuleOp, positions: Mapping[Operation, Location] | None = None) -> None:
+    """`module.verify()`, but the error names the position of the op and fits on a line."""
+    for op in module.walk(region_first=True):
+        try:
+            op.verify(verify_nested_ops=False)
+        except (DiagnosticException, FusionError) as error:
+            complaint = " ".join(str(error).split())
+            if op.name not in complaint:
+                complaint = f"{op.name}: {complaint}"
+            raise InvalidIR(complaint, (positions or {}).get(op) or location_of(op)) from None
+
+
+def location_of(op: Operation) -> Location | None:
+    if not isinstance(where := op.location, FileLineColLoc):
+        return None
+    return Location(where.filename.data, where.line.data, where.column.data)
+
+
+def print_module(op: Operation, *, locations: bool = False, generic: bool = False) -> str:
+    stream = StringIO()
+    Printer(stream, print_debuginfo=locations, print_generic_format=generic).print_op(op)
+    return stream.getvalue() + "\n"
+
+
+class _LocatingParser(Parser):
+    """Remembers where each op starts, and bounds how deep ops nest."""
+
+    def __init__(self, context: Context, text: str, filename: str, first_line: int) -> None:
+        self.positions: dict[Operation, Location] = {}
+        self._filename = StringAttr(filename)
+        self._first_line = first_line
+        self._line_starts = [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
+        self._depth = 0
+        try:
+            super().__init__(context, text, filename)
+        except ParseError as error:  # the lexer reads one token ahead
+            raise InvalidIR(error.msg, self._locate(error.span.start)) from None
+
+    def parse_all(self) -> ModuleOp:
+        try:
+            return self.parse_module()
+        except ParseError as error:
+            raise InvalidIR(" ".join(error.msg.split()), self._locate(error.span.start)) from None
+        except RecursionError:
+            raise InvalidIR("nested too deeply", self._locate(self.pos)) from None
+        except (DiagnosticException, FusionError, ValueError, ArithmeticError) as error:
+            # Attributes check themselves as they are built.
+            raise InvalidIR(" ".join(str(error).split()), self._locate(self.pos)) from None
+
+    def parse_operation(self) -> Operation:
+        where = self._locate(self.pos)
+        if self._depth > MAX_NESTING:
+            self.raise_error(f"ops nest more than {MAX_NESTING} deep")
+        self._depth += 1
+        op = super().parse_operation()
+        self._depth -= 1
+        self.positions[op] = where
+        if isinstance(op.location, UnknownLoc):
+            op.location = FileLineColLoc(self._filename, IntAttr(where.line), IntAttr(where.col))
+        return op
+
+    def _locate(self, position: int) -> Location:
+        line = bisect_right(self._line_starts, position) - 1
+        column = position - self._line_starts[line] + 1
+        return Location(self._filename.data, self._first_line + line, column)

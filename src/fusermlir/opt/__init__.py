@@ -1,0 +1,1 @@
+"""`fuser-opt`: xDSL's driver with our dialects and passes."""

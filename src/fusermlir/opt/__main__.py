@@ -1,0 +1,3 @@
+from fusermlir.opt.driver import main
+
+raise SystemExit(main())
