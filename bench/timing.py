@@ -1,4 +1,4 @@
-"""Times GPU work alone: the L2 cache is cold, and every launch is queued before the clock starts."""
+"""Times GPU work alone: L2 is cold, and every launch is queued before the clock starts."""
 
 import math
 import os
