@@ -1,0 +1,112 @@
+"""Builds tensor ops with their result types worked out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from xdsl.ir import Operation, SSAValue
+
+from fusermlir.dialects.base import Op
+from fusermlir.dialects.tensor import (
+    BroadcastOp,
+    ConstantOp,
+    IndexOp,
+    MapOp,
+    ReduceOp,
+    SliceOp,
+    SqueezeOp,
+)
+from fusermlir.dialects.types import dtype_of, shape_of, tensor_type
+from fusermlir.index import ONE, Expr, Index
+from fusermlir.scalars.dtypes import DType, Kind, Number
+from fusermlir.scalars.functions import FUNCTIONS
+
+_PYTHON_TYPES: dict[Kind, Any] = {
+    Kind.BOOL: bool,
+    Kind.INTEGER: int,
+    Kind.FLOAT: float,
+    Kind.COMPLEX: complex,
+}
+
+
+def joint_shape(values: Iterable[SSAValue]) -> Index:
+    """The smallest shape that all of `values` stretch to."""
+    shapes = [shape for value in values if (shape := shape_of(value))]
+    if len(shapes) == 1:
+        return shapes[0]
+    return tuple(next((n for n in axis if n is not ONE), ONE) for axis in zip(*shapes, strict=True))
+
+
+class Builder:
+    """Puts ops before `anchor`, with its source location. It is an `Emit` of tensors."""
+
+    def __init__(self, anchor: Operation) -> None:
+        self.anchor = anchor
+        self.built: list[Operation] = []
+
+    def insert(self, op: Operation) -> Operation:
+        assert self.anchor.parent is not None
+        op.location = self.anchor.location
+        self.anchor.parent.insert_op_before(op, self.anchor)
+        self.built.append(op)
+        return op
+
+    def make(
+        self,
+        kind: type[Op],
+        operands: Sequence[SSAValue],
+        shape: Iterable[Expr],
+        dtype: DType | None = None,
+        **properties: Any,
+    ) -> SSAValue:
+        """Any op with one result, whose dtype is by default its first operand's."""
+        result = tensor_type(dtype or dtype_of(operands[0]), shape)
+        return self.insert(kind.make(operands, [result], **properties)).results[0]
+
+    def __call__(self, function: str, *operands: SSAValue) -> SSAValue:
+        dtype = FUNCTIONS[function].result_dtype([dtype_of(value) for value in operands])
+        return self.make(MapOp, operands, joint_shape(operands), dtype, function=function)
+
+    def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
+        if dtype_of(value) is dtype:
+            return value
+        return self.make(MapOp, [value], shape_of(value), dtype, function="cast")
+
+    def constant(self, value: Number, like: SSAValue) -> SSAValue:
+        return self.full(value, dtype_of(like))
+
+    def full(self, value: Number, dtype: DType, shape: Index = ()) -> SSAValue:
+        return self.make(ConstantOp, (), shape, dtype, value=_PYTHON_TYPES[dtype.kind](value))
+
+    def index(self, value: Expr, shape: Index = ()) -> SSAValue:
+        return self.make(IndexOp, (), shape, DType.I64, value=value)
+
+    def broadcast(self, value: SSAValue, axes: Iterable[int], shape: Index) -> SSAValue:
+        if shape_of(value) == shape:
+            return value
+        return self.make(BroadcastOp, [value], shape, axes=tuple(axes))
+
+    def stretch(self, value: SSAValue, shape: Index) -> SSAValue:
+        """`value`, of rank 0 or that of `shape`, as a map with that result would see it."""
+        return self.broadcast(value, range(len(shape_of(value))), shape)
+
+    def squeeze(self, value: SSAValue, axes: Sequence[int]) -> SSAValue:
+        if not axes:
+            return value
+        shape = (n for axis, n in enumerate(shape_of(value)) if axis not in axes)
+        return self.make(SqueezeOp, [value], shape, axes=tuple(axes))
+
+    def slice(
+        self, value: SSAValue, start: Iterable[Expr], shape: Index, step: Index | None = None
+    ) -> SSAValue:
+        step = (ONE,) * len(shape) if step is None else step
+        return self.make(SliceOp, [value], shape, start=tuple(start), step=step)
+
+    def reduce(
+        self, combiner: str, state: Sequence[SSAValue], axes: Iterable[int]
+    ) -> Sequence[SSAValue]:
+        axes = tuple(sorted(axes))
+        shape = [n for axis, n in enumerate(shape_of(state[0])) if axis not in axes]
+        types = [tensor_type(dtype_of(value), shape) for value in state]
+        return self.insert(ReduceOp.make(state, types, combiner=combiner, axes=axes)).results

@@ -1,0 +1,104 @@
+"""Rewrites an unsegmented program in one sweep, from producers to consumers.
+
+xDSL's own walker goes over everything again until nothing changes. Tensor rules only look at an
+op's producers, which the sweep has finished with, so once is enough.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.tensor import InputOp, TensorOp
+from fusermlir.index import Condition, Facts
+from fusermlir.passes.tensor.builder import Builder
+
+
+class RuleBuilder(Builder):
+    """What a rule is given: a builder that also knows what the program assumes."""
+
+    def __init__(self, anchor: Operation, rules: Rules) -> None:
+        super().__init__(anchor)
+        self._rules = rules
+
+    def proves(self, *conditions: Condition) -> bool:
+        if not any(condition.variables for condition in conditions):
+            return all(condition.evaluate({}) for condition in conditions)
+        return self._rules.facts.prove(*conditions)
+
+
+Replacement: TypeAlias = SSAValue | Sequence[SSAValue] | None
+# Gives what replaces the op's results, or None, having built nothing, if it does not apply.
+Rule: TypeAlias = Callable[[Any, RuleBuilder], Replacement]
+
+
+class Rules(RewritePattern):
+    """Applies the first rule that fits, of those listed for an op's class."""
+
+    def __init__(self, program: ProgramOp, table: Mapping[type[Operation], Sequence[Rule]]) -> None:
+        self._program = program
+        self._table = table
+
+    @cached_property
+    def facts(self) -> Facts:
+        return self._program.facts()
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        rules = self._table.get(type(op))
+        if rules:
+            build = RuleBuilder(op, self)
+            for rule in rules:
+                found = rule(op, build)
+                if found is not None:
+                    for new in build.built:
+                        rewriter.handle_operation_insertion(new)
+                    rewriter.replace(op, (), [found] if isinstance(found, SSAValue) else found)
+                    return
+
+
+def is_segmented(program: ProgramOp) -> bool:
+    return not all(isinstance(op, TensorOp) for op in program.block.ops)
+
+
+def sweep(program: ProgramOp, *patterns: RewritePattern, revisit: bool = True) -> None:
+    """Offer each op to `patterns` until one acts, and erase what that leaves unused.
+
+    With `revisit`, the ops that a pattern builds are offered next.
+    """
+    pending = list(program.block.ops)[::-1]
+    if not pending:
+        return
+    built: list[Operation] = []
+    rewriter = PatternRewriter(pending[-1])
+    rewriter.operation_insertion_handler.append(built.append)
+    while pending:
+        op = pending.pop()
+        if op.parent is None:
+            continue
+        operands = tuple(op.operands)
+        rewriter.has_done_action = False
+        for pattern in patterns:
+            pattern.match_and_rewrite(op, rewriter)
+            if rewriter.has_done_action:
+                erase_unused([*(value.owner for value in operands), *built])
+                if revisit:
+                    pending += reversed(built)
+                built.clear()
+                break
+
+
+def erase_unused(candidates: Iterable[object]) -> None:
+    """Erase the ops among `candidates` that nothing reads, then their producers likewise."""
+    pending = list(candidates)
+    while pending:
+        op = pending.pop()
+        if not isinstance(op, TensorOp) or op.parent is None or isinstance(op, InputOp):
+            continue
+        if op.results and all(result.first_use is None for result in op.results):
+            pending += [value.owner for value in op.operands]
+            op.parent.erase_op(op)
