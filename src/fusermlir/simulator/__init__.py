@@ -1,0 +1,3 @@
+"""Runs programs with NumPy: `evaluate` at the tensor level."""
+
+from fusermlir.simulator.evaluator import evaluate as evaluate

@@ -1,0 +1,87 @@
+"""What each combiner means, by its textbook formula and in double precision.
+
+Kernels merge states pair by pair. Nothing here does, so a wrong merge cannot agree with it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from fusermlir.simulator.library import Array
+
+Axes = tuple[int, ...]
+_UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_NOWHERE = np.iinfo(np.int64).max
+
+
+def reduce(combiner: str, state: Sequence[Array], axes: Axes) -> list[Array]:
+    """The parts of `state` all have the full shape."""
+    results = _FORMULAS[combiner](axes, *map(precise, state))
+    return [np.squeeze(r, axes).astype(s.dtype) for r, s in zip(results, state, strict=True)]
+
+
+def scan(combiner: str, state: Sequence[Array], axis: int) -> list[Array]:
+    if combiner in _UFUNCS:
+        values = precise(state[0])
+        return [_UFUNCS[combiner].accumulate(values, axis, values.dtype).astype(state[0].dtype)]
+    results = [np.empty(part.shape, part.dtype) for part in state]
+    outer = (slice(None),) * axis
+    for last in range(state[0].shape[axis]):
+        prefix = [part[(*outer, slice(last + 1))] for part in state]
+        for result, merged in zip(results, reduce(combiner, prefix, (axis,)), strict=True):
+            result[(*outer, last)] = merged
+    return results
+
+
+def precise(values: Array) -> Array:
+    inexact = values.dtype.kind in "fc"
+    return values.astype(np.promote_types(values.dtype, np.float64)) if inexact else values
+
+
+def _identity(combiner: str, values: Array) -> float:
+    if combiner in ("sum", "prod"):
+        return int(combiner == "prod")
+    if values.dtype.kind == "b":
+        return combiner == "min"
+    if values.dtype.kind == "f":
+        return np.inf if combiner == "min" else -np.inf
+    limits = np.iinfo(values.dtype)
+    return limits.max if combiner == "min" else limits.min
+
+
+def _fold(combiner: str, axes: Axes, values: Array) -> Array:
+    initial = _identity(combiner, values)
+    return np.asarray(
+        _UFUNCS[combiner].reduce(values, axes, values.dtype, keepdims=True, initial=initial)
+    )
+
+
+def _plain(combiner: str, axes: Axes, values: Array) -> tuple[Array, ...]:
+    return (_fold(combiner, axes, values),)
+
+
+def _moments(axes: Axes, means: Array, m2s: Array, counts: Array) -> tuple[Array, ...]:
+    count = _fold("sum", axes, counts)
+    mean = _fold("sum", axes, means * counts) / np.maximum(count, 1)
+    return mean, _fold("sum", axes, m2s + counts * (means - mean) ** 2), count
+
+
+def _exponentials(axes: Axes, peaks: Array, sums: Array) -> tuple[Array, ...]:
+    peak = _fold("max", axes, peaks)
+    return peak, _fold("sum", axes, sums * np.exp(peaks - np.where(peak == -np.inf, 0, peak)))
+
+
+def _best(combiner: str, axes: Axes, values: Array, positions: Array) -> tuple[Array, ...]:
+    best = _fold(combiner, axes, values)
+    winners = (values == best) | (values != values)
+    return best, _fold("min", axes, np.where(winners, positions, _NOWHERE))
+
+
+_FORMULAS: dict[str, Callable[..., tuple[Array, ...]]] = {
+    **{combiner: partial(_plain, combiner) for combiner in _UFUNCS},
+    "welford": _moments,
+    "softmax": _exponentials,
+    "argmax": partial(_best, "max"),
+    "argmin": partial(_best, "min"),
+}
