@@ -169,7 +169,11 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "mod": _FMOD,
     "fmod": _FMOD,
-    "remainder": _row(2, numpy_math.remainder, {_REAL: "floor_rem<{T}>({0}, {1})"}),
+    "remainder": _row(
+        2,
+        numpy_math.remainder,
+        {_FLOAT: "float_rem({0}, {1})", _INTEGER: "floor_rem<{T}>({0}, {1})"},
+    ),
     "pow": _row(
         2, numpy_math.power, {_INEXACT: "pow{f}({0}, {1})", _INTEGER: "int_pow<{T}>({0}, {1})"}
     ),
@@ -206,7 +210,7 @@ FUNCTIONS: dict[str, Function] = {
     "logical_right_shift": _row(
         2, numpy_math.shift_right_logical, {_INTEGER: "shift_right_logical<{T}>({0}, {1})"}
     ),
-    "gcd": _row(2, numpy_math.gcd, {_INTEGER: "({T})gcd(magnitude({0}), magnitude({1}))"}),
+    "gcd": _row(2, numpy_math.gcd, {_INTEGER: "({T})gcd<{U}>(magnitude({0}), magnitude({1}))"}),
     "philox": _row(4, numpy_math.philox, {(DType.I64,): "philox({0}, {1}, {2}, {3})"}),
     # Comparisons and tests.
     "eq": _comparison(np.equal, "==", also=_COMPLEX),

@@ -1,0 +1,121 @@
+"""How a kernel's buffers are declared, read and written."""
+
+from xdsl.ir import SSAValue
+
+from fusermlir.backend_nvptx.emitter.elements import c_type, fill, from_bits, literal, tight
+from fusermlir.backend_nvptx.emitter.indices import Indices
+from fusermlir.backend_nvptx.emitter.memory import PackedElement, Transfer
+from fusermlir.dialects import gpu
+from fusermlir.dialects.hardware import CacheHint, Space
+from fusermlir.dialects.host import storage_of
+from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.types import buffer_of
+from fusermlir.index import Expr
+from fusermlir.scalars.dtypes import DType
+
+
+class Buffers:
+    def __init__(self, kernel: gpu.KernelOp, indices: Indices) -> None:
+        self.identifiers: dict[SSAValue, str] = {}
+        self.helpers: dict[str, str] = {}
+        self._indices = indices
+        self._overlapped = isinstance(kernel.block.first_op, gpu.AwaitPreviousOp)
+        self._written: set[SSAValue] = set()
+        self._copied: set[SSAValue] = set()
+        for op in kernel.body.walk():
+            if isinstance(op, MemoryOp):
+                self._written.update(storage_of(a.buffer) for a in op.accesses() if a.writes)
+            if isinstance(op, gpu.CopyOp):
+                self._copied.update(op.operands)
+
+    def _read_only(self, value: SSAValue) -> bool:
+        # The kernel before an overlapped one still writes while this runs, and the compiler would
+        # move a non-coherent load above the wait.
+        unwritten = storage_of(value) not in self._written and not self._overlapped
+        return unwritten and buffer_of(value).space is Space.GLOBAL
+
+    def _packed(self, value: SSAValue) -> bool:
+        buffer = buffer_of(value)
+        small = buffer.space is Space.REGISTER and buffer.dtype.itemsize < 4
+        return small and (buffer.dtype.is_narrow or value in self._copied)
+
+    def _call(self, helper: Transfer | PackedElement, *arguments: str | None) -> str:
+        name = helper.name
+        if name not in self.helpers:
+            self.helpers[name] = helper.definition()
+        return f"{name}({', '.join(filter(None, arguments))})"
+
+    def _element(self, value: SSAValue, offset: Expr) -> str:
+        return f"{self.identifiers[value]}[{self._indices.text(offset)}]"
+
+    def _guard(self, op: MemoryOp) -> str | None:
+        return self._indices.guard(op.guard.data) if op.guard.data else None
+
+    def parameter(self, value: SSAValue) -> str:
+        buffer, name = buffer_of(value), self.identifiers[value]
+        if buffer.space is Space.PARAM:
+            return f"const {c_type(buffer.dtype)} {name}"
+        const = "const " * (storage_of(value) not in self._written)
+        return f"{const}{c_type(buffer.dtype)}*{' __restrict__' * self._read_only(value)} {name}"
+
+    def declaration(self, op: gpu.AllocOp, shared_memory: str) -> str:
+        buffer, name = buffer_of(op.result), self.identifiers[op.result]
+        element, count = c_type(buffer.dtype), max(buffer.numel.offset, 1)
+        if op.offset is not None:
+            offset = tight(self._indices.text(op.offset.data))
+            return f"{element}* const {name} = ({element}*)({shared_memory} + {offset});"
+        if self._packed(op.result):
+            words = -(-count * buffer.dtype.itemsize // 4)
+            return f"u32 {name}[{words}] = {{}};  // {count} x {buffer.dtype}"
+        return f"{element} {name}[{count}];"
+
+    def load(self, op: gpu.LoadOp) -> str:
+        """An expression."""
+        value, (offset,), guard = op.operands[0], op.index.data, self._guard(op)
+        dtype, space, name = buffer_of(value).dtype, buffer_of(value).space, self.identifiers[value]
+        if self._packed(value):
+            text = self._call(PackedElement(True, dtype), name, self._indices.text(offset))
+        else:
+            text = name if space is Space.PARAM else self._element(value, offset)
+            if guard and space in (Space.GLOBAL, Space.SHARED):
+                load = Transfer(True, dtype, space, guarded=True, read_only=self._read_only(value))
+                return self._call(load, f"&{text}", guard)
+            text = from_bits(text, dtype) if dtype.is_narrow else text
+        return f"{guard} ? {text} : {literal(0, dtype.widened)}" if guard else text
+
+    def store(self, op: gpu.StoreOp, value: str) -> str:
+        """A statement."""
+        target, (offset,), guard = op.operands[1], op.index.data, self._guard(op)
+        dtype, element = buffer_of(target).dtype, self._element(target, offset)
+        if self._packed(target):
+            place = self.identifiers[target], self._indices.text(offset)
+            text = self._call(PackedElement(False, dtype), *place, value)
+        elif op.peer is not None:
+            store = Transfer(False, dtype, Space.SHARED, remote=True)
+            text = self._call(store, f"&{element}", value, self._indices.text(op.peer.data))
+        elif op.accumulate.data and dtype is DType.I64:
+            text = fill("atomicAdd((u64*){0}, (u64){1})", (f"&{element}", value))
+        elif op.accumulate.data:
+            text = f"atomicAdd(&{element}, {value})"
+        else:
+            text = f"{element} = " + (f"f32_to_{dtype}({value})" if dtype.is_narrow else value)
+        return f"if ({guard}) {text};" if guard else f"{text};"
+
+    def copy(self, op: gpu.CopyOp) -> str:
+        """A statement."""
+        memory, registers = op.accesses()[:: 1 if op.loads else -1]
+        buffer, guard = buffer_of(memory.buffer), self._guard(op)
+        transfer = Transfer(
+            op.loads,
+            buffer.dtype,
+            buffer.space,
+            op.width.data,
+            packed=self._packed(registers.buffer),
+            guarded=guard is not None,
+            read_only=self._read_only(memory.buffer),
+            hint=op.hint.data if buffer.space is Space.GLOBAL else CacheHint.NONE,
+        )
+        address = f"&{self._element(memory.buffer, memory.offset)}"
+        lanes = f"{self.identifiers[registers.buffer]}, {self._indices.text(registers.offset)}"
+        ends = (lanes, address) if op.loads else (address, lanes)
+        return f"{self._call(transfer, *ends, guard)};"

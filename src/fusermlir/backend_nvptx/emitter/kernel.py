@@ -1,0 +1,88 @@
+"""A whole kernel: its prelude, signature, hardware ids and body."""
+
+import re
+
+from fusermlir.backend_nvptx.emitter.body import Body, Line, hint_of
+from fusermlir.backend_nvptx.emitter.buffers import Buffers
+from fusermlir.backend_nvptx.emitter.indices import Indices
+from fusermlir.backend_nvptx.emitter.names import KEYWORDS, Names, comment
+from fusermlir.backend_nvptx.emitter.prelude import prelude
+from fusermlir.dialects.gpu import AllocOp, KernelOp
+from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding
+from fusermlir.dialects.host import program_of
+from fusermlir.errors import FusionError
+from fusermlir.index import ONE, product
+
+_BUILT_IN_IDS = {
+    Binding.GRID_X: "blockIdx.x",
+    Binding.GRID_Y: "blockIdx.y",
+    Binding.GRID_Z: "blockIdx.z",
+    Binding.CLUSTER_X: "0",
+    Binding.BLOCK_X: "threadIdx.x",
+    Binding.BLOCK_Y: "threadIdx.y",
+    Binding.BLOCK_Z: "threadIdx.z",
+}
+_CLUSTER_IDS = {
+    **_BUILT_IN_IDS,
+    Binding.GRID_X: "cluster_id()",
+    Binding.CLUSTER_X: "cluster_rank()",
+}
+
+
+def kernel_lines(kernel: KernelOp) -> list[Line]:
+    names, indices = Names(), Indices(kernel.index_bits.data)
+    buffers = Buffers(kernel, indices)
+    arguments = [name for name, _ in kernel.arguments.data]
+    for variable in (*(name for name, _ in kernel.hardware_ranges()), *arguments):
+        indices.identifiers[variable] = names.claim(variable)
+    parameters = []
+    for buffer in kernel.captured():
+        buffers.identifiers[buffer] = names.claim(hint_of(buffer, "buffer"))
+        parameters.append(buffers.parameter(buffer))
+    parameters += [f"const {indices.type} {indices.identifiers[name]}" for name in arguments]
+
+    body = Body(names, indices, buffers)
+    body.print_block(kernel.block)
+    if body.faults:
+        parameters.append(f"volatile int* {body.fault_flag}")
+
+    head = [*_notes(kernel), *_signature(kernel, parameters), *_hardware_ids(kernel, indices)]
+    if any(isinstance(op, AllocOp) and op.offset is not None for op in kernel.body.walk()):
+        head.append(f"  extern __shared__ __align__(16) u8 {body.shared_memory}[];")
+    lines = [*map(Line, head), *body.lines, Line("}")]
+    return [*map(Line, prelude("\n".join(line.text for line in lines), buffers.helpers)), *lines]
+
+
+def _notes(kernel: KernelOp) -> list[str]:
+    why = ": ".join(note.data for note in (kernel.scheduler, kernel.reason) if note is not None)
+    launch = ", ".join(f"{dimension} = {extent}" for dimension, extent in kernel.launch.data)
+    return [comment(note) for note in (why, launch) if note]
+
+
+def _signature(kernel: KernelOp, parameters: list[str]) -> list[str]:
+    title = kernel.title.data
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", title) or title in KEYWORDS:
+        raise FusionError(f"the kernel's title {title!r} cannot name a CUDA function")
+    attributes = f"__launch_bounds__({_launch_bounds(kernel)})"
+    cluster = kernel.extent(Binding.CLUSTER_X).constant
+    if cluster is not None and cluster > 1:
+        attributes += f" __cluster_dims__({cluster}, 1, 1)"
+    listed = ",".join(f"\n    {parameter}" for parameter in parameters)
+    return f'extern "C" __global__ void {attributes} {title}({listed}) {{'.split("\n")
+
+
+def _launch_bounds(kernel: KernelOp) -> str:
+    threads = product(kernel.extent(dimension) for dimension in BLOCK).constant
+    if threads is None:
+        # Without a bound the assembler could take more registers than a large block may have.
+        return str(program_of(kernel).target.data.threads_per_block)
+    return f"{max(threads, 1)}" + (f", {kernel.occupancy.data}" if kernel.occupancy else "")
+
+
+def _hardware_ids(kernel: KernelOp, indices: Indices) -> list[str]:
+    sources = _BUILT_IN_IDS if kernel.extent(Binding.CLUSTER_X) is ONE else _CLUSTER_IDS
+    return [
+        f"  const {indices.type} {indices.identifiers[variable]} = {sources[dimension]};"
+        for dimension, _ in kernel.launch.data
+        if (variable := HARDWARE_IDS[dimension]) in indices.mentioned
+    ]

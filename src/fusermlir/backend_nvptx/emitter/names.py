@@ -1,0 +1,77 @@
+"""Identifiers, comments and strings made from users' text, which must stay text."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fusermlir.scalars.cuda_helpers import HELPERS
+from fusermlir.scalars.functions import FUNCTIONS
+
+_KEYWORDS = """
+alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
+char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr
+constinit continue decltype default delete do double dynamic_cast else enum explicit export extern
+false float for friend goto if inline int long mutable namespace new noexcept not not_eq nullptr
+operator or or_eq private protected public register reinterpret_cast requires restrict return short
+signed sizeof static static_assert static_cast struct switch template this thread_local throw true
+try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor
+xor_eq linux unix
+"""
+KEYWORDS = frozenset(_KEYWORDS.split())
+
+# What a kernel's body may call, and so must not hide.
+_SPELLINGS = " ".join(text for function in FUNCTIONS.values() for text in function.cuda.values())
+_CALLED = {
+    name + suffix for name in re.findall(r"(\w+)(?:\{f\})?\(", _SPELLINGS) for suffix in ("", "f")
+}
+_INTRINSICS = {"floor_div", "floor_mod", "mulshift", "await_previous"}
+_RESERVED = KEYWORDS | _CALLED | _INTRINSICS | HELPERS.keys()
+_GENERATED = re.compile(r"(load|store|get|set)_(bool|[iuf]\d|bf16)|cluster_")
+
+
+class Names:
+    """Hands out identifiers that hide nothing in scope."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._next: dict[str, int] = {}  # by stem, the first number that may be free
+        self._claims: list[tuple[str, str, int]] = []
+
+    def claim(self, hint: str) -> str:
+        stem = _stem(hint)
+        number = first = self._next.get(stem, 0)
+        name = f"{stem}_{number}" if number else stem
+        while name in self._taken or name in _RESERVED:
+            number += 1
+            name = f"{stem}_{number}"
+        self._taken.add(name)
+        self._next[stem] = number + 1
+        self._claims.append((name, stem, first))
+        return name
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Names claimed inside are free again afterwards."""
+        outer = len(self._claims)
+        yield
+        while len(self._claims) > outer:
+            name, stem, first = self._claims.pop()
+            self._next[stem] = first
+            self._taken.remove(name)
+
+
+def _stem(hint: str) -> str:
+    # Lower case and no underscore in front keep clear of the compiler's macros and built-ins.
+    stem = re.sub(r"[^a-z0-9]+", "_", hint.lower()).strip("_")
+    return stem if stem[:1].isalpha() and not _GENERATED.match(f"{stem}_") else f"v{stem}"
+
+
+def comment(text: str) -> str:
+    """One line, whatever `text` holds: a backslash could join the next line to it."""
+    return "// " + re.sub(r"[^ -\[\]-~]|\?(?=\?)", " ", text).rstrip()
+
+
+def string_literal(text: str) -> str:
+    data = text.encode(errors="replace")
+    escaped = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in data)
+    return f'"{"".join(escaped)}"'
