@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Generic, TypeVar
@@ -137,7 +138,10 @@ class Name(Plain[str]):
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> str:
         with parser.in_angle_brackets():
-            return Text.read(parser)
+            name = Text.read(parser)
+            if not re.fullmatch(r"[A-Za-z_][\w$.]*", name, re.ASCII):
+                parser.raise_error(f"expected a name, got {quoted(name)}")
+            return name
 
 
 @irdl_attr_definition

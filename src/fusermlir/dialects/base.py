@@ -18,6 +18,14 @@ from fusermlir.dialects.attributes import Plain
 from fusermlir.index import Expr
 
 
+class BrokenRule(VerifyException):
+    """Names the op at fault, which may lie inside the one being verified."""
+
+    def __init__(self, op: Operation, complaint: str) -> None:
+        super().__init__(f"{op.name}: {complaint}")
+        self.op = op
+
+
 class Op(IRDLOperation):
     """An op with a `SYNTAX` line, whose properties and types are all `Plain` attributes."""
 
@@ -77,7 +85,7 @@ class Op(IRDLOperation):
     def expect(self, holds: object, complaint: str) -> None:
         """For verifiers."""
         if not holds:
-            raise VerifyException(f"{self.name}: {complaint}")
+            raise BrokenRule(self, complaint)
 
     def print(self, printer: Printer) -> None:
         syntax.print_op(self, self.SYNTAX, printer)

@@ -5,6 +5,10 @@ from xdsl.parser import AttrParser
 from fusermlir.index import Condition, Expr, at_least, below, call, const, differ, equal, total, var
 from fusermlir.index.functions import FUNCTIONS
 
+# Products are multiplied out, so a short line could otherwise take for ever.
+MAX_TERMS = 4096
+_MAX_BITS = 128
+
 
 def parse_expr(parser: AttrParser) -> Expr:
     terms = [_parse_product(parser)]
@@ -21,7 +25,10 @@ def _parse_product(parser: AttrParser) -> Expr:
     result = _parse_factor(parser)
     while True:
         if parser.parse_optional_punctuation("*"):
-            result = result * _parse_factor(parser)
+            factor = _parse_factor(parser)
+            if len(result.terms) * len(factor.terms) > MAX_TERMS:
+                parser.raise_error(f"this product has more than {MAX_TERMS} terms")
+            result = result * factor
         elif name := parser.parse_optional_keyword_in(("div", "mod")):
             result = call(name, result, _parse_factor(parser))
         else:
@@ -37,6 +44,8 @@ def _parse_factor(parser: AttrParser) -> Expr:
         return inner
     number = parser.parse_optional_integer(allow_boolean=False, allow_negative=False)
     if number is not None:
+        if number.bit_length() > _MAX_BITS:
+            parser.raise_error(f"a number in an index expression has at most {_MAX_BITS} bits")
         return const(number)
     name = parser.parse_identifier(context_msg=" or a number in an index expression")
     if name not in FUNCTIONS:
@@ -45,6 +54,8 @@ def _parse_factor(parser: AttrParser) -> Expr:
     arity = FUNCTIONS[name].arity
     if len(args) != arity and (arity is not None or len(args) < 2):
         parser.raise_error(f"{name} takes {arity or 'two or more'} operands, got {len(args)}")
+    if name in ("pow2", "mulshift") and not args[-1].terms and not 0 <= args[-1].offset <= 64:
+        parser.raise_error(f"{name} shifts by 0 to 64 bits, got {args[-1]}")
     return call(name, *args)
 
 

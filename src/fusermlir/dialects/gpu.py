@@ -57,7 +57,6 @@ class KernelOp(statements.LaunchedKernel):
         self.expect(self.index_bits.data in (32, 64), "index_bits is 32 or 64")
         self.verify_body([name for name, _ in self.arguments.data])
         for op in self.body.walk():
-            self.expect(op.dialect_name() in ("fgpu", "fuser"), f"cannot hold {op.name}")
             for result in op.results:
                 narrow = isinstance(result.type, ScalarType) and result.type.data.is_narrow
                 self.expect(not narrow, f"{op.name} gives a narrow float: run widen-floats first")
@@ -137,6 +136,8 @@ class AllocOp(statements.Alloc):
         self.verify_space()
         placed = buffer_of(self.result).space is not Space.SHARED or self.offset is not None
         self.expect(placed, "shared memory needs an offset")
+        offset = ZERO if self.offset is None else self.offset.data
+        self.expect(offset.terms or not offset.offset % 16, f"offset {offset} is no multiple of 16")
 
 
 @irdl_op_definition

@@ -34,7 +34,7 @@ from fusermlir.dialects.attributes import (
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.target import DEFAULT_TARGET
-from fusermlir.dialects.types import BufferType, buffer_of
+from fusermlir.dialects.types import BufferType, buffer_of, shape_of
 from fusermlir.index import ZERO, Facts
 
 
@@ -78,6 +78,8 @@ class ProgramOp(Op):
         self.expect(len(example) == len(self.sizes.data), "a size is declared twice")
         for name, value in self.sizes.data:
             self.expect(not value.terms, f"size {name} needs a number, got {value}")
+            self.expect(abs(value.offset) <= 2**63, f"size {name} does not fit 64 bits")
+        self._verify_members()
         for op in (self, *self.block.ops):
             mentioned = set(op.variables()) if isinstance(op, Op) else set()
             for result in op.results:
@@ -88,6 +90,23 @@ class ProgramOp(Op):
             self.expect(not unknown, f"{op.name} uses {', '.join(unknown)}, not among the sizes")
         for condition in self.assumed.data:
             self.expect(condition.evaluate(example), f"the sizes given contradict {condition}")
+
+    def _verify_members(self) -> None:
+        positions = set()
+        for op in self.block.ops:
+            on_host = isinstance(op, (Kernel, *OPS)) or op.dialect_name() == "ftensor"
+            self.expect(on_host, f"cannot hold {op.name} outside a kernel")
+            assert isinstance(op, Op)
+            if isinstance(position := op.properties.get("position"), Int):
+                op.expect(0 <= position.data < 2**16, f"{position.data} is no argument's position")
+                op.expect(
+                    position.data not in positions, f"input {position.data} is declared twice"
+                )
+                positions.add(position.data)
+            if position is not None or isinstance(op, AllocOp):
+                shape = shape_of(op.results[0])
+                negative = any(not extent.terms and extent.offset < 0 for extent in shape)
+                op.expect(not negative, "an extent is negative: name a size that varies in `sizes`")
 
 
 def programs(module: ModuleOp) -> Iterator[ProgramOp]:
@@ -160,6 +179,10 @@ class ViewOp(Op):
     source = operand_def(BufferType)
     offset = prop_def(Value, default_value=Value(ZERO))
     result = result_def(BufferType)
+
+    def verify_(self) -> None:
+        old, new = buffer_of(self.source).space, buffer_of(self.result).space
+        self.expect(old is new, f"cannot see {old} memory as {new}")
 
 
 def storage_of(buffer: SSAValue) -> SSAValue:

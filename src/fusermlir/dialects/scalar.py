@@ -28,6 +28,11 @@ def verify_combiner(op: Op, combiner: str, states: Sequence[DType]) -> None:
     )
     narrow = [dtype for dtype in states if dtype.is_narrow]
     op.expect(not narrow, f"{narrow and narrow[0]} accumulates in f32: cast it first")
+    if combiner in ("welford", "softmax"):
+        alike = states[0].kind >= Kind.FLOAT and len(set(states)) == 1
+        op.expect(alike, f"{combiner} takes floats of one dtype, got {list(states)}")
+    elif combiner in ("argmax", "argmin"):
+        op.expect(states[1].kind is Kind.INTEGER, f"a position is an integer, not {states[1]}")
 
 
 def verify_literal(op: Op, value: Number, dtype: DType) -> None:

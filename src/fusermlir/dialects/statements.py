@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.irdl import operand_def, opt_prop_def, prop_def, region_def, result_def
 
+from fusermlir.dialects import scalar
 from fusermlir.dialects.attributes import (
     BindingAttr,
     Conditions,
@@ -66,6 +67,9 @@ class LaunchedKernel(Kernel):
         dimensions = [dimension for dimension, _ in self.launch.data]
         self.expect(all(d.is_hardware for d in dimensions), "launches only hardware dimensions")
         self.expect(len(set(dimensions)) == len(dimensions), "launches a dimension twice")
+        for op in self.body.walk():
+            belongs = op.dialect_name() == self.dialect_name() or isinstance(op, scalar.OPS)
+            self.expect(belongs, f"cannot hold {op.name}")
         _verify_scopes(self.block, {*sizes, *(name for name, _ in self.hardware_ranges())})
 
 

@@ -9,13 +9,15 @@ from itertools import accumulate
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr, UnknownLoc
-from xdsl.ir import Operation
+from xdsl.ir import Operation, OpResult
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.utils.lexer import Location
 
 from fusermlir.dialects import DIALECTS
+from fusermlir.dialects.base import BrokenRule, Op
+from fusermlir.dialects.host import ProgramOp
 from fusermlir.errors import FusionError
 
 MAX_NESTING = 64
@@ -56,14 +58,40 @@ def parse_module(
 
 def verify_module(module: ModuleOp, positions: Mapping[Operation, Location] | None = None) -> None:
     """`module.verify()`, but the error names the position of the op and fits on a line."""
-    for op in module.walk(region_first=True):
+
+    def locate(op: Operation) -> Location | None:
+        return (positions or {}).get(op) or location_of(op)
+
+    # An op's verifier may look at the ops around it, so those must at least have their fields.
+    parents = [
+        (op, _verify_structure) for op in module.walk() if op.regions or op.parent_op() is module
+    ]
+    for op, check in (*parents, *((op, _verify_alone) for op in module.walk(region_first=True))):
         try:
-            op.verify(verify_nested_ops=False)
+            check(op)
+        except BrokenRule as error:
+            raise InvalidIR(str(error), locate(error.op)) from None
         except (DiagnosticException, FusionError) as error:
             complaint = " ".join(str(error).split())
             if op.name not in complaint:
                 complaint = f"{op.name}: {complaint}"
-            raise InvalidIR(complaint, (positions or {}).get(op) or location_of(op)) from None
+            raise InvalidIR(complaint, locate(op)) from None
+        except Exception as error:
+            complaint = f"cannot verify {op.name}: {error!r}"
+            raise InvalidIR(complaint, locate(op)) from error
+
+
+def _verify_structure(op: Operation) -> None:
+    if isinstance(op, Op):
+        top = isinstance(op.parent_op(), ModuleOp)
+        op.expect(top or not isinstance(op, ProgramOp), "cannot be inside another op")
+        op.expect(not top or isinstance(op, ProgramOp), "must be inside a fuser.program")
+        op.get_irdl_definition().verify(op)
+        op.expect(not any(region.block.args for region in op.regions), "takes no block arguments")
+
+
+def _verify_alone(op: Operation) -> None:
+    op.verify(verify_nested_ops=False)
 
 
 def location_of(op: Operation) -> Location | None:
@@ -97,11 +125,15 @@ class _LocatingParser(Parser):
             return self.parse_module()
         except ParseError as error:
             raise InvalidIR(" ".join(error.msg.split()), self._locate(error.span.start)) from None
+        except InvalidIR:
+            raise
         except RecursionError:
             raise InvalidIR("nested too deeply", self._locate(self.pos)) from None
         except (DiagnosticException, FusionError, ValueError, ArithmeticError) as error:
             # Attributes check themselves as they are built.
             raise InvalidIR(" ".join(str(error).split()), self._locate(self.pos)) from None
+        except Exception as error:
+            raise InvalidIR(f"cannot parse this: {error!r}", self._locate(self.pos)) from error
 
     def parse_operation(self) -> Operation:
         where = self._locate(self.pos)
@@ -110,6 +142,8 @@ class _LocatingParser(Parser):
         self._depth += 1
         op = super().parse_operation()
         self._depth -= 1
+        if isinstance(op, Op) and not all(isinstance(v, OpResult) for v in op.operands):
+            raise InvalidIR(f"{op.name}: an operand is not the result of an earlier op", where)
         self.positions[op] = where
         if isinstance(op.location, UnknownLoc):
             op.location = FileLineColLoc(self._filename, IntAttr(where.line), IntAttr(where.col))

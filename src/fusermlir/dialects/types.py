@@ -16,6 +16,8 @@ from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.index import Expr, Index, dense_strides, product
 from fusermlir.scalars.dtypes import DTYPES, DType
 
+_MAX_RANK = 64
+
 
 @irdl_attr_definition
 class ScalarType(Plain[DType], TypeAttribute):
@@ -56,7 +58,10 @@ class TensorType(Plain[Tensor], TypeAttribute):
 
     @classmethod
     def read(cls, parser: AttrParser) -> Tensor:
-        return Tensor(ScalarType.read(parser), Values.read(parser))
+        dtype, shape = ScalarType.read(parser), Values.read(parser)
+        if len(shape) > _MAX_RANK:
+            parser.raise_error(f"rank {len(shape)} is above the limit of {_MAX_RANK}")
+        return Tensor(dtype, shape)
 
     def mentions(self) -> Iterable[Expr]:
         return self.data.shape
@@ -99,15 +104,16 @@ class BufferType(Plain[Buffer], TypeAttribute):
 
     @classmethod
     def read(cls, parser: AttrParser) -> Buffer:
+        start = parser.pos
         dtype, shape = TensorType.read(parser)
         space = SpaceAttr.read(parser)
         strided = parser.parse_optional_keyword("strides")
         strides = Values.read(parser) if strided else dense_strides(shape)
         if len(strides) != len(shape):
-            parser.raise_error(f"expected {len(shape)} strides, got {len(strides)}")
+            parser.raise_error(f"expected {len(shape)} strides, got {len(strides)}", start)
         align = Int.read(parser) if parser.parse_optional_keyword("align") else WIDEST_ACCESS
         if align < 1 or align & (align - 1):
-            parser.raise_error(f"an alignment is a power of two, got {align}")
+            parser.raise_error(f"an alignment is a power of two, got {align}", start)
         return Buffer(dtype, shape, strides, space, align)
 
     def mentions(self) -> Iterable[Expr]:

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import gc
-import os
-import re
 import shlex
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from traceback import extract_tb
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
-from fusermlir.dialects.host import programs
 from fusermlir.dialects.text import InvalidIR, make_context, print_module, verify_module
 from fusermlir.errors import FusionError
+from fusermlir.passes.dump import Dump, file_name
 
 
 class CompilerBug(FusionError):
@@ -37,33 +36,33 @@ def run_passes(
     rebuild: Callable[[], ModuleOp] | None = None,
     after: Callable[[ModulePass], None] | None = None,
     context: Context | None = None,
-) -> Path | None:
-    """Apply `passes` to `module`, in place. Returns the folder that `FUSERMLIR_DUMP` filled.
+) -> None:
+    """Apply `passes` to `module`, in place. Each is drawn only when the one before it has run.
 
     `timings` gains each pass's name and seconds, and `after` is called with each pass once it has
     run. `rebuild` gives the module again as it was at the start: it is called only to write the
     reproducer of a compiler bug, so a compile that works prints and clones nothing.
     """
-    passes = list(passes)
     context = context or make_context()
-    dump = _dump_folder(module)
-    if dump:
-        _dump(dump / "00-input.mlir", module)
+    dump = Dump.requested(module)
+    begun: list[ModulePass] = []
     with _collector_paused():
-        for number, step in enumerate(passes, 1):
+        for step in passes:
+            begun.append(step)
             try:
                 _apply(step, context, module, verify, timings)
-            except FusionError:
-                if dump:
-                    _dump(dump / f"{number:02}-{_file_name(step.name)}.failed.mlir", module)
-                raise
             except Exception as error:
-                raise _compiler_bug(error, passes[:number], context, rebuild, dump) from error
+                if dump:
+                    dump.write_ir(f"{step.name}-failed")
+                if isinstance(error, FusionError):
+                    raise
+                raise _compiler_bug(error, begun, context, rebuild, dump) from error
             if dump:
-                _dump(dump / f"{number:02}-{_file_name(step.name)}.mlir", module)
+                dump.write_ir(step.name)
             if after:
                 after(step)
-    return dump
+    if dump:
+        dump.write_cuda()
 
 
 def _apply(
@@ -108,57 +107,38 @@ def _compiler_bug(
     passes: Sequence[ModulePass],
     context: Context,
     rebuild: Callable[[], ModuleOp] | None,
-    dump: Path | None,
+    dump: Dump | None,
 ) -> CompilerBug:
     *earlier, culprit = passes
-    what = "it left invalid IR" if isinstance(error, _LeftInvalidIR) else type(error).__name__
-    message = f"compiler bug in {culprit.name}: {what}: {' '.join(str(error).split())}".rstrip(": ")
     if rebuild is None:
-        return CompilerBug(message)
+        return CompilerBug(_accusation(culprit, error))
     try:
         module = rebuild()
+        before = print_module(module, locations=True)
         for step in earlier:
-            step.apply(context, module)
-        options = f"-p {shlex.quote(str(culprit.spec()))}"
-        prefix = f"fusermlir-bug-{_file_name(culprit.name)}-"
-        handle, path = tempfile.mkstemp(".mlir", prefix, dump)
+            try:
+                _apply(step, context, module, True, None)
+            except _LeftInvalidIR as damage:  # the pass that crashed was only its victim
+                culprit, error = step, damage
+                break
+            before = print_module(module, locations=True)
+        options = f"-p {shlex.quote(str(culprit))}"
+        prefix = f"fusermlir-bug-{file_name(culprit.name)}-"
+        handle, path = tempfile.mkstemp(".mlir", prefix, dump.folder if dump else None)
         with open(handle, "w", encoding="utf-8") as file:
-            file.write(f"// {message}\n// RUN: fuser-opt %s {options}\n")
-            file.write(print_module(module, locations=True))
+            file.write(
+                f"// {_accusation(culprit, error)}\n// RUN: fuser-opt %s {options}\n{before}"
+            )
     except Exception as second:
-        return CompilerBug(f"{message} (no reproducer could be saved: {second!r})")
-    bug = CompilerBug(f"{message}. To reproduce it: fuser-opt {shlex.quote(path)} {options}")
+        return CompilerBug(f"{_accusation(culprit, error)} (no reproducer was saved: {second!r})")
+    command = f"fuser-opt {shlex.quote(path)} {options}"
+    bug = CompilerBug(f"{_accusation(culprit, error)}. To reproduce it: {command}")
     bug.reproducer = Path(path)
     return bug
 
 
-def _dump_folder(module: ModuleOp) -> Path | None:
-    """A folder of this run's own, even where threads or processes share `FUSERMLIR_DUMP`."""
-    if not (root := os.environ.get("FUSERMLIR_DUMP")):
-        return None
-    title = _file_name(next((program.title.data for program in programs(module)), "module"))
-    try:
-        os.makedirs(root, exist_ok=True)
-        number = len(os.listdir(root))
-        while True:
-            folder = Path(root, f"{number:03}-{title}")
-            try:
-                folder.mkdir()
-            except FileExistsError:
-                number += 1
-            else:
-                return folder
-    except OSError as error:
-        raise FusionError(f"FUSERMLIR_DUMP: cannot write in {root}: {error.strerror}") from None
-
-
-def _dump(path: Path, module: ModuleOp) -> None:
-    try:
-        text = print_module(module, locations=True)
-    except Exception as error:  # a pass that failed half way may leave anything
-        text = f"// The IR cannot be printed: {error!r}\n"
-    path.write_text(text, encoding="utf-8")
-
-
-def _file_name(name: str) -> str:
-    return re.sub(r"[^\w-]", "_", name)[:64]
+def _accusation(culprit: ModulePass, error: Exception) -> str:
+    what = "it left invalid IR" if isinstance(error, _LeftInvalidIR) else type(error).__name__
+    if not isinstance(error, _LeftInvalidIR) and (frames := extract_tb(error.__traceback__)):
+        what += f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}"
+    return f"compiler bug in {culprit.name}: {what}: {' '.join(str(error).split())}".rstrip(": ")

@@ -98,6 +98,10 @@ class AxisOp(Transform):
     def extents(self) -> Index:
         return (self.extent.data,)
 
+    def verify_(self) -> None:
+        extent = self.extent.data
+        self.expect(extent.terms or extent.offset >= 0, f"the extent {extent} is negative")
+
 
 @irdl_op_definition
 class SplitOp(Transform):

@@ -82,7 +82,9 @@ class KernelOp(Kernel):
                     bound.add(name)
         for op in self.block.ops:
             assert isinstance(op, Op)
-            unknown = sorted(op.variables() - bound)
+            named = set(op.layout.data if isinstance(op, Stage) and op.layout else ())
+            named.update(dict(op.substitutions.data) if isinstance(op, CopyOp) else ())
+            unknown = sorted((op.variables() | named) - bound)
             op.expect(not unknown, f"{', '.join(unknown)} is no axis, lookup or size")
 
 

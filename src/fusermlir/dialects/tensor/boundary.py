@@ -29,7 +29,7 @@ from fusermlir.dialects.attributes import (
     Values,
 )
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.host import Kernel, ProgramOp
+from fusermlir.dialects.host import Kernel, ProgramOp, program_of
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.tensor.base import Requirement, TensorOp
 from fusermlir.dialects.tensor.compute import IndexingOp
@@ -238,6 +238,14 @@ class SegmentOp(Kernel):
     SYNTAX: ClassVar = " $title roots $roots <<cut $cut>> $body"
     roots = prop_def(Assignments)
     traits = traits_def(NoTerminator(), HasParent(ProgramOp))
+
+    def verify_(self) -> None:
+        bound = {*program_of(self).example(), *dict(self.roots.data)}
+        for op in self.block.ops:
+            self.expect(isinstance(op, TensorOp), f"cannot hold {op.name}")
+            assert isinstance(op, TensorOp)
+            unknown = sorted(op.variables() - bound - set(getattr(op, "own_variables", ())))
+            op.expect(not unknown, f"{', '.join(unknown)} is no root or size")
 
 
 @irdl_op_definition

@@ -1,0 +1,244 @@
+// RUN: fuser-opt %s --split-input-file --verify-diagnostics
+
+fuser.program bad {
+  // expected-error @below {{launches only hardware dimensions}}
+  floop.kernel k launch (unroll = 4) {}
+}
+
+// -----
+
+fuser.program bad {
+  // expected-error @below {{launches a dimension twice}}
+  floop.kernel k launch (block.x = 4, block.x = 8) {}
+}
+
+// -----
+
+fuser.program bad {
+  // expected-error @below {{cannot hold fgpu.barrier}}
+  floop.kernel k {
+    fgpu.barrier block
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %y = fuser.alloc : f32[8] global
+  floop.kernel k {
+    floop.for i < 4 serial {}
+    // expected-error @below {{i is not bound here}}
+    %v = floop.load %y[i] : f32
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    // expected-error @below {{tx is not bound here}}
+    floop.let i = tx
+  }
+}
+
+// -----
+
+fuser.program bad sizes (m = 4) {
+  floop.kernel k {
+    // expected-error @below {{m is already bound}}
+    floop.let m = 1
+  }
+}
+
+// -----
+
+fuser.program bad sizes (m = 4) {
+  floop.kernel k {
+    // expected-error @below {{an unrolled loop needs a constant extent, got m}}
+    floop.for i < m unroll {}
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    floop.for i < 4 block.x {
+      // expected-error @below {{is inside another loop bound to block.x}}
+      floop.for j < 4 block.x {}
+    }
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    %one = fuser.constant 1.0 : f32
+    // expected-error @below {{binds an integer, not f32}}
+    floop.bind i = %one below 8
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    // expected-error @below {{a kernel allocates register or shared memory, not global}}
+    %v = floop.alloc : f32[4] global
+  }
+}
+
+// -----
+
+fuser.program bad sizes (m = 4) {
+  floop.kernel k {
+    // expected-error @below {{registers need a constant count, got m}}
+    %v = floop.alloc : f32[m] register
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    // expected-error @below {{only shared memory has an offset}}
+    %v = floop.alloc at 0 : f32[4] register
+  }
+}
+
+// -----
+
+fuser.program bad sizes (m = 4) {
+  %x = fuser.input 0 : f32[m, 8] global
+  floop.kernel k {
+    // expected-error @below {{expected 2 indices, got 1}}
+    %v = floop.load %x[0] : f32
+  }
+}
+
+// -----
+
+fuser.program bad sizes (m = 4) {
+  %x = fuser.input 0 : f32[m, 8] global
+  floop.kernel k {
+    // expected-error @below {{expected 1 indices, got 2}}
+    %v = floop.load %x[0, 0] flat : f32
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %y = fuser.alloc : f32[8] global
+  floop.kernel k {
+    // expected-error @below {{the buffer holds f32, not f64}}
+    %v = floop.load %y[0] : f64
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %p = fuser.input 2 : f32[] param
+  floop.kernel k {
+    %one = fuser.constant 1.0 : f32
+    // expected-error @below {{cannot write a param}}
+    floop.store %one to %p[]
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %y = fuser.alloc : f32[8] global
+  floop.kernel k {
+    %one = fuser.constant 1.0 : f32
+    // expected-error @below {{a peer shares only shared memory}}
+    floop.store %one to %y[0] peer 1
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %h = fuser.input 1 : f16[8] global
+  floop.kernel k {
+    %one = fuser.constant 1.0 : f32
+    // expected-error @below {{accumulates into global elements of 32 or 64 bits}}
+    floop.store %one to %h[0] accumulate
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %y = fuser.alloc : f32[8] global
+  floop.kernel k {
+    %tile = floop.alloc at 0 : f32[8] shared
+    // expected-error @below {{copies between registers and global or shared memory}}
+    floop.copy %y[0] to %tile[0] width 4
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %y = fuser.alloc : f32[8] global
+  floop.kernel k {
+    %r = floop.alloc : f32[8] register
+    // expected-error @below {{moves a power of two of elements, from 2 up to 16 bytes}}
+    floop.copy %y[0] to %r[0] width 8
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    %int = fuser.constant 1 : i64
+    // expected-error @below {{takes a bool}}
+    floop.fault %int "bad"
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    %tile = floop.alloc at 0 : f32[8] shared
+    // expected-error @below {{the state must be in registers}}
+    floop.reduce sum(%tile) over [block.x]
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    %r = floop.alloc : f32[8] register
+    %r2 = floop.alloc : f32[4] register
+    // expected-error @below {{the state's parts differ in shape}}
+    floop.reduce softmax(%r, %r2) over [block.x]
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    %r = floop.alloc : f32[8] register
+    // expected-error @below {{cannot run over grid.x}}
+    floop.reduce sum(%r) over [grid.x]
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    %r = floop.alloc : f32[8] register
+    // expected-error @below {{cannot run over block.y}}
+    floop.scan sum(%r) over [block.y]
+  }
+}
