@@ -92,7 +92,7 @@ class _Host:
         axes = zip(array.shape, array.strides, expected, strict=True)
         if array.size and any(n > 1 and have != need for n, have, need in axes):
             raise FusionError(
-                f"input {position} should have strides of {expected} bytes, got {list(array.strides)}"
+                f"input {position} needs strides of {expected} bytes, got {list(array.strides)}"
             )
         return Window.over(array, layout, self._cell(op.result))
 

@@ -10,7 +10,7 @@ class SimulationError(FusionError):
     """A kernel did something whose outcome a GPU leaves undefined, or cannot be launched."""
 
 
-class Violation(Exception):  # noqa: N818
+class Violation(Exception):
     """A failed check on its way to the op that was running. `lane` is a thread of the batch."""
 
     def __init__(self, complaint: str, lane: int | None = None) -> None:

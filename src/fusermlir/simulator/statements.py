@@ -173,7 +173,7 @@ class Compiler:
         values, source = self._values, self._slots[op.source]
         extent = self._indices.value(op.extent.data)
         variable = self._indices.declare(op.variable.data)
-        complaint = f"out of bounds: the value bound to {op.variable.data} is not from 0 up to {op.extent.data}"
+        complaint = f"out of bounds: {op.variable.data} is not from 0 up to {op.extent.data}"
 
         def run(mask: Mask) -> None:
             row = values[source].astype(np.int64)
