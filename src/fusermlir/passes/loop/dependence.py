@@ -1,0 +1,91 @@
+"""Whether two accesses may touch the same memory from different threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusermlir.dialects.hardware import BLOCK, GRID, Binding, Scope
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.types import buffer_of
+from fusermlir.index import Expr, Facts, Relation, dot, maximum
+from fusermlir.passes.loop.footprints import counted_apart, witnessed
+from fusermlir.passes.loop.launch_shape import LaunchShape
+from fusermlir.passes.loop.memory_sites import Effect, Site, first_byte
+from fusermlir.passes.loop.separation import proved_apart
+
+
+class Dependences:
+    """Answers for one kernel. "No" is proved, unless `trusting`.
+
+    Trusting, a global store is taken to give each element one writer, so that an access at the same
+    offset is the writer's own, until a sample of the threads shows otherwise.
+    """
+
+    def __init__(self, program: ProgramOp, shape: LaunchShape, *, trusting: bool) -> None:
+        self._shape = shape
+        self._example = program.example()
+        self._trusting = trusting
+        self._answers: dict[object, bool] = {}
+
+    def within(self, scope: Scope, earlier: Site, later: Site, loops: tuple[str, ...]) -> bool:
+        """Whether a barrier of `scope` must part two accesses in one iteration of `loops`."""
+        if earlier.storage is not later.storage or _commute(earlier, later):
+            return False
+        key = (scope, earlier, later, loops)
+        if key not in self._answers:
+            cluster = (Binding.CLUSTER_X,)
+            alike, apart = (GRID + cluster, BLOCK) if scope is Scope.BLOCK else (GRID, cluster)
+            common, ids = self._shape.ids(alike) + loops, self._shape.ids(apart)
+            private = earlier.is_shared and earlier.peer is None and later.peer is None
+            local = scope is Scope.CLUSTER and private
+            self._answers[key] = not local and self._may_meet(earlier, later, common, ids)
+        return self._answers[key]
+
+    def certain_between_blocks(self, a: Site, b: Site) -> bool:
+        """Whether blocks that no barrier can join are seen to meet."""
+        facts, ids = self._shape.facts, self._shape.ids(GRID)
+        if not ids or a.storage is not b.storage or a.is_shared or _commute(a, b):
+            return False
+        if proved_apart(a, b, facts, (), ids):
+            return False
+        return witnessed(a, b, facts, self._example, (), ids)
+
+    def _may_meet(self, a: Site, b: Site, common: Sequence[str], ids: Sequence[str]) -> bool:
+        facts = self._shape.facts
+        if not ids or _in_disjoint_buffers(a, b, facts) or proved_apart(a, b, facts, common, ids):
+            return False
+        if self._trusting and not a.is_shared and _same_offset(a, b, ids):
+            return witnessed(a, b, facts, self._example, common, ids)
+        return not counted_apart(a, b, facts, common, ids)
+
+
+def _commute(a: Site, b: Site) -> bool:
+    return a.effect is b.effect and a.effect is not Effect.WRITE
+
+
+def _in_disjoint_buffers(a: Site, b: Site, facts: Facts) -> bool:
+    if a.buffer is b.buffer:
+        return False
+    pairs = ((a, b), (b, a))
+    return any(facts.nonnegative(first_byte(y.buffer) - _end(x, facts)) for x, y in pairs)
+
+
+def _end(site: Site, facts: Facts) -> Expr:
+    buffer = buffer_of(site.buffer)
+    # An axis with a negative stride ends at its first element.
+    strides = tuple(facts.simplify(maximum(stride, 0)) for stride in buffer.strides)
+    last = dot(tuple(extent - 1 for extent in buffer.shape), strides)
+    return first_byte(site.buffer) + (last + 1) * buffer.dtype.itemsize
+
+
+def _same_offset(a: Site, b: Site, ids: Sequence[str]) -> bool:
+    """Whether both are at one offset, up to the lanes of a wide access, that tells `ids` apart."""
+    narrow, wide = sorted((a, b), key=lambda site: site.size)
+    lane = narrow.start - wide.start
+    if lane.variables & set(ids) or wide.start.variables & (a.gathered | b.gathered):
+        return False
+    low, high = Facts().with_ranges(narrow.ranges).bounds(lane)
+    if low < 0 or high + narrow.size > wide.size:
+        return False
+    pinned = (c.expr.name for c in a.guard if c in b.guard and c.relation is Relation.EQ)
+    return wide.start.variables.union(pinned).issuperset(ids)

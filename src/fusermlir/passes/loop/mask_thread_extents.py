@@ -1,0 +1,162 @@
+"""Turn the loops that are bound to hardware into a launch shape, ids and guards.
+
+The launch takes the largest extent of each dimension. All its threads then run all the code, so
+that barriers, shuffles and collectives find them together, and guards keep the threads beyond a
+smaller loop from having any effect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xdsl.ir import Block, SSAValue
+
+from fusermlir.dialects.base import Op, describe
+from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Space
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop import BindOp, Collective, ForOp, KernelOp, LetOp, StoreOp
+from fusermlir.dialects.scalar import ApplyOp, ConstantOp
+from fusermlir.dialects.statements import Access, MemoryOp
+from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type, shape_of
+from fusermlir.errors import FusionError
+from fusermlir.index import Condition, Expr, Guard, var
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.launch_shape import LaunchShape
+from fusermlir.passes.loop.predication import (
+    fresh_name,
+    inline_before,
+    names_in_use,
+    restrict,
+    restrict_registers,
+)
+from fusermlir.scalars.combiners import COMBINERS
+
+# For each dimension that a statement is bound to, which of its indices run the statement.
+Masks = Mapping[Binding, Guard]
+
+
+class _Masker:
+    def __init__(self, kernel: KernelOp, shape: LaunchShape) -> None:
+        self._kernel = kernel
+        self._shape = shape
+        self._ids = {name for name, _ in shape.ranges}
+        self._per_thread = set(self._ids)  # variables that may be out of range in a masked thread
+        self._register_work: list[tuple[MemoryOp, Access, Guard]] = []
+        # For each register buffer, the conditions under which all its reads are.
+        self._observed: dict[SSAValue, set[Condition]] = {}
+
+    def run(self) -> None:
+        shape = self._shape
+        masks = {d: shape.inside(d, extent) for d, extent in shape.declared.items()}
+        self._mask_block(self._kernel.block, {}, masks)
+        for op, access, guard in self._register_work:
+            restrict_registers(op, self._matters(access, guard))
+        self._kernel.set(launch=tuple(shape.extents.items()))
+
+    def _mask_block(self, block: Block, renaming: Mapping[str, Expr], masks: Masks) -> None:
+        names = dict(renaming)
+        guard = tuple(condition for mask in masks.values() for condition in mask)
+        for op in list(block.ops):
+            if isinstance(op, ApplyOp | ConstantOp) or not isinstance(op, Op):
+                continue
+            if names:
+                op.rewrite_expressions(lambda expr: expr.substitute(names))
+            if isinstance(op, MemoryOp):
+                self._mask_access(op, guard, masks)
+            elif isinstance(op, ForOp):
+                self._mask_loop(op, names, masks)
+            elif isinstance(op, Collective):
+                self._mask_collective(op, guard, masks)
+            else:
+                restrict(op, guard)
+                if isinstance(op, LetOp | BindOp):
+                    names.update(self._avoid_ids(op))
+                    self._per_thread.add(op.variable.data)
+                for region in op.regions:
+                    self._mask_block(region.block, names, masks)
+
+    def _mask_loop(self, loop: ForOp, names: Mapping[str, Expr], masks: Masks) -> None:
+        dimension, name = loop.binding.data, loop.variable.data
+        if not dimension.is_hardware:
+            names = {**names, **self._avoid_ids(loop)}
+            if loop.extent.data.variables & self._per_thread:
+                self._per_thread.add(loop.variable.data)
+            self._mask_block(loop.block, names, masks)
+            return
+        if name != HARDWARE_IDS[dimension]:
+            names = {**names, name: var(HARDWARE_IDS[dimension])}
+        mask = (*masks.get(dimension, ()), *self._shape.inside(dimension, loop.extent.data))
+        self._mask_block(loop.block, names, {**masks, dimension: mask})
+        assert loop.parent is not None
+        inline_before(loop.block, loop)
+        loop.parent.erase_op(loop)
+
+    def _avoid_ids(self, binder: ForOp | LetOp | BindOp) -> dict[str, Expr]:
+        name = binder.variable.data
+        if name not in self._ids:
+            return {}
+        binder.set(variable=fresh_name(name, names_in_use(binder)))
+        return {name: var(binder.variable.data)}
+
+    def _mask_access(self, op: MemoryOp, guard: Guard, masks: Masks) -> None:
+        for access in op.accesses():
+            if buffer_of(access.buffer).space is not Space.REGISTER:
+                restrict(op, guard + self._shape.writers(access, masks))
+                continue
+            if not access.writes:
+                self._observe(access.buffer, guard)
+            if guard:
+                self._register_work.append((op, access, guard))
+
+    def _observe(self, registers: SSAValue, guard: Guard) -> None:
+        self._observed.setdefault(registers, set(guard)).intersection_update(guard)
+
+    def _matters(self, access: Access, guard: Guard) -> Guard:
+        """The conditions that register work needs: none, if masked threads never look at it."""
+        if any(index.variables & self._per_thread for index in access.index):
+            return guard
+        unobserved = self._observed.get(access.buffer, guard)
+        return tuple(condition for condition in guard if condition not in unobserved)
+
+    def _mask_collective(self, op: Collective, guard: Guard, masks: Masks) -> None:
+        for part in op.state:
+            self._observe(part, guard)
+        beyond = [c.negated() for d in op.dimensions.data for c in masks.get(d, ())]
+        if not beyond:
+            return
+        assert op.parent is not None
+        identity = COMBINERS[op.combiner.data].identity(dtype_of(op.state[0]))
+        element = fresh_name("element", names_in_use(op))
+        for part, value in zip(op.state, identity, strict=True):
+            at = op.location
+            count = buffer_of(part).numel
+            neutral = ConstantOp.make((), [scalar_type(dtype_of(part))], location=at, value=value)
+            fill = ForOp.make(location=at, variable=element, extent=count, binding=Binding.UNROLL)
+            for condition in beyond:
+                store = StoreOp.make(
+                    (neutral.result, part), location=at, index=(var(element),), guard=(condition,)
+                )
+                store.set(flat=len(shape_of(part)) != 1)
+                fill.block.add_op(store)
+            op.parent.insert_ops_before([neutral, fill], op)
+
+
+@dataclass(frozen=True)
+class MaskThreadExtents(ProgramPass):
+    """Replace hardware loops by a launch of their largest extents, and guard the smaller ones."""
+
+    name = "mask-thread-extents"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        facts = program.facts()
+        for kernel in kernels(program, KernelOp):
+            shape = LaunchShape(kernel, facts)
+            if not shape.has_loops:
+                continue
+            for name, _ in shape.ranges:
+                if name in program.example():
+                    complaint = f"the size {name} has the name of a hardware id: rename it"
+                    raise FusionError(describe(kernel, complaint))
+            _Masker(kernel, shape).run()

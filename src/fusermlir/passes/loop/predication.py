@@ -1,0 +1,112 @@
+"""Dissolving a region into the block around it, with guards on its statements in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from itertools import count
+
+from xdsl.ir import Block, Operation
+
+from fusermlir.dialects.base import Op
+from fusermlir.dialects.host import program_of
+from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, ForOp, IfOp, KernelOp, LetOp
+from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
+from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.types import scalar_type
+from fusermlir.index import Guard, conjoin, var
+from fusermlir.scalars.dtypes import DType
+
+
+def bound_names(ops: Iterable[Operation]) -> set[str]:
+    """The index variables that `ops` bind, at any depth."""
+    binders = (inner for op in ops for inner in op.walk())
+    return {op.variable.data for op in binders if isinstance(op, ForOp | LetOp | BindOp)}
+
+
+def names_in_use(op: Operation) -> set[str]:
+    """Every index variable of the kernel around `op`, and the sizes."""
+    kernel: Operation | None = op
+    while not isinstance(kernel, KernelOp):
+        assert kernel is not None
+        kernel = kernel.parent_op()
+    ids = [name for name, _ in kernel.hardware_ranges()]
+    return {*bound_names([kernel]), *ids, *program_of(kernel).example()}
+
+
+def fresh_name(stem: str, taken: Collection[str]) -> str:
+    numbered = (f"{stem}_{number}" if number else stem for number in count())
+    return next(name for name in numbered if name not in taken)
+
+
+def restrict(op: Operation, guard: Guard) -> None:
+    """Make `op` harmless in the threads where `guard` fails."""
+    if not guard:
+        return
+    if isinstance(op, MemoryOp | FaultOp):
+        op.set(guard=conjoin(op.guard.data, guard))
+    elif isinstance(op, BindOp):
+        # What the other threads computed from zeros may lie outside the promised range.
+        kind, at = [op.source.type], op.location
+        active = TestOp.make((), [scalar_type(DType.BOOL)], location=at, guard=guard)
+        zero = ConstantOp.make((), kind, location=at, value=0)
+        choices = (active.result, op.source, zero.result)
+        chosen = ApplyOp.make(choices, kind, location=at, function="where")
+        assert op.parent is not None
+        op.parent.insert_ops_before([active, zero, chosen], op)
+        op.operands = [chosen.result]
+
+
+def restrict_registers(op: Operation, guard: Guard) -> None:
+    """Like `restrict`, and the other threads' registers keep their values."""
+    if not (guard and isinstance(op, CopyOp) and op.loads):
+        restrict(op, guard)
+        return
+    # A copy whose own guard fails writes zeros.
+    branch = IfOp.make(location=op.location, guard=guard)
+    assert op.parent is not None
+    op.parent.insert_op_before(branch, op)
+    op.detach()
+    branch.then.block.add_op(op)
+    op.set(guard=tuple(condition for condition in op.guard.data if condition not in guard))
+
+
+def inline_before(block: Block, anchor: Operation, also_taken: Collection[str] = ()) -> None:
+    """Move the statements of `block` to just before `anchor`. No name comes to hide another."""
+    parent, ops = anchor.parent, list(block.ops)
+    assert parent is not None
+    definitions = [op for op in ops if isinstance(op, LetOp | BindOp)]
+    following: list[Operation] = []
+    later = anchor.next_op
+    while definitions and later is not None:
+        following.append(later)
+        later = later.next_op
+    hidden = bound_names(following).union(also_taken)
+    for op in ops:
+        block.detach_op(op)
+    parent.insert_ops_before(ops, anchor)
+    for definition in definitions:
+        if definition.variable.data in hidden:
+            _rename(definition, ops[ops.index(definition) :])
+
+
+def _rename(definition: LetOp | BindOp, scope: list[Operation]) -> None:
+    name = fresh_name(definition.variable.data, names_in_use(definition))
+    renaming = {definition.variable.data: var(name)}
+    definition.set(variable=name)
+    for op in (inner for statement in scope for inner in statement.walk()):
+        if isinstance(op, Op):
+            op.rewrite_expressions(lambda expr: expr.substitute(renaming))
+
+
+def dissolve(branch: IfOp) -> None:
+    """Replace an `if` by its statements, guarded: first those of `then`, then those of `else`."""
+    parent, guard = branch.parent, branch.guard.data
+    assert parent is not None
+    # A guard cannot say "or", so `else` is repeated for each condition that can be first to fail.
+    failures = [(*guard[:k], condition.negated()) for k, condition in enumerate(guard)]
+    for region, conditions in [(branch.then, guard), *((branch.otherwise, f) for f in failures)]:
+        statements = region.clone()
+        for op in list(statements.walk()):
+            restrict_registers(op, conditions)
+        inline_before(statements.block, branch, also_taken=bound_names([branch]))
+    parent.erase_op(branch)

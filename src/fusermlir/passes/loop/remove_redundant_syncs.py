@@ -1,0 +1,92 @@
+"""Drop the barriers that order nothing, and narrow those that order only a block's threads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from xdsl.ir import Operation
+
+from fusermlir.dialects.hardware import Scope
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop import BarrierOp, KernelOp
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.barrier_flow import BarrierFlow, Sites, barriers_for
+from fusermlir.passes.loop.dependence import Dependences
+from fusermlir.passes.loop.launch_shape import LaunchShape
+from fusermlir.passes.loop.memory_sites import Effect, Site, memory_effects, outline
+
+# Two accesses with no barrier between them, and the loops in one iteration of which both lie. None
+# stands for the end of the kernel, which a peer's store must not cross.
+Pair: TypeAlias = tuple[Operation | None, Site, Site | None, tuple[str, ...]]
+
+
+class _Pruner:
+    def __init__(self, program: ProgramOp, kernel: KernelOp) -> None:
+        self._shape = LaunchShape(kernel, program.facts())
+        # Nothing is taken on trust: the barrier may be there because the author knew better.
+        self._dependences = Dependences(program, self._shape, trusting=False)
+        written = {s for s, done in memory_effects(kernel).items() if done != {Effect.READ}}
+        self._nodes = outline(kernel, self._shape, written)
+
+    def redundant(self, scope: Scope) -> list[BarrierOp]:
+        """The barriers that `scope` does not need. Of two that can do the same, the later stays."""
+        barriers = barriers_for(scope, self._nodes)
+        if not barriers:
+            return []
+        kept = set(barriers)
+        unordered = self._unordered(kept)
+        for barrier in barriers:
+            if barrier.scope.data is not scope:
+                continue
+            without = self._unordered(kept - {barrier})
+            exposed = sorted((pair for pair in without if pair not in unordered), key=_cost)
+            if not any(self._races(scope, pair) for pair in exposed):
+                kept.remove(barrier)
+                unordered = without
+        return [barrier for barrier in barriers if barrier not in kept]
+
+    def _unordered(self, barriers: set[BarrierOp]) -> dict[Pair, None]:
+        pairs: dict[Pair, None] = {}
+
+        def note(op: Operation, earlier: Sites, later: Sites, loops: tuple[str, ...]) -> bool:
+            for b in later:
+                pairs.update({(op, a, b, loops): None for a in earlier if a.storage is b.storage})
+            return False
+
+        whole = BarrierFlow(self._shape.facts, barriers, note).summarize(self._nodes)
+        pairs.update({(None, s, None, ()): None for s in whole.tail if s.peer is not None})
+        return pairs
+
+    def _races(self, scope: Scope, pair: Pair) -> bool:
+        _, earlier, later, loops = pair
+        if later is None:
+            return scope is Scope.CLUSTER
+        return self._dependences.within(scope, earlier, later, loops)
+
+
+def _cost(pair: Pair) -> tuple[bool, bool]:
+    """Most barriers stand between a shared write and a read, so one question settles them."""
+    _, earlier, later, _ = pair
+    if later is None:
+        return False, False
+    return not earlier.is_shared, earlier.effect is later.effect
+
+
+@dataclass(frozen=True)
+class RemoveRedundantSyncs(ProgramPass):
+    """Remove each barrier without which no two threads can race."""
+
+    name = "remove-redundant-syncs"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, KernelOp):
+            if not any(isinstance(op, BarrierOp) for op in kernel.body.walk()):
+                continue
+            pruner = _Pruner(program, kernel)
+            for barrier in pruner.redundant(Scope.CLUSTER):
+                barrier.set(scope=Scope.BLOCK)
+            for barrier in pruner.redundant(Scope.BLOCK):
+                barrier.detach()
+                barrier.erase()
