@@ -182,9 +182,9 @@ class Simplifier:
             # x = f*a + b with 0 <= b < f, and d = f*e: x div d = a div e.
             coarse = self._coarsen(rest, factor)
             if coarse is not None:
-                quotient, remainder = self._divide(
-                    coarse, divide_terms(d, factor)[0] if d.terms else d // factor
-                )
+                count = self._exact(d, factor)
+                assert count is not None
+                quotient, remainder = self._divide(coarse, count)
                 return whole + quotient, (remainder - coarse) * factor + rest
         return whole + self._quotient(rest, d), self._remainder(rest, d)
 
@@ -248,9 +248,9 @@ class Simplifier:
     @staticmethod
     def _exact(x: Expr, d: Expr) -> Expr | None:
         """`x / d`, if `d` divides it term by term."""
-        if not x.terms and not d.terms:
-            return x // d if x.offset % d.offset == 0 else None
         quotient, remainder = divide_terms(x, d)
+        if not remainder.terms and not d.terms and remainder.offset % d.offset == 0:
+            return quotient + remainder // d
         return quotient if remainder is ZERO else None
 
     def _recombine(self, expr: Expr) -> Expr:
