@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusermlir.dialects.hardware import BLOCK, GRID, Binding, Scope
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects.hardware import BLOCK, GRID, HARDWARE_IDS, Binding, Scope
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.types import buffer_of
-from fusermlir.index import Expr, Facts, Relation, dot, maximum
+from fusermlir.dialects.types import buffer_of, dtype_of
+from fusermlir.index import Expr, Facts, Relation, dot, minimum
 from fusermlir.passes.loop.footprints import counted_apart, witnessed
 from fusermlir.passes.loop.launch_shape import LaunchShape
-from fusermlir.passes.loop.memory_sites import Effect, Site, first_byte
-from fusermlir.passes.loop.separation import proved_apart
+from fusermlir.passes.loop.memory_sites import Effect, Site, bytes_spanned, first_byte
+from fusermlir.passes.loop.separation import proved_apart, proved_disjoint
 
 
 class Dependences:
@@ -26,6 +28,7 @@ class Dependences:
         self._example = program.example()
         self._trusting = trusting
         self._answers: dict[object, bool] = {}
+        self._spans: dict[SSAValue, tuple[Expr, Expr]] = {}
 
     def within(self, scope: Scope, earlier: Site, later: Site, loops: tuple[str, ...]) -> bool:
         """Whether a barrier of `scope` must part two accesses in one iteration of `loops`."""
@@ -50,9 +53,37 @@ class Dependences:
             return False
         return witnessed(a, b, facts, self._example, (), ids)
 
+    def disjoint(self, a: Site, b: Site, loops: tuple[str, ...]) -> bool:
+        """Whether no threads of a cluster, not even one alone, touch the same byte in both."""
+        if a.storage is not b.storage or self._in_separate_buffers(a, b):
+            return True
+        return proved_disjoint(a, b, self._shape.facts, self._shape.ids(GRID) + loops)
+
+    def private(self, site: Site, loops: tuple[str, ...]) -> bool:
+        """Whether each thread that runs `site` has another element."""
+        ids = self._shape.ids(BLOCK if site.is_shared else HARDWARE_IDS)
+        common = tuple(name for name in self._shape.ids(HARDWARE_IDS) if name not in ids)
+        return not self._may_meet(site, site, common + loops, ids)
+
+    def _in_separate_buffers(self, a: Site, b: Site) -> bool:
+        if a.buffer is b.buffer:
+            return False
+        (start_a, end_a), (start_b, end_b) = self._span(a.buffer), self._span(b.buffer)
+        facts = self._shape.facts
+        return facts.nonnegative(start_b - end_a) or facts.nonnegative(start_a - end_b)
+
+    def _span(self, buffer: SSAValue) -> tuple[Expr, Expr]:
+        if buffer not in self._spans:
+            facts, first = self._shape.facts, first_byte(buffer)
+            _, shape, strides, *_ = buffer_of(buffer)
+            falling = tuple(facts.simplify(minimum(stride, 0)) for stride in strides)
+            before = dot(tuple(extent - 1 for extent in shape), falling) * dtype_of(buffer).itemsize
+            self._spans[buffer] = (first + before, first + bytes_spanned(buffer, facts))
+        return self._spans[buffer]
+
     def _may_meet(self, a: Site, b: Site, common: Sequence[str], ids: Sequence[str]) -> bool:
         facts = self._shape.facts
-        if not ids or _in_disjoint_buffers(a, b, facts) or proved_apart(a, b, facts, common, ids):
+        if not ids or self._in_separate_buffers(a, b) or proved_apart(a, b, facts, common, ids):
             return False
         if self._trusting and not a.is_shared and _same_offset(a, b, ids):
             return witnessed(a, b, facts, self._example, common, ids)
@@ -61,21 +92,6 @@ class Dependences:
 
 def _commute(a: Site, b: Site) -> bool:
     return a.effect is b.effect and a.effect is not Effect.WRITE
-
-
-def _in_disjoint_buffers(a: Site, b: Site, facts: Facts) -> bool:
-    if a.buffer is b.buffer:
-        return False
-    pairs = ((a, b), (b, a))
-    return any(facts.nonnegative(first_byte(y.buffer) - _end(x, facts)) for x, y in pairs)
-
-
-def _end(site: Site, facts: Facts) -> Expr:
-    buffer = buffer_of(site.buffer)
-    # An axis with a negative stride ends at its first element.
-    strides = tuple(facts.simplify(maximum(stride, 0)) for stride in buffer.strides)
-    last = dot(tuple(extent - 1 for extent in buffer.shape), strides)
-    return first_byte(site.buffer) + (last + 1) * buffer.dtype.itemsize
 
 
 def _same_offset(a: Site, b: Site, ids: Sequence[str]) -> bool:

@@ -166,6 +166,13 @@ def _communicates(storage: SSAValue | None, effects: set[Effect]) -> bool:
     return shared or (len(effects) > 1 and bool(effects & {Effect.READ, Effect.ACCUMULATE}))
 
 
+def synchronize(program: ProgramOp, kernel: KernelOp) -> None:
+    """Give `kernel` the barriers that it lacks."""
+    storages = {s for s, effects in memory_effects(kernel).items() if _communicates(s, effects)}
+    if storages:
+        _Synchronizer(program, kernel, storages).run()
+
+
 @dataclass(frozen=True)
 class InsertSyncs(ProgramPass):
     """Insert the barriers that dependences between threads need, as few and as late as can be."""
@@ -175,7 +182,4 @@ class InsertSyncs(ProgramPass):
 
     def run(self, program: ProgramOp) -> None:
         for kernel in kernels(program, KernelOp):
-            effects = memory_effects(kernel)
-            storages = {s for s, done in effects.items() if _communicates(s, done)}
-            if storages:
-                _Synchronizer(program, kernel, storages).run()
+            synchronize(program, kernel)

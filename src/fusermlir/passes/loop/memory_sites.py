@@ -24,7 +24,7 @@ from fusermlir.dialects.loop import (
 )
 from fusermlir.dialects.statements import Access, MemoryOp
 from fusermlir.dialects.types import buffer_of
-from fusermlir.index import ZERO, Expr, Guard, var
+from fusermlir.index import ZERO, Expr, Facts, Guard, dense_strides, dot, maximum, product, var
 from fusermlir.passes.loop.launch_shape import LaunchShape
 
 Ranges: TypeAlias = tuple[tuple[str, Expr], ...]
@@ -116,6 +116,15 @@ def first_byte(buffer: SSAValue) -> Expr:
         buffer = view.source
     owner = buffer.owner
     return owner.offset.data if isinstance(owner, AllocOp) and owner.offset is not None else start
+
+
+def bytes_spanned(buffer: SSAValue, facts: Facts) -> Expr:
+    """From a buffer's first element to the end of its last."""
+    dtype, shape, strides, *_ = buffer_of(buffer)
+    if strides == dense_strides(shape):
+        return product(shape) * dtype.itemsize
+    rising = tuple(facts.simplify(maximum(stride, 0)) for stride in strides)
+    return (dot(tuple(extent - 1 for extent in shape), rising) + 1) * dtype.itemsize
 
 
 def storage_key(buffer: SSAValue) -> SSAValue | None:

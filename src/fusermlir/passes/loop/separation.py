@@ -9,7 +9,7 @@ if the digits tie every id to its primed twin.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from fusermlir.index import ONE, ZERO, Expr, Facts, Relation, const, var
 from fusermlir.index.expr import from_terms
@@ -26,6 +26,17 @@ def proved_apart(
 
     They agree on the `common` variables, and each has its own value of any other.
     """
+    agrees = _solve(a, b, facts, common)
+    return agrees is None or all(map(agrees, ids))
+
+
+def proved_disjoint(a: Site, b: Site, facts: Facts, common: Collection[str]) -> bool:
+    """Whether `a` and `b` share no byte while they agree on the `common` variables."""
+    return _solve(a, b, facts, common) is None
+
+
+def _solve(a: Site, b: Site, facts: Facts, common: Collection[str]) -> Callable[[str], bool] | None:
+    """None if the accesses cannot meet; else a test of whether they agree on an id when they do."""
     ranges_of_a = [(n, e) for n, e in (*facts.extents.items(), *a.ranges) if n not in common]
     primes = {name: var(name + "'") for name, _ in ranges_of_a}
     shared_conditions = [c for c in a.guard if c.relation is Relation.EQ and c in b.guard]
@@ -47,12 +58,12 @@ def proved_apart(
     while equations:
         for digit in _digits(equations.pop(), both):
             if _never_zero(digit, both):
-                return True
+                return None
             agreed = _agreed(digit, primes)
             if agreed is not None and agreed not in tied:
                 tied.append(agreed)
                 equations += [x.substitute(primes) - x for x in _recombined(agreed, tied)]
-    return all(var(i) in tied or both.bounds(primes[i] - var(i)) == (0, 0) for i in ids)
+    return lambda name: var(name) in tied or both.bounds(primes[name] - var(name)) == (0, 0)
 
 
 def _content(expr: Expr) -> int:

@@ -1,0 +1,147 @@
+"""Lay out shared memory, so that buffers that are never alive together use the same bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from xdsl.ir import Operation
+
+from fusermlir.dialects.hardware import Scope, Space
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop import AllocOp, ForOp, IfOp, KernelOp, StoreOp
+from fusermlir.dialects.target import WIDEST_ACCESS
+from fusermlir.dialects.types import buffer_of
+from fusermlir.index import ZERO, Expr, Facts, ceil_div, maximum, total
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.divergence import diverges
+from fusermlir.passes.loop.insert_syncs import synchronize
+from fusermlir.passes.loop.launch_shape import LaunchShape
+from fusermlir.passes.loop.memory_sites import bytes_spanned
+from fusermlir.passes.sizes import Sizes
+
+# Handing bytes from one buffer to the next costs a barrier, which a smaller saving does not repay.
+_LEAST_SAVING = 1024
+
+_ALWAYS = (-math.inf, math.inf)
+
+
+@dataclass(eq=False)
+class _Tenant:
+    alloc: AllocOp
+    size: Expr
+    lifetime: tuple[float, float] = _ALWAYS
+    start: Expr = ZERO
+
+    @property
+    def end(self) -> Expr:
+        return self.start + self.size
+
+    def meets(self, other: _Tenant) -> bool:
+        return self.lifetime[0] <= other.lifetime[1] and other.lifetime[0] <= self.lifetime[1]
+
+
+class _Lifetimes:
+    """From a buffer's first use to its last, as positions in the kernel's text."""
+
+    def __init__(self, kernel: KernelOp, facts: Facts) -> None:
+        self._shape = LaunchShape(kernel, facts)
+        self._position = {op: position for position, op in enumerate(kernel.walk())}
+
+    def of(self, alloc: AllocOp) -> tuple[float, float]:
+        users = [use.operation for use in alloc.result.uses]
+        # A peer may be anywhere in the program when it writes.
+        if any(isinstance(user, StoreOp) and user.peer is not None for user in users):
+            return _ALWAYS
+        statements = [self._outermost(user, alloc) for user in users] or [alloc]
+        first = min(self._position[statement] for statement in statements)
+        return first, max(self._position[_last_inside(statement)] for statement in statements)
+
+    def _outermost(self, user: Operation, alloc: AllocOp) -> Operation:
+        """The statement throughout which the buffer is alive on account of `user`."""
+        statement, outer = user, user.parent_op()
+        while isinstance(outer, ForOp | IfOp):
+            repeats = isinstance(outer, ForOp) and not outer.binding.data.is_hardware
+            # What one iteration writes the next may read; and no barrier can stand in divergence.
+            carried = repeats and not outer.is_ancestor(alloc)
+            if carried or diverges(outer, Scope.BLOCK, self._shape):
+                statement = outer
+            outer = outer.parent_op()
+        return statement
+
+
+def _last_inside(op: Operation) -> Operation:
+    last = [region.block.last_op for region in op.regions if region.block.last_op is not None]
+    return _last_inside(last[-1]) if last else op
+
+
+def _aligned(size: Expr, facts: Facts) -> Expr:
+    return facts.simplify(ceil_div(size, WIDEST_ACCESS) * WIDEST_ACCESS)
+
+
+def _top(ends: Sequence[Expr], facts: Facts) -> Expr:
+    return facts.simplify(reduce(maximum, ends)) if ends else ZERO
+
+
+def _pack(tenants: Sequence[_Tenant], floor: Expr, facts: Facts) -> None:
+    """Give each in turn the first place that is sure to be free for all its life."""
+    for count, tenant in enumerate(tenants):
+        others = [other for other in tenants[:count] if tenant.meets(other)]
+        gaps = (
+            start
+            for start in (floor, *(other.end for other in others))
+            if all(
+                facts.nonnegative(start - other.end)
+                or facts.nonnegative(other.start - start - tenant.size)
+                for other in others
+            )
+        )
+        tenant.start = next(gaps, None) or _top([other.end for other in others], facts)
+
+
+def _lay_out(program: ProgramOp, kernel: KernelOp, allocs: Sequence[AllocOp]) -> None:
+    sizes = Sizes(program)
+    facts = sizes.facts
+    tenants: list[_Tenant] = []
+    taken: list[Expr] = []
+    for alloc in allocs:
+        size = bytes_spanned(alloc.result, facts)
+        if alloc.offset is None:
+            tenants.append(_Tenant(alloc, _aligned(size, facts)))
+        else:
+            taken.append(_aligned(alloc.offset.data + size, facts))
+    floor = _top(taken, facts)
+    large = [tenant for tenant in tenants if sizes.peek(tenant.size) >= _LEAST_SAVING]
+    reused = False
+    if len(large) > 1:
+        lifetimes = _Lifetimes(kernel, facts)
+        for tenant in large:
+            tenant.lifetime = lifetimes.of(tenant.alloc)
+        large.sort(key=lambda tenant: -sizes.peek(tenant.size))
+        _pack(large, floor, facts)
+        top = _top([tenant.end for tenant in large], facts)
+        reused = sizes.peek(floor + total(t.size for t in large) - top) >= _LEAST_SAVING
+        floor = top if reused else floor
+    for tenant in tenants:
+        if not (reused and tenant in large):
+            tenant.start, floor = floor, floor + tenant.size
+        tenant.alloc.set(offset=tenant.start)
+    if reused:
+        synchronize(program, kernel)  # the next tenant must wait for the last one's readers
+
+
+@dataclass(frozen=True)
+class ReuseBuffers(ProgramPass):
+    """Give each shared buffer an offset; those with disjoint lifetimes share their bytes."""
+
+    name = "reuse-buffers"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, KernelOp):
+            allocs = [op for op in kernel.body.walk() if isinstance(op, AllocOp)]
+            shared = [op for op in allocs if buffer_of(op.result).space is Space.SHARED]
+            if any(op.offset is None for op in shared):
+                _lay_out(program, kernel, shared)
