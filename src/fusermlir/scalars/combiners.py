@@ -85,6 +85,11 @@ def _merge_best(better: str) -> Merge:
     return merge
 
 
+def _merge_complex_factors(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[V, ...]:
+    real = emit("sub", emit("mul", a[0], b[0]), emit("mul", a[1], b[1]))
+    return real, emit("add", emit("mul", a[0], b[1]), emit("mul", a[1], b[0]))
+
+
 _NOWHERE = 2**63 - 1
 
 COMBINERS: dict[str, Combiner] = {
@@ -92,6 +97,7 @@ COMBINERS: dict[str, Combiner] = {
     "prod": _plain("prod", "mul", lambda dtype: 1),
     "max": _plain("max", "maximum", lambda dtype: dtype.limits[0]),
     "min": _plain("min", "minimum", lambda dtype: dtype.limits[1]),
+    "complex_prod": Combiner(("real", "imag"), lambda dtype: (1, 0), _merge_complex_factors),
     # An element x enters as (x, 0, 1); m2 is the sum of squared deviations from the mean.
     "welford": Combiner(
         ("mean", "m2", "count"), lambda dtype: (0, 0, 0), _merge_moments, False, _two_pass_moments

@@ -78,8 +78,14 @@ def _best(combiner: str, axes: Axes, values: Array, positions: Array) -> tuple[A
     return best, _fold("min", axes, np.where(winners, positions, _NOWHERE))
 
 
+def _complex_product(axes: Axes, real: Array, imaginary: Array) -> tuple[Array, ...]:
+    whole = _fold("prod", axes, real + 1j * imaginary)
+    return whole.real, whole.imag
+
+
 _FORMULAS: dict[str, Callable[..., tuple[Array, ...]]] = {
     **{combiner: partial(_plain, combiner) for combiner in _UFUNCS},
+    "complex_prod": _complex_product,
     "welford": _moments,
     "softmax": _exponentials,
     "argmax": partial(_best, "max"),

@@ -2,7 +2,7 @@
 
 from xdsl.ir import SSAValue
 
-from fusermlir.dialects.tensor import BroadcastOp, ConstantOp, MapOp
+from fusermlir.dialects.tensor import BroadcastOp, ConstantOp, MapOp, ReduceOp, SqueezeOp
 from fusermlir.dialects.types import shape_of
 from fusermlir.index import ONE
 from fusermlir.scalars.dtypes import Number
@@ -41,3 +41,33 @@ def varying_axes(value: SSAValue) -> list[int]:
 def only_adds_unit_axes(op: BroadcastOp) -> bool:
     old, new = shape_of(op.operands[0]), shape_of(op.results[0])
     return len(old) - old.count(ONE) == len(new) - new.count(ONE)
+
+
+def without_unit_views(value: SSAValue) -> SSAValue:
+    """`value` before axes of extent 1 were added or dropped."""
+    while True:
+        owner = value.owner
+        if isinstance(owner, SqueezeOp) or (
+            isinstance(owner, BroadcastOp) and only_adds_unit_axes(owner)
+        ):
+            value = owner.operands[0]
+        else:
+            return value
+
+
+def is_per_row(value: SSAValue, reduction: ReduceOp) -> bool:
+    """Whether `value` lines up with the input of `reduction` as a `keepdim` result would."""
+    rows = [
+        a for a, n in enumerate(reduction.domain) if n is not ONE and a not in reduction.axes.data
+    ]
+    return varying_axes(value) == rows
+
+
+def reduction_of(value: SSAValue, combiner: str, x: SSAValue, like: ReduceOp) -> ReduceOp | None:
+    """The reduction of `x`, over the same axes as `like`, whose first result `value` is."""
+    value = without_unit_views(value)
+    op = value.owner
+    if not isinstance(op, ReduceOp) or op.combiner.data != combiner or value is not op.results[0]:
+        return None
+    same = op.operands[0] is x and op.domain == like.domain
+    return op if same and sorted(op.axes.data) == sorted(like.axes.data) else None

@@ -6,7 +6,7 @@ op's producers, which the sweep has finished with, so once is enough.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -14,7 +14,8 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import InputOp, TensorOp
+from fusermlir.dialects.tensor import InputOp, LibraryOp, TensorOp
+from fusermlir.dialects.types import tensor_of
 from fusermlir.index import Condition, Facts
 from fusermlir.passes.tensor.builder import Builder
 
@@ -59,6 +60,24 @@ class Rules(RewritePattern):
                         rewriter.handle_operation_insertion(new)
                     rewriter.replace(op, (), [found] if isinstance(found, SSAValue) else found)
                     return
+
+
+class ShareRepeated(RewritePattern):
+    """Replaces an op by an earlier one that computes the same."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, Operation] = {}
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if not op.results or isinstance(op, InputOp | LibraryOp):
+            return
+        properties = frozenset(op.properties.items())
+        key = (type(op), tuple(op.operands), tensor_of(op.results[0]), properties)
+        earlier = self._seen.get(key)
+        if earlier is None or earlier.parent is None:
+            self._seen[key] = op
+        else:
+            rewriter.replace(op, (), earlier.results)
 
 
 def is_segmented(program: ProgramOp) -> bool:

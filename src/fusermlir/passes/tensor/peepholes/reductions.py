@@ -42,6 +42,17 @@ def _repeated(value: SSAValue, count: Expr, build: Builder) -> SSAValue:
     return build("mul", value, build.cast(build.index(count), dtype_of(value)))
 
 
+def _keep_unit_axes(op: ReduceOp, build: Builder) -> Replacement:
+    """An axis of extent 1 is not reduced but squeezed out of the result."""
+    domain, reduced = op.domain, op.axes.data
+    axes = [axis for axis in reduced if domain[axis] is not ONE]
+    if not axes or len(axes) == len(reduced):
+        return None
+    surviving = [axis for axis in range(len(domain)) if axis not in axes]
+    units = [i for i, axis in enumerate(surviving) if axis in reduced]
+    return [build.squeeze(v, units) for v in build.reduce(op.combiner.data, op.operands, axes)]
+
+
 def _skip_uniform_axes(op: ReduceOp, build: RuleBuilder) -> Replacement:
     """Reduce only along the axes on which the elements differ."""
     combiner, domain, reduced = op.combiner.data, op.domain, op.axes.data
@@ -139,7 +150,7 @@ def _one_hot_scatter(op: ScatterOp, build: Builder) -> Replacement:
 
 
 RULES: dict[type[Operation], tuple[Rule, ...]] = {
-    ReduceOp: (_skip_uniform_axes, _merge_reductions),
+    ReduceOp: (_keep_unit_axes, _skip_uniform_axes, _merge_reductions),
     ScanOp: (_scan_of_one,),
     ScatterOp: (_one_hot_scatter,),
 }

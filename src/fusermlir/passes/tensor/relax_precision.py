@@ -1,0 +1,127 @@
+"""Uses cheaper float32 arithmetic where the last bits cannot be seen.
+
+A value is *loose* if all that ever becomes of it is to be summed, or rounded to 16 bits or fewer.
+Every rewrite replaces a value for all of its readers, and a product is contracted only into its
+sole reader. So no value comes to have two: `x*s - max(x*s)` stays exactly 0 at the maximum.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from xdsl.ir import Operation, SSAValue
+
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.tensor import CatOp, CutOp, GatherOp, MapOp, PadOp, ReduceOp, ViewOp
+from fusermlir.dialects.types import dtype_of, shape_of
+from fusermlir.passes.base import ProgramPass
+from fusermlir.passes.tensor.builder import Builder
+from fusermlir.passes.tensor.matching import arguments_of, constant_of
+from fusermlir.passes.tensor.rewriting import (
+    Replacement,
+    Rules,
+    ShareRepeated,
+    is_segmented,
+    sweep,
+)
+from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.functions import FUNCTIONS
+
+# A small error in an operand makes a small error in the result. That leaves out functions with
+# steps, and those with an edge to their domain: sqrt(x*x - y*y) must not be NaN where x is y.
+_CONTINUOUS = frozenset(
+    (
+        *("add", "sub", "mul", "div", "div_approx", "reciprocal", "fma", "neg", "abs", "hypot"),
+        *("where", "maximum", "minimum", "relu", "clamp", "lerp", "addcmul"),
+        *("exp", "exp_approx", "exp2", "expm1", "sigmoid", "silu", "gelu", "gelu_tanh"),
+        *("sin", "cos", "sinh", "cosh", "tanh", "atan", "asinh", "erf", "erfc"),
+    )
+)
+_APPROXIMATE = {"exp": "exp_approx", "div": "div_approx"}
+
+
+def _forgives(op: Operation, loose: set[SSAValue]) -> bool:
+    """Whether `op` may be given operands that are a few units off in the last place."""
+    if isinstance(op, MapOp):
+        function = op.function.data
+        if function == "cast":
+            return dtype_of(op.results[0]).is_narrow
+        if function in _CONTINUOUS:
+            return op.results[0] in loose
+        return function.startswith("round_to_")
+    if isinstance(op, ReduceOp):
+        return op.combiner.data == "sum"
+    return isinstance(op, ViewOp | PadOp | CatOp | GatherOp | CutOp) and op.results[0] in loose
+
+
+def _loose_values(program: ProgramOp) -> set[SSAValue]:
+    loose: set[SSAValue] = set()
+    exact: set[SSAValue] = set()
+    for op in reversed(program.block.ops):
+        loose.update(r for r in op.results if r not in exact and dtype_of(r) is DType.F32)
+        if not _forgives(op, loose):
+            exact.update(op.operands)
+    return loose
+
+
+def _is_loose_composite(loose: set[SSAValue], op: Operation) -> bool:
+    return (
+        isinstance(op, MapOp)
+        and op.results[0] in loose
+        and FUNCTIONS[op.function.data].expand is not None
+    )
+
+
+def _expand(loose: set[SSAValue], op: MapOp, build: Builder) -> Replacement:
+    expand = FUNCTIONS[op.function.data].expand
+    if expand is None or op.results[0] not in loose:
+        return None
+    return build.stretch(expand(build, *op.operands), shape_of(op.results[0]))
+
+
+def _negated(value: SSAValue, build: Builder) -> SSAValue:
+    element = constant_of(value)
+    return build("neg", value) if element is None else build.constant(-float(element.real), value)
+
+
+def _contract(op: MapOp, build: Builder) -> SSAValue | None:
+    subtracts, shape = op.function.data == "sub", shape_of(op.results[0])
+    for position, term in enumerate(op.operands):
+        factors = arguments_of(term, "mul")
+        if factors and term.has_one_use() and shape_of(term) == shape:
+            (a, b), c = factors, op.operands[1 - position]
+            if subtracts and position == 0:
+                c = _negated(c, build)
+            elif subtracts and constant_of(a) is not None:
+                a = _negated(a, build)
+            elif subtracts:
+                b = _negated(b, build)
+            return build.make(MapOp, [a, b, c], shape, function="fma")
+    return None
+
+
+def _relax(loose: set[SSAValue], op: MapOp, build: Builder) -> Replacement:
+    function, result = op.function.data, op.results[0]
+    if result not in loose:
+        return None
+    if function in _APPROXIMATE:
+        return build.make(MapOp, op.operands, shape_of(result), function=_APPROXIMATE[function])
+    return _contract(op, build) if function in ("add", "sub") else None
+
+
+@dataclass(frozen=True)
+class RelaxPrecision(ProgramPass):
+    """Use approximate `exp` and `div`, and `fma`, for values that are only summed or narrowed."""
+
+    name = "relax-precision"
+    level: ClassVar[str] = "tensor"
+
+    def run(self, program: ProgramOp) -> None:
+        if is_segmented(program):
+            return
+        loose = _loose_values(program)
+        if any(_is_loose_composite(loose, op) for op in program.block.ops):
+            # Sharing gives silu(x) and sigmoid(x) one exponential.
+            sweep(program, Rules(program, {MapOp: [partial(_expand, loose)]}), ShareRepeated())
+            loose = _loose_values(program)
+        sweep(program, Rules(program, {MapOp: [partial(_relax, loose)]}), revisit=False)
