@@ -1,0 +1,151 @@
+"""From a call to its launcher. A second call with the same kind of arguments touches no IR.
+
+Any call can take the general path, which describes and checks each argument. Calls with CUDA torch
+tensors leave a shortcut behind, under a key that generated code reads straight from the tensors.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from fusermlir.dialects.target import WIDEST_ACCESS, Target
+from fusermlir.runtime import arrays, faults, overlap
+from fusermlir.runtime.arrays.base import HOST, Allocator, Argument, Run
+from fusermlir.runtime.bounded import BoundedCache
+from fusermlir.runtime.compilation import Compilation
+from fusermlir.runtime.placement import Placement, place
+from fusermlir.runtime.python_source import PythonSource, tuple_text
+from fusermlir.runtime.signature import Signature
+from fusermlir.runtime.simulation import run_on_host
+from fusermlir.runtime.specialize import only_program
+from fusermlir.scalars.dtypes import Kind
+
+_SHAPES_REMEMBERED = 4096
+
+
+def _no_key(inputs: Sequence[Any], device: Any) -> Hashable:
+    return None
+
+
+def _key_function(signature: Signature) -> Callable[[Sequence[Any], Any], Hashable]:
+    """Its keys hold all that the general path looks at, save for overlap."""
+    names = [f"x{position}" for position in range(len(signature.parameters))]
+    parts = ["type(inputs)", "device"]
+    for x, parameter in zip(names, signature.parameters, strict=True):
+        parts.append(f"type({x})")
+        if not parameter.scalar:
+            parts += [f"{x}.shape", f"{x}.stride()", f"{x}.dtype", f"{x}.device", f"{x}.is_neg()"]
+            parts.append(f"{x}.data_ptr() % {WIDEST_ACCESS}")
+            parts += [f"{x}.is_conj()"] * (parameter.dtype.kind is Kind.COMPLEX)
+        elif parameter.equals is not None:
+            parts.append(x)
+        elif parameter.dtype.kind is Kind.INTEGER:
+            parts.append("{} <= {x} <= {}".format(*parameter.dtype.limits, x=x))
+    body = [f"{tuple_text(names)} = inputs", f"return {tuple_text(parts)}"]
+    key: Callable[[Sequence[Any], Any], Hashable] = PythonSource().define("inputs, device", body)
+    return key
+
+
+class Dispatcher(ABC):
+    def __init__(self) -> None:
+        self._key = _no_key
+        self._shortcuts: BoundedCache[Hashable, Run] = BoundedCache(_SHAPES_REMEMBERED)
+        self._runs: BoundedCache[Hashable, Run] = BoundedCache(_SHAPES_REMEMBERED)
+
+    @property
+    @abstractmethod
+    def _signature(self) -> Signature: ...
+
+    @property
+    @abstractmethod
+    def _updated(self) -> Sequence[int]: ...
+
+    @abstractmethod
+    def _select(
+        self, arguments: Sequence[Any], gpu: Target | None
+    ) -> tuple[Compilation, Mapping[str, int]]:
+        """The code for these arguments on that GPU or the simulator, and their sizes."""
+
+    def execute(self, inputs: Sequence[Any], *, device: Any = None) -> list[Any]:
+        """The outputs, in the inputs' own kind of array and on their device.
+
+        `device` is "sim" for the simulator, or the GPU on which host arrays are to run.
+        """
+        if faults.pages:
+            faults.check()
+        try:
+            run = self._shortcuts.get(self._key(inputs, device))
+        except Exception:  # not torch tensors, or wrong ones: the general path knows which
+            run = None
+        return self._execute(inputs, device) if run is None else run(inputs)
+
+    def _admit(self, inputs: Sequence[Any], device: Any) -> tuple[list[Any], Placement]:
+        arguments = self._signature.accept(inputs)
+        placement = place(self._signature, arguments, device)
+        if self._updated:
+            overlap.separate(self._signature, arguments, self._updated)
+        return arguments, placement
+
+    def _execute(self, inputs: Sequence[Any], device: Any) -> list[Any]:
+        arguments, (library, home, gpu) = self._admit(inputs, device)
+        if gpu is None:
+            from fusermlir.simulator import simulate
+
+            compilation, sizes = self._select(arguments, None)
+            program = only_program(compilation.module)
+            return run_on_host(simulate, program, arguments, sizes, (library, home), self._updated)
+        allocator = arrays.allocator(library, gpu, home == HOST)
+        run = self._runner(arguments, allocator)
+        if home != HOST and library.name == "torch" and _pass_as_they_are(inputs, arguments):
+            if self._key is _no_key:
+                self._key = _key_function(self._signature)
+            shortcut = self._guarded(run, arguments, device)
+            self._shortcuts.put(self._key(inputs, device), shortcut)
+        results = allocator.execute(run, arguments, self._updated)
+        if home == HOST:
+            faults.check(earlier=False)
+        return results
+
+    def _runner(self, arguments: Sequence[Any], allocator: Allocator) -> Run:
+        pairs = zip(self._signature.parameters, arguments, strict=True)
+        key = (
+            allocator,
+            *(
+                (None if p.equals is None else a) if p.scalar else (a.layout, a.align)
+                for p, a in pairs
+            ),
+        )
+        if (run := self._runs.get(key)) is None:
+            compilation, sizes = self._select(arguments, allocator.device.target)
+            run = self._runs.put(key, compilation.runner(allocator, sizes))
+        return run
+
+    def _guarded(self, run: Run, arguments: Sequence[Any], device: Any) -> Run:
+        """For torch tensors like `arguments`. A call with overlapping updates goes the long way."""
+        if not self._updated:
+            return run
+        spans = {p: a.layout.span() for p, a in enumerate(arguments) if isinstance(a, Argument)}
+        updated, cleared = frozenset(self._updated), []
+
+        def guarded(inputs: Sequence[Any]) -> list[Any]:
+            nonlocal cleared
+            addresses = [inputs[position].data_ptr() for position in spans]
+            if addresses != cleared:
+                starts = zip(spans.items(), addresses, strict=True)
+                placed = {p: (start + low, start + high) for (p, (low, high)), start in starts}
+                if any(overlap.clashes(placed, updated)):
+                    return self._execute(inputs, device)
+                cleared = addresses
+            return run(inputs)
+
+        return guarded
+
+
+def _pass_as_they_are(inputs: Sequence[Any], arguments: Sequence[Any]) -> bool:
+    """Whether there is a tensor to fix the device, and nothing had to be copied or converted."""
+    return any(isinstance(a, Argument) for a in arguments) and all(
+        a.value is given if isinstance(a, Argument) else type(given) in (bool, int, float, complex)
+        for given, a in zip(inputs, arguments, strict=True)
+    )
