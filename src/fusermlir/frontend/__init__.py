@@ -1,0 +1,1 @@
+"""`FusionDefinition` and its ops: nvFuser's Python API, building the tensor dialect."""

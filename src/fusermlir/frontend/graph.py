@@ -1,0 +1,237 @@
+"""Builds the generic `ftensor` program, one op at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import LocationAttr, ModuleOp
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects import tensor as ft
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.types import Tensor, TensorType, dtype_of, shape_of, tensor_of
+from fusermlir.errors import FusionError
+from fusermlir.frontend.data_types import label, literal
+from fusermlir.index import (
+    ONE,
+    Condition,
+    Expr,
+    Facts,
+    Index,
+    at_least,
+    broadcast_extent,
+    const,
+    var,
+)
+from fusermlir.scalars.dtypes import DType, Number
+from fusermlir.scalars.functions import FUNCTIONS
+
+MAX_RANK = 32
+MAX_INPUTS = 2048
+
+# A size that is built from an earlier one twice doubles in length with each such step.
+_LONG_EXPRESSION = 400
+
+
+def is_long(expr: Expr) -> bool:
+    """Whether `expr` must not be built on more than once. A flat list of symbols never is."""
+    nested = any(arg.terms and not arg.name for atom in expr.atoms() for arg in atom.args)
+    return nested and len(repr(expr)) > _LONG_EXPRESSION
+
+
+def meet(extents: Iterable[Expr]) -> Expr:
+    """The extent of an axis on which these extents meet."""
+    distinct = [extent for extent in dict.fromkeys(extents) if extent is not ONE]
+    if len(distinct) <= 1:
+        return distinct[0] if distinct else ONE
+    met = broadcast_extent(*distinct)
+    # Gives up only that the shortest may be 1 where another is not; such a call is refused.
+    return min(distinct, key=lambda extent: len(repr(extent))) if is_long(met) else met
+
+
+def common_shape(shapes: Sequence[Index]) -> Index:
+    """What these shapes stretch to, once their last axes are aligned."""
+    distinct = [shape for shape in dict.fromkeys(shapes) if shape]
+    if len(distinct) <= 1:
+        return distinct[0] if distinct else ()
+    result = []
+    for axis in range(-max(map(len, distinct)), 0):
+        extents = [shape[axis] for shape in distinct if -axis <= len(shape)]
+        if len({extent.constant for extent in extents} - {None, 1}) > 1:
+            listed = " and ".join(str(list(shape)) for shape in distinct)
+            raise FusionError(f"shapes {listed} do not broadcast")
+        result.append(meet(extents))
+    return tuple(result)
+
+
+class Graph:
+    """Its methods take SSA values, and promote nothing."""
+
+    def __init__(self, title: str) -> None:
+        self._program = ProgramOp.make(title=title)
+        self._module = ModuleOp([self._program])
+        self.location: LocationAttr | None = None
+        self.inputs: list[SSAValue] = []
+        self.expanded_axes: dict[SSAValue, list[int]] = {}  # of inputs, as declared
+        self.updated: list[SSAValue] = []
+        self.outputs: list[SSAValue] = []
+        self._symbols: dict[str, bool] = {}  # whether each may be negative
+        self._facts = Facts()
+        self._types: dict[Tensor, TensorType] = {}
+        self._shared: dict[object, SSAValue] = {}
+        self._generator_state: SSAValue | None = None
+        self._random_streams = 0
+
+    def module(self) -> ModuleOp:
+        self._program.set(sizes=tuple((name, const(2)) for name in self._symbols))
+        return self._module
+
+    def symbol(self, *, signed: bool = False) -> Expr:
+        name = f"n{len(self._symbols)}"
+        self._symbols[name] = signed
+        return var(name)
+
+    def is_input(self, expr: Expr) -> bool:
+        """Whether `expr` is just an integer that the caller passes."""
+        return expr.name is not None and self._symbols[expr.name]
+
+    def facts_about(self, *exprs: Expr) -> Facts:
+        """All that is known before the arguments come: no extent of theirs is negative."""
+        names = sorted(frozenset().union(*(expr.variables for expr in exprs)))
+        return self._facts.assume(*(at_least(var(n), 0) for n in names if not self._symbols[n]))
+
+    def nonnegative(self, expr: Expr) -> bool:
+        return self.facts_about(expr).nonnegative(expr) if expr.terms else expr.offset >= 0
+
+    def emit(
+        self,
+        kind: type[ft.TensorOp],
+        operands: Sequence[SSAValue],
+        results: Sequence[tuple[DType, Index]] = (),
+        **properties: Any,
+    ) -> Sequence[SSAValue]:
+        types = [self._type(Tensor(*result)) for result in results]
+        op = kind.make(operands, types, location=self.location, **properties)
+        op.verify_sizes()
+        self._program.block.add_op(op)
+        return op.results
+
+    def value(
+        self,
+        kind: type[ft.TensorOp],
+        operands: Sequence[SSAValue],
+        shape: Iterable[Expr],
+        dtype: DType | None = None,
+        **properties: Any,
+    ) -> SSAValue:
+        """Emit an op with one result, by default of its first operand's dtype."""
+        result = (dtype or dtype_of(operands[0]), tuple(shape))
+        return self.emit(kind, operands, [result], **properties)[0]
+
+    def _type(self, tensor: Tensor) -> TensorType:
+        if tensor not in self._types:
+            if len(tensor.shape) > MAX_RANK:
+                raise FusionError(f"rank {len(tensor.shape)} is past the limit of {MAX_RANK}")
+            self._types[tensor] = TensorType(tensor)
+        return self._types[tensor]
+
+    def input(self, dtype: DType, shape: Index, **properties: Any) -> SSAValue:
+        position = len(self.inputs)
+        if position == MAX_INPUTS:
+            raise FusionError(f"a fusion may have at most {MAX_INPUTS} inputs")
+        value = self.value(ft.InputOp, (), shape, dtype, position=position, **properties)
+        value.name_hint = f"{'scalar' if properties.get('scalar') else 'in'}{position}"
+        self.inputs.append(value)
+        return value
+
+    def update(self, target: SSAValue, value: SSAValue) -> None:
+        if not isinstance(target.owner, ft.InputOp) or target.owner.scalar.data:
+            raise FusionError("only an input tensor in device memory can be updated in place")
+        if target in self.updated:
+            raise FusionError(f"input {target.owner.position.data} is already updated in place")
+        dtype, shape = tensor_of(target)
+        if len(shape_of(value)) != len(shape):
+            raise FusionError(f"shape {list(shape_of(value))} cannot replace {list(shape)}")
+        self.emit(ft.UpdateOp, (target, self.cast(value, dtype)))
+        self.updated.append(target)
+
+    def require(self, condition: Condition, complaint: str, *figures: Expr) -> None:
+        """Refuse now what is certain to fail, and leave what may fail to each call."""
+        if not condition.variables:
+            if not condition.evaluate({}):
+                raise FusionError(complaint.format(*figures))
+        elif not self.facts_about(condition.expr).prove(condition):
+            self.emit(ft.RequireOp, (), guard=(condition,), complaint=complaint, figures=figures)
+
+    def constant(self, number: Number, dtype: DType, shape: Index = ()) -> SSAValue:
+        number = literal(number, dtype)
+        key = (repr(number), dtype, shape)
+        if key not in self._shared:
+            self._shared[key] = self.value(ft.ConstantOp, (), shape, dtype, value=number)
+        return self._shared[key]
+
+    def index(self, expr: Expr, shape: Index = ()) -> SSAValue:
+        key = (expr, shape)
+        if key not in self._shared:
+            self._shared[key] = self.value(ft.IndexOp, (), shape, DType.I64, value=expr)
+        return self._shared[key]
+
+    def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
+        if dtype_of(value) is dtype:
+            return value
+        key = (value, dtype)
+        if key not in self._shared:
+            self._shared[key] = self.value(
+                ft.MapOp, (value,), shape_of(value), dtype, function="cast"
+            )
+        return self._shared[key]
+
+    def apply(self, function: str, *operands: SSAValue) -> SSAValue:
+        """One of `FUNCTIONS`, on operands whose last axes line up."""
+        dtypes = [dtype_of(operand) for operand in operands]
+        dtype = FUNCTIONS[function].result_dtype(dtypes)
+        if FUNCTIONS[function].complaint(dtypes, dtype):
+            raise FusionError(f"is not defined for {label(dtypes[-1])}")
+        shape = common_shape([shape_of(operand) for operand in operands])
+        aligned = [self._with_rank(operand, len(shape)) for operand in operands]
+        return self.value(ft.MapOp, aligned, shape, dtype, function=function)
+
+    def _with_rank(self, value: SSAValue, rank: int) -> SSAValue:
+        own = len(shape_of(value))
+        return value if own == 0 else self.unsqueeze(value, range(rank - own, rank), rank)
+
+    def unsqueeze(self, value: SSAValue, axes: Iterable[int], rank: int) -> SSAValue:
+        """`value` with its axes at `axes` of `rank`; the others have extent 1."""
+        extents = dict(zip(axes, shape_of(value), strict=True))
+        return self.broadcast(value, extents, tuple(extents.get(a, ONE) for a in range(rank)))
+
+    def broadcast(self, value: SSAValue, axes: Iterable[int], shape: Index) -> SSAValue:
+        if shape == shape_of(value):
+            return value
+        return self.value(ft.BroadcastOp, (value,), shape, axes=tuple(axes))
+
+    def reduce(
+        self, combiner: str, states: Sequence[SSAValue], axes: Sequence[int]
+    ) -> Sequence[SSAValue]:
+        if not axes:
+            return states
+        shape = tuple(n for axis, n in enumerate(shape_of(states[0])) if axis not in axes)
+        results = [(dtype_of(state), shape) for state in states]
+        return self.emit(ft.ReduceOp, states, results, combiner=combiner, axes=tuple(axes))
+
+    def random_stream(self) -> tuple[SSAValue, SSAValue]:
+        """A seed and a stream, drawn afresh on each call, that no other op of the fusion has."""
+        if self._generator_state is None:
+            self._generator_state = self.value(
+                ft.LibraryOp, (), (const(2),), DType.I64, function="rng_state"
+            )
+        seed, stream = (self._element(self._generator_state, at) for at in range(2))
+        if self._random_streams:
+            stream = self.apply("add", stream, self.constant(self._random_streams, DType.I64))
+        self._random_streams += 1
+        return seed, stream
+
+    def _element(self, vector: SSAValue, at: int) -> SSAValue:
+        one = self.value(ft.SliceOp, (vector,), (ONE,), start=(const(at),), step=(ONE,))
+        return self.value(ft.SqueezeOp, (one,), (), axes=(0,))

@@ -1,0 +1,185 @@
+"""Ops that read or write at computed positions. A negative index counts from the end."""
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects import tensor as ft
+from fusermlir.errors import FusionError
+from fusermlir.frontend.data_types import label
+from fusermlir.frontend.graph import meet
+from fusermlir.frontend.handles import Extent, Operand, ScalarLike, Tensor
+from fusermlir.frontend.ops.family import Family, axis_of, expect_kind
+from fusermlir.frontend.recording import recorded
+from fusermlir.index import ONE, ZERO, Index, at_least, within
+from fusermlir.scalars.dtypes import DType, Kind
+
+
+def _along(axis: int, rank: int) -> tuple[int, ...]:
+    """The pairing in which `axis` is indexed, and every other follows the domain."""
+    return tuple(-1 if other == axis else other for other in range(rank))
+
+
+def _replaced(shape: Index, axis: int, extents: Index) -> Index:
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def _expect_rank(what: str, x: Tensor, rank: int) -> None:
+    if x.ndim != rank:
+        raise FusionError(f"{what} must have rank {rank}, got {x}")
+
+
+class IndexingOps(Family):
+    def _indices(self, index: Tensor) -> Tensor:
+        expect_kind("the index", self._tensor(index)._dtype, Kind.INTEGER)
+        return index
+
+    def _gather(
+        self, source: SSAValue, index: SSAValue, axes: Sequence[int], shape: Index
+    ) -> Tensor:
+        return self._wrap(self._graph.value(ft.GatherOp, (source, index), shape, axes=tuple(axes)))
+
+    @recorded
+    def index_select(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
+        """`index` has one axis, none, or `arg`'s rank with extent 1 on all axes but `dim`."""
+        x, at, graph = self._tensor(arg), self._indices(index), self._graph
+        axis = axis_of(dim, x.ndim)
+        if at.ndim > 1:
+            _expect_rank("an index with several axes", at, x.ndim)
+            positions, count = at._value, at._shape[axis]
+        elif at.ndim:
+            positions, count = graph.unsqueeze(at._value, [axis], x.ndim), at._shape[0]
+        else:
+            positions, count = at._value, ONE
+        shape = _replaced(x._shape, axis, (count,))
+        return self._gather(x._value, positions, _along(axis, x.ndim), shape)
+
+    @recorded
+    def select(self, arg: Tensor, index: Extent, dim: int) -> Tensor:
+        """One position of axis `dim`, which the result lacks."""
+        x, at, graph = self._tensor(arg), self._scalar(index), self._graph
+        expect_kind("the index", at._dtype, Kind.INTEGER)
+        axis = axis_of(dim, x.ndim)
+        extent, shape = x._shape[axis], _replaced(x._shape, axis, ())
+        if at._expr is None:
+            axes = (*range(axis), -1, *range(axis, len(shape)))
+            return self._gather(x._value, at._as(at._dtype), axes, shape)
+        position = at._expr
+        for condition in within(position + extent, 2 * extent):
+            graph.require(condition, "index {} is out of range for extent {}", position, extent)
+        if not graph.nonnegative(position):
+            position = position % extent if position.terms else position + extent
+        one = graph.value(
+            ft.SliceOp,
+            (x._value,),
+            _replaced(x._shape, axis, (ONE,)),
+            start=_replaced((ZERO,) * x.ndim, axis, (position,)),
+            step=(ONE,) * x.ndim,
+        )
+        return self._wrap(graph.value(ft.SqueezeOp, (one,), shape, axes=(axis,)))
+
+    @recorded
+    def gather(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
+        """The result has `index`'s shape, which is nowhere larger than `arg`'s but on `dim`."""
+        x, at = self._tensor(arg), self._indices(index)
+        _expect_rank("the index", at, x.ndim)
+        return self._gather(x._value, at._value, _along(axis_of(dim, x.ndim), x.ndim), at._shape)
+
+    @recorded
+    def take_along_axis(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
+        """A `gather` whose other axes broadcast."""
+        x, at = self._tensor(arg), self._indices(index)
+        _expect_rank("the index", at, x.ndim)
+        axis = axis_of(dim, x.ndim)
+        others = tuple(meet(pair) for pair in zip(x._shape, at._shape, strict=True))
+        stretched = _replaced(others, axis, (x._shape[axis],))
+        source = self._graph.broadcast(x._value, range(x.ndim), stretched)
+        shape = _replaced(others, axis, (at._shape[axis],))
+        return self._gather(source, at._value, _along(axis, x.ndim), shape)
+
+    @recorded
+    def embedding_fwd(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        padding_idx: ScalarLike | None = None,
+        max_norm: ScalarLike | None = None,
+        norm_type: ScalarLike | None = None,
+        scale_grad_by_freq: ScalarLike | None = None,
+        sparse: ScalarLike | None = None,
+    ) -> Tensor:
+        """The rows of `weight` that `input` names, scaled down to `max_norm` if longer.
+
+        `padding_idx`, `scale_grad_by_freq` and `sparse` concern only the gradient.
+        """
+        ops, at, table = self._ops, self._indices(input), self._tensor(weight)
+        _expect_rank("the weight", table, 2)
+        positions = self._graph.unsqueeze(at._value, range(at.ndim), at.ndim + 1)
+        rows = self._gather(table._value, positions, (-1, at.ndim), (*at._shape, table._shape[1]))
+        if max_norm is None:
+            return rows
+        expect_kind("with max_norm the weight", table._dtype, Kind.FLOAT)
+        wide = table._dtype.widened
+        order, limit = (
+            ops._convert(self._scalar(s), wide)
+            for s in (2 if norm_type is None else norm_type, max_norm)
+        )
+        sizes = abs(self._wrap(rows._as(wide)))
+        finite = ops.sum(sizes**order, -1, True) ** ops.reciprocal(order)
+        norm = ops.where(ops.isinf(order), ops.max(sizes, -1, True), finite)
+        scaled = rows * ops.where(norm > limit, limit / (norm + 1e-7), 1)
+        return self._wrap(scaled._as(table._dtype))
+
+    @recorded
+    def scatter(self, arg: Tensor, index: Tensor, src: Operand, dim: int) -> Tensor:
+        """A copy of `arg` with `src` written at `index`. Of repeated indices, any one wins."""
+        x, at, updates, graph = (
+            self._tensor(arg),
+            self._indices(index),
+            self._operand(src),
+            self._graph,
+        )
+        _expect_rank("the index", at, x.ndim)
+        axis = axis_of(dim, x.ndim)
+        if not isinstance(updates, Tensor):
+            value = graph.broadcast(updates._as(x._dtype), (), at._shape)
+        else:
+            _expect_rank("the source", updates, x.ndim)
+            _expect_dtype(updates, x)
+            value = updates._value
+            if updates._shape != at._shape:
+                for have, need in zip(updates._shape, at._shape, strict=True):
+                    complaint = "the index has extent {} where the source has only {}"
+                    graph.require(at_least(have, need), complaint, need, have)
+                start, step = (ZERO,) * x.ndim, (ONE,) * x.ndim
+                value = graph.value(ft.SliceOp, (value,), at._shape, start=start, step=step)
+        operands = (value, x._value, at._value)
+        return self._wrap(graph.value(ft.ScatterOp, operands, x._shape, axes=_along(axis, x.ndim)))
+
+    @recorded
+    def index_put_accumulate(self, acc: Tensor, index: Tensor, value: Tensor) -> Tensor:
+        """A copy of `acc` with `value[i]` added to row `index[i]`, in no fixed order."""
+        x, at, rows, graph = (
+            self._tensor(acc),
+            self._indices(index),
+            self._tensor(value),
+            self._graph,
+        )
+        _expect_rank("the index", at, 1)
+        _expect_rank("the value", rows, max(x.ndim, 1))
+        _expect_rank("the accumulator", x, rows.ndim)
+        _expect_dtype(rows, x)
+        # Atomic adds come in 32 and 64 bits.
+        small = x._dtype.kind <= Kind.INTEGER and x._dtype.itemsize < 4
+        wide = DType.I32 if small else x._dtype.widened
+        updates = graph.broadcast(rows._as(wide), range(x.ndim), (at._shape[0], *x._shape[1:]))
+        operands = (updates, x._as(wide), graph.unsqueeze(at._value, [0], x.ndim))
+        added = graph.value(
+            ft.ScatterOp, operands, x._shape, axes=_along(0, x.ndim), accumulate=True
+        )
+        return self._wrap(graph.cast(added, x._dtype))
+
+
+def _expect_dtype(updates: Tensor, base: Tensor) -> None:
+    if updates._dtype is not base._dtype:
+        raise FusionError(f"cannot write {label(updates._dtype)} into {label(base._dtype)}")

@@ -1,0 +1,62 @@
+"""How a pointwise op's dtypes follow from its operands', and what it means for sizes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusermlir.frontend.promotion import floating
+from fusermlir.index import Expr, maximum, minimum
+from fusermlir.scalars.dtypes import DType, Kind
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An op promotes its operands, converts them to what it `computes_in`, and applies."""
+
+    computes_in: Callable[[DType], DType] = lambda dtype: dtype.widened
+    # The result goes back to the promoted dtype, so a narrow float stays narrow.
+    keeps_dtype: bool = False
+    kinds: tuple[Kind, ...] = tuple(Kind)
+
+
+ARITHMETIC = Rule()
+FRACTIONAL = Rule(floating)
+KEEPING = Rule(keeps_dtype=True)
+ACTIVATION = Rule(floating, keeps_dtype=True)
+LOGICAL = Rule(lambda dtype: DType.BOOL)
+BITWISE = Rule(kinds=(Kind.BOOL, Kind.INTEGER))
+INTEGRAL = Rule(kinds=(Kind.INTEGER,))
+
+
+def _sign(x: Expr, nonnegative: Callable[[Expr], bool]) -> Expr | int:
+    """Where `x` is 0 the callers do not care."""
+    return 1 if nonnegative(x) else maximum(minimum(x, 1), -1)
+
+
+def index_form(
+    function: str, operands: list[Expr], nonnegative: Callable[[Expr], bool]
+) -> Expr | None:
+    """`function` of integer scalars as an index expression, if it has one."""
+    match function, *operands:
+        case "neg", Expr() as a:
+            return -a
+        case "abs", Expr() as a:
+            return a if nonnegative(a) else maximum(a, -a)
+        case "add", Expr() as a, Expr() as b:
+            return a + b
+        case "sub", Expr() as a, Expr() as b:
+            return a - b
+        case "mul", Expr() as a, Expr() as b:
+            return a * b
+        case "minimum", Expr() as a, Expr() as b:
+            return minimum(a, b)
+        case "maximum", Expr() as a, Expr() as b:
+            return maximum(a, b)
+        case "remainder", Expr() as a, Expr() as b if b.constant != 0:
+            return a % b
+        case "div" | "mod" | "fmod", Expr() as a, Expr() as b if b.constant != 0:
+            # These truncate, and an index expression's division floors.
+            a_sign, b_sign = _sign(a, nonnegative), _sign(b, nonnegative)
+            if function == "div":
+                return (a * a_sign) // (b * b_sign) * a_sign * b_sign
+            return (a * a_sign) % (b * b_sign) * a_sign
+    return None
