@@ -72,11 +72,13 @@ def _signature(kernel: KernelOp, parameters: list[str]) -> list[str]:
 
 
 def _launch_bounds(kernel: KernelOp) -> str:
-    threads = product(kernel.extent(dimension) for dimension in BLOCK).constant
-    if threads is None:
+    threads = product(kernel.extent(dimension) for dimension in BLOCK)
+    if threads.terms:
         # Without a bound the assembler could take more registers than a large block may have.
-        return str(program_of(kernel).target.data.threads_per_block)
-    return f"{max(threads, 1)}" + (f", {kernel.occupancy.data}" if kernel.occupancy else "")
+        program = program_of(kernel)
+        most = min(program.facts().bounds(threads)[1], program.target.data.threads_per_block)
+        return str(max(int(most), 1))
+    return f"{max(threads.offset, 1)}" + (f", {kernel.occupancy.data}" if kernel.occupancy else "")
 
 
 def _hardware_ids(kernel: KernelOp, indices: Indices) -> list[str]:
