@@ -207,9 +207,17 @@ class Literal(Plain[Number]):
         return _read_number(parser)
 
 
+def _prints_alike(self: Any, other: object) -> bool:
+    return isinstance(other, Literal) and self.text() == other.text()
+
+
+def _hash_of_text(self: Any) -> int:
+    return hash(self.text())
+
+
 # Set after the decorator, which would replace them with a dataclass's.
-Literal.__eq__ = lambda a, b: isinstance(b, Literal) and a.text() == b.text()  # type: ignore[method-assign,assignment,misc]
-Literal.__hash__ = lambda a: hash(a.text())  # type: ignore[method-assign,assignment,misc]
+Literal.__eq__ = _prints_alike  # type: ignore[method-assign]
+Literal.__hash__ = _hash_of_text  # type: ignore[method-assign]
 
 
 @irdl_attr_definition

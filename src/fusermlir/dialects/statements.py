@@ -41,7 +41,7 @@ class Access(NamedTuple):
     """`width` consecutive elements of a buffer that a statement reads or writes."""
 
     buffer: SSAValue
-    index: Index
+    index: Index  # type: ignore[assignment]  # hides tuple.index
     flat: bool  # the index is one offset, in elements
     writes: bool
     width: int = 1

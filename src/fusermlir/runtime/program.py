@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -122,6 +123,18 @@ class Program(Dispatcher):
             )
         run_passes(module, passes_until(level, self.passes), rebuild=self._compilation.source)
         return print_module(module)
+
+    def report(self, path: str | PathLike[str]) -> None:
+        """Write one HTML page: the graph, each kernel, and the IR after every pass."""
+        from fusermlir.report import write_report
+
+        write_report(path, self.source, self.passes, sizes=self.sizes)
+
+    def __str__(self) -> str:
+        """A table of the kernels. NVRTC runs, to count their registers."""
+        from fusermlir.report import summarize
+
+        return summarize(only_program(self.module), lambda _, n: self.kernels[n], self.sizes)
 
     def execute_stored(self, inputs: Sequence[Any], *, device: Any = None) -> list[Any]:
         """As `execute`, for NumPy arrays that hold bfloat16 and 8-bit floats as their bits."""

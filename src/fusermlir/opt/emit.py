@@ -1,0 +1,42 @@
+"""`--emit`: a module as IR, CUDA, PTX or a CUBIN."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from xdsl.dialects.builtin import ModuleOp
+
+from fusermlir.dialects import gpu
+from fusermlir.dialects.host import ProgramOp, programs
+from fusermlir.dialects.text import print_module
+from fusermlir.errors import FusionError
+from fusermlir.passes.base import LEVELS, kernels, level_of
+
+
+def emit(module: ModuleOp, args: Namespace) -> bytes:
+    if args.target == "ir":
+        text = print_module(module, locations=args.print_debuginfo, generic=args.print_op_generic)
+        return text.encode()
+    found = list(programs(module))
+    if not found or (args.target == "cubin" and len(found) > 1):
+        raise FusionError(f"--emit={args.target} needs one fuser.program, got {len(found)}")
+    return b"".join(_compiled(program, args.target, args.line_info) for program in found)
+
+
+def _compiled(program: ProgramOp, kind: str, line_info: bool) -> bytes:
+    from fusermlir.backend_nvptx import compile_cuda, emit_cuda, emit_program
+
+    if (level := level_of(program)) not in (None, "gpu"):
+        raise FusionError(
+            f"--emit={kind} needs the gpu level, but {program.title.data} is at the {level} level "
+            f"({LEVELS[str(level)]}): add -p fuser-pipeline"
+        )
+    if kind == "cuda" and not line_info:
+        return emit_program(program).encode()
+    units = [emit_cuda(kernel, line_info=line_info) for kernel in kernels(program, gpu.KernelOp)]
+    if kind == "cuda":
+        return "\n".join(units).encode()
+    # Each kernel's text defines the helpers that it uses.
+    source = "".join(f"namespace unit{n} {{\n{unit}}}\n" for n, unit in enumerate(units))
+    binary = compile_cuda(source, program.target.data.arch, line_info=line_info)
+    return binary.cubin if kind == "cubin" else binary.ptx.encode()

@@ -1,0 +1,102 @@
+"""`--run` and `--check-each`: what a program computes, before and after passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from fusermlir.dialects import host
+from fusermlir.errors import FusionError
+from fusermlir.opt.execution import Results, difference, execute
+from fusermlir.opt.inputs import load_files, make_arguments
+from fusermlir.passes.base import level_of
+from fusermlir.passes.runner import run_passes
+
+
+class Trial:
+    """Runs versions of one module on the same arguments."""
+
+    def __init__(
+        self, module: ModuleOp, seed: int, files: Sequence[str], device: str, context: Context
+    ) -> None:
+        if (count := len(list(host.programs(module)))) != 1:
+            raise FusionError(f"--run needs one fuser.program, got {count}")
+        self._source = self._last_right = module.clone()
+        self._program = next(host.programs(self._source))
+        self._seed, self._device, self._context = seed, device, context
+        self._files = load_files(files)
+
+    def conclude(self, module: ModuleOp) -> str:
+        """Run `module`. The results are checked if the evaluator can read the input, else shown."""
+        title, results = self._program.title.data, self._executed(module)
+        checked = _can_evaluate(self._source)
+        if checked and (fault := difference(self._expected, results)):
+            raise FusionError(f"{title} differs from the tensor evaluator: {fault}")
+        lines = []
+        for label, result in results.items():
+            if checked:
+                lines.append(f"{title}: {label} : {result} matches the tensor evaluator\n")
+            else:
+                values = np.array2string(result.values, 100, 6, separator=", ", threshold=256)
+                lines.append(f"{title}: {label} : {result} =\n{values}\n")
+        return "".join(lines)
+
+    def check_after(self, step: ModulePass, module: ModuleOp) -> None:
+        """Below the tensor level, IR is run by taking a copy the rest of the way."""
+        expected = self._expected
+        if fault := self._fault(expected, module, evaluated=_can_evaluate(module)):
+            finishing = not _can_evaluate(module) and _can_evaluate(self._last_right)
+            if finishing and self._fault(expected, self._last_right, evaluated=False):
+                raise FusionError(f"{self._suspect(self._last_right)}: {fault}")
+            raise FusionError(f"{step.name} is the first pass to change the result: {fault}")
+        self._last_right = module.clone()
+
+    def _suspect(self, module: ModuleOp) -> str:
+        """Which of the default passes makes `module` wrong, found by leaving out one at a time."""
+        passes = _remaining(module)
+        for index, step in enumerate(passes):
+            try:
+                results = self._executed(module, passes[:index] + passes[index + 1 :])
+            except FusionError:
+                continue
+            if not difference(self._expected, results):
+                return f"{step.name} changes the result, which is right without it"
+        return "a pass below the tensor level, which cannot be left out, changes the result"
+
+    def _fault(self, expected: Results, module: ModuleOp, *, evaluated: bool) -> str | None:
+        try:
+            return difference(expected, (self._evaluated if evaluated else self._executed)(module))
+        except FusionError as error:
+            return str(error)
+
+    @cached_property
+    def _expected(self) -> Results:
+        return (self._evaluated if _can_evaluate(self._source) else self._executed)(self._source)
+
+    def _evaluated(self, module: ModuleOp) -> Results:
+        return execute(module, make_arguments(self._program, self._seed, self._files), "evaluator")
+
+    def _executed(self, start: ModuleOp, only: list[ModulePass] | None = None) -> Results:
+        arguments, module = make_arguments(self._program, self._seed, self._files), start.clone()
+        # That a pass crashes when another was left out is no bug to save a file for.
+        passes, rebuild = (_remaining(module), start.clone) if only is None else (only, None)
+        run_passes(module, passes, verify=True, rebuild=rebuild, context=self._context)
+        if level_of(next(host.programs(module))) not in (None, "gpu"):
+            raise FusionError("the passes did not reach the gpu level")
+        return execute(module, arguments, self._device)
+
+
+def _can_evaluate(module: ModuleOp) -> bool:
+    ops = next(host.programs(module)).block.ops
+    return all(op.dialect_name() == "ftensor" and not op.regions for op in ops)
+
+
+def _remaining(module: ModuleOp) -> list[ModulePass]:
+    from fusermlir.pipeline import passes_for
+
+    return passes_for(module)
