@@ -15,6 +15,9 @@ from fusermlir.passes.loop.launch_shape import LaunchShape
 from fusermlir.passes.loop.memory_sites import Effect, Site, bytes_spanned, first_byte
 from fusermlir.passes.loop.separation import proved_apart, proved_disjoint
 
+_FEW_POINTS = 4096  # counting these is quicker than a proof
+_MANY_POINTS = 1 << 16  # a block's shared memory holds fewer words
+
 
 class Dependences:
     """Answers for one kernel. "No" is proved, unless `trusting`.
@@ -49,8 +52,6 @@ class Dependences:
         facts, ids = self._shape.facts, self._shape.ids(GRID)
         if not ids or a.storage is not b.storage or a.is_shared or _commute(a, b):
             return False
-        if proved_apart(a, b, facts, (), ids):
-            return False
         return witnessed(a, b, facts, self._example, (), ids)
 
     def disjoint(self, a: Site, b: Site, loops: tuple[str, ...]) -> bool:
@@ -83,11 +84,15 @@ class Dependences:
 
     def _may_meet(self, a: Site, b: Site, common: Sequence[str], ids: Sequence[str]) -> bool:
         facts = self._shape.facts
-        if not ids or self._in_separate_buffers(a, b) or proved_apart(a, b, facts, common, ids):
+        if not ids or self._in_separate_buffers(a, b):
             return False
         if self._trusting and not a.is_shared and _same_offset(a, b, ids):
             return witnessed(a, b, facts, self._example, common, ids)
-        return not counted_apart(a, b, facts, common, ids)
+        apart = counted_apart(a, b, facts, common, ids, _FEW_POINTS)
+        if apart is None:
+            apart = proved_apart(a, b, facts, common, ids)
+            apart = apart or counted_apart(a, b, facts, common, ids, _MANY_POINTS)
+        return not apart
 
 
 def _commute(a: Site, b: Site) -> bool:

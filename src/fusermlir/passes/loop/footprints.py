@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fusermlir.index import Expr, Facts, var
 from fusermlir.passes.loop.memory_sites import Site
 
-_MOST_POINTS = 1 << 16  # a block's shared memory holds fewer words than this
+_SAMPLE = 4096
 _OWNER = 1 << 40  # sets the shared memories of a cluster's blocks apart
 
 Numbers = NDArray[np.int64]
@@ -25,30 +25,36 @@ class _Footprint(NamedTuple):
 
 
 def counted_apart(
-    a: Site, b: Site, facts: Facts, common: Collection[str], ids: Sequence[str]
-) -> bool:
-    """Whether trying every value of every variable finds no byte that different `ids` share."""
+    a: Site, b: Site, facts: Facts, common: Collection[str], ids: Sequence[str], most: int
+) -> bool | None:
+    """Whether trying every value of every variable finds no byte that different `ids` share.
+
+    None if there are more than `most`, or if some of those tried cannot occur together.
+    """
     ranged = {*facts.extents, *(name for name, _ in a.ranges + b.ranges)}.difference(common)
     alike = set(b.start.terms)
     base, _ = a.start.partition(
         lambda atoms, c: (atoms, c) in alike and not any(x.variables & ranged for x in atoms)
     )
-    footprints = []
+    footprints, exact = [], True
     for site in (a, b):
         site = site._replace(start=site.start - base)
         known = facts.with_ranges(site.ranges)
         needed = site.start.variables | _owner(site, a, b).variables | set(ids)
+        exact &= needed <= ranged and not any(known.extents[name].terms for name in needed)
         axes = {}
         for name in sorted(needed):
             low, high = known.bounds(var(name))
-            if high - low >= _MOST_POINTS:
-                return False
+            if high - low >= most:
+                return None
             axes[name] = int(low), int(high) + 1
-        if math.prod(end - start for start, end in axes.values()) > _MOST_POINTS:
-            return False
+        if math.prod(end - start for start, end in axes.values()) > most:
+            return None
         values = {name: np.arange(*span) for name, span in axes.items()}
         footprints.append(_footprint(site, _owner(site, a, b), values, {}, ids))
-    return not _clash(*footprints)
+    if not _clash(*footprints):
+        return True
+    return False if exact else None
 
 
 def witnessed(
@@ -81,7 +87,7 @@ def witnessed(
 def _sample(extents: Mapping[str, int]) -> dict[str, Numbers]:
     """The first and the last values of each variable, as many as there is room for."""
     counts = dict(extents)
-    while math.prod(counts.values()) > _MOST_POINTS // 16:
+    while math.prod(counts.values()) > _SAMPLE:
         longest = max(counts, key=counts.__getitem__)
         counts[longest] = (counts[longest] + 1) // 2
     return {name: (np.arange(count) - count // 2) % extents[name] for name, count in counts.items()}

@@ -152,7 +152,7 @@ class _Hoister:
             o for o in owners if isinstance(o, AllocOp) and self._position.get(o, -1) > before
         ]
         for op in (*allocs, statement):
-            op.detach()
+            self._block.detach_op(op)
             self._block.insert_op_before(op, self._ops[before])
             self._position[op] = before - 0.5
         return before - 0.5

@@ -42,7 +42,7 @@ class BarrierBefore(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if op in self.waiting:
             barrier = BarrierOp.make(location=op.location, scope=self.scope)
-            rewriter.insert_op(barrier, InsertPoint.before(op))
+            rewriter.insert(barrier, InsertPoint.before(op))
 
 
 class _Synchronizer:

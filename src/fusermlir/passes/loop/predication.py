@@ -65,8 +65,7 @@ def restrict_registers(op: Operation, guard: Guard) -> None:
     branch = IfOp.make(location=op.location, guard=guard)
     assert op.parent is not None
     op.parent.insert_op_before(branch, op)
-    op.detach()
-    branch.then.block.add_op(op)
+    branch.then.block.add_op(op.parent.detach_op(op))
     op.set(guard=tuple(condition for condition in op.guard.data if condition not in guard))
 
 

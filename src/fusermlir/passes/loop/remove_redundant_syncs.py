@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from xdsl.ir import Operation
+from xdsl.rewriter import Rewriter
 
 from fusermlir.dialects.hardware import Scope
 from fusermlir.dialects.host import ProgramOp
@@ -88,5 +89,4 @@ class RemoveRedundantSyncs(ProgramPass):
             for barrier in pruner.redundant(Scope.CLUSTER):
                 barrier.set(scope=Scope.BLOCK)
             for barrier in pruner.redundant(Scope.BLOCK):
-                barrier.detach()
-                barrier.erase()
+                Rewriter.erase_op(barrier)

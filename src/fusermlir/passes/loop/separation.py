@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from fusermlir.index import ONE, ZERO, Expr, Facts, Relation, const, var
+from fusermlir.index import ONE, ZERO, Atom, Expr, Facts, Relation, const, var
 from fusermlir.index.expr import from_terms
 from fusermlir.index.simplifier import divide_terms
 from fusermlir.passes.loop.memory_sites import Site
@@ -82,11 +82,22 @@ def _digits(equation: Expr, facts: Facts) -> Iterator[Expr]:
         # A constant is either a small digit or a borrow from the next.
         for borrow in (0, 1) if low.offset and not stride.terms else (0,):
             rest = low - stride * borrow
-            if facts.nonnegative(stride - 1 - rest) and facts.nonnegative(stride - 1 + rest):
+            if _smaller(rest, stride, facts):
                 if rest is not ZERO:
                     yield from _digits(rest, facts) if low.terms != equation.terms else (rest,)
                 yield from _digits(high + borrow, facts)
                 return
+
+
+def _smaller(expr: Expr, stride: Expr, facts: Facts) -> bool:
+    """Whether `-stride < expr < stride`."""
+    if not stride.terms:
+        low, high = facts.bounds(expr)
+        if -stride.offset < low and high < stride.offset:
+            return True
+        if not any(known.variables & expr.variables for known in facts.relations):
+            return False  # a search would have nothing more to go on
+    return facts.nonnegative(stride - 1 - expr) and facts.nonnegative(stride - 1 + expr)
 
 
 def _strides(equation: Expr, facts: Facts) -> list[Expr]:
@@ -106,7 +117,12 @@ def _split(expr: Expr, stride: Expr) -> tuple[Expr, Expr]:
 
 
 def _never_zero(expr: Expr, facts: Facts) -> bool:
-    if facts.nonnegative(expr - 1) or facts.nonnegative(-expr - 1):
+    low, high = facts.bounds(expr)
+    if low > 0 or high < 0:
+        return True
+    # Searching is slow, and in vain if the expression is zero where all loops start.
+    displaced = expr.offset or any(_displaces(atoms, facts) for atoms, _ in expr.terms)
+    if displaced and (facts.nonnegative(expr - 1) or facts.nonnegative(-expr - 1)):
         return True
     # `step mod 2 - (step - 1) mod 2` repeats, so one period shows all its values.
     period = 1
@@ -120,6 +136,11 @@ def _never_zero(expr: Expr, facts: Facts) -> bool:
         return False
     (name,) = expr.variables
     return all(expr.evaluate({name: value}) for value in range(period))
+
+
+def _displaces(factors: tuple[Atom, ...], facts: Facts) -> bool:
+    """Whether a product may be other than zero where all loops start."""
+    return all(facts.is_size(atom) or facts.atom_bounds(atom)[0] != 0 for atom in factors)
 
 
 def _agreed(digit: Expr, primes: Mapping[str, Expr]) -> Expr | None:

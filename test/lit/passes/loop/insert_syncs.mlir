@@ -243,3 +243,25 @@ fuser.program cleared {
     }
   }
 }
+
+// -----
+
+// In a tree, the halves that a level reads and writes are apart: one barrier to a level.
+// CHECK-LABEL: floop.kernel tree
+// CHECK:         floop.for level
+// CHECK-NEXT:      floop.let half
+// CHECK-NEXT:      floop.barrier block
+// CHECK-NEXT:      floop.if (tx < half)
+// CHECK-NOT:     floop.barrier
+fuser.program tree {
+  floop.kernel tree launch (block.x = 128) {
+    %partial = floop.alloc : f32[128] shared
+    floop.for level < 7 unroll {
+      floop.let half = pow2(6 - level)
+      floop.if (tx < half) {
+        %other = floop.load %partial[tx + half] : f32
+        floop.store %other to %partial[tx]
+      }
+    }
+  }
+}
