@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fusermlir.index import Expr, Facts, var
+from fusermlir.index import Expr, Facts, minimum, total, var
 from fusermlir.passes.loop.memory_sites import Site
 
 _SAMPLE = 4096
@@ -65,29 +65,41 @@ def witnessed(
     common: Collection[str],
     ids: Sequence[str],
 ) -> bool:
-    """Whether a sample of the threads, at the example sizes, shows different `ids` share a byte."""
+    """Whether a sample of the threads, at the example sizes, shows different `ids` share a byte.
+
+    The accesses are to global memory.
+    """
     footprints = []
-    fixed: dict[str, int] = dict(example)
+    tested = {name for condition in a.guard + b.guard for name in condition.variables}
+    # Common variables take one value, or if a guard tests them three, each with its own addresses.
+    varied = [name for name in common if name in tested]
+    case = total(minimum(var(name), 2) * 3**place for place, name in enumerate(varied))
     for site in (a, b):
         mentioned = site.start.variables.union(ids, *(c.variables for c in site.guard))
-        if not site.exact or mentioned & site.gathered:
+        if mentioned & site.gathered:
             return False
+        fixed: dict[str, int] = dict(example)
+        cases: dict[str, Numbers] = {}
         extents: dict[str, int] = {}
         for name, extent in (*facts.extents.items(), *site.ranges):
-            if not extent.variables <= fixed.keys() or extent.evaluate(fixed) < 1:
+            count = extent.evaluate(fixed) if extent.variables <= fixed.keys() else 0
+            if count < 1:
                 return False
-            if name in common:
-                fixed[name] = min(1, extent.evaluate(fixed) - 1)
+            if name in varied:
+                cases[name] = np.array(sorted({0, min(1, count - 1), count - 1}))
+            elif name in common:
+                fixed[name] = min(1, count - 1)
             elif name in mentioned:
-                extents[name] = extent.evaluate(fixed)
-        footprints.append(_footprint(site, _owner(site, a, b), _sample(extents), fixed, ids))
+                extents[name] = count
+        axes = cases | _sample(extents, max(_SAMPLE // 3 ** len(varied), 64))
+        footprints.append(_footprint(site, case, axes, fixed, ids))
     return _clash(*footprints)
 
 
-def _sample(extents: Mapping[str, int]) -> dict[str, Numbers]:
+def _sample(extents: Mapping[str, int], most: int) -> dict[str, Numbers]:
     """The first and the last values of each variable, as many as there is room for."""
     counts = dict(extents)
-    while math.prod(counts.values()) > _SAMPLE:
+    while math.prod(counts.values()) > most:
         longest = max(counts, key=counts.__getitem__)
         counts[longest] = (counts[longest] + 1) // 2
     return {name: (np.arange(count) - count // 2) % extents[name] for name, count in counts.items()}

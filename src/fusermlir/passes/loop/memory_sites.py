@@ -26,6 +26,7 @@ from fusermlir.dialects.statements import Access, MemoryOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, Expr, Facts, Guard, dense_strides, dot, maximum, product, var
 from fusermlir.passes.loop.launch_shape import LaunchShape
+from fusermlir.passes.loop.predication import opposite
 
 Ranges: TypeAlias = tuple[tuple[str, Expr], ...]
 
@@ -49,7 +50,6 @@ class Site(NamedTuple):
     guard: Guard
     ranges: Ranges  # of the serial loops and the binds around it
     gathered: frozenset[str]  # the variables that binds define
-    exact: bool  # the guard says all: it is not under the `else` of several conditions
 
     @property
     def is_shared(self) -> bool:
@@ -82,7 +82,6 @@ class Loop(NamedTuple):
 
 class Branch(NamedTuple):
     op: IfOp
-    guard: Guard
     then: list[Node]
     otherwise: list[Node]
 
@@ -97,7 +96,6 @@ class _Scope(NamedTuple):
     ranges: Ranges = ()
     gathered: frozenset[str] = frozenset()
     bound: tuple[Binding, ...] = ()
-    exact: bool = True
 
 
 def effect_of(op: Operation, access: Access) -> Effect:
@@ -177,7 +175,6 @@ def outline(
                     guard + shape.writers(access, scope.bound),
                     scope.ranges,
                     scope.gathered,
-                    scope.exact,
                 )
                 yield Touch(op, site)
 
@@ -194,13 +191,9 @@ def outline(
 
     def branch(op: IfOp, scope: _Scope) -> list[Node]:
         guard = resolved(op.guard.data, scope)
-        failed = (guard[0].negated(),) if len(guard) == 1 else ()
         then = nodes(op.then.block, scope._replace(guard=scope.guard + guard))
-        exact = scope.exact and bool(failed)
-        otherwise = nodes(
-            op.otherwise.block, scope._replace(guard=scope.guard + failed, exact=exact)
-        )
-        return [Branch(op, guard, then, otherwise)] if then or otherwise else []
+        otherwise = nodes(op.otherwise.block, scope._replace(guard=scope.guard + opposite(guard)))
+        return [Branch(op, then, otherwise)] if then or otherwise else []
 
     def nodes(block: Block, scope: _Scope) -> list[Node]:
         scope = scope._replace(values=dict(scope.values))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from itertools import count
+from functools import reduce
+from itertools import count, dropwhile
 
 from xdsl.ir import Block, Operation
+from xdsl.rewriter import Rewriter
 
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.host import program_of
@@ -13,7 +15,7 @@ from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, ForOp, IfOp, Kernel
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import scalar_type
-from fusermlir.index import Guard, conjoin, var
+from fusermlir.index import Condition, Expr, Guard, Relation, below, conjoin, maximum, minimum, var
 from fusermlir.scalars.dtypes import DType
 
 
@@ -69,20 +71,18 @@ def restrict_registers(op: Operation, guard: Guard) -> None:
     op.set(guard=tuple(condition for condition in op.guard.data if condition not in guard))
 
 
-def inline_before(block: Block, anchor: Operation, also_taken: Collection[str] = ()) -> None:
+def inline_before(block: Block, anchor: Operation) -> None:
     """Move the statements of `block` to just before `anchor`. No name comes to hide another."""
     parent, ops = anchor.parent, list(block.ops)
     assert parent is not None
-    definitions = [op for op in ops if isinstance(op, LetOp | BindOp)]
-    following: list[Operation] = []
-    later = anchor.next_op
-    while definitions and later is not None:
-        following.append(later)
-        later = later.next_op
-    hidden = bound_names(following).union(also_taken)
     for op in ops:
         block.detach_op(op)
     parent.insert_ops_before(ops, anchor)
+    definitions = [op for op in ops if isinstance(op, LetOp | BindOp)]
+    if not definitions:
+        return
+    following = list(dropwhile(lambda op: op is not anchor, parent.ops))
+    hidden = bound_names(following[1:]).union(*(bound_names(r.ops) for r in anchor.regions))
     for definition in definitions:
         if definition.variable.data in hidden:
             _rename(definition, ops[ops.index(definition) :])
@@ -97,15 +97,27 @@ def _rename(definition: LetOp | BindOp, scope: list[Operation]) -> None:
             op.rewrite_expressions(lambda expr: expr.substitute(renaming))
 
 
+def opposite(guard: Guard) -> Guard:
+    """Holds where `guard` fails. A guard cannot say "or", but the least margin can be negative."""
+    if len(guard) == 1:
+        return (guard[0].negated(),)
+    margins = [_margin(condition) for condition in guard]
+    return (below(reduce(minimum, margins) if margins else 0, 0),)
+
+
+def _margin(condition: Condition) -> Expr:
+    """Negative just where `condition` fails."""
+    expr, relation = condition
+    if relation is Relation.GE:
+        return expr
+    return minimum(expr, -expr) if relation is Relation.EQ else maximum(expr, -expr) - 1
+
+
 def dissolve(branch: IfOp) -> None:
     """Replace an `if` by its statements, guarded: first those of `then`, then those of `else`."""
-    parent, guard = branch.parent, branch.guard.data
-    assert parent is not None
-    # A guard cannot say "or", so `else` is repeated for each condition that can be first to fail.
-    failures = [(*guard[:k], condition.negated()) for k, condition in enumerate(guard)]
-    for region, conditions in [(branch.then, guard), *((branch.otherwise, f) for f in failures)]:
-        statements = region.clone()
-        for op in list(statements.walk()):
+    guard = branch.guard.data
+    for region, conditions in ((branch.then, guard), (branch.otherwise, opposite(guard))):
+        for op in list(region.walk()):
             restrict_registers(op, conditions)
-        inline_before(statements.block, branch, also_taken=bound_names([branch]))
-    parent.erase_op(branch)
+        inline_before(region.block, branch)
+    Rewriter.erase_op(branch)

@@ -47,7 +47,8 @@ class Nest:
         return sum(isinstance(op, BarrierOp) for op in self.program.walk())
 
 
-@pytest.mark.parametrize("seed", range(24))
+# 229 races only in block 0; 249 and 340 talk inside the `else` of several conditions.
+@pytest.mark.parametrize("seed", [*range(20), 229, 249, 340])
 def test_passes_keep_the_result_in_any_order(seed):
     Nest(seed).apply(random.Random(seed).sample(IN_ANY_ORDER, len(IN_ANY_ORDER)))
 
