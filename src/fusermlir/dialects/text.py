@@ -124,7 +124,11 @@ class _LocatingParser(Parser):
         try:
             return self.parse_module()
         except ParseError as error:
-            raise InvalidIR(" ".join(error.msg.split()), self._locate(error.span.start)) from None
+            complaint = " ".join(error.msg.split())
+            if complaint == "Could not parse entire input!":
+                found = repr(error.span.text[:40]) if error.span.text else "the end of the input"
+                complaint = f"expected a fuser.program, got {found}"
+            raise InvalidIR(complaint, self._locate(error.span.start)) from None
         except InvalidIR:
             raise
         except RecursionError:
