@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -71,7 +70,7 @@ def write(name: str, payload: bytes) -> None:
     folder, capacity = _shard(name), _shard_capacity()
     if len(payload) + _CHECKSUM_BYTES > capacity:
         return
-    draft = os.path.join(folder, f"{name}.{uuid.uuid4().hex}.tmp")
+    draft = os.path.join(folder, f"{name}.{os.urandom(16).hex()}.tmp")
     try:
         os.makedirs(folder, exist_ok=True)
         with open(draft, "xb") as file:

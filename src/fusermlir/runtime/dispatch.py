@@ -50,7 +50,7 @@ def _key_function(signature: Signature) -> Callable[[Sequence[Any], Any], Hashab
 
 class Dispatcher(ABC):
     def __init__(self) -> None:
-        self._key = _no_key
+        self._key: Callable[[Sequence[Any], Any], Hashable] = _no_key
         self._shortcuts: BoundedCache[Hashable, Run] = BoundedCache(_SHAPES_REMEMBERED)
         self._runs: BoundedCache[Hashable, Run] = BoundedCache(_SHAPES_REMEMBERED)
 
@@ -127,7 +127,8 @@ class Dispatcher(ABC):
         if not self._updated:
             return run
         spans = {p: a.layout.span() for p, a in enumerate(arguments) if isinstance(a, Argument)}
-        updated, cleared = frozenset(self._updated), []
+        updated = frozenset(self._updated)
+        cleared: list[int] = []
 
         def guarded(inputs: Sequence[Any]) -> list[Any]:
             nonlocal cleared

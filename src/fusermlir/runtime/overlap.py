@@ -33,9 +33,10 @@ def clashes(
 
 def _share_elements(a: Argument, b: Argument) -> bool:
     # Only addresses are compared, so the memory may be a GPU's.
-    views = [array_at(argument.address, argument.layout, None) for argument in (a, b)]
+    first, second = (array_at(argument.address, argument.layout, None) for argument in (a, b))
+    shares_memory: Any = np.shares_memory  # its stubs allow only two values of `max_work`
     try:
-        return bool(np.shares_memory(*views, max_work=_SEARCH_EFFORT))  # type: ignore[arg-type,unused-ignore]
+        return bool(shares_memory(first, second, max_work=_SEARCH_EFFORT))
     except np.exceptions.TooHardError:
         return True
 
@@ -57,7 +58,7 @@ def check_updatable(parameter: Parameter, argument: Argument) -> None:
         (argument.library.name == "jax", "JAX arrays are immutable"),
         (not argument.writable, "it is read-only"),
         (argument.original is not None, "only a copy of it could be passed to the kernel"),
-        (_overlaps_itself(argument.layout), "its strides let elements share memory"),
+        (_overlaps_itself(argument.layout), "its strides may let elements share memory"),
     ):
         if flawed:
             raise parameter.error(f"is updated in place, but {flaw}")

@@ -51,7 +51,7 @@ def _home(signature: Signature, arguments: list[Any]) -> tuple[Library, int] | N
             raise parameter.error("has no data: a meta or fake tensor can only be compiled for")
         if argument.device == HOST != device and not argument.layout.shape:
             moved = library.from_host(on_host(argument), argument.layout.dtype, device)
-            arguments[position] = parameter.accept(moved)._replace(original=argument.value)
+            arguments[position] = library.describe(moved)._replace(original=argument.value)
         elif argument.device != device:
             where = "the host" if argument.device == HOST else f"GPU {argument.device}"
             raise parameter.error(f"is on {where}, but input {first} is on GPU {device}")

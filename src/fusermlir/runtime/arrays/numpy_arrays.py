@@ -80,6 +80,9 @@ class _Stored(NumPy):
     def from_host(self, stored: Array, dtype: DType, device: int) -> Any:
         return stored
 
+    def copy(self, argument: Argument) -> Any:
+        return stored_argument(super().copy(argument), argument.layout.dtype)
+
 
 NUMPY = NumPy()
 _STORED = _Stored()
@@ -90,4 +93,4 @@ def stored_argument(array: Array, dtype: DType | None) -> Argument:
     if dtype is None or array.dtype != storage(dtype):
         return _STORED.describe(array)
     argument = _STORED.describe(array.view(np.int16) if dtype is DType.BF16 else array)
-    return argument._replace(layout=argument.layout._replace(dtype=dtype))
+    return argument._replace(value=array, layout=argument.layout._replace(dtype=dtype))
