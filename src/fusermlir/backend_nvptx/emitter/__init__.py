@@ -7,7 +7,7 @@ same bytes. Source locations show only under `line_info`.
 from xdsl.dialects.builtin import FileLineColLoc
 
 from fusermlir.backend_nvptx.emitter.kernel import kernel_lines
-from fusermlir.backend_nvptx.emitter.names import string_literal
+from fusermlir.backend_nvptx.emitter.names import quoted_path
 from fusermlir.dialects.base import source_line
 from fusermlir.dialects.gpu import KernelOp
 from fusermlir.dialects.host import Kernel, ProgramOp
@@ -23,7 +23,7 @@ def emit_cuda(kernel: KernelOp, *, line_info: bool = False) -> str:
     text = []
     for line, op in kernel_lines(kernel):
         if line_info and op is not None and isinstance(op.location, FileLineColLoc):
-            filename = string_literal(op.location.filename.data)
+            filename = quoted_path(op.location.filename.data)
             text.append(f"#line {max(op.location.line.data, 1)} {filename}\n")
         text.append(f"{line}\n")
     return "".join(text)

@@ -14,6 +14,23 @@ from fusermlir.scalars.dtypes import DType
 _HINTS = {CacheHint.NONE: "", CacheHint.STREAM: ".L1::no_allocate", CacheHint.LAST_USE: ".cs"}
 _SHARED_ADDRESS = '"r"((u32)__cvta_generic_to_shared(address))'
 
+# Volatile, or the compiler would unpack a row once and hold it as f32 across a reduction: an RMS
+# norm of 64 bf16 elements a thread then takes 75 registers, not 57.
+_UNPACKING = {
+    DType.BF16: """
+float x;
+if (at % 2) asm volatile("and.b32 %0, %1, 0xffff0000;" : "=f"(x) : "r"(r[at / 2]));
+else asm volatile("shl.b32 %0, %1, 16;" : "=f"(x) : "r"(r[at / 2]));
+return x;
+""",
+    DType.F16: """
+float x;
+unsigned short bits = r[at / 2] >> at % 2 * 16;
+asm volatile("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+return x;
+""",
+}
+
 
 class Transfer(NamedTuple):
     """A load or store of `width` elements of `dtype`.
@@ -164,6 +181,7 @@ class PackedElement(NamedTuple):
         word, shift = f"r[at / {32 // bits}]", f"at % {32 // bits} * {bits}"
         if self.loads:
             body = f"return {from_bits(f'{word} >> {shift}', self.dtype)};"
+            body = _UNPACKING.get(self.dtype, body)
             return device_function(f"{value} {self.name}(const u32* r, int at)", body)
         kept = f"{word} & ~({(1 << bits) - 1:#x}u << {shift})"
         body = f"{word} = ({kept}) | {to_bits('value', self.dtype)} << {shift};"

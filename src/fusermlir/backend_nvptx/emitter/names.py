@@ -71,7 +71,7 @@ def comment(text: str) -> str:
     return "// " + re.sub(r"[^ -\[\]-~]|\?(?=\?)", " ", text).rstrip()
 
 
-def string_literal(text: str) -> str:
-    data = text.encode(errors="replace")
-    escaped = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in data)
-    return f'"{"".join(escaped)}"'
+def quoted_path(path: str) -> str:
+    """For `#line`. It ends up in the PTX, whose assembler knows no escapes."""
+    plain = re.sub(r'[^ -~]|["?]', "_", path.replace("\\", "/"))
+    return f'"{plain}"'
