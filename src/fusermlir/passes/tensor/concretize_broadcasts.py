@@ -7,7 +7,7 @@ where its type says 1.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,6 +18,7 @@ from fusermlir.dialects.base import describe
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import (
     CatOp,
+    ConstantOp,
     IndexOp,
     InputOp,
     MapOp,
@@ -48,6 +49,16 @@ def _refusal(op: TensorOp, complaint: str) -> FusionError:
     elif isinstance(op, CombiningOp):
         title = op.combiner.data
     return FusionError(describe(op, f"{title}: {complaint}"))
+
+
+def _distinct(ops: Sequence[TensorOp]) -> Iterable[TensorOp]:
+    """The first of each set of ops that ask the same of the sizes."""
+    first: dict[object, TensorOp] = {}
+    for op in ops:
+        shapes = tuple(map(shape_of, (*op.operands, *op.results)))
+        details = () if isinstance(op, MapOp | ConstantOp) else tuple(op.properties.items())
+        first.setdefault((type(op), shapes, details), op)
+    return first.values()
 
 
 def _decide(op: TensorOp, sizes: SizeDecisions) -> None:
@@ -218,7 +229,7 @@ class ConcretizeBroadcasts(ProgramPass):
         sizes = SizeDecisions(program, scalars)
         for argument in inputs:
             _decide_strides(argument, sizes)
-        for op in ops:
+        for op in _distinct(ops):
             _decide(op, sizes)
         sizes.settle()
         sizes.record_alignment((expr for op in ops for expr in _offsets(op, sizes)), _lanes(ops))

@@ -56,11 +56,21 @@ class SizeDecisions:
         if not expr.terms:
             return expr.offset
         if expr not in self._values:
-            self._values[expr] = int(expr.evaluate(self._example))
+            self._values[expr] = expr.offset + sum(
+                coefficient * math.prod(map(self._atom_value, monomial))
+                for monomial, coefficient in expr.terms
+            )
         return self._values[expr]
 
+    def _atom_value(self, atom: Atom) -> int:
+        # Extents nest as deep as the program is long, so each part is evaluated only once.
+        if not atom.args:
+            return self._example[atom.name]
+        return call(atom.name, *map(self.value, atom.args)).offset
+
     def holds(self, condition: Condition) -> bool:
-        return bool(condition.evaluate(self._example))
+        value = const(self.value(condition.expr))
+        return bool(Condition(value, condition.relation).evaluate({}))
 
     def resolve(self, expr: Expr, *, comparisons: bool = True) -> Expr:
         """`expr` without `broadcast` and, with `comparisons`, without `min` and `max`."""
@@ -140,7 +150,7 @@ class SizeDecisions:
 
     def _solve(self, zero: Expr) -> bool:
         """Remove a symbol by way of `zero == 0`, if one has a solution without calls."""
-        if any(atom.args for atom in zero.atoms()):
+        if _has_calls(zero):
             return False
         options = []
         for position, name in enumerate(self._example):
@@ -173,6 +183,10 @@ class SizeDecisions:
                     low, high = facts.bounds(var(name))
                     if low == high:
                         self._note(equal(var(name), int(low)))
+                # Two extents that equal a third may have a solution where neither pair had.
+                for dropped, kept in self._spellings(facts).items():
+                    if not _has_calls(dropped):
+                        self._note(equal(dropped, kept))
             if len(self._solved) == solved:
                 return
 
@@ -185,19 +199,35 @@ class SizeDecisions:
         for condition in sorted(conjoin(self._conditions), key=_plainest_first):
             sizes.holds(condition)
         self._facts = sizes.facts
+        # A symbol that is left is bound by the input whose extent it is, so it keeps its spelling.
+        spellings = self._spellings(self._facts).items()
+        self._aliases = {dropped: kept for dropped, kept in spellings if dropped.name is None}
+
+    def _spellings(self, facts: Facts) -> dict[Expr, Expr]:
+        """For each extent that was equated with a plainer one, the plainest of them all."""
+        plainer: dict[Expr, Expr] = {}
+
+        def plainest(expr: Expr) -> Expr:
+            while expr in plainer:
+                expr = plainer[expr]
+            return expr
+
         for pair in self._equal_pairs:
-            kept, dropped = sorted(map(self.extent, pair), key=_shortest_first)
+            ends = (plainest(self._simplified(expr, facts)) for expr in pair)
+            kept, dropped = sorted(ends, key=_shortest_first)
             if kept is not dropped:
-                self._aliases[dropped] = kept
+                plainer[dropped] = kept
+        return {expr: plainest(expr) for expr in plainer}
+
+    def _simplified(self, resolved: Expr, facts: Facts) -> Expr:
+        expr = resolved.substitute(self._solved)
+        return facts.simplify(expr) if _has_calls(expr) else expr
 
     def spell(self, expr: Expr, *, comparisons: bool = True) -> Expr:
         """After `commit`, the final form of an expression that `resolve` has seen."""
         expr = self.resolve(expr, comparisons=comparisons)
         if expr not in self._spelled:
-            spelled = expr.substitute(self._solved)
-            if any(atom.args for atom in spelled.atoms()):
-                spelled = self._facts.simplify(spelled)
-            self._spelled[expr] = spelled
+            self._spelled[expr] = self._simplified(expr, self._facts)
         return self._spelled[expr]
 
     def extent(self, expr: Expr) -> Expr:
@@ -205,9 +235,11 @@ class SizeDecisions:
         if not expr.terms:
             return expr
         expr = self.spell(expr)
-        while expr in self._aliases:
-            expr = self._aliases[expr]
-        return expr
+        return self._aliases.get(expr, expr)
+
+
+def _has_calls(expr: Expr) -> bool:
+    return any(atom.args for atom in expr.atoms())
 
 
 def _as_divisibility(condition: Condition) -> Condition:
@@ -234,5 +266,5 @@ def _plainest_first(condition: Condition) -> tuple[int, int, int]:
     return 2, relation is not Relation.EQ, len(repr(expr))
 
 
-def _shortest_first(expr: Expr) -> tuple[bool, bool, int, str]:
-    return bool(expr.terms), expr.name is None, len(repr(expr)), repr(expr)
+def _shortest_first(expr: Expr) -> tuple[bool, bool, bool, int, str]:
+    return bool(expr.terms), expr.name is None, _has_calls(expr), len(repr(expr)), repr(expr)

@@ -1,14 +1,14 @@
 """Rules for maps. Their normal form stretches operands implicitly, and is as small as can be."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects.tensor import BroadcastOp, ConstantOp, IndexOp, MapOp
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
-from fusermlir.index import ONE
+from fusermlir.index import ONE, Condition, Expr, at_least, below, const, differ, equal
 from fusermlir.passes.tensor.builder import Builder, joint_shape
 from fusermlir.passes.tensor.matching import (
     arguments_of,
@@ -16,7 +16,7 @@ from fusermlir.passes.tensor.matching import (
     only_adds_unit_axes,
     unbroadcast,
 )
-from fusermlir.passes.tensor.rewriting import Replacement, Rule
+from fusermlir.passes.tensor.rewriting import Replacement, Rule, RuleBuilder
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.functions import FUNCTIONS
@@ -26,6 +26,14 @@ _DIGITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
 _HOLDS = {
     DType.F16: (DType.F8E4M3, DType.F8E5M2),
     DType.BF16: (DType.F8E4M3, DType.F8E5M2),
+}
+_COMPARISONS: dict[str, Callable[[Expr, Expr], Condition]] = {
+    "eq": equal,
+    "ne": differ,
+    "lt": below,
+    "ge": at_least,
+    "gt": lambda a, b: below(b, a),
+    "le": lambda a, b: at_least(b, a),
 }
 
 
@@ -158,12 +166,33 @@ def _apply_identity(op: MapOp, build: Builder) -> Replacement:
     return None if found is None else build.stretch(found, shape_of(op.results[0]))
 
 
+def _size_of(value: SSAValue) -> Expr | None:
+    owner = value.owner
+    if isinstance(owner, IndexOp) and not shape_of(value):
+        return owner.value.data
+    element = constant_of(value)
+    return None if element is None else const(int(element.real))
+
+
+def _compare_sizes(op: MapOp, build: RuleBuilder) -> Replacement:
+    """What the program assumes may settle a test such as `n == 0`."""
+    compare = _COMPARISONS.get(op.function.data)
+    if compare is None or dtype_of(op.operands[0]) is not DType.I64:
+        return None
+    a, b = map(_size_of, op.operands)
+    if a is not None and b is not None:
+        for verdict, condition in ((True, compare(a, b)), (False, compare(a, b).negated())):
+            if build.proves(condition):
+                return build.full(verdict, *tensor_of(op.results[0]))
+    return None
+
+
 def _fold_index(op: IndexOp, build: Builder) -> Replacement:
     value = op.value.data.constant
     return None if value is None else build.full(value, *tensor_of(op.result))
 
 
 RULES: dict[type[Operation], tuple[Rule, ...]] = {
-    MapOp: (_fold_constants, _apply_identity, _compute_before_broadcast),
+    MapOp: (_fold_constants, _apply_identity, _compare_sizes, _compute_before_broadcast),
     IndexOp: (_fold_index,),
 }

@@ -1,0 +1,61 @@
+// RUN: fuser-opt %s -p relax-precision | filecheck %s
+
+// CHECK-LABEL: fuser.program narrowed
+// CHECK: %b = ftensor.map fma(%x, %y, %x)
+// CHECK: ftensor.map exp_approx(
+// CHECK-NOT: ftensor.map exp
+// CHECK: %c = ftensor.map div_approx(%b, %[[BELOW:.*]]) :
+// CHECK: %d = ftensor.map div_approx(%{{.*}}, %[[BELOW]]) :
+fuser.program narrowed {
+  %x = ftensor.input 0 : f32[4]
+  %y = ftensor.input 1 : f32[4]
+  %a = ftensor.map mul(%x, %y) : f32[4]
+  %b = ftensor.map add(%x, %a) : f32[4]
+  %c = ftensor.map silu(%b) : f32[4]
+  %d = ftensor.map sigmoid(%b) : f32[4]
+  %half = ftensor.map cast(%c) : f16[4]
+  %total = ftensor.reduce sum(%d) axes [0] : f32[]
+  ftensor.output %half
+  ftensor.output %total
+}
+
+// CHECK-LABEL: fuser.program also_returned
+// CHECK: %e = ftensor.map exp(%x)
+fuser.program also_returned {
+  %x = ftensor.input 0 : f32[4]
+  %e = ftensor.map exp(%x) : f32[4]
+  %total = ftensor.reduce sum(%e) axes [0] : f32[]
+  ftensor.output %e
+  ftensor.output %total
+}
+
+// CHECK-LABEL: fuser.program product_under_a_maximum
+// CHECK: %d = ftensor.map sub(%z, %peak)
+// CHECK-NEXT: %e = ftensor.map exp_approx(%d)
+fuser.program product_under_a_maximum {
+  %x = ftensor.input 0 : f32[4]
+  %s = ftensor.input 1 : f32[]
+  %z = ftensor.map mul(%x, %s) : f32[4]
+  %peak = ftensor.reduce max(%z) axes [0] : f32[]
+  %d = ftensor.map sub(%z, %peak) : f32[4]
+  %e = ftensor.map exp(%d) : f32[4]
+  %half = ftensor.map cast(%e) : bf16[4]
+  ftensor.output %half
+}
+
+// CHECK-LABEL: fuser.program steps_and_edges
+// CHECK: %q = ftensor.map div(%x, %y)
+// CHECK: %d = ftensor.map sub(%xx, %yy)
+fuser.program steps_and_edges {
+  %x = ftensor.input 0 : f32[4]
+  %y = ftensor.input 1 : f32[4]
+  %q = ftensor.map div(%x, %y) : f32[4]
+  %whole = ftensor.map floor(%q) : f32[4]
+  %xx = ftensor.map mul(%x, %x) : f32[4]
+  %yy = ftensor.map mul(%y, %y) : f32[4]
+  %d = ftensor.map sub(%xx, %yy) : f32[4]
+  %root = ftensor.map sqrt(%d) : f32[4]
+  %both = ftensor.map add(%whole, %root) : f32[4]
+  %half = ftensor.map cast(%both) : f16[4]
+  ftensor.output %half
+}
