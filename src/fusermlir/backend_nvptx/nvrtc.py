@@ -1,5 +1,6 @@
 """CUDA text to a CUBIN, through NVRTC. It needs no GPU, and threads may compile at once."""
 
+import importlib
 import re
 import threading
 from dataclasses import dataclass
@@ -61,8 +62,7 @@ def compile_cuda(source: str, arch: int, *, line_info: bool = False) -> Binary:
 @cache
 def _load() -> tuple[Any, tuple[int, int]]:
     try:
-        from cuda.bindings import nvrtc
-
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         major, minor = _call(nvrtc, "Version")
     except (ImportError, OSError, RuntimeError) as error:
         raise FusionError(
@@ -77,7 +77,7 @@ def _call(nvrtc: Any, function: str, *arguments: object) -> list[Any]:
     status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise FusionError(f"nvrtc{function} failed with {status.name}")
-    return results
+    return list(results)
 
 
 def _fetch(nvrtc: Any, what: str, program: object) -> bytes:

@@ -67,15 +67,13 @@ for (u64 square = a; b; b >>= 1, square *= square)
 return (T)result;
 """
 
+# Products are taken in halves: with a u64 product, the compiler does all the rounds in 64 bits.
 _PHILOX = """
 u32 k0 = seed, k1 = seed >> 32, c0 = counter, c1 = counter >> 32, c2 = stream, c3 = stream >> 32;
 #pragma unroll
 for (int i = 0; i < 10; ++i, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
-  u32 p0, p1, q0, q1;
-  asm("{ .reg .b64 t; mul.wide.u32 t, %2, 0xD2511F53; mov.b64 {%0, %1}, t; }"
-      : "=r"(p0), "=r"(p1) : "r"(c0));
-  asm("{ .reg .b64 t; mul.wide.u32 t, %2, 0xCD9E8D57; mov.b64 {%0, %1}, t; }"
-      : "=r"(q0), "=r"(q1) : "r"(c2));
+  u32 p0 = c0 * 0xD2511F53u, p1 = __umulhi(c0, 0xD2511F53u);
+  u32 q0 = c2 * 0xCD9E8D57u, q1 = __umulhi(c2, 0xCD9E8D57u);
   c0 = q1 ^ c1 ^ k0, c1 = q0, c2 = p1 ^ c3 ^ k1, c3 = p0;
 }
 u32 even = lane & 2 ? c2 : c0, odd = lane & 2 ? c3 : c1;

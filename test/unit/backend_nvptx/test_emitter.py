@@ -95,7 +95,8 @@ def test_four_lanes_share_one_philox():
           fgpu.store %word to %y[tx*4 + v]
         }"""
     _, binary = compiled(kernel(body, x="i64[1] global", y="i64[256] global"))
-    assert binary.ptx.count("0xD2511F53") == binary.ptx.count("0xCD9E8D57") == 10
+    assert 10 < binary.ptx.count("mul.hi.u32") <= 20
+    assert "mul.lo.s64" not in binary.ptx
 
 
 def test_only_memory_that_nothing_writes_is_read_without_coherence():
@@ -159,7 +160,7 @@ def test_nvrtc_failures_are_explained(monkeypatch):
         compile_cuda("__global__ void k() { missing(); }", 90)
     with pytest.raises(FusionError, match="sm_12"):
         compile_cuda("", 12)
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     monkeypatch.setattr(nvrtc, "_load", nvrtc._load.__wrapped__)
     with pytest.raises(FusionError, match="pip install"):
         compile_cuda("", 90)
