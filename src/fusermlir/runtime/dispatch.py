@@ -1,57 +1,32 @@
 """From a call to its launcher. A second call with the same kind of arguments touches no IR.
 
 Any call can take the general path, which describes and checks each argument. Calls with CUDA torch
-tensors leave a shortcut behind, under a key that generated code reads straight from the tensors.
+tensors leave a shortcut behind for the next.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from fusermlir.dialects.target import WIDEST_ACCESS, Target
+from fusermlir.dialects.target import Target
 from fusermlir.runtime import arrays, faults, overlap
 from fusermlir.runtime.arrays.base import HOST, Allocator, Argument, Run
 from fusermlir.runtime.bounded import BoundedCache
 from fusermlir.runtime.compilation import Compilation
 from fusermlir.runtime.placement import Placement, place
-from fusermlir.runtime.python_source import PythonSource, tuple_text
+from fusermlir.runtime.shortcuts import Shortcuts
 from fusermlir.runtime.signature import Signature
 from fusermlir.runtime.simulation import run_on_host
 from fusermlir.runtime.specialize import only_program
-from fusermlir.scalars.dtypes import Kind
 
 _SHAPES_REMEMBERED = 4096
 
 
-def _no_key(inputs: Sequence[Any], device: Any) -> Hashable:
-    return None
-
-
-def _key_function(signature: Signature) -> Callable[[Sequence[Any], Any], Hashable]:
-    """Its keys hold all that the general path looks at, save for overlap."""
-    names = [f"x{position}" for position in range(len(signature.parameters))]
-    parts = ["type(inputs)", "device"]
-    for x, parameter in zip(names, signature.parameters, strict=True):
-        parts.append(f"type({x})")
-        if not parameter.scalar:
-            parts += [f"{x}.shape", f"{x}.stride()", f"{x}.dtype", f"{x}.device", f"{x}.is_neg()"]
-            parts.append(f"{x}.data_ptr() % {WIDEST_ACCESS}")
-            parts += [f"{x}.is_conj()"] * (parameter.dtype.kind is Kind.COMPLEX)
-        elif parameter.equals is not None:
-            parts.append(x)
-        elif parameter.dtype.kind is Kind.INTEGER:
-            parts.append("{} <= {x} <= {}".format(*parameter.dtype.limits, x=x))
-    body = [f"{tuple_text(names)} = inputs", f"return {tuple_text(parts)}"]
-    key: Callable[[Sequence[Any], Any], Hashable] = PythonSource().define("inputs, device", body)
-    return key
-
-
 class Dispatcher(ABC):
     def __init__(self) -> None:
-        self._key: Callable[[Sequence[Any], Any], Hashable] = _no_key
-        self._shortcuts: BoundedCache[Hashable, Run] = BoundedCache(_SHAPES_REMEMBERED)
+        self._shortcuts: Shortcuts | None = None
         self._runs: BoundedCache[Hashable, Run] = BoundedCache(_SHAPES_REMEMBERED)
 
     @property
@@ -75,11 +50,10 @@ class Dispatcher(ABC):
         """
         if faults.pages:
             faults.check()
-        try:
-            run = self._shortcuts.get(self._key(inputs, device))
-        except Exception:  # not torch tensors, or wrong ones: the general path knows which
-            run = None
-        return self._execute(inputs, device) if run is None else run(inputs)
+        shortcuts = self._shortcuts
+        if shortcuts is not None and (run := shortcuts.find(inputs, device)) is not None:
+            return run(inputs)
+        return self._execute(inputs, device)
 
     def _admit(self, inputs: Sequence[Any], device: Any) -> tuple[list[Any], Placement]:
         arguments = self._signature.accept(inputs)
@@ -99,10 +73,8 @@ class Dispatcher(ABC):
         allocator = arrays.allocator(library, gpu, home == HOST)
         run = self._runner(arguments, allocator)
         if home != HOST and library.name == "torch" and _pass_as_they_are(inputs, arguments):
-            if self._key is _no_key:
-                self._key = _key_function(self._signature)
-            shortcut = self._guarded(run, arguments, device)
-            self._shortcuts.put(self._key(inputs, device), shortcut)
+            self._shortcuts = self._shortcuts or Shortcuts(self._signature, _SHAPES_REMEMBERED)
+            self._shortcuts.add(inputs, device, self._guarded(run, arguments, device))
         results = allocator.execute(run, arguments, self._updated)
         if home == HOST:
             faults.check(earlier=False)

@@ -132,13 +132,32 @@ def test_a_second_call_takes_the_shortcut_on_the_current_stream(fake_torch, monk
 
 def test_the_shortcut_misses_on_all_that_matters(fake_torch):
     program, x = load(programs.NEGATE), torch.tensor([1 + 2j, 3 + 4j])
-    assert program.execute([x.imag])[0].tolist() == [-2, -4]
+    for _ in range(3):  # the general path, the key, and the latest hit
+        assert program.execute([x.imag])[0].tolist() == [-2, -4]
     assert program.execute([x.conj().imag])[0].tolist() == [2, 4]
+    assert program.execute([x.imag[:1]])[0].tolist() == [-2]
+    assert program.execute([torch.arange(3.0)[1:]])[0].tolist() == [-1, -2]
     for wrong in ([x.imag.view(torch.int32)], [x.imag, 1], x.imag[None], [x.imag.to("meta")]):
         with pytest.raises(FusionError):
             program.execute(wrong)
     with pytest.raises(FusionError, match="the inputs are on GPU 0, but device is 1"):
         program.execute([x.imag], device=1)
+
+
+def test_the_shortcut_misses_on_scalars_that_matter(fake_torch):
+    program = load("""fuser.program p sizes (m = 1) {
+        %x = fuser.input 0 : f32[8] global
+        %m = fuser.input 1 equals m : i64[] param
+        %small = fuser.input 2 : i8[] param
+        %head = fuser.view %x : f32[m] global
+        fuser.return (%head)
+    }""")
+    x = torch.zeros(8)
+    for size in (2, 2, 2, 5, 2):
+        assert program.execute([x, size, size])[0].shape == (size,)
+    for wrong in ([x, 2.0, 2], [x, 2, 128], [x, 2, 2.0]):
+        with pytest.raises(FusionError):
+            program.execute(wrong)
 
 
 def test_workspaces_go_after_their_last_use(fake_torch, monkeypatch):
