@@ -33,7 +33,7 @@ def evaluate(
 
     Arrays come and go in their storage dtypes. `sizes` defaults to the program's example.
     """
-    evaluator = _Evaluator(arguments, program.example() if sizes is None else sizes, library)
+    evaluator = Evaluator(arguments, program.example() if sizes is None else sizes, library)
     last_use = {value: op for op in program.block.ops for value in (*op.results, *op.operands)}
     with np.errstate(all="ignore"):
         for op in program.block.ops:
@@ -53,7 +53,9 @@ def _refusal(op: Operation, complaint: str) -> FusionError:
     return FusionError(describe(op, f"{name}: {complaint}"))
 
 
-class _Evaluator:
+class Evaluator:
+    """Runs ops one at a time, and keeps their `values`."""
+
     def __init__(
         self, arguments: Sequence[Any], sizes: Mapping[str, int], library: Library | None
     ) -> None:
@@ -67,7 +69,7 @@ class _Evaluator:
     def run(self, op: Operation) -> None:
         if isinstance(op, tensor.TensorOp):
             self._check_sizes(op)
-        results = self._results(op, [self.values[operand] for operand in op.operands])
+        results = self.results(op, [self.values[operand] for operand in op.operands])
         for result, array in zip(op.results, results, strict=True):
             self.values[result] = np.broadcast_to(array, self._shape(result))
 
@@ -89,7 +91,8 @@ class _Evaluator:
             if min(shape, default=0) < 0:
                 raise _refusal(op, f"the shape {list(shape)} has a negative extent")
 
-    def _results(self, op: Operation, operands: list[Array]) -> Sequence[Array]:
+    def results(self, op: Operation, operands: list[Array]) -> Sequence[Array]:
+        """What `op` makes of these operands: arrays that stretch to the results' shapes."""
         match op:
             case tensor.RequireOp():
                 return []

@@ -26,11 +26,10 @@ def scan(combiner: str, state: Sequence[Array], axis: int) -> list[Array]:
         values = precise(state[0])
         return [_UFUNCS[combiner].accumulate(values, axis, values.dtype).astype(state[0].dtype)]
     results = [np.empty(part.shape, part.dtype) for part in state]
-    outer = (slice(None),) * axis
     for last in range(state[0].shape[axis]):
-        prefix = [part[(*outer, slice(last + 1))] for part in state]
+        prefix = [part.take(range(last + 1), axis) for part in state]
         for result, merged in zip(results, reduce(combiner, prefix, (axis,)), strict=True):
-            result[(*outer, last)] = merged
+            np.moveaxis(result, axis, 0)[last] = merged
     return results
 
 

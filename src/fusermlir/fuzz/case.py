@@ -1,0 +1,95 @@
+"""A fusion and its calls as plain data, which prints as a script."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from fusermlir.frontend.data_types import DATA_TYPES, DataType
+from fusermlir.frontend.definition import FusionDefinition
+from fusermlir.fuzz.inputs import Input
+from fusermlir.scalars.dtypes import DType, Number
+
+Extent: TypeAlias = tuple[int, ...]  # its value in each call
+Shape: TypeAlias = tuple[Extent, ...]
+
+VALUE_NAME = re.compile(r"\b[st]\d+\b")
+
+
+@dataclass(frozen=True)
+class Value:
+    """An input, which has `arguments`, or else the result of `code`."""
+
+    name: str
+    dtype: DType
+    shape: Shape = ()
+    code: str = ""
+    arguments: tuple[Input | Number, ...] = ()  # one for each call
+    static: tuple[bool, ...] = ()  # which extents an input declares
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.name.startswith("s")
+
+    def line(self) -> str:
+        dtype = DATA_TYPES[self.dtype]
+        if self.code:
+            return f"{self} = {self.code}"
+        if self.is_scalar:
+            return f"{self} = fd.define_scalar(dtype={dtype!r})"
+        shape = [n[0] if fixed else -1 for n, fixed in zip(self.shape, self.static, strict=True)]
+        return f"{self} = fd.define_tensor({shape}, dtype={dtype!r})"
+
+
+@dataclass(frozen=True)
+class Case:
+    values: tuple[Value, ...]
+    outputs: tuple[str, ...]  # each is the arguments of an `add_output`
+    calls: int
+    torch: bool
+
+    def pruned(self) -> Case:
+        """Without the values that no output needs."""
+        needed = set(VALUE_NAME.findall(" ".join(self.outputs)))
+        for value in reversed(self.values):
+            if value.name in needed:
+                needed.update(VALUE_NAME.findall(value.code))
+        return replace(self, values=tuple(v for v in self.values if v.name in needed))
+
+    def arguments(self, call: int) -> list[Input | Number]:
+        return [value.arguments[call] for value in self.values if value.arguments]
+
+    def _definition(self) -> str:
+        lines = [
+            "ops = fd.ops",
+            *(value.line() for value in self.values),
+            *(f"fd.add_output({output})" for output in self.outputs),
+        ]
+        return "\n    ".join(["with FusionDefinition() as fd:", *lines])
+
+    def define(self) -> FusionDefinition:
+        scope: dict[str, Any] = {"FusionDefinition": FusionDefinition, "DataType": DataType}
+        exec(compile(self._definition(), "<fusion>", "exec"), scope)
+        fd: FusionDefinition = scope["fd"]
+        return fd
+
+    def script(self, device: str) -> str:
+        options = f'device="{device}"' + ", torch=True" * self.torch
+        calls = (
+            "".join(["inputs = [\n", *(f"    {given!r},\n" for given in self.arguments(call))])
+            + f"]\ncheck(fd, inputs, {options})"
+            for call in range(self.calls)
+        )
+        imports = (
+            "from fusermlir import DataType, FusionDefinition\n"
+            "from fusermlir.fuzz import Input, check"
+        )
+        return "\n\n".join([imports, self._definition(), *calls]) + "\n"

@@ -1,0 +1,127 @@
+"""One call of a fusion, compared with the tensor evaluator."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.passes import ModulePass
+
+from fusermlir.dialects import tensor
+from fusermlir.dialects.host import ProgramOp, programs
+from fusermlir.dialects.types import dtype_of, shape_of
+from fusermlir.errors import FusionError
+from fusermlir.frontend.data_types import data_type_of, element_type
+from fusermlir.frontend.definition import FusionDefinition
+from fusermlir.fuzz.inputs import Arrays, Input
+from fusermlir.fuzz.tolerance import distance, radii
+from fusermlir.scalars import numpy_types
+from fusermlir.scalars.dtypes import DType, Number
+from fusermlir.scalars.numpy_types import Array
+
+
+class Mismatch(FusionError):
+    """A compiled fusion gave an answer that rounding cannot explain."""
+
+
+class Refused(FusionError):
+    """The evaluator refuses the call, so there is no right answer to compare with."""
+
+
+class Tally(NamedTuple):
+    """The elements compared, and how many of them had no finite tolerance."""
+
+    elements: int
+    undecided: int
+
+
+def check(
+    fd: FusionDefinition,
+    inputs: Sequence[Input | Number],
+    *,
+    device: str = "sim",
+    torch: bool = False,
+    passes: Sequence[ModulePass] | None = None,
+) -> Tally:
+    """Runs `fd` on `device`, and raises `Mismatch` unless it does what the evaluator does.
+
+    That covers the results, the inputs that it updates, and all other memory of the inputs.
+    `torch` passes torch tensors in place of NumPy arrays. `passes` replaces the pipeline.
+    """
+    program = next(programs(fd.module()))
+    try:
+        reference = _Call(Arrays(torch=torch), inputs)
+        reference.finish(fd.evaluate(reference.arguments))
+        fresh = _Call(Arrays(), inputs).arguments
+        allowed = radii(program, fresh, _sizes(program, fresh))
+    except FusionError as error:
+        raise Refused(str(error)) from error
+    call = _Call(Arrays(torch=torch, device=device), inputs)
+    runner = fd if passes is None else fd.compile(call.arguments, passes=passes)
+    call.finish(runner.execute(call.arguments, device=device))
+
+    if len(call.results) != len(reference.results):
+        raise Mismatch(f"expected {len(reference.results)} results, got {len(call.results)}")
+    results = enumerate(zip(call.results, reference.results, strict=True))
+    sinks = (op for op in program.block.ops if isinstance(op, tensor.OutputOp | tensor.UpdateOp))
+    for op, radius in zip(sinks, allowed, strict=True):
+        if isinstance(op, tensor.OutputOp):
+            number, (got, expected) = next(results)
+            _compare(f"result {number}", dtype_of(op.value), got, expected, radius)
+        else:
+            assert isinstance(op.input.owner, tensor.InputOp)
+            position = op.input.owner.position.data
+            got, expected = call.tensors[position], reference.tensors[position]
+            _compare(f"updated input {position}", dtype_of(op.value), got, expected, radius)
+            got[...] = expected
+    for position, memory in call.memories.items():
+        if memory.tobytes() != reference.memories[position].tobytes():
+            raise Mismatch(f"wrong write: the memory of input {position} changed where it must not")
+    return Tally(sum(r.size for r in allowed), sum(int(np.isinf(r).sum()) for r in allowed))
+
+
+class _Call:
+    """Fresh arguments, and after `finish` all that the call left behind, on the host."""
+
+    def __init__(self, arrays: Arrays, inputs: Sequence[Input | Number]) -> None:
+        self._arrays = arrays
+        self._specs = {at: spec for at, spec in enumerate(inputs) if isinstance(spec, Input)}
+        self._placed = {at: arrays.place(spec) for at, spec in self._specs.items()}
+        self.arguments = [
+            self._placed[at][1] if at in self._placed else given for at, given in enumerate(inputs)
+        ]
+
+    def finish(self, results: Sequence[Any]) -> None:
+        def stored(array: Any) -> Array:
+            return self._arrays.stored(array, element_type(data_type_of(array.dtype)))
+
+        self.results = [stored(result).copy() for result in results]
+        self.memories = {at: stored(memory) for at, (memory, _) in self._placed.items()}
+        self.tensors = {at: spec.view(self.memories[at]) for at, spec in self._specs.items()}
+
+
+def _sizes(program: ProgramOp, arguments: Sequence[Any]) -> dict[str, int]:
+    sizes = {}
+    for op in program.block.ops:
+        if isinstance(op, tensor.InputOp):
+            argument = arguments[op.position.data]
+            pairs = list(zip(shape_of(op.result), np.shape(argument), strict=True))
+            for extent, value in pairs if op.equals is None else [(op.equals.data, argument)]:
+                if extent.name is not None:
+                    sizes[extent.name] = int(value)
+    return sizes
+
+
+def _compare(what: str, dtype: DType, got: Array, expected: Array, radius: Array) -> None:
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        raise Mismatch(
+            f"wrong type: {what} is {got.dtype}{list(got.shape)}, "
+            f"expected {expected.dtype}{list(expected.shape)}"
+        )
+    got, expected = numpy_types.decode(got, dtype), numpy_types.decode(expected, dtype)
+    wrong = distance(got, expected) > radius
+    if wrong.any():
+        at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
+        raise Mismatch(
+            f"wrong values: {wrong.sum()} of {wrong.size} in {what}; at {list(at)} "
+            f"got {got[at]}, expected {expected[at]} within {radius[at]:.3g}"
+        )

@@ -1,0 +1,113 @@
+"""What happens to one seed: generate, run, and on a failure shrink."""
+
+import re
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xdsl.passes import ModulePass
+
+from fusermlir.frontend.data_types import DataType
+from fusermlir.fuzz.case import Case, Value
+from fusermlir.fuzz.comparison import check
+from fusermlir.fuzz.generator import DEFAULT_BUDGET, generate
+from fusermlir.fuzz.inputs import Arrays, Input
+from fusermlir.fuzz.shrinker import shrink
+from fusermlir.scalars.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "sim"
+    budget: int = DEFAULT_BUDGET
+    shrink_seconds: float = 20
+    assemble: bool = False  # also put each kernel through NVRTC
+    passes: Sequence[ModulePass] | None = None
+
+
+class Failure(NamedTuple):
+    kind: str  # alike for failures that probably have one cause
+    message: str
+
+
+@dataclass
+class Outcome:
+    failure: Failure | None = None
+    script: str = ""
+    elements: int = 0
+    undecided: int = 0
+    schedulers: list[str] = field(default_factory=list)
+
+
+def _failure(error: Exception) -> Failure:
+    cause = error.__cause__ or error
+    place = traceback.extract_tb(cause.__traceback__)[-1]
+    gist = re.sub(r"-?\d+|%\w+", "_", re.split(r"[:\n]", str(error))[0])
+    kind = f"{type(error).__name__} in {place.name}: {gist[:80]}"
+    return Failure(kind, f"{type(error).__name__}: {error}")
+
+
+def run(case: Case, settings: Settings) -> Outcome:
+    outcome = Outcome()
+    try:
+        fd = case.define()
+        for inputs in map(case.arguments, range(case.calls)):
+            tally = check(
+                fd, inputs, device=settings.device, torch=case.torch, passes=settings.passes
+            )
+            outcome.elements += tally.elements
+            outcome.undecided += tally.undecided
+            arrays = Arrays(torch=case.torch, device=settings.device)
+            arguments = [arrays.place(x)[1] if isinstance(x, Input) else x for x in inputs]
+            for kernel in fd.compile(arguments, passes=settings.passes).kernels:
+                outcome.schedulers.append(kernel.scheduler or "unnamed")
+                if settings.assemble:
+                    kernel.cubin  # noqa: B018  # reading it runs NVRTC
+    except Exception as error:  # of any kind: a crash is a finding
+        outcome.failure = _failure(error)
+    return outcome
+
+
+def try_seed(seed: int, settings: Settings) -> Outcome:
+    try:
+        case = generate(seed, settings.budget)
+    except Exception as error:  # the frontend refused a valid op
+        return Outcome(_failure(error))
+    outcome = run(case, settings)
+    if outcome.failure is None:
+        return outcome
+    kind, deadline = outcome.failure.kind, time.monotonic() + settings.shrink_seconds
+
+    def fails(candidate: Case) -> bool:
+        if time.monotonic() > deadline:
+            return False
+        failure = run(candidate, settings).failure
+        if failure is None or failure.kind != kind:
+            return False
+        outcome.failure = failure
+        return True
+
+    small = shrink(case, fails) if device_works(settings.device) else case
+    comment = "".join(f"# {line}\n" for line in outcome.failure.message.splitlines())
+    outcome.script = f"# Seed {seed}.\n{comment}\n{small.script(settings.device)}"
+    return outcome
+
+
+def device_works(device: str) -> bool:
+    """After an illegal access on a GPU, every later launch of the process fails."""
+    if device == "sim":
+        return True
+    return run(_CANARY, Settings(device)).failure is None
+
+
+_CANARY = Case(
+    (
+        Value("t0", DType.F32, ((8,),), "", (Input(DataType.Float, (8,)),), (True,)),
+        Value("t1", DType.F32, ((8,),), "ops.neg(t0)"),
+    ),
+    ("t1",),
+    calls=1,
+    torch=False,
+)

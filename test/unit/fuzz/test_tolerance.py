@@ -1,0 +1,70 @@
+"""Tolerances must admit every correct order of rounding, and little else."""
+
+import numpy as np
+import pytest
+from support.kernels import program
+
+from fusermlir.fuzz.tolerance import distance, radii
+
+X = np.random.default_rng(0).normal(size=(4, 1000)).astype(np.float32)
+EPS = np.finfo(np.float32).eps
+
+
+def radius(body, x=X):
+    text = f"""
+        fuser.program p {{
+          %x = ftensor.input 0 : f32[4, 1000]
+          {body}
+          ftensor.output %y
+        }}"""
+    return radii(program(text), [x], {})[0]
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        "permute %x axes [1, 0] : f32[1000, 4]",
+        "map cast(%x) : bf16[4, 1000]",
+        "map floor(%x) : f32[4, 1000]",
+        "map eq(%x, %x) : bool[4, 1000]",
+        "reduce max(%x) axes [1] : f32[4]",
+    ],
+)
+def test_what_has_one_right_answer_must_match_exactly(op):
+    assert not radius(f"%y = ftensor.{op}").any()
+
+
+def test_a_sum_admits_any_order_but_no_lost_term():
+    allowed = radius("%y = ftensor.reduce sum(%x) axes [1] : f32[4]")
+    exact = X.sum(1, np.float64)
+    for total in (X.cumsum(1)[:, -1], np.sort(X).cumsum(1)[:, -1], X.sum(1)):
+        assert (distance(total, exact) <= allowed).all()
+    assert (distance(X[:, 1:].sum(1), exact) > allowed).all()
+
+
+def test_a_sum_of_quarters_is_exact():
+    assert not radius("%y = ftensor.reduce sum(%x) axes [1] : f32[4]", np.rint(X * 4) / 4).any()
+
+
+def test_a_function_gets_a_few_ulps():
+    ulps = radius("%y = ftensor.map exp(%x) : f32[4, 1000]") / np.exp(X) / EPS
+    assert ulps.min() > 2 and ulps.max() < 20
+
+
+def test_rounding_to_16_bits_may_differ_only_at_a_tie():
+    body = "%e = ftensor.map exp(%x) : f32[4, 1000]  %y = ftensor.map cast(%e) : f16[4, 1000]"
+    assert 0 < np.count_nonzero(radius(body)) < X.size / 100
+
+
+def test_a_comparison_is_undecided_only_where_rounding_can_flip_it():
+    body = """
+        %s = ftensor.map sin(%x) : f32[4, 1000]
+        %y = ftensor.map lt(%s, %x) : bool[4, 1000]"""
+    undecided = np.isinf(radius(body))
+    assert undecided[abs(X) < 1e-3].all() and undecided.any()
+    assert not undecided[abs(X) > 1e-2].any()
+
+
+def test_nan_matches_only_nan():
+    a, b = np.array([np.nan, np.nan, np.inf, np.inf]), np.array([np.nan, 1, np.inf, -np.inf])
+    assert distance(a, b).tolist() == [0, np.inf, 0, np.inf]
