@@ -60,11 +60,15 @@ class Dependences:
             return True
         return proved_disjoint(a, b, self._shape.facts, self._shape.ids(GRID) + loops)
 
-    def private(self, site: Site, loops: tuple[str, ...]) -> bool:
-        """Whether each thread that runs `site` has another element."""
-        ids = self._shape.ids(BLOCK if site.is_shared else HARDWARE_IDS)
+    def private(self, a: Site, b: Site, loops: tuple[str, ...]) -> bool:
+        """Whether two accesses share an element only within one thread."""
+        if a.storage is not b.storage:
+            return True
+        ids = self._shape.ids((*BLOCK, Binding.CLUSTER_X) if a.is_shared else HARDWARE_IDS)
+        if a.is_shared and a.peer is None and b.peer is None:
+            ids = self._shape.ids(BLOCK)
         common = tuple(name for name in self._shape.ids(HARDWARE_IDS) if name not in ids)
-        return not self._may_meet(site, site, common + loops, ids)
+        return not self._may_meet(a, b, common + loops, ids)
 
     def _in_separate_buffers(self, a: Site, b: Site) -> bool:
         if a.buffer is b.buffer:

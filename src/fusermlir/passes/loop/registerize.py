@@ -130,11 +130,22 @@ class _Registerizer:
             if not (preload and leading) or _is_input(uses[0].access.buffer):
                 break
             stretch = stretch[1:]
-        # A store that only some threads make must not be undone, or missed, by the others.
-        partial = any(use.access.writes and use not in certain for use in uses)
-        if partial and not self._dependences.private(self._sites[certain[0].op], place.loops):
+        if not self._may_store(uses, certain, place):
             return None
         return _Run(stretch[0][0], stretch[-1][0], uses, guard, preload)
+
+    def _may_store(self, uses: list[ElementUse], certain: list[ElementUse], place: _Place) -> bool:
+        """Whether every thread may store after the run, though only some did within it."""
+        if all(use in certain for use in uses if use.access.writes):
+            return True
+        site, private = self._sites[certain[0].op], self._dependences.private
+        if not private(site, site, place.loops):
+            return False
+        if any(use.access.writes for use in certain):
+            return True
+        # A thread that only read the element now writes it back, which no other may notice.
+        own = {use.op for use in uses}
+        return all(private(site, other, ()) for op, other in self._sites.items() if op not in own)
 
     def _is_certain(self, use: ElementUse, guard: Guard, place: _Place) -> bool:
         """Whether every thread in which `guard` holds makes the access."""

@@ -53,6 +53,11 @@ def test_passes_keep_the_result_in_any_order(seed):
     Nest(seed).apply(random.Random(seed).sample(IN_ANY_ORDER, len(IN_ANY_ORDER)))
 
 
+@pytest.mark.parametrize("seed", [452, 550])
+def test_a_lifted_store_adds_no_race(seed):
+    Nest(seed).apply([Registerize(), InsertSyncs(), HoistLoads(), ReuseBuffers(), Registerize()])
+
+
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_needless_barriers_go_and_no_race_comes(seed):
     nest = Nest(seed)
