@@ -34,10 +34,12 @@ fuser.program folded sizes (n = 4) assume (n >= 2) {
   ftensor.output %none
 }
 
+// What was computed is still returned in memory of its own.
 // CHECK-LABEL: fuser.program casts
 // CHECK: %narrow = ftensor.map cast(%x) : bf16[4]
 // CHECK-NEXT: %rounded = ftensor.map cast(%narrow) : f32[4]
-// CHECK-NEXT: ftensor.output %x
+// CHECK-NEXT: %[[COPY:.*]] = ftensor.map cast(%x) : f32[4]
+// CHECK-NEXT: ftensor.output %[[COPY]]
 // CHECK-NEXT: ftensor.output %rounded
 fuser.program casts {
   %x = ftensor.input 0 : f32[4]
@@ -122,7 +124,8 @@ fuser.program before_broadcast {
 // CHECK-NEXT: %sum = ftensor.map mul(%v, %[[SIX]]) : f32[4]
 // CHECK-NEXT: %prod = ftensor.reduce prod(%wide) axes [1]
 // CHECK-NEXT: ftensor.output %sum
-// CHECK-NEXT: ftensor.output %v
+// CHECK-NEXT: %[[MAX:.*]] = ftensor.map cast(%v) : f32[4]
+// CHECK-NEXT: ftensor.output %[[MAX]]
 fuser.program over_expanded_axes {
   %v = ftensor.input 0 : f32[4]
   %wide = ftensor.broadcast %v axes [0] : f32[4, 6]
