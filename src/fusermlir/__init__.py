@@ -1,8 +1,33 @@
 """A GPU fusion compiler with nvFuser's Python API."""
 
+from fusermlir import pytorch_utils
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType
 from fusermlir.frontend.definition import FusionDefinition
+from fusermlir.frontend.descriptors import compute_contiguity, compute_tensor_descriptor
 from fusermlir.frontend.handles import Scalar, Tensor, Vector
+from fusermlir.frontend.legacy.caches import FusionCache, LRUCache
+from fusermlir.frontend.legacy.methods import Fusion, FusionExecutorCache
+from fusermlir.frontend.legacy.modules import install_as_nvfuser, version
 
-__all__ = ["DataType", "FusionDefinition", "FusionError", "Scalar", "Tensor", "Vector"]
+TensorView, Val = Tensor, Scalar  # as `nvfuser_direct` calls them
+
+__all__ = [
+    "DataType",
+    "Fusion",
+    "FusionCache",
+    "FusionDefinition",
+    "FusionError",
+    "FusionExecutorCache",
+    "LRUCache",
+    "Scalar",
+    "Tensor",
+    "TensorView",
+    "Val",
+    "Vector",
+    "compute_contiguity",
+    "compute_tensor_descriptor",
+    "install_as_nvfuser",
+    "pytorch_utils",
+    "version",
+]

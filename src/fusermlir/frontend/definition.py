@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from xdsl.dialects.builtin import ModuleOp
@@ -20,28 +21,58 @@ from fusermlir.frontend.data_types import (
 from fusermlir.frontend.descriptors import declaration, memory_order
 from fusermlir.frontend.graph import Graph
 from fusermlir.frontend.handles import Extent, Scalar, Tensor, Vector
+from fusermlir.frontend.legacy.caches import FusionCache
+from fusermlir.frontend.legacy.methods import Fusion, NvFuserMethods
 from fusermlir.frontend.ops import Operators
 from fusermlir.frontend.recording import Recorder, identifier, recorded
 from fusermlir.index import const
 from fusermlir.scalars.dtypes import DType, Kind, Number
 
 if TYPE_CHECKING:
-    from fusermlir.runtime import Executor, Program
+    from fusermlir.dialects.target import Target
+    from fusermlir.frontend.execution import WatchedExecutor
+    from fusermlir.runtime import Program
 
 
 class _Incomplete(FusionError, NotImplementedError):
     """nvFuser raises the second."""
 
 
-class FusionDefinition:
-    def __init__(self, *, name: str = "fusion") -> None:
+def _flattened(inputs: Sequence[Any]) -> Sequence[Any]:
+    """A vector's elements may come as one list."""
+    if not isinstance(inputs, list | tuple) or not any(isinstance(x, list | tuple) for x in inputs):
+        return inputs
+    return [item for x in inputs for item in (x if isinstance(x, list | tuple) else (x,))]
+
+
+class FusionDefinition(NvFuserMethods):
+    """Records a fusion in a `with` block, and compiles it for the inputs that it is run on.
+
+        with FusionDefinition() as fd:
+            x = fd.define_tensor(shape=[-1, -1], dtype=DataType.Float)
+            fd.add_output(fd.ops.sum(fd.ops.exp(x), dims=[1]))
+        (totals,) = fd.execute([array])
+
+    Inputs are positional, in the order defined. `name` names the program and its kernels.
+    `fusion` and `max_length` are there for nvFuser's programs.
+    """
+
+    def __init__(
+        self, fusion: Fusion | None = None, max_length: int | None = None, *, name: str = "fusion"
+    ) -> None:
+        if not isinstance(fusion, Fusion | None):
+            raise TypeError(f"expected a Fusion or nothing, got {fusion!r}")
         self._name = identifier(name)
+        self._fusion = fusion or Fusion()
+        self._fusion._recorded = self
         self._start()
 
     def _start(self) -> None:
         self._graph = Graph(self._name)
         self._recorder = Recorder(self._graph)
-        self._executor: Executor | None = None
+        self._executor: WatchedExecutor | None = None
+        self._execute: Callable[..., list[Any]] = self._execute_with_checks
+        self._takes_lists = False
         self.ops = Operators(self._recorder)
 
     def __enter__(self) -> Self:
@@ -79,6 +110,7 @@ class FusionDefinition:
         element = element_type(dtype)
         extents = tuple(graph.symbol() if size == -1 else const(size) for size in sizes)
         value = graph.input(element, extents, scalar=True if is_cpu else None)
+        graph.host_tensors += [value] * is_cpu
         graph.expanded_axes[value] = [a for a, f in zip(order, flags, strict=True) if f is None]
         return Tensor(self.ops, value)
 
@@ -116,6 +148,7 @@ class FusionDefinition:
             return Vector(map(self.ops._size, self.ops._exprs(size)))
         if size < 0:
             raise FusionError(f"a vector cannot have size {size}")
+        self._takes_lists = True
         return Vector(self._scalar_input(DType.I64) for _ in range(size))
 
     @recorded
@@ -138,31 +171,104 @@ class FusionDefinition:
         self._graph.emit(ft.OutputOp, (x._value,), order=order)
         self._graph.outputs.append(x._value)
 
+    def _defined(self) -> Graph:
+        if not self._recorder.calls and not self._recorder.closed:
+            self.definition()
+        return self._graph
+
     def module(self) -> ModuleOp:
         """The fusion in the tensor dialect, before anything is known of its arguments."""
-        return self._graph.module()
+        return self._defined().module()
 
-    def _ready(self) -> Executor:
+    def _frozen(self) -> FusionDefinition:
+        """A twin with an executor, which stays as it is if this definition is recorded afresh."""
+        from fusermlir.frontend.execution import WatchedExecutor
+
+        graph = self._defined()
+        if not graph.outputs and not graph.updated:
+            raise _Incomplete("the fusion has no outputs: call add_output in its definition")
+        twin = copy.copy(self)
+        twin._use(self._executor or WatchedExecutor(graph.module()))
+        return twin
+
+    def _use(self, executor: WatchedExecutor) -> None:
+        self._recorder.closed = True
+        self._executor = executor
+        self._execute = self._execute_with_checks
+
+    def _ready(self) -> WatchedExecutor:
         if self._executor is None:
-            from fusermlir.runtime import Executor
-
-            if not self._graph.outputs and not self._graph.updated:
-                raise _Incomplete("the fusion has no outputs: call add_output in its definition")
-            self._recorder.closed = True
-            self._executor = Executor(self.module())
+            cache = FusionCache.current
+            twin = cache.cache_compile(self.fusion)._definition if cache else self._frozen()
+            self._use(twin._ready())
+        assert self._executor is not None
         return self._executor
 
-    def execute(self, inputs: Sequence[Any], *, device: Any = None) -> list[Any]:
-        return (self._executor or self._ready()).execute(inputs, device=device)
+    def execute(self, inputs: Sequence[Any], *, device: Any = None, **options: Any) -> list[Any]:
+        """The outputs, as arrays of the inputs' own kind. `options` are nvFuser's.
+
+        `device` is "sim" for the simulator, or the GPU on which host arrays are to run.
+        """
+        if options:
+            self._apply_options(_flattened(inputs), **options)
+        return self._execute(inputs, device=device)
+
+    def _execute_with_checks(self, inputs: Sequence[Any], *, device: Any) -> list[Any]:
+        """The first call's way. Later ones go straight to the executor, if they can."""
+        executor, flat = self._ready(), _flattened(inputs)
+        self._takes_lists |= flat is not inputs
+        if isinstance(flat, list | tuple) and any(getattr(x, "is_cuda", False) for x in flat):
+            self._graph.refuse_host_outputs()
+        outputs = executor.execute(flat, device=device)
+        if not self._takes_lists:
+            self._execute = executor.execute
+        return outputs
 
     def compile(
         self,
         inputs: Sequence[Any],
         *,
-        target: Any = None,
+        target: str | Target | None = None,
         passes: Sequence[ModulePass] | None = None,
     ) -> Program:
-        return self._ready().compile(inputs, target=target, passes=passes)
+        """The program for inputs like these. It needs no GPU, and reads no tensor's data."""
+        return self._ready().compile(_flattened(inputs), target=target, passes=passes)
 
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
-        return self._ready().evaluate(inputs)
+        """The outputs by the tensor evaluator, which runs no pass: the reference for `execute`."""
+        return self._ready().evaluate(_flattened(inputs))
+
+    def validate(
+        self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **options: Any
+    ) -> list[Any]:
+        """Executes, and raises `FusionError` unless the outputs match, by default, `evaluate`'s."""
+        from fusermlir.frontend import validation
+
+        inputs, graph = _flattened(inputs), self._defined()
+        tolerances = validation.tolerances(graph.module(), inputs)
+        if reference_outputs is not None:
+            outputs = self.execute(inputs, **options)
+            validation.compare(outputs, reference_outputs, *tolerances)
+            return outputs
+        updated = [graph.inputs.index(value) for value in graph.updated]
+        copies = [validation.copied(x) if at in updated else x for at, x in enumerate(inputs)]
+        with validation.random_state_kept(inputs):
+            references = self.evaluate(copies)
+        outputs = self.execute(inputs, **options)
+        found, wanted = ([arrays[at] for at in updated] for arrays in (inputs, copies))
+        validation.compare(outputs + found, references + wanted, *tolerances)
+        return outputs
+
+    def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+        """A script that defines the fusion, and runs it on random inputs laid out like these."""
+        from fusermlir.frontend.script import repro_script
+
+        self._defined()
+        return repro_script(self._recorder.calls, None if inputs is None else _flattened(inputs))
+
+    def __repr__(self) -> str:
+        """Python source, whose `nvfuser_fusion(fd)` records this fusion again."""
+        from fusermlir.frontend.script import definition_source
+
+        self._defined()
+        return definition_source(self._recorder.calls)

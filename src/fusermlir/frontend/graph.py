@@ -74,6 +74,7 @@ class Graph:
         self.location: LocationAttr | None = None
         self.inputs: list[SSAValue] = []
         self.expanded_axes: dict[SSAValue, list[int]] = {}  # of inputs, as declared
+        self.host_tensors: list[SSAValue] = []
         self.updated: list[SSAValue] = []
         self.outputs: list[SSAValue] = []
         self._symbols: dict[str, bool] = {}  # whether each may be negative
@@ -155,6 +156,23 @@ class Graph:
             raise FusionError(f"shape {list(shape_of(value))} cannot replace {list(shape)}")
         self.emit(ft.UpdateOp, (target, self.cast(value, dtype)))
         self.updated.append(target)
+
+    def refuse_host_outputs(self) -> None:
+        """Beside GPU tensors, PyTorch would leave such an output on the host, and we cannot."""
+        if not self.host_tensors:
+            return
+        on_host = dict.fromkeys(self.host_tensors)
+        on_device = {
+            x for x in self.inputs if isinstance(x.owner, ft.InputOp) and not x.owner.scalar.data
+        }
+        for op in self._program.block.ops:
+            if any(x in on_device for x in op.operands) or any(map(shape_of, op.results)):
+                on_device.update(op.results)
+            elif any(x in on_host for x in op.operands):
+                on_host.update(dict.fromkeys(op.results))
+        for number, output in enumerate(self.outputs):
+            if output in on_host:
+                raise FusionError(f"output {number} is computed only from CPU scalar tensors")
 
     def require(self, condition: Condition, complaint: str, *figures: Expr) -> None:
         """Refuse now what is certain to fail, and leave what may fail to each call."""

@@ -15,7 +15,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from fusermlir.errors import FusionError
 from fusermlir.frontend.graph import Graph
-from fusermlir.frontend.legacy import respell
+from fusermlir.frontend.legacy.arguments import respell
 
 MAX_OPS = 100_000
 

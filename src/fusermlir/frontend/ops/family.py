@@ -14,11 +14,13 @@ from fusermlir.frontend.data_types import converted, label, type_of_number
 from fusermlir.frontend.handles import Extent, Handle, Scalar, Tensor
 from fusermlir.frontend.promotion import promote
 from fusermlir.frontend.recording import Recorder
-from fusermlir.index import Expr, Index, at_least, const
+from fusermlir.index import Expr, Index, at_least, const, equal
 from fusermlir.scalars.dtypes import DType, Kind, Number
 
 if TYPE_CHECKING:
     from fusermlir.frontend.ops import Operators
+
+ORDERED = (Kind.BOOL, Kind.INTEGER, Kind.FLOAT)
 
 
 def axis_of(dim: int, rank: int) -> int:
@@ -44,6 +46,11 @@ def expect_kind(what: str, dtype: DType, *kinds: Kind) -> None:
     if dtype.kind not in kinds:
         wanted = " or ".join(kind.name.lower() for kind in kinds)
         raise FusionError(f"{what} must be of {wanted} type, got {label(dtype)}")
+
+
+def expect_rank(what: str, x: Tensor, rank: int) -> None:
+    if x.ndim != rank:
+        raise FusionError(f"{what} must have rank {rank}, got {x}")
 
 
 class Family:
@@ -101,6 +108,12 @@ class Family:
         for axis, extent in enumerate(shape):
             self._graph.require(at_least(extent, 0), f"axis {axis} would have extent {{}}", extent)
         return shape
+
+    def _expect_shape(self, what: str, found: Index, wanted: Index) -> None:
+        if len(found) != len(wanted):
+            raise FusionError(f"{what} must have shape {list(wanted)}, got {list(found)}")
+        for have, need in zip(found, wanted, strict=True):
+            self._graph.require(equal(have, need), f"{what} has extent {{}}, not {{}}", have, need)
 
 
 def _type_name(argument: object) -> str:

@@ -9,7 +9,7 @@ from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import label
 from fusermlir.frontend.graph import meet
 from fusermlir.frontend.handles import Extent, Operand, ScalarLike, Tensor
-from fusermlir.frontend.ops.family import Family, axis_of, expect_kind
+from fusermlir.frontend.ops.family import Family, axis_of, expect_kind, expect_rank
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import ONE, ZERO, Index, at_least, within
 from fusermlir.scalars.dtypes import DType, Kind
@@ -22,11 +22,6 @@ def _along(axis: int, rank: int) -> tuple[int, ...]:
 
 def _replaced(shape: Index, axis: int, extents: Index) -> Index:
     return (*shape[:axis], *extents, *shape[axis + 1 :])
-
-
-def _expect_rank(what: str, x: Tensor, rank: int) -> None:
-    if x.ndim != rank:
-        raise FusionError(f"{what} must have rank {rank}, got {x}")
 
 
 class IndexingOps(Family):
@@ -45,7 +40,7 @@ class IndexingOps(Family):
         x, at, graph = self._tensor(arg), self._indices(index), self._graph
         axis = axis_of(dim, x.ndim)
         if at.ndim > 1:
-            _expect_rank("an index with several axes", at, x.ndim)
+            expect_rank("an index with several axes", at, x.ndim)
             positions, count = at._value, at._shape[axis]
         elif at.ndim:
             positions, count = graph.unsqueeze(at._value, [axis], x.ndim), at._shape[0]
@@ -82,14 +77,14 @@ class IndexingOps(Family):
     def gather(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
         """The result has `index`'s shape, which is nowhere larger than `arg`'s but on `dim`."""
         x, at = self._tensor(arg), self._indices(index)
-        _expect_rank("the index", at, x.ndim)
+        expect_rank("the index", at, x.ndim)
         return self._gather(x._value, at._value, _along(axis_of(dim, x.ndim), x.ndim), at._shape)
 
     @recorded
     def take_along_axis(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
         """A `gather` whose other axes broadcast."""
         x, at = self._tensor(arg), self._indices(index)
-        _expect_rank("the index", at, x.ndim)
+        expect_rank("the index", at, x.ndim)
         axis = axis_of(dim, x.ndim)
         others = tuple(meet(pair) for pair in zip(x._shape, at._shape, strict=True))
         stretched = _replaced(others, axis, (x._shape[axis],))
@@ -113,7 +108,7 @@ class IndexingOps(Family):
         `padding_idx`, `scale_grad_by_freq` and `sparse` concern only the gradient.
         """
         ops, at, table = self._ops, self._indices(input), self._tensor(weight)
-        _expect_rank("the weight", table, 2)
+        expect_rank("the weight", table, 2)
         positions = self._graph.unsqueeze(at._value, range(at.ndim), at.ndim + 1)
         rows = self._gather(table._value, positions, (-1, at.ndim), (*at._shape, table._shape[1]))
         if max_norm is None:
@@ -139,12 +134,12 @@ class IndexingOps(Family):
             self._operand(src),
             self._graph,
         )
-        _expect_rank("the index", at, x.ndim)
+        expect_rank("the index", at, x.ndim)
         axis = axis_of(dim, x.ndim)
         if not isinstance(updates, Tensor):
             value = graph.broadcast(updates._as(x._dtype), (), at._shape)
         else:
-            _expect_rank("the source", updates, x.ndim)
+            expect_rank("the source", updates, x.ndim)
             _expect_dtype(updates, x)
             value = updates._value
             if updates._shape != at._shape:
@@ -165,9 +160,9 @@ class IndexingOps(Family):
             self._tensor(value),
             self._graph,
         )
-        _expect_rank("the index", at, 1)
-        _expect_rank("the value", rows, max(x.ndim, 1))
-        _expect_rank("the accumulator", x, rows.ndim)
+        expect_rank("the index", at, 1)
+        expect_rank("the value", rows, max(x.ndim, 1))
+        expect_rank("the accumulator", x, rows.ndim)
         _expect_dtype(rows, x)
         # Atomic adds come in 32 and 64 bits.
         small = x._dtype.kind <= Kind.INTEGER and x._dtype.itemsize < 4

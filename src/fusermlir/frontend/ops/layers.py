@@ -8,7 +8,6 @@ from fusermlir.frontend.handles import Extent, Handle, ScalarLike, Tensor
 from fusermlir.frontend.ops.family import Family, expect_kind
 from fusermlir.frontend.ops.reductions import Dims, count_of
 from fusermlir.frontend.recording import recorded
-from fusermlir.index import Index, equal
 from fusermlir.scalars.dtypes import Kind
 
 
@@ -41,12 +40,6 @@ class LayerOps(Family):
         return self._rounded(
             self._wrap(self._graph.apply(function, self._widened(arg)._value)), arg
         )
-
-    def _expect_shape(self, what: str, found: Index, wanted: Index) -> None:
-        if len(found) != len(wanted):
-            raise FusionError(f"{what} must have shape {list(wanted)}, got {list(found)}")
-        for have, need in zip(found, wanted, strict=True):
-            self._graph.require(equal(have, need), f"{what} has extent {{}}, not {{}}", have, need)
 
     def _last_axes(self, x: Tensor, normalized_shape: Sequence[Extent] | Extent | None) -> range:
         if normalized_shape is None:

@@ -8,7 +8,7 @@ from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType, label, optional_element_type
 from fusermlir.frontend.handles import ScalarLike, Tensor
-from fusermlir.frontend.ops.family import Family, axes_of, axis_of, expect_kind
+from fusermlir.frontend.ops.family import ORDERED, Family, axes_of, axis_of, expect_kind
 from fusermlir.frontend.promotion import floating, real_of
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import Expr, dense_strides, differ, dot, maximum, product
@@ -16,7 +16,6 @@ from fusermlir.scalars.dtypes import DType, Kind
 
 Dims = Sequence[int] | int | None
 
-_ORDERED = (Kind.BOOL, Kind.INTEGER, Kind.FLOAT)
 _SCAN_STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
@@ -59,7 +58,7 @@ class ReductionOps(Family):
         self, combiner: str, arg: Tensor, dims: Dims, keepdim: bool, dtype: DataType
     ) -> Tensor:
         x = self._tensor(arg)
-        expect_kind("the tensor", x._dtype, *_ORDERED)
+        expect_kind("the tensor", x._dtype, *ORDERED)
         if optional_element_type(dtype) is not None:
             raise FusionError(f"takes no dtype, got {dtype}; cast the tensor instead")
         return self._reduce(combiner, x, dims, keepdim, x._dtype)
@@ -104,7 +103,7 @@ class ReductionOps(Family):
 
     def _position(self, combiner: str, arg: Tensor, dims: Dims, keepdim: bool) -> Tensor:
         x, graph = self._tensor(arg), self._graph
-        expect_kind("the tensor", x._dtype, *_ORDERED)
+        expect_kind("the tensor", x._dtype, *ORDERED)
         axes = reduced_axes(x, dims)
         count = count_of(x, axes)
         graph.require(differ(count, 0), "there are {} elements to choose from", count)
@@ -186,7 +185,7 @@ class ReductionOps(Family):
     def _scan(self, combiner: str, arg: Tensor, dim: int, init: ScalarLike | None) -> Tensor:
         x, graph = self._tensor(arg), self._graph
         if combiner in ("max", "min"):
-            expect_kind("the tensor", x._dtype, *_ORDERED)
+            expect_kind("the tensor", x._dtype, *ORDERED)
         axis, wide = axis_of(dim, max(x.ndim, 1)), x._dtype.widened
         value = x._as(wide)
         if x.ndim:

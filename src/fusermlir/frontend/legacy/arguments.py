@@ -83,10 +83,16 @@ def _without_original_shape(keyword: str) -> Callable[..., Arguments]:
     return translate
 
 
+def _add_output(*args: Any, **kwargs: Any) -> Arguments:
+    if len(args) == 2 and isinstance(args[1], Sequence):
+        return args[:1], {**kwargs, "stride_order": args[1]}
+    return args, kwargs
+
+
 def _sdpfa_fwd(*args: Any, **kwargs: Any) -> Arguments:
     # Before bias and mask, three scalars came straight after the value.
     scalars = [arg for arg in args[3:5] if arg is not None and not hasattr(arg, "ndim")]
-    if scalars or (len(args) == 6 and args[3] is None and args[4] is None and args[5] is not None):
+    if scalars or (len(args) == 6 and not kwargs and args[3] is None and args[4] is None):
         return (*args[:3], None, None, *args[3:]), kwargs
     return args, kwargs
 
@@ -95,6 +101,7 @@ _FORMS: dict[str, Callable[..., Arguments]] = {
     **dict.fromkeys(("sum", "prod", "max", "min", "mean"), _reduction),
     "define_tensor": _define_tensor,
     "define_scalar": _define_scalar,
+    "add_output": _add_output,
     "reshape": _without_original_shape("new_shape"),
     "squeeze": _without_original_shape("dims"),
     "sdpfa_fwd": _sdpfa_fwd,

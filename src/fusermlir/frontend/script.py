@@ -1,0 +1,124 @@
+"""A definition as Python source, alone or as a script that runs it."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusermlir.frontend.data_types import type_of_number
+from fusermlir.frontend.handles import Handle, Scalar, Tensor
+from fusermlir.frontend.recording import Call
+from fusermlir.runtime import arrays
+from fusermlir.runtime.arrays.base import DTYPE_NAMES, HOST
+from fusermlir.scalars.dtypes import Kind, Number
+
+_OF_THE_DEFINITION = ("define_tensor", "define_scalar", "define_vector", "add_output")
+_OPERANDS = ("arg", "lhs", "rhs", "condition")
+
+
+def _number(number: Number) -> str:
+    if isinstance(number, complex):
+        return f"complex({_number(number.real)}, {_number(number.imag)})"
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}  # by id: a handle's == is an op
+        self._count = 0
+
+    def statement(self, call: Call) -> str | None:
+        name, result = call.method.__name__, call.result
+        if name == "define_scalar" and _is_plain_number(result):
+            self._names[id(result)] = _number(result._constant)
+            return None
+        # Leading operands go by position, and the rest by keyword, as people write them.
+        parameters = list(inspect.signature(call.method).parameters.values())[1:]
+        given = dict(zip((p.name for p in parameters), call.args, strict=False)) | call.kwargs
+        arguments, leading = [], True
+        for keyword in (*(p.name for p in parameters), "name"):
+            argument = given.get(keyword)
+            leading = leading and (isinstance(argument, Handle) or keyword in _OPERANDS)
+            if keyword in given:
+                arguments.append(("" if leading else f"{keyword}=") + self._text(argument))
+        text = f"fd.{'' if name in _OF_THE_DEFINITION else 'ops.'}{name}({', '.join(arguments)})"
+        if result is None or (isinstance(result, list) and not result):
+            return text
+        if isinstance(result, Handle):
+            return f"{self._bind(result)} = {text}"
+        return f"{', '.join(map(self._bind, result))}{',' * (len(result) == 1)} = {text}"
+
+    def _bind(self, handle: Handle | None) -> str:
+        if handle is None:
+            return "_"
+        self._names[id(handle)] = f"{'tv' if isinstance(handle, Tensor) else 'c'}{self._count}"
+        self._count += 1
+        return self._names[id(handle)]
+
+    def _text(self, argument: Any) -> str:
+        if isinstance(argument, Handle):
+            return self._names[id(argument)]
+        if isinstance(argument, enum.Enum | str | None):
+            return repr(argument)
+        if isinstance(argument, np.generic):
+            return self._text(argument.item())
+        if isinstance(argument, Number):
+            return _number(argument)
+        if hasattr(argument, "__len__"):
+            return f"[{', '.join(map(self._text, argument))}]"
+        return repr(int(argument))
+
+
+def _is_plain_number(scalar: Scalar) -> bool:
+    """Whether the bare Python number means the same. An int does not to `iota`, but is laxer."""
+    return scalar._constant is not None and type_of_number(scalar._constant) is scalar._dtype
+
+
+def definition_source(calls: Sequence[Call]) -> str:
+    printer = _Printer()
+    statements = [text for call in calls if (text := printer.statement(call)) is not None]
+    body = "".join(f"    {statement}\n" for statement in statements or ["pass"])
+    return f"def nvfuser_fusion(fd : FusionDefinition) -> None :\n{body}"
+
+
+def _input_source(value: Any) -> str:
+    """Random values in the same layout. Integers are 0 or 1, so that most indices are valid."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Number):
+        return _number(value)
+    argument = arrays.describe(value)
+    dtype, shape, strides = argument.layout
+    strides = tuple(map(abs, strides))  # torch has no negative ones
+    span = 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+    device = "cpu" if argument.device == HOST else f"cuda:{argument.device}"
+    where = f"dtype=torch.{DTYPE_NAMES[dtype]}, device='{device}'"
+    if dtype.kind <= Kind.INTEGER:
+        values = f"torch.randint(0, 2, ({span},), {where})"
+    elif dtype.itemsize == 1:
+        values = f"torch.randn({span}).to({where})"
+    elif span == math.prod(shape) and list(strides) == sorted(strides, reverse=True):
+        return f"torch.testing.make_tensor({tuple(shape)}, {where})"
+    else:
+        values = f"torch.randn({span}, {where})"
+    return f"{values}.as_strided({tuple(shape)}, {strides})"
+
+
+def repro_script(calls: Sequence[Call], inputs: Sequence[Any] | None) -> str:
+    lines = [
+        "import torch",
+        "from fusermlir import FusionDefinition, DataType",
+        "",
+        definition_source(calls),
+        "with FusionDefinition() as fd:",
+        "    nvfuser_fusion(fd)",
+    ]
+    if inputs is not None:
+        made = (f"    {_input_source(value)}," for value in inputs)
+        lines += ["", "inputs = [", *made, "]", "fd.execute(inputs)"]
+    return "\n".join(lines) + "\n"
