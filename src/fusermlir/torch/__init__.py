@@ -1,0 +1,23 @@
+"""The `torch.compile` backend: `torch.compile(model, backend="fusermlir")`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fusermlir.torch.compiler import Compiler
+from fusermlir.torch.options import Options
+from fusermlir.torch.report import GraphReport, Unfused, reports
+
+__all__ = ["GraphReport", "Unfused", "backend", "reports"]
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compiles one of Dynamo's graphs. `mode` and `options` are `torch.compile`'s."""
+    return Compiler(Options.of(mode, options))(module, example_inputs)

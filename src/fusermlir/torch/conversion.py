@@ -1,0 +1,189 @@
+"""Converts a region of torch ops to an `ftensor` module."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
+
+from fusermlir.dialects import tensor as ft
+from fusermlir.dialects.host import programs
+from fusermlir.errors import FusionError
+from fusermlir.frontend.graph import Graph as Builder
+from fusermlir.index import Expr, const, var
+from fusermlir.runtime.bounded import BoundedCache
+from fusermlir.scalars.dtypes import DType
+from fusermlir.torch.graph import Layout, Node, Role, map_leaves
+from fusermlir.torch.lowerings import lowering_of
+from fusermlir.torch.values import Result, Value, element_type, wrap
+
+_MATRIX_WORK = ("mm", "conv", "attention", "dot", "mv")
+_refusals: BoundedCache[Hashable, str] = BoundedCache(1 << 14)
+
+
+@dataclass(eq=False)
+class Region:
+    """Ops that become one fusion. Its arguments are `inputs`, and then the values of `symbols`."""
+
+    device: torch.device
+    inputs: list[Node] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Node] = field(default_factory=list)
+
+    def is_scalar(self, node: Node) -> bool:
+        """Whether an input is passed by value."""
+        return node.tensor.device != self.device
+
+    @cached_property
+    def _sizes(self) -> list[Expr]:
+        found: list[Expr] = []
+        for node in self.nodes:
+            map_leaves((node.args, node.kwargs), Expr, found.append)
+        layouts = (layout for node in (*self.inputs, *self.nodes) for layout in node.layouts)
+        return found + [extent for layout in layouts for extent in layout.shape]
+
+    @cached_property
+    def variables(self) -> list[str]:
+        return sorted({name for size in self._sizes for name in size.variables})
+
+    @cached_property
+    def symbols(self) -> list[str]:
+        """The variables that no input's extent gives."""
+        given = {extent.name for node in self.inputs for extent in node.tensor.shape}
+        return [name for name in self.variables if name not in given]
+
+    def key(self) -> Hashable:
+        """Equal for regions that convert to the same module, source lines aside."""
+        numbers = {node: at for at, node in enumerate((*self.inputs, *self.nodes))}
+        return (
+            tuple((_kind(node), self.is_scalar(node)) for node in self.inputs),
+            tuple(
+                (node.target, _frozen((node.args, node.kwargs), numbers), _kind(node))
+                for node in self.nodes
+            ),
+            tuple((numbers[node], node.tensor.order) for node in self.outputs),
+        )
+
+    def convert(self) -> ModuleOp:
+        builder = Builder(self._title())
+        values = {node: _declare(builder, node, self.is_scalar(node)) for node in self.inputs}
+        for name in self.symbols:
+            builder.input(DType.I64, (), scalar=True, equals=var(name))
+        # What leaves the region is used as it is stored, so every user sees one value.
+        stored = set(self.outputs)
+        for node in self.nodes:
+            builder.location = _location(node.line)
+            if node.role is Role.UPDATE:
+                target, source = (values[used] for used in node.args[:2])
+                builder.update(target.ssa, source.rounded().expand(target.shape).ssa)
+                continue
+            if node.role is Role.PART:
+                value = values[node.args[0]][node.args[1]]
+            else:
+                value = _lower(builder, node, values)
+            values[node] = value.rounded() if node in stored else value
+        for node in self.outputs:
+            builder.location = _location(node.line)
+            builder.emit(ft.OutputOp, (values[node].ssa,), order=node.tensor.order)
+        module = builder.module()
+        next(programs(module)).set(sizes=tuple((name, const(2)) for name in self.variables))
+        return module
+
+    def _title(self) -> str:
+        """Kernels are named after it, so it says what a profile's reader wants to know."""
+        ops = [node for node in self.nodes if node.role in (Role.CHEAP, Role.COSTLY)]
+        ops.sort(key=lambda node: node.role is not Role.COSTLY)
+        names = dict.fromkeys(node.op.rpartition(".")[2].strip("_") for node in ops)
+        names.pop("to_copy", None)
+        return "_".join(["fused", *list(names)[:4]])
+
+
+def refusal(node: Node) -> str | None:
+    """Why an op cannot be fused, found by trying. Ops that are alike are tried once."""
+    if lowering_of(node.target) is None:
+        if any(word in node.op for word in _MATRIX_WORK):
+            return "a library does this best"
+        if node.op.startswith(("_c10d", "c10d", "_dtensor")):
+            return "it is a collective"
+        return "it has no lowering"
+    known = node.layout is not None or (node.parts and all(node.parts))
+    if not known or not all(used.layout for used in node.inputs):
+        return "a size or a number is known only once it runs"
+    arguments = _frozen((node.args, node.kwargs), {used: _kind(used) for used in node.inputs})
+    dense = all(layout.is_like(layout.dense_in(layout.order)) for layout in node.layouts)
+    key = (node.target, arguments, _kind(node), dense, torch.are_deterministic_algorithms_enabled())
+    reason = _refusals.get(key, None)
+    if reason is None:
+        reason = _try(node, dense)
+        _refusals.put(key, reason)
+    return reason or None
+
+
+def _try(node: Node, dense: bool) -> str:
+    lowering, builder = lowering_of(node.target), Builder("trial")
+    assert lowering is not None
+    if not dense and lowering.role is not Role.VIEW:
+        return "torch expects gaps in its result"
+    if lowering.random:
+        state = Node("state", Role.INPUT, layout=random_state_layout(node.layouts[0].device))
+        node = replace(node, kwargs=node.kwargs | {"state": state})
+    try:
+        inspect.signature(lowering.build).bind(None, *node.args, **node.kwargs)
+    except TypeError:
+        return "this overload has no lowering"
+    try:
+        _lower(builder, node, {used: _declare(builder, used, False) for used in node.inputs})
+    except FusionError as error:
+        return str(error)
+    return ""
+
+
+def random_state_layout(device: torch.device) -> Layout:
+    return Layout(torch.int64, device, (const(2),), (2,), (1,))
+
+
+def _declare(builder: Builder, node: Node, scalar: bool) -> Any:
+    dtype = element_type(node.tensor.dtype)
+    return wrap(builder, builder.input(dtype, node.tensor.shape, scalar=scalar))
+
+
+def _lower(builder: Builder, node: Node, values: dict[Node, Any]) -> Any:
+    lowering = lowering_of(node.target)
+    assert lowering is not None
+    args, kwargs = map_leaves((node.args, node.kwargs), Node, values.__getitem__)
+    results = [Result(builder, element_type(x.dtype), x.shape) for x in node.layouts]
+    built = lowering.build(results[0], *args, **kwargs)
+    if not node.parts:
+        return _conform(built, results[0])
+    return [_conform(*pair) for pair in zip(built, results, strict=True)]
+
+
+def _conform(value: Value, result: Result) -> Value:
+    if value.dtype is not result.dtype.widened:
+        value = value.to(result.dtype)
+    return replace(value.expand(result.shape), nominal=result.dtype)
+
+
+def _kind(node: Node) -> Hashable:
+    return tuple((layout.dtype, layout.shape) for layout in node.layouts)
+
+
+def _frozen(value: Any, nodes: dict[Node, Any]) -> Hashable:
+    if isinstance(value, Node):
+        return Node, nodes[value]
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return tuple(_frozen(item, nodes) for item in value)
+    # 1, 1.0 and True are equal, as are 0.0 and -0.0.
+    return repr(value) if isinstance(value, int | float) else value  # type: ignore[no-any-return]
+
+
+@cache
+def _location(line: Sequence[Any] | None) -> FileLineColLoc | None:
+    return FileLineColLoc(StringAttr(line[0]), IntAttr(line[1]), IntAttr(0)) if line else None

@@ -1,0 +1,119 @@
+"""The ops that are taken apart while torch traces, and so before it chooses what to save.
+
+Softmax, norms and losses are, so that their pieces can be recomputed. Attention and matrix products
+are not, nor is any op with a lowering of its own: a lowering is far cheaper than a trace.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import get_decompositions
+
+aten = torch.ops.aten
+
+_TORCHS_OWN = """
+    _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data _safe_softmax logsumexp
+
+    native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
+    _fused_rms_norm _fused_rms_norm_backward _weight_norm_interface native_batch_norm
+    native_batch_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_with_update_functional
+    _batch_norm_no_update batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward norm
+    std_mean nansum count_nonzero aminmax
+
+    nll_loss_forward nll_loss2d_forward mse_loss mse_loss_backward smooth_l1_loss
+    smooth_l1_loss_backward huber_loss huber_loss_backward binary_cross_entropy
+    binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss
+    soft_margin_loss_backward xlogy
+
+    celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
+    hardswish_backward hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward
+    log_sigmoid_backward logit logit_backward mish mish_backward _prelu_kernel
+    _prelu_kernel_backward sigmoid_backward softplus softplus_backward softshrink tanh_backward
+    threshold nan_to_num logaddexp heaviside sinc deg2rad rad2deg
+
+    embedding_dense_backward index_add index_copy index_fill select_backward slice_backward stack
+    roll rot90 eye linspace pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad1d
+    reflection_pad2d replication_pad1d replication_pad2d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_bilinear2d upsample_nearest2d_backward
+"""
+
+# Each is its plain namesake for every tensor of a list, so that all end up in one fusion.
+_FOREACH = """
+    abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log maximum minimum mul neg norm
+    max pow reciprocal rsqrt sigmoid sign sqrt sub tanh zero
+"""
+_FOREACH_PLAIN: dict[str, Callable[..., Any]] = {
+    "addcdiv": lambda x, y, z, value=1: aten.addcdiv(x, y, z, value=value),
+    "addcmul": lambda x, y, z, value=1: aten.addcmul(x, y, z, value=value),
+    "maximum": aten.clamp_min,
+    "minimum": aten.clamp_max,
+    "norm": aten.linalg_vector_norm,
+}
+
+
+def _for_each(plain: Callable[..., Any]) -> Callable[..., Any]:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 3 and isinstance(args[3], Tensor):  # a tensor of numbers, one for each
+            return NotImplemented
+        count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+        columns = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in args]
+        return [plain(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+    return decompose
+
+
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """One scatter of one number a row, so that the softmax's gradient need not sum the rows."""
+    counted = target != ignore_index
+    label = torch.where(counted, target.long(), 0)
+    slope = -(grad / total_weight if reduction == 1 else grad)
+    if weight is not None:
+        slope = slope * weight[label.flatten()].view(label.shape)
+    classes = min(x.ndim - 1, 1)
+    slope = torch.where(counted, slope, 0).unsqueeze(classes)
+    return x.new_zeros(x.shape, dtype=grad.dtype).scatter(classes, label.unsqueeze(classes), slope)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+    """Torch would add the bias with a kernel of its own."""
+    if bias is None:
+        return NotImplemented
+    result = aten.convolution(x, weight, None, *geometry)
+    return result + bias.view(-1, *[1] * (weight.ndim - 2)).to(result.dtype)
+
+
+def _convolution_backward(grad: Tensor, *rest: Any) -> Any:
+    wanted: Sequence[bool] = rest[-1]
+    if not wanted[2]:
+        return NotImplemented
+    grad_x, grad_weight, _ = aten.convolution_backward(grad, *rest[:-1], [*wanted[:2], False])
+    return grad_x, grad_weight, grad.sum([0, *range(2, grad.ndim)])
+
+
+@cache
+def decomposition_table() -> dict[Any, Callable[..., Any]]:
+    names = [name for name in _TORCHS_OWN.split() if hasattr(aten, name)]
+    table = dict(get_decompositions([getattr(aten, name) for name in names]))
+    table[aten.nll_loss_backward.default] = _nll_loss_backward
+    table[aten.nll_loss2d_backward.default] = _nll_loss_backward
+    table[aten.convolution.default] = _convolution
+    table[aten.convolution_backward.default] = _convolution_backward
+    for name in _FOREACH.split():
+        packet = getattr(aten, f"_foreach_{name}")
+        for overload in packet.overloads():
+            if not overload.endswith("out"):
+                plain = _FOREACH_PLAIN.get(name) or getattr(aten, name)
+                table[getattr(packet, overload)] = _for_each(plain)
+    return table

@@ -1,0 +1,82 @@
+"""Rewrites of the joint forward and backward graph that make it save, or read, fewer bytes."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusermlir.torch.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
+
+aten = torch.ops.aten
+
+_ALIASES = (aten.detach.default, aten.alias.default)
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten._to_copy.default)
+_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+
+
+def rewrite_joint_graph(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
+        _recompute_relu_mask(node)
+    for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices.default):
+        if "recompute" not in node.meta:
+            _save_pool_offsets(graph, node)
+
+
+def _unaliased(node: Any) -> Any:
+    while node.target in _ALIASES:
+        node = node.args[0]
+    return node
+
+
+def _recompute_relu_mask(backward: fx.Node) -> None:
+    """After a batch norm, take the mask from the norm's input, which the gradient reads anyway."""
+    grad, saved, threshold = backward.args
+    relu = _unaliased(saved)
+    if relu.target is not aten.relu.default or threshold != 0:
+        return
+    source, normalises = relu.args[0], False
+    while source.target in _ARITHMETIC or source.target in _CASTS:
+        large = [x for x in source.all_input_nodes if _spans(x, relu)]
+        if len(large) != 1:
+            return
+        source = large[0]
+        readers = [
+            r for user in source.users for r in (user.users if user.target in _CASTS else ())
+        ]
+        normalises |= any(r.target is aten.var_mean.correction for r in (*source.users, *readers))
+    if normalises:
+        backward.args = (grad, relu.args[0], threshold)
+
+
+def _spans(node: fx.Node, other: fx.Node) -> bool:
+    """Whether `node` has `other`'s shape, judged without a guard."""
+    shapes = (getattr(x.meta.get("val"), "shape", ()) for x in (node, other))
+    return operator.eq(*(list(map(str, shape)) for shape in shapes))  # type: ignore[no-any-return]
+
+
+def _save_pool_offsets(graph: fx.Graph, pool: fx.Node) -> None:
+    indices = next((part for part in pool.users if part.args[1] == 1), None)
+    gradients = list(indices.users) if indices else []
+    backward = aten.max_pool2d_with_indices_backward.default
+    if indices is None or not gradients or any(node.target is not backward for node in gradients):
+        return
+    size, stride, *rest = gradients[0].args[2:7]
+    shape = gradients[0].meta["val"].shape
+    if not all(isinstance(number, int) for number in (*size, *stride)) or size[0] * size[-1] > 256:
+        return
+    geometry, x = (size, stride or size, *rest), pool.args[0]
+    extents: list[Any] = list(shape)
+    for axis, extent in enumerate(shape):
+        if not isinstance(extent, int):
+            with graph.inserting_before(pool):
+                extents[axis] = graph.call_function(aten.sym_size.int, (x, axis))
+            extents[axis].meta.update(pool.meta, val=extent)
+    with indices.meta["val"].fake_mode:
+        indices.meta["val"] = torch.empty_like(indices.meta["val"], dtype=torch.uint8)
+    indices.meta.pop("tensor_meta", None)
+    pool.target, pool.args = max_pool_with_offsets, (x, *geometry)
+    pool.meta["val"] = (pool.meta["val"][0], indices.meta["val"])
+    for node in gradients:
+        node.target = max_pool_backward_from_offsets
+        node.args = (node.args[0], indices, extents, *geometry)

@@ -1,0 +1,13 @@
+"""How each fused torch op is written in `ftensor`. Importing a family adds it to the table."""
+
+from fusermlir.torch.lowerings import (  # noqa: F401
+    indexing,
+    movement,
+    pointwise,
+    pooling,
+    random,
+    reductions,
+)
+from fusermlir.torch.lowerings.table import Lowering, lowering_of
+
+__all__ = ["Lowering", "lowering_of"]

@@ -1,0 +1,156 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from fusermlir.dialects import tensor as ft
+from fusermlir.errors import FusionError
+from fusermlir.index import Expr, product
+from fusermlir.scalars.dtypes import DType
+from fusermlir.torch.graph import Role
+from fusermlir.torch.lowerings.table import lowers
+from fusermlir.torch.values import Result, Value, wrap
+
+Dims: TypeAlias = Sequence[int] | int | None
+
+reduces = partial(lowers, role=Role.COSTLY)
+
+
+def _axes(x: Value, dim: Dims) -> list[int]:
+    """None, and no dims at all, mean every axis."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return sorted(map(x.axis, dims)) if x.rank else []
+
+
+def _count(x: Value, dim: Dims) -> Expr:
+    return product(x.shape[axis] for axis in _axes(x, dim))
+
+
+def _combined(out: Result, combiner: str, x: Value, dim: Dims) -> Value:
+    return x.reduce(combiner, _axes(x, dim))[0].reshape(out.shape)
+
+
+def _terms(out: Result, x: Value) -> Value:
+    """An explicit dtype converts the input first."""
+    return out.operand(x if x.nominal is out.dtype else x.rounded().to(out.dtype))
+
+
+def _divided(total: Value, count: Expr | float) -> Value:
+    known = count.constant if isinstance(count, Expr) else count
+    return total * (1 / known) if known else total / count
+
+
+@reduces("sum", "prims.sum")
+def _sum(out: Result, x: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None) -> Value:
+    return _combined(out, "sum", _terms(out, x), dim)
+
+
+@reduces("prod")
+def _prod(
+    out: Result, x: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None
+) -> Value:
+    return _combined(out, "prod", _terms(out, x), dim)
+
+
+@reduces("mean")
+def _mean(
+    out: Result, x: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None
+) -> Value:
+    return _divided(_sum(out, x, dim), _count(x, dim))
+
+
+def _position_of_best(out: Result, combiner: str, x: Value, dim: int | None) -> list[Value]:
+    x = x.rounded().widened()
+    if dim is None or not x.rank:
+        x, dim = x.reshape((product(x.shape),)), 0
+    positions = Result(out.builder, DType.I64, x.shape).positions(dim)
+    return [part.reshape(out.shape) for part in x.reduce(combiner, [x.axis(dim)], positions)]
+
+
+def _add_extremum(name: str, pointwise: str, test: str) -> None:
+    @reduces(f"a{name}", f"{name}.default")
+    def value(out: Result, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+        return _combined(out, name, x.widened(), dim)
+
+    @reduces(f"{name}.dim")
+    def both(out: Result, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+        return _position_of_best(out, f"arg{name}", x, dim)
+
+    @reduces(f"arg{name}")
+    def position(out: Result, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        return _position_of_best(out, f"arg{name}", x, dim)[1]
+
+    @lowers(f"{name}.other")
+    def pairwise(out: Result, x: Value, other: Value) -> Value:
+        return out.operand(x).apply(pointwise, out.operand(other))
+
+    @reduces(test)
+    def truth(out: Result, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+        truths = x.rounded().to(DType.BOOL)
+        return truths if dim == [] else _combined(out, name, truths, dim)
+
+
+_add_extremum("max", "maximum", "any")
+_add_extremum("min", "minimum", "all")
+
+
+@reduces("var_mean.correction")
+def _var_mean(
+    out: Result, x: Value, dim: Dims = None, correction: Any = None, keepdim: bool = False
+) -> list[Value]:
+    mean, spread, _ = out.operand(x).reduce("welford", _axes(x, dim), 0, 1)
+    count, lost = _count(x, dim), 1 if correction is None else correction
+    if count.terms or not isinstance(lost, int | float):
+        variance = spread / (out.operand(count) - out.operand(lost)).apply("maximum", 0)
+    else:
+        variance = _divided(spread, max(count.offset - lost, 0))
+    if count.constant == 0:
+        mean = mean + math.nan
+    return [variance.reshape(out.shape), mean.reshape(out.shape)]
+
+
+@reduces("var.correction", "prims.var")
+def _var(out: Result, x: Value, dim: Dims = None, correction: Any = None, **_: Any) -> Value:
+    return _var_mean(out, x, dim, correction)[0]
+
+
+@reduces("std.correction")
+def _std(out: Result, x: Value, dim: Dims = None, correction: Any = None, **_: Any) -> Value:
+    return _var(out, x, dim, correction).apply("sqrt")
+
+
+@reduces("linalg_vector_norm")
+def _norm(
+    out: Result, x: Value, ord: Any = 2, dim: Dims = None, keepdim: Any = False, dtype: Any = None
+) -> Value:
+    if not isinstance(ord, int | float):
+        raise FusionError("its order is not a constant")
+    x = _terms(out, x)
+    if ord == 2:
+        return _combined(out, "sum", x * x, dim).apply("sqrt")
+    if ord == 0:
+        return _combined(out, "sum", x.apply("ne", 0).to(x.dtype), dim)
+    if ord == 1 or math.isinf(ord):
+        return _combined(
+            out, "sum" if ord == 1 else "max" if ord > 0 else "min", x.apply("abs"), dim
+        )
+    return _combined(out, "sum", x.apply("abs").apply("pow", ord), dim).apply("pow", 1 / ord)
+
+
+def _add_scan(combiner: str) -> None:
+    @reduces(f"cum{combiner}")
+    def scan(out: Result, x: Value, dim: int, dtype: Any = None) -> Value:
+        x = _terms(out, x)
+        if not x.rank:
+            return x
+        axes = (x.axis(dim),)
+        ssa = out.builder.value(ft.ScanOp, (x.ssa,), x.shape, combiner=combiner, axes=axes)
+        return wrap(out.builder, ssa)
+
+
+_add_scan("sum")
+_add_scan("prod")

@@ -1,0 +1,41 @@
+"""The table of lowerings.
+
+A lowering takes the op's `Result` and then torch's own arguments, with a `Value` for each tensor.
+It may return a value that is wider than the result, or that has yet to be stretched to its shape.
+It raises `FusionError` for arguments that it cannot take, and then the op stays with torch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from fusermlir.torch.graph import Role, op_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Lowering(NamedTuple):
+    build: Callable[..., Any]
+    role: Role
+    random: bool  # takes `state`, a seed and a stream
+
+
+_TABLE: dict[object, Lowering] = {}
+
+
+def lowers(*ops: object, role: Role = Role.CHEAP, random: bool = False) -> Callable[[F], F]:
+    """`ops` are names such as `max`, which covers all overloads, or `max.dim`; or functions."""
+
+    def add(build: F) -> F:
+        _TABLE.update(dict.fromkeys(ops, Lowering(build, role, random)))
+        return build
+
+    return add
+
+
+def lowering_of(target: Any) -> Lowering | None:
+    if not isinstance(target, torch._ops.OpOverload):
+        return _TABLE.get(target) if callable(target) else None
+    name = op_name(target)
+    return _TABLE.get(f"{name}.{target._overloadname}") or _TABLE.get(name)

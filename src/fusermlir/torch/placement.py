@@ -1,0 +1,147 @@
+"""Decides when each fused op runs, and so which ops share a region.
+
+Torch's ops keep their order. Gap `g` is the time just before the `g`-th of them, and all fused ops
+in one gap are one region, so regions can form no cycle. An op first goes as late as it can, where
+it meets its users. It then moves to an earlier gap if that gap already touches its large inputs:
+a bias gradient joins the kernel that makes the gradient, which then need not be kept.
+"""
+
+from collections import Counter, defaultdict
+
+from fusermlir.torch.graph import Graph, Node, Role, nodes_in
+
+_LARGEST_CONE = 64  # ops that move together; it bounds the work for each op
+_NEAR = 4  # gaps by which a result's life may grow, to save reading its inputs twice
+_SMALL = 1 << 20  # bytes that are worth less than a launch
+_LONGEST_SUM = 8  # large terms that may wait for one kernel to add them all
+
+
+def _whole(node: Node) -> Node:
+    """The op that makes the memory of `node`."""
+    node = node.base
+    return node.args[0] if node.role is Role.PART else node
+
+
+class Placement:
+    def __init__(self, graph: Graph) -> None:
+        self.steps = [node for node in graph.nodes if node.role is Role.TORCH]
+        self.gaps: dict[Node, int] = {}
+        self._fused = [n for n in graph.nodes if n.role in (Role.CHEAP, Role.COSTLY)]
+        self._times = {node: time for time, node in enumerate(self.steps)}
+        self._reads: dict[Node, list[Node]] = {}
+        self._users: dict[Node, list[Node]] = defaultdict(list)
+        self._kept = {_whole(node) for node in nodes_in(graph.outputs)}
+        for node in graph.nodes:
+            if node.role is Role.UPDATE:
+                self._kept.add(_whole(node.args[1]))
+            elif node.role not in (Role.VIEW, Role.PART):
+                self._reads[node] = list(dict.fromkeys(map(_whole, node.inputs)))
+                for used in self._reads[node]:
+                    self._users[used].append(node)
+        # No op crosses one of torch's that changes a tensor in place.
+        self._floors: dict[Node, int] = {}
+        self._ceilings: dict[Node, int] = {}
+        self._find_barriers(graph)
+        self._place_late()
+        self._busy = Counter(self.gaps.values())
+        self._place_early()
+
+    def _find_barriers(self, graph: Graph) -> None:
+        floor, since = 0, list[Node]()
+        for node in graph.nodes:
+            if node.mutates:
+                self._ceilings.update(dict.fromkeys(since, self._times[node]))
+                floor, since = self._times[node] + 1, []
+            elif node.is_fused:
+                self._floors[node] = floor
+                since.append(node)
+
+    def may_repeat(self, node: Node, gap: int) -> bool:
+        return gap <= self._ceilings.get(node, gap)
+
+    def earliest_update(self, update: Node) -> int:
+        return max(self.ready(update.args[1]), self._floors[update])
+
+    def ready(self, node: Node) -> int:
+        """The first gap in which `node` can be read."""
+        node = _whole(node)
+        return self._times[node] + 1 if node in self._times else self.gaps.get(node, 0)
+
+    def _place_late(self) -> None:
+        """Leaves out the ops that no op of torch's waits for."""
+        for node in reversed(self._fused):
+            due = [self._times.get(user, self.gaps.get(user)) for user in self._users[node]]
+            known = [gap for gap in (*due, self._ceilings.get(node)) if gap is not None]
+            if known:
+                self.gaps[node] = min(known)
+
+    def _place_early(self) -> None:
+        terms: dict[Node, int] = {}
+        for node in self._fused:
+            users = self._users[node]
+            terms[node] = sum(
+                terms.get(used, used in self._times and used.nbytes >= max(node.nbytes, _SMALL))
+                for used in self._reads[node]
+                if len(self._users[used]) == 1
+            )
+            overdue = node.op == "add" and terms[node] >= _LONGEST_SUM
+            stored = node in self._kept or any(user in self._times for user in users)
+            if stored or overdue or not users or self._shrinks(node):
+                self._move(node, at_once=overdue)
+                terms[node] = 0
+
+    def _shrinks(self, node: Node) -> bool:
+        return node.role is Role.COSTLY and any(x.nbytes >= 4 * node.nbytes for x in node.inputs)
+
+    def _cone(self, root: Node) -> tuple[list[Node], list[Node]]:
+        """The ops that would move with `root`, and what they read."""
+        gap, cone, leaves = self.gaps.get(root), {root: None}, dict[Node, None]()
+        pending = [root]
+        while pending:
+            for used in self._reads[pending.pop()]:
+                follows = used.is_fused and self.gaps.get(used) == gap
+                if not follows or (gap is not None and len(cone) >= _LARGEST_CONE):
+                    leaves[used] = None
+                elif used not in cone:
+                    cone[used] = None
+                    pending.append(used)
+        return list(cone), [leaf for leaf in leaves if leaf not in cone]
+
+    def _move(self, root: Node, at_once: bool) -> None:
+        cone, leaves = self._cone(root)
+        now, members = self.gaps.get(root), set(cone)
+        ready = max(self._floors[root], *map(self.ready, leaves), 0)
+        shared, freed = Counter[int](), 0
+        for leaf in leaves:
+            others = [user for user in self._users[leaf][:_LARGEST_CONE] if user not in members]
+            touching = {self.gaps[node] for node in (leaf, *others) if node in self.gaps}
+            shared.update({gap: leaf.nbytes for gap in touching if gap >= ready})
+            freed += leaf.nbytes if not others and leaf not in self._kept else 0
+        if now is not None:
+            grows = root.nbytes > freed and not self._shrinks(root)
+            least = max(shared[now], root.nbytes, 1)
+            shared = Counter(
+                {
+                    gap: size
+                    for gap, size in shared.items()
+                    if gap < now and size >= least and not (grows and now - gap > _NEAR)
+                }
+            )
+        largest = max((leaf.nbytes for leaf in leaves), default=0)
+        best = min(shared, key=lambda gap: (-shared[gap], gap), default=None)
+        if at_once:
+            best = ready
+        elif now is None and (best is None or 2 * shared[best] < largest):
+            best = self._spare_gap(ready, leaves, largest)
+        if best is not None:
+            self.gaps.update(dict.fromkeys(cone, best))
+            self._busy[best] += 1
+
+    def _spare_gap(self, ready: int, leaves: list[Node], largest: int) -> int:
+        """For work that shares nothing: at once if that frees memory, else with other work."""
+        end = len(self.steps)
+        if all(leaf.role is Role.INPUT for leaf in leaves):
+            return end
+        if largest >= _SMALL:
+            return ready
+        return next((gap for gap in range(ready, end) if self._busy[gap]), end)

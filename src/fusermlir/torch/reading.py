@@ -1,0 +1,187 @@
+"""Reads one of AOTAutograd's graphs, and decides which of its ops can be fused."""
+
+import operator
+import os
+import re
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusermlir.index import Expr, total
+from fusermlir.torch.conversion import refusal
+from fusermlir.torch.graph import Graph, Layout, Node, Role, is_part, map_leaves, nodes_in
+from fusermlir.torch.lowerings import lowering_of
+from fusermlir.torch.symbols import Symbols
+
+aten = torch.ops.aten
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH = os.path.dirname(torch.__file__)
+_SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
+
+
+def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[int] = ()) -> Graph:
+    """`zeros` are the positions of inputs that are zero throughout, and that will not be passed."""
+    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+    examples = [None if at in zeros else n.meta.get("val") for at, n in enumerate(placeholders)]
+    reader = _Reader(module, Symbols(examples))
+    for position, placeholder in enumerate(placeholders):
+        reader.read_input(placeholder, position in zeros)
+    for node in module.graph.nodes:
+        if node.op == "output":
+            outputs = list(reader.arguments(node.args[0]))
+        elif node.op != "placeholder":
+            reader.read(node)
+    symbols, visible = reader.symbols, len(outputs) if visible is None else visible
+    graph = Graph(reader.inputs, reader.nodes, outputs, visible, symbols.sources, symbols.example)
+    _fuse_updates(graph, reader.on_gpu)
+    return graph
+
+
+class _Reader:
+    def __init__(self, module: fx.GraphModule, symbols: Symbols) -> None:
+        self._module = module
+        self._values: dict[fx.Node, Any] = {}
+        self.symbols = symbols
+        self.inputs: list[Node] = []
+        self.nodes: list[Node] = []
+        examples = (node.meta.get("val") for node in module.graph.nodes)
+        self.on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in examples)
+
+    def arguments(self, arguments: Any) -> Any:
+        return map_leaves(arguments, fx.Node, self._values.__getitem__)
+
+    def _size(self, source: fx.Node) -> Expr | int | None:
+        example = source.meta.get("val")
+        size = self.symbols.expr(example) if isinstance(example, torch.SymInt) else None
+        return size if size is None or size.terms else size.offset
+
+    def read_input(self, source: fx.Node, is_zero: bool) -> None:
+        example, size = source.meta.get("val"), self._size(source)
+        layout = self.symbols.layout(example)
+        node = Node(source.name, Role.INPUT, layout=None if is_zero else layout)
+        self.inputs.append(node)
+        self._values[source] = node if size is None else size
+        if is_zero:
+            assert layout is not None
+            layout = layout.dense_in(layout.order)
+            zero = node.derive(Role.TORCH, aten.zeros.default, list(layout.shape), layout=layout)
+            zero.kwargs = {"dtype": layout.dtype, "device": layout.device}
+            self._values[source] = self._add(zero)
+
+    def read(self, source: fx.Node) -> None:
+        example, size = source.meta.get("val"), self._size(source)
+        if size is not None:
+            self._values[source] = size
+            return
+        node = Node(source.name, Role.TORCH, source.target, layout=self.symbols.layout(example))
+        if source.op == "get_attr":
+            node.role, node.target = Role.INPUT, operator.attrgetter(str(node.target))(self._module)
+            self.nodes.append(node)
+        else:
+            node.args, node.kwargs = self.arguments((source.args, source.kwargs))
+            node.line = _user_line(source.meta.get("stack_trace") or "")
+            if isinstance(example, list | tuple):
+                node.parts = tuple(map(self.symbols.layout, example))
+            self._add(node)
+        self._values[source] = node
+
+    def _add(self, node: Node) -> Node:
+        whole = node.args[0] if is_part(node) else None
+        if isinstance(whole, Node) and whole.op in _SPLITS and whole.role is Role.VIEW:
+            _read_piece(node, whole)
+        if node.op in _SPLITS and node.parts and all(node.parts):
+            node.role = Role.VIEW  # unused once its pieces are read as slices
+        elif is_part(node):
+            node.role = Role.PART if isinstance(whole, Node) and whole.is_fused else Role.TORCH
+        elif not _is_bookkeeping(node):
+            lowering = lowering_of(node.target)
+            reason = _misplaced(node, self.on_gpu) if lowering else None
+            reason = reason or refusal(node)
+            if lowering and not reason:
+                node.role = lowering.role
+            elif not getattr(node.target, "is_view", False):
+                node.reason = reason
+        self.nodes.append(node)
+        return node
+
+
+def _read_piece(node: Node, split: Node) -> None:
+    source, number = split.args[0], node.args[1]
+    position = 1 if split.op == "unbind" else 2
+    axis = split.args[position] if len(split.args) > position else split.kwargs.get("dim", 0)
+    if split.op == "unbind":
+        node.target, node.args = aten.select.int, (source, axis, number)
+    else:
+        start = total(layout.shape[axis] for layout in split.layouts[:number])
+        end = start + node.tensor.shape[axis]
+        node.target, node.args = aten.slice.Tensor, (source, axis, start, end)
+
+
+def _is_bookkeeping(node: Node) -> bool:
+    """Python's arithmetic on sizes, and torch's checks of them."""
+    name = node.op
+    plain = getattr(node.target, "__module__", None) in ("_operator", "math", "torch", "builtins")
+    return plain or name.startswith(("sym_", "_assert_scalar", "_assert_tensor_metadata"))
+
+
+def _misplaced(node: Node, on_gpu: bool) -> str | None:
+    devices = {layout.device for layout in node.layouts}
+    for used in node.inputs:
+        if used.layout and (used.layout.sizes or used.layout.device.type != "cpu"):
+            devices.add(used.layout.device)
+    if len(devices) > 1:
+        return "it moves data between devices"
+    for device in devices:
+        if device.type != ("cuda" if on_gpu else "cpu"):
+            return f"it runs on the {device.type} device"
+    return None
+
+
+def _fuse_updates(graph: Graph, on_gpu: bool) -> None:
+    """Functionalisation ends a graph with a `copy_` for each input that the user's code changed."""
+    copies = [node for node in graph.nodes if node.target is aten.copy_.default]
+    if not copies:
+        return
+    # Where torch aliases or changes an input by itself, the order of reads is not ours to see.
+    hidden = {
+        used.base
+        for node in graph.nodes
+        if node.role is Role.TORCH and node.target is not aten.copy_.default
+        if node.mutates or getattr(node.target, "is_view", False)
+        for used in node.inputs
+    }
+    inputs, used_later = set(graph.inputs), set[Node]()
+    for node in reversed(graph.nodes):
+        if node.target is aten.copy_.default:
+            target = node.args[0]
+            if target not in inputs or target in hidden or {node, target} & used_later:
+                node.reason = "other ops see the memory that it changes"
+                used_later.update(used.base for used in node.inputs)
+                continue
+            as_copy = node.derive(Role.CHEAP, aten.copy.default, *node.args, layout=node.layout)
+            node.reason = _misplaced(as_copy, on_gpu) or refusal(as_copy) or _overlaps(target)
+            if node.reason is None:
+                node.role = Role.UPDATE
+                used_later.add(target)
+                continue
+        used_later.update(used.base for used in node.inputs)
+    if any(node.role is Role.UPDATE for node in nodes_in(graph.outputs)):
+        graph.outputs = map_leaves(
+            graph.outputs, Node, lambda node: node.args[0] if node.role is Role.UPDATE else node
+        )
+
+
+def _overlaps(target: Node) -> str | None:
+    layout: Layout = target.tensor
+    repeats = any(n > 1 and not step for n, step in zip(layout.sizes, layout.strides, strict=True))
+    return "its target is expanded" if repeats else None
+
+
+@lru_cache(maxsize=4096)
+def _user_line(stack_trace: str) -> tuple[str, int] | None:
+    frames = [frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_TORCH)]
+    return (frames[-1][0], int(frames[-1][1])) if frames else None

@@ -1,0 +1,142 @@
+"""Writes the one Python function that runs a graph's steps, and frees each value after its use."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusermlir.index import Expr, var
+from fusermlir.runtime.python_source import PythonSource, tuple_text
+from fusermlir.torch.conversion import Region
+from fusermlir.torch.graph import Graph, Node, Role, nodes_in
+
+aten = torch.ops.aten
+
+# Torch's own bindings take a few microseconds less than `torch.ops`. Unlike `view`, `reshape` also
+# takes a saved tensor that comes back in another layout.
+_FASTER: dict[Any, Any] = {
+    aten.view.default: torch.Tensor.reshape,
+    aten.t.default: torch.Tensor.t,
+    aten.transpose.int: torch.Tensor.transpose,
+    aten.permute.default: torch.Tensor.permute,
+    aten.expand.default: torch.Tensor.expand,
+    aten.mm.default: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.bmm.default: torch.bmm,
+}
+
+
+class Launch(NamedTuple):
+    """Two ways to run a region, each `f(*arguments) -> outputs`."""
+
+    general: Callable[..., list[Any]]
+    bound: Callable[..., list[Any]] | None  # for inputs with just the layouts that their nodes say
+
+
+class _Line(NamedTuple):
+    text: str
+    defines: Sequence[Node]
+    uses: Sequence[Node]
+
+
+def write_sequence(
+    graph: Graph, steps: Sequence[Node | Region], launches: Mapping[Region, Launch]
+) -> Callable[[list[Any]], list[Any]]:
+    """The function empties the list of arguments, so that it holds the last reference to each."""
+    writer = _Writer(graph)
+    for step in steps:
+        if isinstance(step, Region):
+            writer.region(step, launches[step])
+        else:
+            writer.call(step)
+    function = writer.finish()
+    sources = tuple(graph.symbols.items())
+
+    def run(inputs: list[Any]) -> list[Any]:
+        sizes = {
+            name: inputs[at] if axis is None else inputs[at].size(axis)
+            for name, (at, axis) in sources
+        }
+        return function(inputs, sizes)  # type: ignore[no-any-return]
+
+    return run
+
+
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._source = PythonSource()
+        self._names = {node: f"v{at}" for at, node in enumerate(graph.inputs)}
+        unpacked = f"{tuple_text(self._names.values())} = inputs; inputs.clear()"
+        self._lines = [_Line(unpacked, graph.inputs, ())]
+
+    def _define(self, node: Node) -> str:
+        return self._names.setdefault(node, f"v{len(self._names)}")
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, Node):
+            if value not in self._names:
+                self._make(value)
+            return self._names[value]
+        if isinstance(value, Expr):
+            return f"({self._source.expr(value)})"
+        if isinstance(value, list):
+            return f"[{', '.join(map(self._text, value))}]"
+        if isinstance(value, tuple):
+            return tuple_text(map(self._text, value))
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{self._text(k)}: {self._text(v)}' for k, v in value.items())}}}"
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        return self._source.constant(value, "constant")
+
+    def _make(self, node: Node) -> None:
+        """A constant, or a view with those that it is a view of."""
+        views = []
+        while node.role is Role.VIEW and node not in self._names:
+            views.append(node)
+            node = node.args[0]
+        if node not in self._names:
+            assert node.role is Role.INPUT, node
+            constant = self._source.constant(node.target, "constant")
+            self._lines.append(_Line(f"{self._define(node)} = {constant}", [node], ()))
+        for view in reversed(views):
+            self.call(view)
+
+    def call(self, node: Node) -> None:
+        arguments = [*map(self._text, node.args)]
+        if node.target is operator.getitem:
+            text = "{}[{}]".format(*arguments)
+        else:
+            arguments += [f"**{self._text(node.kwargs)}"] if node.kwargs else []
+            function = self._source.constant(_FASTER.get(node.target, node.target), "op")
+            text = f"{function}({', '.join(arguments)})"
+        self._lines.append(_Line(f"{self._define(node)} = {text}", [node], node.inputs))
+
+    def region(self, region: Region, launch: Launch) -> None:
+        arguments = [self._text(x) + ".item()" * region.is_scalar(x) for x in region.inputs]
+        arguments += [self._text(var(name)) for name in region.symbols]
+        function = self._source.constant(launch.general, "general")
+        if launch.bound:
+            # Torch's kernels do not always choose the strides that tracing foretold.
+            foreign = [x for x in region.inputs if not x.is_fused and x.tensor.numel > 1]
+            checks = [f"{self._text(x)}.stride() == {x.tensor.strides}" for x in foreign]
+            bound = self._source.constant(launch.bound, "bound")
+            function = f"({bound} if {' and '.join(checks)} else {function})" if checks else bound
+        results = tuple_text(map(self._define, region.outputs))
+        text = f"{results} = {function}({', '.join(arguments)})"
+        self._lines.append(_Line(text, region.outputs, region.inputs))
+
+    def finish(self) -> Any:
+        returned = f"return {self._text(self._graph.outputs)}"
+        seen, body = set(nodes_in(self._graph.outputs)), [returned]
+        for line in reversed(self._lines):
+            last = [node for node in dict.fromkeys((*line.defines, *line.uses)) if node not in seen]
+            seen.update(last)
+            if last:
+                body.append(f"del {', '.join(self._names[node] for node in last)}")
+            body.append(line.text)
+        return self._source.define("inputs, sizes", body[::-1])

@@ -1,0 +1,49 @@
+"""Removes work that a traced graph holds but does not need."""
+
+import torch
+
+from fusermlir.index import ONE
+from fusermlir.torch.graph import Graph, Node, Role, nodes_in
+
+aten = torch.ops.aten
+
+_ZEROS = ("zeros", "zeros_like", "new_zeros")
+
+
+def simplify(graph: Graph) -> None:
+    returned = graph.viewed_by(nodes_in(graph.outputs))
+    # With nothing changed in place, only the caller can tell a tensor from a copy of it.
+    pure = not any(node.mutates for node in graph.nodes)
+    updated = {node.args[0] for node in graph.nodes if node.role is Role.UPDATE}
+
+    def rewrite(node: Node) -> list[Node] | None:
+        if node.role is Role.COSTLY and node.op == "sum":
+            return _sum_of_scatter(node)
+        if node in returned or node.role not in (Role.VIEW, Role.CHEAP):
+            return None
+        if node.op in ("alias", "detach"):
+            return [node.args[0]]
+        if node.op == "clone" and pure and node.args[0].base not in updated:
+            return [node.args[0]] if node.tensor.is_like(node.args[0].tensor) else None
+        return None
+
+    graph.rewrite(rewrite)
+    graph.remove_unused()
+
+
+def _sum_of_scatter(total: Node) -> list[Node] | None:
+    """A row of zeros with one element put in sums to that element: cross entropy's gradient."""
+    scatter, dims = total.args[0], total.args[1] if len(total.args) > 1 else None
+    if scatter.op in ("_to_copy", "prims.convert_element_type") and scatter.is_fused:
+        exact = torch.promote_types(scatter.args[0].tensor.dtype, scatter.tensor.dtype)
+        scatter = scatter.args[0] if exact is scatter.tensor.dtype else scatter
+    if scatter.target is not aten.scatter.src or not scatter.is_fused or len(dims or ()) != 1:
+        return None
+    zeros, dim, index, source = scatter.args
+    shape = list(scatter.tensor.shape)
+    shape[dim] = ONE
+    one_a_row = tuple(shape) == index.tensor.shape == source.tensor.shape == total.tensor.shape
+    if zeros.op not in _ZEROS or not one_a_row or (dims[0] - dim) % len(shape):
+        return None
+    element = total.derive(Role.CHEAP, aten._to_copy.default, source, layout=total.tensor)
+    return [element]

@@ -1,0 +1,224 @@
+"""The little language in which lowerings are written: tensors with operators, over `ftensor`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects import tensor as ft
+from fusermlir.dialects.types import dtype_of, shape_of
+from fusermlir.errors import FusionError
+from fusermlir.frontend.graph import Graph as Builder
+from fusermlir.index import ONE, ZERO, Expr, ExprLike, Index, const
+from fusermlir.scalars.dtypes import DType, Kind, Number
+
+Operand: TypeAlias = "Value | Expr | Number"
+
+_DTYPES = {
+    torch.bool: DType.BOOL,
+    torch.int8: DType.I8,
+    torch.uint8: DType.U8,
+    torch.int16: DType.I16,
+    torch.int32: DType.I32,
+    torch.int64: DType.I64,
+    torch.float8_e4m3fn: DType.F8E4M3,
+    torch.float8_e5m2: DType.F8E5M2,
+    torch.float16: DType.F16,
+    torch.bfloat16: DType.BF16,
+    torch.float32: DType.F32,
+    torch.float64: DType.F64,
+}
+TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
+
+
+def element_type(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise FusionError(f"{dtype} is not fused")
+    return _DTYPES[dtype]
+
+
+def _operator(function: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        if reflected:
+            return self.like(other).apply(function, self)
+        return self.apply(function, other)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor. Nothing is promoted here, but a number takes the dtype of the tensor it meets.
+
+    Between ops, a tensor that torch holds as a narrow float may be float32; `nominal` is torch's.
+    """
+
+    builder: Builder
+    ssa: SSAValue
+    nominal: DType
+    fill: Number | None = None  # every element, if they are known to be alike
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.ssa)
+
+    @property
+    def shape(self) -> Index:
+        return shape_of(self.ssa)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def axis(self, dim: int) -> int:
+        return dim % max(self.rank, 1)
+
+    def to(self, dtype: DType) -> Value:
+        zero = 0 if self.fill == 0 else None
+        return Value(self.builder, self.builder.cast(self.ssa, dtype), dtype, zero)
+
+    def rounded(self) -> Value:
+        """As eager torch would have stored it."""
+        return self.to(self.nominal)
+
+    def widened(self) -> Value:
+        return self.to(self.dtype.widened)
+
+    def like(self, operand: Operand) -> Value:
+        return operand if isinstance(operand, Value) else make(self.builder, operand, self.dtype)
+
+    def apply(self, function: str, *others: Operand) -> Value:
+        return wrap(
+            self.builder,
+            self.builder.apply(function, self.ssa, *(self.like(x).ssa for x in others)),
+        )
+
+    def select(self, chosen: Operand, other: Operand) -> Value:
+        """`chosen` where this is true. One of the two is a tensor."""
+        model = chosen if isinstance(chosen, Value) else other
+        assert isinstance(model, Value)
+        return self.apply("where", model.like(chosen), model.like(other))
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __lt__, __le__, __gt__, __ge__ = (_operator(name) for name in ("lt", "le", "gt", "ge"))
+    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
+    equals = _operator("eq")
+
+    def _moved(self, kind: type[ft.TensorOp], shape: Iterable[Expr], **properties: Any) -> Value:
+        return replace(self, ssa=self.builder.value(kind, (self.ssa,), shape, **properties))
+
+    def expand(self, shape: Index, axes: Iterable[int] | None = None) -> Value:
+        """Stretched to `shape`, with its own axes at `axes`: by default the last ones."""
+        axes = range(len(shape) - self.rank, len(shape)) if axes is None else axes
+        return replace(self, ssa=self.builder.broadcast(self.ssa, axes, shape))
+
+    def placed(self, axes: Iterable[int], rank: int) -> Value:
+        """With its own axes at `axes`, and extent 1 on the others."""
+        return replace(self, ssa=self.builder.unsqueeze(self.ssa, axes, rank))
+
+    def reshape(self, shape: Index) -> Value:
+        if shape == self.shape:
+            return self
+        old, new = ([a for a, n in enumerate(s) if n is not ONE] for s in (self.shape, shape))
+        extents = [self.shape[axis] for axis in old]
+        if extents != [shape[axis] for axis in new]:
+            return self._moved(ft.ReshapeOp, shape)
+        ones = tuple(axis for axis in range(self.rank) if axis not in old)
+        squeezed = self._moved(ft.SqueezeOp, extents, axes=ones) if ones else self
+        return squeezed.expand(shape, new)
+
+    def permute(self, axes: Sequence[int]) -> Value:
+        if list(axes) == list(range(self.rank)):
+            return self
+        return self._moved(ft.PermuteOp, (self.shape[a] for a in axes), axes=tuple(axes))
+
+    def slice(self, axis: int, start: ExprLike, extent: ExprLike, step: ExprLike = 1) -> Value:
+        return self._moved(
+            ft.SliceOp,
+            replaced(self.shape, axis, extent),
+            start=replaced((ZERO,) * self.rank, axis, start),
+            step=replaced((ONE,) * self.rank, axis, step),
+        )
+
+    def pad(self, before: Sequence[ExprLike], shape: Index, fill: Operand = 0) -> Value:
+        """Moved by `before` on its last axes, in a tensor of `shape`."""
+        widths = (*(ZERO,) * (self.rank - len(before)), *map(const, before))
+        operands = (self.ssa, self.like(fill).ssa)
+        padded = self.builder.value(ft.PadOp, operands, shape, before=widths)
+        return Value(self.builder, padded, self.nominal)
+
+    def repeat_each(self, axis: int, times: ExprLike) -> Value:
+        """Each element `times` over, along `axis`."""
+        if const(times) is ONE:
+            return self
+        apart = (*self.shape[: axis + 1], const(times), *self.shape[axis + 1 :])
+        spread = self.expand(apart, [a for a in range(self.rank + 1) if a != axis + 1])
+        return spread.reshape(replaced(self.shape, axis, self.shape[axis] * times))
+
+    def reduce(self, combiner: str, axes: Sequence[int], *state: Operand) -> list[Value]:
+        states = [self.ssa, *(self.like(part).ssa for part in state)]
+        return [wrap(self.builder, ssa) for ssa in self.builder.reduce(combiner, states, axes)]
+
+
+def wrap(builder: Builder, ssa: SSAValue) -> Value:
+    return Value(builder, ssa, dtype_of(ssa))
+
+
+def make(builder: Builder, operand: Operand, dtype: DType) -> Value:
+    if isinstance(operand, Value):
+        return operand.to(dtype)
+    if isinstance(operand, Expr):
+        if operand.terms:
+            return wrap(builder, builder.index(operand)).to(dtype)
+        operand = operand.offset
+    if not isinstance(operand, bool | int | float):
+        raise FusionError(f"an operand of type {type(operand).__name__} is not fused")
+    if dtype.kind is Kind.INTEGER and not dtype.limits[0] <= operand <= dtype.limits[1]:
+        raise FusionError(f"{operand} does not fit its dtype")
+    return Value(builder, builder.constant(operand, dtype), dtype, operand)
+
+
+def replaced(index: Index, axis: int, entry: ExprLike) -> Index:
+    return (*index[:axis], const(entry), *index[axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Result:
+    """What torch says that an op gives. Of several results, `dtype` and `shape` are the first's."""
+
+    builder: Builder
+    dtype: DType
+    shape: Index
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def operand(self, operand: Operand) -> Value:
+        """In the dtype in which the result is computed."""
+        return make(self.builder, operand, self.dtype.widened)
+
+    def alike(self, *operands: Operand) -> list[Value]:
+        """In one dtype, for an op that only moves elements: narrow, unless that would round."""
+        held = (x.dtype for x in operands if isinstance(x, Value) and x.nominal is self.dtype)
+        dtype = self.dtype if all(dtype is self.dtype for dtype in held) else self.dtype.widened
+        return [
+            x.to(dtype)
+            if isinstance(x, Value) and x.nominal is self.dtype
+            else make(self.builder, x, self.dtype).to(dtype)
+            for x in operands
+        ]
+
+    def positions(self, axis: int, of: Callable[[Expr], Expr] | None = None) -> Value:
+        """Each element's coordinate on `axis`, or a function of it, with extent 1 elsewhere."""
+        axis %= self.rank
+        expr = of(ft.coordinate(axis)) if of else ft.coordinate(axis)
+        shape = replaced((ONE,) * self.rank, axis, self.shape[axis])
+        return wrap(self.builder, self.builder.index(expr, shape))
