@@ -15,6 +15,7 @@ class Sizes:
     def __init__(self, program: ProgramOp) -> None:
         self._program = program
         self._example = program.example()
+        self.symbols = frozenset(self._example)
         self.facts: Facts = program.facts()
 
     def peek(self, expr: Expr) -> int:

@@ -16,6 +16,11 @@ _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
 def rewrite_joint_graph(graph: fx.Graph) -> None:
+    # The cut recomputes nothing across a `detach` or a `transpose`, though both are free.
+    for node in [node for node in graph.nodes if node.target in _ALIASES]:
+        node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
+    for node in graph.find_nodes(op="call_function", target=aten.transpose.int):
+        _as_permute(node)
     for node in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
         _recompute_relu_mask(node)
     for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices.default):
@@ -23,16 +28,17 @@ def rewrite_joint_graph(graph: fx.Graph) -> None:
             _save_pool_offsets(graph, node)
 
 
-def _unaliased(node: Any) -> Any:
-    while node.target in _ALIASES:
-        node = node.args[0]
-    return node
+def _as_permute(node: Any) -> None:
+    source, first, second = node.args
+    axes = list(range(node.meta["val"].ndim))
+    if axes:
+        axes[first], axes[second] = axes[second], axes[first]
+    node.target, node.args = aten.permute.default, (source, axes)
 
 
-def _recompute_relu_mask(backward: fx.Node) -> None:
+def _recompute_relu_mask(backward: Any) -> None:
     """After a batch norm, take the mask from the norm's input, which the gradient reads anyway."""
-    grad, saved, threshold = backward.args
-    relu = _unaliased(saved)
+    grad, relu, threshold = backward.args
     if relu.target is not aten.relu.default or threshold != 0:
         return
     source, normalises = relu.args[0], False
@@ -55,7 +61,7 @@ def _spans(node: fx.Node, other: fx.Node) -> bool:
     return operator.eq(*(list(map(str, shape)) for shape in shapes))  # type: ignore[no-any-return]
 
 
-def _save_pool_offsets(graph: fx.Graph, pool: fx.Node) -> None:
+def _save_pool_offsets(graph: fx.Graph, pool: Any) -> None:
     indices = next((part for part in pool.users if part.args[1] == 1), None)
     gradients = list(indices.users) if indices else []
     backward = aten.max_pool2d_with_indices_backward.default

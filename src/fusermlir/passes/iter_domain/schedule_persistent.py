@@ -1,0 +1,93 @@
+"""Schedules normalisations: what is reduced stays on chip until the result has been used."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.target import WARP, Target
+from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
+from fusermlir.passes.iter_domain.scheduling.recompute import keep_the_narrowest
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.structure import Structure
+from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, best_fit
+
+_BLOCK = 128  # threads that short rows are packed up to
+_SECTOR = 32  # bytes that memory moves at least
+
+
+def rows_on_chip(reduction: Reduction, target: Target, unroll: int = 0, threads: int = 0) -> Tiling | None:
+    """A row in the registers of part of a warp, of a block or of a cluster, if it fits."""
+    sizes, lanes = reduction.structure.sizes, reduction.vectors.lanes
+    if sizes.at_least(reduction.reduced, 16 * target.cluster * target.threads_per_block + 1):
+        return None
+    points = sizes.ceiling(reduction.reduced, (4, 5, 6, 7))
+    # 64 bytes in flight for each thread fill the memory system (softmax_4096, layer_norm_5120).
+    liked = unroll or max(min(128 // reduction.point_bytes, 32 // lanes, 8), 1)
+    most = max(min(256 // reduction.point_bytes, 64 // lanes, 16), 1)
+    few = not sizes.at_least(reduction.kept, target.sms * max(_BLOCK * liked // points, 1))
+    least = max(_SECTOR // reduction.vector_bytes, 1) if lanes > 1 else 8
+    clusters = [1 << k for k in range(target.cluster.bit_length())]
+    if few:  # latency decides, so the row goes to as many threads as are worth a barrier
+        plans = [(c, 512, 1, 1) for c in clusters] + [(clusters[-1], 512, 2, most)]
+    else:
+        plans = [(1, 512, liked, liked + 1)] * (not threads)
+        plans += [(c, threads or 256, liked, min(2 * liked, most)) for c in clusters]
+        plans += [(clusters[-1], 512, liked, most)]
+    for cluster, most_threads, wish, most_unroll in (*plans, (clusters[-1], 1024, liked, max(most // 2, 1)), (clusters[-1], 512, liked, 2 * most)):
+        fit = best_fit(math.ceil(points / cluster), wish, most_unroll, most_threads, least)
+        if fit is not None:
+            return Tiling(*fit, rows=max(_BLOCK // fit[0], 1) if fit[0] <= 2 * WARP else 1, cluster=cluster)
+    return None
+
+
+def _columns_on_chip(reduction: Reduction, target: Target) -> Tiling | None:
+    """A few columns, at least a sector wide, in the registers of a block or of a cluster."""
+    sizes = reduction.structure.sizes
+    if sizes.at_least(reduction.reduced, 16 * target.cluster * target.threads_per_block):
+        return None
+    points = sizes.ceiling(reduction.reduced)
+    most = max(min(128 // reduction.point_bytes, 64 // reduction.vectors.lanes, 16), 1)
+    widest = power_of_two_from(sizes.capped(reduction.kept, 256))
+    for most_threads, span in ((256, 128), (256, 64), (512, 64), (512, _SECTOR)):
+        across = min(max(span // reduction.vector_bytes, 1), widest, WARP)
+        for cluster in (1 << k for k in range(target.cluster.bit_length())):
+            threads = power_of_two_from(points / cluster / most)
+            if threads * across <= most_threads:
+                across = max(across, min(_BLOCK // threads, widest))
+                threads = max(threads, WARP // across if threads > 1 else 1)
+                return Tiling(threads, math.ceil(points / cluster / threads), across, cluster)
+    return None
+
+
+@dataclass(frozen=True)
+class SchedulePersistent(Scheduler):
+    """Read the inputs of a normalisation once, and keep them in registers across its reductions.
+
+    Short rows share a warp, and long ones spread over a cluster. A reduction over outer axes keeps a
+    few columns instead. `unroll` and `threads` override the vectors a thread holds and a block's size.
+    """
+
+    name = "schedule-persistent"
+    unroll: int = 0
+    threads: int = 0
+    occupancy: int = 0
+
+    def wants(self, kernel: fiter.KernelOp) -> bool:
+        return combined_axes(kernel, fiter.ReduceOp) == 1
+
+    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
+        direction = structure.directions[0]
+        if not structure.reuses(direction):
+            return
+        reduction = Reduction(structure, direction)
+        if reduction.inner:
+            tiling = rows_on_chip(reduction, target, self.unroll, self.threads)
+        else:
+            tiling = _columns_on_chip(reduction, target)
+        if tiling is not None:
+            keep_the_narrowest(schedule, structure, direction)
+            reduction.write(schedule, tiling)
+            what = "row" if reduction.inner else "column"
+            schedule.finish("persistent", f"a {what} stays in registers: {tiling}", self.occupancy or None)

@@ -1,0 +1,38 @@
+"""The schedule that is legal for any kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.target import Target
+from fusermlir.passes.iter_domain.scheduling.base import Scheduler
+from fusermlir.passes.iter_domain.scheduling.cuts import separate_directions
+from fusermlir.passes.iter_domain.scheduling.recompute import reload_for_each_pass
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.structure import Structure
+
+
+@dataclass(frozen=True)
+class SchedulePlain(Scheduler):
+    """A thread for each kept point, which loops over the rest and reloads after each reduction."""
+
+    name = "schedule-plain"
+
+    def wants(self, kernel: fiter.KernelOp) -> bool:
+        return True
+
+    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
+        if len(structure.directions) > 1:
+            separate_directions(schedule, structure)
+            schedule, structure = Schedule(schedule.kernel, schedule.sizes), Structure(schedule.kernel, schedule.sizes)
+        combined = next((stage.combined for stage in (*structure.reductions, *structure.scans)), ())
+        reload_for_each_pass(schedule, structure, combined)
+        order = structure.in_memory_order(structure.main(loads=True))
+        kept = schedule.merge((root for root in order if root not in combined), "point")
+        blocks, thread = schedule.peel(kept, 128, Binding.BLOCK_X, "thread")
+        step = schedule.bind(schedule.merge(combined), Binding.SERIAL, "step")
+        schedule.place([schedule.bind(blocks, Binding.GRID_X, "block"), thread, step])
+        why = "a scan over an outer axis" if structure.scans else "no other scheduler took it"
+        schedule.finish("plain", f"{why}: a thread for each output")

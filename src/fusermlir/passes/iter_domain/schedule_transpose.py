@@ -1,0 +1,149 @@
+"""Schedules pointwise kernels whose large tensors disagree about which axis is innermost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.hardware import Binding, Space
+from fusermlir.dialects.iter_domain import name_of
+from fusermlir.dialects.target import WIDEST_ACCESS, Target
+from fusermlir.index import var
+from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.structure import Access, Structure
+
+_LINE = 128  # bytes: a cache line, and all the banks of shared memory
+_SHARED_BYTES = 48 << 10
+
+
+@dataclass
+class _Side:
+    """The accesses that agree on an innermost root, and the run of roots that is contiguous there."""
+
+    accesses: list[Access]
+    run: list[SSAValue]
+    tile: int = 0
+
+    @property
+    def lanes(self) -> int:
+        return WIDEST_ACCESS // max(access.itemsize for access in self.accesses)
+
+
+def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
+    """The side of the main store, where all is computed, and the other."""
+    main = structure.main(loads=False)
+    dense = [a for a in structure.heavy if a.innermost is not None and a.strides[a.innermost] == 1 and not a.stage.lookups]
+    others = [a for a in dense if a.innermost is not main.innermost and main.innermost in a.strides]
+    others = [a for a in others if a.innermost in main.strides]
+    if main not in dense or not others:
+        return None
+    first = max(others, key=lambda access: access.itemsize)
+    sides = tuple(
+        _Side([lead, *(a for a in dense if a.innermost is lead.innermost and a is not lead)], [lead.innermost])
+        for lead in (main, first)
+        if lead.innermost is not None
+    )
+    for side in sorted(sides, key=lambda side: structure.sizes.peek(structure.extent(side.run))):
+        for root in reversed(structure.in_memory_order(side.accesses[0])[:-1]):
+            whole_tiles = structure.sizes.facts.divisor(structure.extent(side.run)) % 64 == 0
+            taken = any(root in other.run for other in sides)
+            if whole_tiles or taken or not structure.continues(side.accesses[0], root, side.run):
+                break
+            side.run.insert(0, root)
+    return sides[0], sides[1]
+
+
+@dataclass(frozen=True)
+class ScheduleTranspose(Scheduler):
+    """Pass the tensors of the other layout through tiles of shared memory.
+
+    Both sides use wide accesses to global memory. The tiles are swizzled, so that reading down a
+    column meets no bank twice. A small axis is taken whole, and the other side's tile grows.
+    """
+
+    name = "schedule-transpose"
+    threads: int = 256
+
+    def wants(self, kernel: fiter.KernelOp) -> bool:
+        roots = sum(isinstance(op, fiter.AxisOp) for op in kernel.block.ops)
+        return roots > 1 and not combined_axes(kernel, fiter.CombiningStage)
+
+    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
+        sides = _sides(structure)
+        if sides is None or not structure.sizes.at_least(structure.extent(structure.roots), 1 << 12):
+            return
+        home, away = sides
+        self._size_tiles(structure, home, away)
+        (home_tiles, x), (away_tiles, y) = (self._cut(schedule, side) for side in sides)
+        rest = [root for root in structure.in_memory_order(home.accesses[0]) if root not in home.run + away.run]
+        block = schedule.bind(schedule.merge([*rest, away_tiles, home_tiles], "tile"), Binding.GRID_X, "block")
+        threads = min(self.threads, max(power_of_two_from(home.tile * away.tile / 16), 32))
+        layout = self._layout(schedule, x, y, home, away)
+
+        abroad: list[fiter.Stage] = []
+        room = _SHARED_BYTES
+        for access in away.accesses:
+            room -= home.tile * away.tile * access.itemsize
+            if room >= 0 and set(home.run + away.run) <= set(access.stage.axes):
+                abroad += self._stage_through_tile(schedule, access.stage, layout)
+        at_home = [stage for stage in schedule.kernel.stages() if stage not in abroad]
+        for stages, side, axes in ((at_home, home, (y, x)), (abroad, away, (x, y))):
+            rest_of_tile, lane = schedule.peel(schedule.merge(axes, "element"), side.lanes, Binding.LANES, "lane")
+            rest_of_tile, thread = schedule.peel(rest_of_tile, threads, Binding.BLOCK_X, "thread")
+            schedule.place([block, thread, schedule.bind(rest_of_tile, Binding.UNROLL, "k"), lane], stages)
+        for access in structure.accesses:
+            if access.loads:
+                access.stage.set(limit=0)
+        schedule.finish("transpose", f"innermost axes differ: tiles of {away.tile} x {home.tile} in shared memory")
+
+    @staticmethod
+    def _size_tiles(structure: Structure, home: _Side, away: _Side) -> None:
+        home.tile = min(_LINE // WIDEST_ACCESS * home.lanes, 64)
+        away.tile = max(_LINE // WIDEST_ACCESS * away.lanes, 64 if away.lanes > 2 else 32)
+        area = home.tile * away.tile
+        for small, other in ((home, away), (away, home)):
+            length = structure.sizes.capped(structure.extent(small.run), 1 << 12)
+            if length < small.tile:
+                small.tile = length
+                longest = power_of_two_from(structure.sizes.capped(structure.extent(other.run), 1 << 12))
+                other.tile = min(area // power_of_two_from(length), longest)
+                break
+
+    @staticmethod
+    def _cut(schedule: Schedule, side: _Side) -> tuple[SSAValue | None, SSAValue]:
+        run = schedule.merge(side.run, "run")
+        assert run is not None
+        if fiter.extent_of(run).constant == side.tile:
+            return None, run
+        return schedule.split(run, side.tile, ("tiles", "within"))
+
+    @staticmethod
+    def _layout(schedule: Schedule, x: SSAValue, y: SSAValue, home: _Side, away: _Side) -> tuple[str, ...]:
+        """Rows along the other side's innermost axis, their 16-byte chunks in a swizzled order."""
+        chunks = away.tile // away.lanes
+        if chunks < 2 or away.tile != power_of_two_from(away.tile):
+            return name_of(x), name_of(y)
+        chunk, within = schedule.split(y, away.lanes, ("chunk", "word"))
+        swizzled = schedule.swizzle(chunk, var(name_of(x)) // home.lanes)
+        return name_of(x), name_of(swizzled), name_of(within)
+
+    @staticmethod
+    def _stage_through_tile(schedule: Schedule, stage: fiter.LoadOp | fiter.StoreOp, layout: tuple[str, ...]) -> list[fiter.Stage]:
+        """Put a tile after a load or before a store. Gives the stages of the other side."""
+        loads = isinstance(stage, fiter.LoadOp)
+        value = stage.results[0] if loads else stage.operands[0]
+        before = stage.next_op if loads else stage
+        while not isinstance(before, fiter.Stage):
+            assert before is not None
+            before = before.next_op
+        tile = schedule.add(fiter.CopyOp, [value], stage.axes, before, space=Space.SHARED, layout=layout)
+        turned = schedule.add(fiter.CopyOp, [tile.result], stage.axes, before)
+        tile.result.name_hint = "tile"
+        if loads:
+            value.replace_uses_with_if(turned.result, lambda use: use.operation is not tile)
+            return [stage, tile]
+        stage.operands[0] = turned.result
+        return [turned, stage]

@@ -1,0 +1,50 @@
+"""What every scheduler pass does: offer itself each kernel that has no schedule yet."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.target import Target
+from fusermlir.passes.base import ProgramPass
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.structure import Structure
+from fusermlir.passes.sizes import Sizes
+
+
+def is_unscheduled(kernel: fiter.KernelOp) -> bool:
+    only_roots = all(not op.operands for op in kernel.block.ops if isinstance(op, fiter.Transform))
+    stores = any(isinstance(op, fiter.StoreOp) for op in kernel.block.ops)
+    return kernel.scheduler is None and only_roots and stores
+
+
+def power_of_two_from(number: float) -> int:
+    """The least power of two that is not below `number`."""
+    return 1 << max(int(-(-number // 1)) - 1, 0).bit_length()
+
+
+class Scheduler(ProgramPass):
+    """Writes a schedule, or leaves the kernel to a later scheduler. It may add kernels after it."""
+
+    level = "iter"
+
+    @abstractmethod
+    def wants(self, kernel: fiter.KernelOp) -> bool:
+        """A cheap first look."""
+
+    @abstractmethod
+    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None: ...
+
+    def run(self, program: ProgramOp) -> None:
+        sizes = Sizes(program)
+        op = program.block.first_op
+        while op is not None:
+            if isinstance(op, fiter.KernelOp) and op.scheduler is None and self.wants(op) and is_unscheduled(op):
+                self.schedule(Schedule(op, sizes), Structure(op, sizes), program.target.data)
+            op = op.next_op
+
+
+def combined_axes(kernel: fiter.KernelOp, kind: type[fiter.CombiningStage]) -> int:
+    """In how many directions the kernel's stages of this kind run."""
+    return len({op.over.data for op in kernel.block.ops if isinstance(op, kind)})

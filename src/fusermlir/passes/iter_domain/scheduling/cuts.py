@@ -1,0 +1,142 @@
+"""Cuts an unscheduled kernel in two, joined through a workspace in global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects import host
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.base import named
+from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
+from fusermlir.dialects.types import buffer_type, dtype_of
+from fusermlir.index import Expr, Index, const, var
+from fusermlir.passes.iter_domain.geometry import kept_axes
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, prune
+from fusermlir.passes.iter_domain.scheduling.structure import Roots, Structure
+from fusermlir.scalars.combiners import COMBINERS
+
+
+def _divide(
+    first: Schedule, later: Callable[[fiter.StoreOp], bool], cut: str
+) -> tuple[Schedule, dict[SSAValue, SSAValue]]:
+    """Move some stores to a copy of the kernel that runs after it. Also gives each value's copy."""
+    kernel = first.kernel
+    copies: dict[SSAValue, SSAValue] = {}
+    second = kernel.clone(copies)
+    second.set(cut=cut)
+    assert kernel.parent is not None
+    kernel.parent.insert_op_after(second, kernel)
+    for original, copy in zip(kernel.stages(), second.stages(), strict=True):
+        if isinstance(original, fiter.StoreOp):
+            unwanted = original if later(original) else copy
+            unwanted.detach()
+            unwanted.erase()
+    return Schedule(second, first.sizes), copies
+
+
+def _workspace(schedule: Schedule, like: SSAValue, shape: Sequence[Expr], name: str) -> SSAValue:
+    kernel = schedule.kernel
+    alloc = host.AllocOp.make((), [buffer_type(dtype_of(like), shape)], location=kernel.location)
+    assert kernel.parent is not None
+    kernel.parent.insert_op_before(alloc, kernel)
+    return named(alloc.result, name)
+
+
+def _index(axes: Sequence[SSAValue]) -> Index:
+    return tuple(var(name_of(axis)) for axis in axes)
+
+
+def _store(schedule: Schedule, value: SSAValue, buffer: SSAValue, axes: Sequence[SSAValue], index: Index) -> None:
+    location = value.owner.location  # type: ignore[union-attr]
+    operands = [value, buffer, schedule.nest(axes)]
+    schedule.kernel.block.add_op(fiter.StoreOp.make(operands, location=location, index=index))
+
+
+def separate_directions(schedule: Schedule, structure: Structure) -> None:
+    """Give the reductions whose results are not used again a kernel of their own."""
+    moved = next(d for d in reversed(structure.directions) if not structure.reuses(d))
+    second, _ = _divide(
+        schedule,
+        lambda store: any(reduction.combined == moved for reduction in structure.behind[store]),
+        "reductions in two directions do not fit one block",
+    )
+    prune(schedule.kernel)
+    prune(second.kernel)
+
+
+def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots) -> None:
+    """The first reductions and their epilogue stay. What needs them reads its inputs again."""
+    reduced = set(structure.directions[0])
+
+    def stays(stage: Stage) -> bool:
+        epilogue = structure.depth[stage] == 1 and reduced.isdisjoint(stage.axes)
+        return structure.depth[stage] == 0 or (epilogue and not isinstance(stage, fiter.LookupOp))
+
+    staying: dict[Stage, bool] = {}
+    for stage in structure.stages:
+        staying[stage] = stays(stage) and all(
+            staying[v.owner] or not structure.behind[v.owner] for v in stage.reads if isinstance(v.owner, Stage)
+        )
+    passed = dict.fromkeys(
+        value
+        for stage in structure.stages
+        if not staying[stage]
+        for value in stage.reads
+        if isinstance(value.owner, Stage) and staying[value.owner]
+        if isinstance(value.owner, fiter.ReduceOp) or structure.behind[value.owner]
+    )
+    second, copies = _divide(schedule, lambda store: not staying[store], "what is reduced does not fit on chip")
+    for value in passed:
+        assert isinstance(value.owner, Stage)
+        axes = [root for root in order if root in kept_axes(value.owner)]
+        buffer = _workspace(schedule, value, [extent_of(a) for a in axes], value.name_hint or "statistic")
+        _store(schedule, value, buffer, axes, _index(axes))
+        producer = copies[value].owner
+        assert isinstance(producer, Stage)
+        load = second.add(fiter.LoadOp, [buffer], kept_axes(producer), producer, index=_index(axes))
+        copies[value].replace_all_uses_with(load.result)
+    prune(schedule.kernel)
+    prune(second.kernel)
+
+
+class PartialResults:
+    """Splits reductions over `count` blocks. A second kernel merges their parts in a fixed order."""
+
+    def __init__(
+        self, schedule: Schedule, structure: Structure, reductions: Sequence[fiter.ReduceOp], order: Roots, count: int
+    ) -> None:
+        self._schedule = schedule
+        self._kept = [root for root in order if root in kept_axes(reductions[0])]
+        # The second kernel then reads along memory in the same direction as the first.
+        self._slot = 0 if order[-1] in self._kept else len(self._kept)
+        second, copies = _divide(
+            schedule,
+            lambda store: not structure.behind[store].isdisjoint(reductions),
+            f"it merges the partial results of {count} blocks",
+        )
+        part = second.root(const(count), "part")
+        axes = [copies[root] for root in self._kept]
+        axes.insert(self._slot, part)
+        self._buffers: dict[SSAValue, SSAValue] = {}
+        for reduction in reductions:
+            finish = copies[reduction.results[0]].owner
+            assert isinstance(finish, fiter.ReduceOp)
+            loads = []
+            for result, role in zip(reduction.results, COMBINERS[finish.combiner.data].state, strict=True):
+                buffer = self._buffers[result] = _workspace(schedule, result, list(map(extent_of, axes)), f"partial_{role}")
+                loads.append(second.add(fiter.LoadOp, [buffer], axes, finish, index=_index(axes)).result)
+            finish.operands = [*loads, second.nest(axes)]
+            finish.set(over=(name_of(part),))
+        prune(second.kernel)
+
+    def store(self, blocks: SSAValue) -> None:
+        """Once the kernel is placed: leave the axis `blocks` unreduced, and store along it."""
+        index = list(_index(self._kept))
+        index.insert(self._slot, var(name_of(blocks)))
+        for result, buffer in self._buffers.items():
+            stage = result.owner
+            assert isinstance(stage, fiter.ReduceOp)
+            stage.set(over=tuple(name for name in stage.over.data if name != name_of(blocks)))
+            _store(self._schedule, result, buffer, kept_axes(stage), tuple(index))

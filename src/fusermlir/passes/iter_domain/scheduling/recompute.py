@@ -1,0 +1,83 @@
+"""Recomputes values after a reduction, so that less has to be kept across it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.iter_domain import Stage, name_of
+from fusermlir.dialects.types import dtype_of
+from fusermlir.index import var
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.structure import Roots, Structure
+
+_CHEAP = frozenset({"cast", "add", "sub", "mul", "fma", "neg", "where", "maximum", "minimum"})
+_LONGEST_CHAIN = 4
+
+
+def _passes(structure: Structure, direction: Roots, keep: Callable[[Stage], bool]) -> list[list[Stage]]:
+    """For each pass over the reduced roots, the stages along them that it computes, in order."""
+
+    def runs_along(stage: object) -> bool:
+        return isinstance(stage, Stage) and not set(direction).isdisjoint(stage.axes)
+
+    sinks = [s for s in structure.stages if isinstance(s, fiter.ReduceOp | fiter.StoreOp) and runs_along(s)]
+    passes: list[list[Stage]] = []
+    earlier: set[Stage] = set()
+    for depth in sorted({structure.depth[sink] for sink in sinks}):
+        needed: set[Stage] = {sink for sink in sinks if structure.depth[sink] == depth}
+        for stage in reversed(structure.stages):
+            for producer in (value.owner for value in stage.reads) if stage in needed else ():
+                if runs_along(producer) and not isinstance(producer, fiter.ReduceOp):
+                    assert isinstance(producer, Stage)
+                    if producer not in earlier or not keep(producer):
+                        needed.add(producer)
+        passes.append([stage for stage in structure.stages if stage in needed])
+        earlier |= needed
+    return passes
+
+
+def _kept_bytes(passes: list[list[Stage]]) -> int:
+    """For each point, the bytes of the values that one pass makes and a later one reads."""
+    made = {stage for stages in passes for stage in stages if not isinstance(stage, fiter.ReduceOp)}
+    kept = {v for stages in passes for s in stages for v in s.reads if v.owner in made and v.owner not in stages}
+    return sum(dtype_of(value).itemsize for value in kept)
+
+
+def recompute(schedule: Schedule, passes: list[list[Stage]]) -> None:
+    """Give each pass its own copy of the stages that an earlier one has too."""
+    taken: set[Stage] = set()
+    for stages in passes:
+        copies: dict[SSAValue, SSAValue] = {}
+        renamed = {}
+        for stage in stages:
+            own = stage
+            if stage in taken:
+                own = stage.clone(copies)
+                schedule.kernel.block.insert_op_after(own, stage)
+                if isinstance(own, fiter.LookupOp):
+                    own.result.name_hint = schedule.names.fresh("pick")
+                    renamed[name_of(stage.results[0])] = var(name_of(own.result))
+            else:
+                own.operands = [copies.get(operand, operand) for operand in own.operands]
+            own.rewrite_expressions(lambda expr: expr.substitute(renamed))  # noqa: B023
+        taken.update(stages)
+
+
+def reload_for_each_pass(schedule: Schedule, structure: Structure, direction: Roots) -> None:
+    """Keep nothing: for loops too long for registers."""
+    recompute(schedule, _passes(structure, direction, lambda stage: False))
+
+
+def keep_the_narrowest(schedule: Schedule, structure: Structure, direction: Roots) -> None:
+    """Keep loads and narrow values instead of what a few cheap ops make of them, if that is less."""
+    chain: dict[Stage, int] = {}
+    for stage in structure.stages:
+        if isinstance(stage, fiter.MapOp) and stage.function.data in _CHEAP:
+            if not dtype_of(stage.result).is_narrow:
+                chain[stage] = 1 + max(chain.get(v.owner, 0) for v in stage.reads)  # type: ignore[call-overload]
+    again = _passes(structure, direction, lambda stage: not 0 < chain.get(stage, 0) <= _LONGEST_CHAIN)
+    if _kept_bytes(again) < _kept_bytes(_passes(structure, direction, lambda stage: True)):
+        recompute(schedule, again)

@@ -1,0 +1,69 @@
+"""Chooses the lanes of a kernel: which roots they run along, and how they meet odd lengths."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.iter_domain import name_of
+from fusermlir.dialects.types import buffer_of
+from fusermlir.index import ZERO, Expr, ceil_div, equal
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.structure import Access, Roots, Structure
+
+# A row this many vectors long wastes little on the two that stick out of it.
+_LONG_ROW = 16
+
+
+class Vectors(NamedTuple):
+    """Lanes along `run`, the innermost roots, which are merged. `outer` are the other roots.
+
+    With `left`, a row is moved that far so that its vectors fall on aligned addresses.
+    """
+
+    outer: Roots
+    run: Roots
+    lanes: int
+    chunks: Expr  # vectors in the run
+    left: Expr | None = None
+
+    def write(self, schedule: Schedule) -> tuple[SSAValue | None, SSAValue | None]:
+        """The axis that counts vectors, and the lanes."""
+        axis = schedule.merge(self.run, "run")
+        if axis is not None and self.left is not None:
+            axis = schedule.resize(axis, self.left, self.chunks * self.lanes, "aligned")
+        return schedule.peel(axis, self.lanes, Binding.LANES, "lane")
+
+
+def choose_vectors(structure: Structure, main: Access, roots: Roots, *, moving: bool = True) -> Vectors:
+    """Vectors for `main` along the innermost of `roots`, which are in memory order."""
+    sizes, facts, lanes = structure.sizes, structure.sizes.facts, structure.lanes()
+    outer, run = roots[:-1], roots[-1:]
+    while outer and structure.continues(main, outer[-1], run):
+        length = structure.extent(run)
+        if not all(structure.continues(access, outer[-1], run) for access in structure.accesses):
+            # Merging costs the others their wide accesses, so it is only for short, odd rows.
+            if facts.divisor(length) % lanes == 0 or sizes.at_least(length, _LONG_ROW * lanes):
+                break
+        outer, run = outer[:-1], outer[-1:] + run
+    length = structure.extent(run)
+    inside = {name_of(root): ZERO for root in run}
+    if not run or main.strides.get(run[-1]) != 1:
+        lanes = math.gcd(lanes, facts.divisor(length)) if not main.strides else 1
+        return Vectors(outer, run, lanes, facts.simplify(length // lanes))
+    start = main.offset.substitute(inside)
+    aligned = buffer_of(main.stage.buffer).align >= lanes * main.itemsize
+    if not aligned and not any(buffer_of(a.stage.buffer).align > a.itemsize for a in structure.heavy):
+        return Vectors(outer, run, 1, length)
+    fits = math.gcd(lanes, facts.divisor(start), facts.divisor(length))
+    if fits == lanes or not sizes.at_least(length, (2 if start is ZERO else _LONG_ROW) * lanes):
+        return Vectors(outer, run, fits, facts.simplify(length // fits))
+    if facts.prove(equal(start % lanes, 0)) or not aligned or main.stage.lookups:
+        return Vectors(outer, run, lanes, facts.simplify(ceil_div(length, lanes)))
+    if not moving:
+        return Vectors(outer, run, fits, facts.simplify(length // fits))
+    chunks = facts.simplify(ceil_div(length + lanes - 1, lanes))
+    return Vectors(outer, run, lanes, chunks, facts.simplify(start % lanes))

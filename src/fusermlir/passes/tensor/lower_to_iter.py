@@ -1,0 +1,220 @@
+"""Lowers each segment to stages over its roots, composing all movement into the indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Operation, OpResult, SSAValue
+
+from fusermlir.dialects import host, iter_domain, tensor
+from fusermlir.dialects.base import Op, named
+from fusermlir.dialects.tensor.compute import CombiningOp
+from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type
+from fusermlir.errors import FusionError
+from fusermlir.index import ZERO, Expr, Guard, Index
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.names import Names
+from fusermlir.passes.tensor.index_walk import IndexWalk, Request, stretch
+
+
+class _SegmentLowering:
+    def __init__(self, segment: tensor.SegmentOp, program: host.ProgramOp) -> None:
+        self._segment = segment
+        self.kernel = iter_domain.KernelOp.make(location=segment.location, **segment.header())
+        self._roots: dict[str, SSAValue] = {}
+        for name, extent in segment.roots.data:
+            self.kernel.block.add_op(axis := iter_domain.AxisOp.make(extent=extent))
+            self._roots[name] = named(axis.result, name)
+        self._walk = IndexWalk(
+            program.facts().with_ranges(segment.roots.data),
+            {op: number for number, op in enumerate(segment.block.ops)},
+            Names([*program.example(), *self._roots]),
+        )
+        self._values: dict[tuple[SSAValue, Index], SSAValue] = {}
+        self._spans: dict[SSAValue, frozenset[str]] = {}  # the roots that each value varies along
+        self._lookups: dict[str, tuple[Request, Expr, LocationAttr]] = {}
+        self._made: dict[object, Op] = {}
+        self._nests: dict[frozenset[str], SSAValue] = {}
+        self._stages: list[Operation] = []
+
+    def run(self) -> None:
+        writes = [op for op in self._segment.block.ops if isinstance(op, tensor.WriteOp)]
+        visited: list[Request] = []
+
+        def enter(value: SSAValue, requests: list[Request]) -> list[Request]:
+            visited.extend(reversed(requests))
+            op = value.owner
+            if isinstance(op, CombiningOp):
+                return self._state(op)
+            for request in requests if isinstance(op, tensor.GatherOp) else ():
+                self._note_lookups(op, request)  # type: ignore[arg-type]
+            return [operand for request in requests for operand in self._walk.operands(request)]
+
+        sinks = {op: Request(op.value, op.at.data, op.guard.data) for op in writes}
+        indices = [stretch(sink, index) for op, sink in sinks.items() for index in op.indices]
+        self._walk.run([*sinks.values(), *indices], enter)
+        for op, sink in sinks.items():
+            self._note_lookups(op, sink)
+        self._requests = {request[:2]: request for request in reversed(visited)}
+        for request in self._requests.values():
+            self._value(request)
+        for op, sink in sinks.items():
+            self._stage(
+                iter_domain.StoreOp,
+                [self._value(sink), op.buffer],
+                op.location,
+                spans=frozenset().union(*(i.variables for i in sink.at)),
+                index=self._walk.indexed(op, sink.at),
+                guard=sink.guard,
+                accumulate=op.accumulate.data,
+            )
+        self.kernel.block.add_ops(self._stages)
+
+    def _note_lookups(self, op: tensor.GatherOp | tensor.WriteOp, request: Request) -> None:
+        shape, _, axes, indices = op.pairing()
+        indexed = self._walk.indexed(op, request.at)
+        looked_up = [axis for axis, paired in enumerate(axes) if paired < 0]
+        for axis, index in zip(looked_up, indices, strict=True):
+            self._lookups[str(indexed[axis])] = (stretch(request, index), shape[axis], op.location)
+
+    @staticmethod
+    def _state(op: CombiningOp) -> list[Request]:
+        if op.at is None:
+            raise FusionError(f"{op.name} in a segment needs its coordinates: `at [...]`")
+        return [stretch(Request(op.operands[0], op.at.data), operand) for operand in op.operands]
+
+    def _value(self, request: Request) -> SSAValue:
+        """Operands come first, so this recurses only for an index that is defined after its use."""
+        key = request[:2]
+        if key not in self._values:
+            self._values[key] = self._compute(self._requests[key])
+        return self._values[key]
+
+    def _compute(self, request: Request) -> SSAValue:
+        value, at, guard = request
+        assert isinstance(value, OpResult)
+        op, where, types = value.op, value.op.location, [scalar_type(dtype_of(value))]
+        if isinstance(op, tensor.ViewOp | tensor.GatherOp):
+            return self._value(self._walk.operands(request)[-1])
+        if isinstance(op, tensor.PadOp | tensor.CatOp):
+            return self._select(self._walk.pieces(request), value)
+        if isinstance(op, CombiningOp):
+            return self._combine(op)[value.index]
+        if isinstance(op, tensor.ConstantOp):
+            return self._constant(op.value.data, value)
+        if isinstance(op, tensor.ReadOp):
+            pairs = zip(at, buffer_of(op.buffer).strides, strict=True)
+            index = tuple(ZERO if stride is ZERO else i for i, stride in pairs)
+            made = self._stage(iter_domain.LoadOp, [op.buffer], where, index=index, guard=guard)
+            return named(made.results[0], op.buffer.name_hint and f"{op.buffer.name_hint}_val")
+        if isinstance(op, tensor.IndexOp):
+            expr = op.value.data.substitute(dict(zip(op.own_variables, at, strict=True)))
+            made = self._stage(iter_domain.IndexOp, [], where, types, value=self._walk.facts.simplify(expr))
+        elif isinstance(op, tensor.MapOp):
+            operands = [self._value(operand) for operand in self._walk.operands(request)]
+            made = self._stage(iter_domain.MapOp, operands, where, types, function=op.function.data)
+        else:
+            raise FusionError(f"a segment cannot hold {op.name}")
+        return named(made.results[0], value.name_hint)
+
+    def _constant(self, number: Any, like: SSAValue) -> SSAValue:
+        key = (repr(number), dtype_of(like))
+        if key not in self._made:
+            self._made[key] = iter_domain.ConstantOp.make((), [scalar_type(key[1])], value=number)
+            self._stages.append(self._made[key])
+            self._spans[self._made[key].results[0]] = frozenset()
+        return self._made[key].results[0]
+
+    def _select(self, pieces: list[tuple[Request, Guard]], value: OpResult) -> SSAValue:
+        if not pieces:  # no point asks for it
+            return self._constant(0, value)
+        result, where = self._value(pieces[-1][0]), value.op.location
+        for piece, guard in reversed(pieces[:-1]):
+            test = self._stage(iter_domain.TestOp, [], where, guard=guard).results[0]
+            operands = [test, self._value(piece), result]
+            made = self._stage(iter_domain.MapOp, operands, where, [result.type], function="where")
+            result = made.results[0]
+        return result
+
+    def _combine(self, op: CombiningOp) -> Sequence[SSAValue]:
+        assert op.at is not None
+        state = [self._value(request) for request in self._state(op)]
+        reduced = frozenset().union(*(op.at.data[axis].variables for axis in op.axes.data))
+        over = tuple(root for root in self._roots if root in reduced)
+        if not over:
+            return state
+        scans = isinstance(op, tensor.ScanOp)
+        made = self._stage(
+            iter_domain.ScanOp if scans else iter_domain.ReduceOp,
+            state,
+            op.location,
+            spans=frozenset(self._roots),
+            combiner=op.combiner.data,
+            over=over,
+        )
+        for new, old in zip(made.results, op.results, strict=True):
+            self._spans[named(new, old.name_hint)] -= frozenset(() if scans else over)
+        return made.results
+
+    def _lookup(self, name: str) -> SSAValue:
+        if name not in self._made:
+            request, extent, where = self._lookups[name]
+            made = self._stage(
+                iter_domain.LookupOp, [self._value(request)], where, unique=name, extent=extent, guard=request.guard
+            )
+            self._made[name] = made
+            named(made.results[0], name)
+        return self._made[name].results[0]
+
+    def _stage(
+        self,
+        kind: type[Op],
+        operands: list[SSAValue],
+        location: LocationAttr,
+        types: list[Any] | None = None,
+        *,
+        spans: frozenset[str] = frozenset(),
+        unique: str = "",
+        **properties: Any,
+    ) -> Op:
+        """One stage for equal requests, over the roots that its operands and indices depend on."""
+        key = (kind, *operands, *(types or ()), unique, *properties.items())
+        if key in self._made and kind is not iter_domain.StoreOp:
+            return self._made[key]
+        parts = [properties.get("value", ZERO), *properties.get("index", ()), *properties.get("guard", ())]
+        variables = frozenset().union(*(part.variables for part in parts))
+        operands = operands + [self._lookup(name) for name in sorted(variables & self._lookups.keys())]
+        inherited = (self._spans.get(operand, ()) for operand in operands)
+        spans = spans.union(variables, *inherited).intersection(self._roots)
+        if spans not in self._nests:
+            nest = iter_domain.NestOp.make([axis for name, axis in self._roots.items() if name in spans])
+            self.kernel.block.add_op(nest)
+            self._nests[spans] = named(nest.result, "nest")
+        made = self._made[key] = kind.make([*operands, self._nests[spans]], types, location=location, **properties)
+        self._stages.append(made)
+        self._spans.update(dict.fromkeys(made.results, spans))
+        return made
+
+
+@dataclass(frozen=True)
+class LowerToIter(ProgramPass):
+    """Turn each `ftensor.segment` into an unscheduled `fiter.kernel`.
+
+    A value gets one stage for each index that it is needed at. Movement ops leave no stage: they
+    become the indices and guards of loads, and a pad or cat also a select.
+    """
+
+    name = "lower-to-iter"
+    level = "tensor"
+
+    def run(self, program: host.ProgramOp) -> None:
+        if not isinstance(program.block.last_op, host.ReturnOp):
+            raise FusionError("lower-to-iter needs segments: run segment first")
+        for segment in kernels(program, tensor.SegmentOp):
+            lowering = _SegmentLowering(segment, program)
+            lowering.run()
+            program.block.insert_op_before(lowering.kernel, segment)
+            program.block.erase_op(segment)

@@ -1,0 +1,1 @@
+"""How `segment` groups a fusion into kernels, and lays out what passes between them."""

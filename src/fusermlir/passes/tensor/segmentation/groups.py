@@ -1,0 +1,362 @@
+"""Groups anchors into kernels.
+
+An anchor is what a kernel must do: a reduction, a scan or a write. All other ops are recomputed
+wherever they are needed. Each anchor joins the kernel with which it shares the most bytes, if it can
+be placed there, and else starts one. It is walked only as far as what that kernel already has, so
+the cost is near linear.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from xdsl.ir import Operation, SSAValue
+
+from fusermlir.dialects import tensor
+from fusermlir.dialects.tensor.compute import CombiningOp
+from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
+from fusermlir.index import ONE, ZERO, Expr, Index, var
+from fusermlir.passes.names import Names
+from fusermlir.passes.sizes import Sizes
+from fusermlir.passes.tensor.index_walk import IndexWalk, Request, stretch
+from fusermlir.passes.tensor.segmentation.layouts import too_long
+from fusermlir.passes.tensor.segmentation.placement import Placement, Placer, mentioned
+
+# The recomputation budget. A 3 x 3 window of a computed value stays under it.
+MOST_COPIES = 12
+# NVRTC's time grows faster than a kernel's length.
+MOST_STAGES = 600
+MOST_REDUCTIONS = 16
+# Beyond these, a value that another kernel has is written there and read here.
+MOST_RECOMPUTED_OPS = 64
+MOST_RECOMPUTED_SOURCES = 6
+
+
+@dataclass(eq=False)
+class Anchor:
+    """Combines `value` (`op` is a reduction or scan), or writes it for `op` or for later kernels."""
+
+    value: SSAValue
+    op: Operation | None = None
+    scatters: bool = False
+    placement: Placement = field(default=Placement(()))
+
+    @property
+    def combines(self) -> CombiningOp | None:
+        return self.op if isinstance(self.op, CombiningOp) else None
+
+    def sinks(self, placement: Placement) -> list[Request]:
+        request = Request(self.value, *placement)
+        others: list[SSAValue] = []
+        if self.combines is not None:
+            others = list(self.combines.operands[1:])
+        elif self.scatters and isinstance(self.op, tensor.ScatterOp):
+            others = list(self.op.indices)
+        return [request, *(stretch(request, operand) for operand in others)]
+
+
+Direction = frozenset[str]  # the roots that a reduction runs over
+
+
+@dataclass(eq=False)
+class Group:
+    roots: dict[str, Expr]
+    number: int
+    cut: str | None = None
+    anchors: list[Anchor] = field(default_factory=list)
+    # Each value it has, at each index, with the directions of the reductions that lead to it.
+    has: dict[SSAValue, dict[Index, frozenset[Direction]]] = field(default_factory=dict)
+    reads: dict[SSAValue, None] = field(default_factory=dict)
+    directions: set[Direction] = field(default_factory=set)
+    reused: set[Direction] = field(default_factory=set)  # whose results meet their own roots again
+    stages: int = 0
+
+    @property
+    def combining(self) -> list[CombiningOp]:
+        return [anchor.combines for anchor in self.anchors if anchor.combines]
+
+
+class _Refused(Exception):
+    """An anchor cannot join a kernel. With `value`, it could if that were in memory."""
+
+    def __init__(self, reason: str, value: SSAValue | None = None) -> None:
+        self.reason, self.value = reason, value
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What computing a value from memory and from reductions' results takes."""
+
+    sources: tuple[SSAValue, ...] | None  # None: too many to list
+    ops: int
+    reduction: Operation | None  # the last one that it depends on
+
+
+class Grouper:
+    def __init__(self, order: Mapping[Operation, int], sizes: Sizes) -> None:
+        self._order, self._sizes = order, sizes
+        self._names = Names(sizes.symbols)
+        self._origins: dict[SSAValue, _Origin] = {}
+        self._holders: dict[SSAValue, list[Group]] = {}
+        self._first_open = 0
+        self.groups: list[Group] = []
+        self.in_memory: set[SSAValue] = set()  # before any open kernel runs
+        self.writers: dict[SSAValue, Group] = {}
+        self.wanted: dict[SSAValue, Anchor] = {}  # writes that are due in any case
+        self._forced: set[SSAValue] = set()
+        self._assigned: set[Anchor] = set()
+
+    def close(self) -> list[Group]:
+        """The kernels since the last call. Library calls may follow them, so nothing joins later."""
+        done, self._first_open = self.groups[self._first_open :], len(self.groups)
+        return done
+
+    def bytes_of(self, value: SSAValue) -> int:
+        return self._sizes.peek(tensor_of(value).numel) * dtype_of(value).itemsize
+
+    def note(self, op: Operation) -> None:
+        """Tell of each op, in order."""
+        for result in op.results:
+            if isinstance(op, CombiningOp):
+                self._origins[result] = _Origin((result,), 0, op)
+            elif result in self.in_memory:
+                self._origins[result] = _Origin((result,), 0, None)
+            else:
+                parts = [self._origins[operand] for operand in op.operands]
+                sources = tuple(dict.fromkeys(s for part in parts for s in part.sources or ()))
+                listed = len(sources) <= MOST_RECOMPUTED_SOURCES and all(
+                    part.sources is not None for part in parts
+                )
+                reductions = [part.reduction for part in parts if part.reduction is not None]
+                self._origins[result] = _Origin(
+                    sources if listed else None,
+                    1 + max((part.ops for part in parts), default=0),
+                    max(reductions, key=self._order.__getitem__, default=None),
+                )
+
+    def assign(self, first: Anchor) -> None:
+        waiting = [first]
+        while waiting:
+            anchor = waiting[-1]
+            try:
+                if anchor not in self._assigned:
+                    self._join_or_start(anchor)
+                waiting.pop()
+            except _Refused as refusal:
+                assert refusal.value is not None and refusal.value not in self._forced
+                self._forced.add(refusal.value)
+                if refusal.value not in self.writers:
+                    waiting.append(self.wanted.get(refusal.value) or Anchor(refusal.value))
+
+    def _join_or_start(self, anchor: Anchor) -> None:
+        reason = None
+        contacts = self._contacts(anchor)
+        shared: dict[Group, int] = {}
+        for contact in contacts:
+            for group in self._holders[contact.value][-2:]:
+                shared[group] = shared.get(group, 0) + self.bytes_of(contact.value)
+        for group in sorted(shared, key=lambda group: (-shared[group], -group.number))[:4]:
+            try:
+                return self._join_through(contacts, anchor, group)
+            except _Refused as refusal:
+                reason = reason or refusal.reason
+        shape = shape_of(anchor.value)
+        names = Names(self._sizes.symbols)
+        at = tuple(ZERO if n is ONE else var(names.fresh(f"i{a}")) for a, n in enumerate(shape))
+        roots = {i.name: n for i, n in zip(at, shape, strict=True) if i.name}
+        group = Group(roots, len(self.groups), reason)
+        self._join(anchor, Placement(at), group)
+        self.groups.append(group)
+        return None
+
+    def _own_coordinates(self, anchor: Anchor) -> Index:
+        shape = shape_of(anchor.value)
+        return tuple(ZERO if n is ONE else var(f"own.{a}") for a, n in enumerate(shape))
+
+    def _walk(self, ranges: Mapping[str, Expr]) -> IndexWalk:
+        return IndexWalk(self._sizes.facts.with_ranges(ranges.items()), self._order, self._names)
+
+    def _contacts(self, anchor: Anchor) -> list[Request]:
+        """Where the anchor first meets values that kernels have, the largest first."""
+        if not self.groups:
+            return []
+        own = self._own_coordinates(anchor)
+        walk = self._walk({i.name: n for i, n in zip(own, shape_of(anchor.value), strict=True) if i.name})
+        found: list[Request] = []
+        budget = MOST_STAGES
+
+        def enter(value: SSAValue, requests: list[Request]) -> list[Request]:
+            nonlocal budget
+            budget -= len(requests)
+            if value in self._holders:
+                found.extend(requests[:2])
+            elif value not in self.in_memory and budget > 0 and not too_long(requests[0].at):
+                return [operand for request in requests for operand in walk.operands(request)]
+            return []
+
+        walk.run(anchor.sinks(Placement(own)), enter)
+        return sorted(found, key=lambda contact: -self._weight(contact.value))
+
+    def _weight(self, value: SSAValue) -> int:
+        """A broadcast says no more about where to place than what it was made from."""
+        sources = self._origins[value].sources
+        largest = max(map(self.bytes_of, sources), default=0) if sources is not None else None
+        return self.bytes_of(value) if largest is None else largest
+
+    def _join_through(self, contacts: list[Request], anchor: Anchor, group: Group) -> None:
+        if group.number < self._first_open:
+            raise _Refused("a library call, scatter or forced cut comes between")
+        placer, tried = Placer(group.roots, self._sizes), []
+        own, shape = self._own_coordinates(anchor), shape_of(anchor.value)
+        refusal = _Refused("its shape does not fit the iteration space of the kernel before")
+        for value, mine, _ in [c for c in contacts if c.value in group.has][:6]:
+            for theirs in list(group.has[value])[:3]:
+                placement = placer.through(own, shape, shape_of(value), mine, theirs)
+                if placement is not None and placement not in tried:
+                    tried.append(placement)
+                    try:
+                        return self._join(anchor, placement, group)
+                    except _Refused as error:
+                        refusal = error
+        raise refusal
+
+    def _join(self, anchor: Anchor, placement: Placement, group: Group) -> None:
+        direction = self._direction(anchor, placement, group)
+        steps, reads = self._explore(anchor, placement, group)
+        new: dict[tuple[SSAValue, Index], frozenset[Direction]] = {}
+
+        def behind(requests: list[Request]) -> frozenset[Direction]:
+            known = (new[r[:2]] if r[:2] in new else group.has[r.value][r.at] for r in requests)
+            return frozenset().union(*known)
+
+        for request, operands in reversed(steps):
+            new[request[:2]] = behind(operands)
+        depends = behind(anchor.sinks(placement))
+        used = set(mentioned(placement.at, group.roots))
+        scans = any(isinstance(op, tensor.ScanOp) for op in group.combining)
+        reused = group.reused | {d for d in depends if d & used and not scans}
+        if len(reused) > 1:
+            raise _Refused("it needs the results of reductions in two directions")
+
+        anchor.placement, group.reused = placement, reused
+        group.anchors.append(anchor)
+        group.stages += len(steps)
+        group.reads.update(dict.fromkeys(reads))
+        self._assigned.add(anchor)
+        if (op := anchor.combines) is not None and direction is not None:
+            group.directions.add(direction)
+            kept = [i for a, i in enumerate(placement.at) if a not in op.axes.data]
+            at = placement.at if isinstance(op, tensor.ScanOp) else tuple(kept)
+            new.update({(result, at): depends | {direction} for result in op.results})
+        elif anchor.op is None or self.wanted.get(anchor.value) is anchor:
+            self.writers[anchor.value] = group
+        for (value, at), directions in new.items():
+            if value not in group.has and self._origins[value].sources != ():
+                self._holders.setdefault(value, []).append(group)
+            group.has.setdefault(value, {})[at] = directions
+
+    def _direction(self, anchor: Anchor, placement: Placement, group: Group) -> Direction | None:
+        """The roots that the anchor reduces, if the kernel's schedulers can take that on."""
+        op = anchor.combines
+        if op is None:
+            return None
+        over = [i for a, i in enumerate(placement.at) if a in op.axes.data]
+        kept = [i for a, i in enumerate(placement.at) if a not in op.axes.data]
+        reduced, others = (frozenset(mentioned(part, group.roots)) for part in (over, kept))
+        if not group.anchors:
+            return reduced
+        if any(isinstance(other, tensor.ScanOp) for other in (op, *group.combining)):
+            raise _Refused("a scan shares its kernel with no other scan or reduction")
+        if len(group.combining) >= MOST_REDUCTIONS:
+            raise _Refused("the kernel before has as many reductions as fit")
+        if placement.guard or reduced & others or reduced | others != group.roots.keys():
+            raise _Refused("it reduces another iteration space than the kernel before")
+        if not group.directions <= ({reduced, others} if reduced and others else {reduced}):
+            raise _Refused("it reduces other axes than the kernel before")
+        return reduced
+
+    def _explore(
+        self, anchor: Anchor, placement: Placement, group: Group
+    ) -> tuple[list[tuple[Request, list[Request]]], list[SSAValue]]:
+        """What the anchor adds to the kernel, consumers first, and what of that is read."""
+        walk = self._walk(group.roots)
+        steps: list[tuple[Request, list[Request]]] = []
+        reads: list[SSAValue] = []
+
+        def enter(value: SSAValue, requests: list[Request]) -> list[Request]:
+            had = group.has.get(value, {})
+            requests = [request for request in requests if request.at not in had]
+            if value in group.reads or (not had and self._is_read(value, group, anchor)):
+                reads.append(value)
+                steps.extend((request, []) for request in requests)
+                return []
+            if requests:
+                self._check_budget(value, requests, len(had), group.stages + len(steps))
+            needs = [(request, walk.operands(request)) for request in requests]
+            steps.extend(needs)
+            return [operand for _, operands in needs for operand in operands]
+
+        walk.run(anchor.sinks(placement), enter)
+        return steps, reads
+
+    def _check_budget(self, value: SSAValue, requests: list[Request], had: int, stages: int) -> None:
+        if isinstance(value.owner, CombiningOp):
+            raise _Refused("it reads a reduction's result at another index than its own")
+        if not value.owner.operands:  # type: ignore[union-attr]
+            return
+        if any(too_long(request.at) for request in requests):
+            raise _Refused("an index would grow too long", value)
+        if not isinstance(value.owner, tensor.ViewOp):
+            if stages > MOST_STAGES:
+                raise _Refused("the kernel would grow too long", value)
+            if had + len(requests) > MOST_COPIES:
+                raise _Refused("a value would be recomputed too often", value)
+
+    def _is_read(self, value: SSAValue, group: Group, anchor: Anchor) -> bool:
+        """Whether `group` takes `value` from memory. That may add a write to an earlier kernel."""
+        if value in self.in_memory:
+            return True
+        origin, writer = self._origins[value], self.writers.get(value)
+        must = isinstance(value.owner, CombiningOp) or value in self._forced
+        if writer is None and (must or not isinstance(value.owner, tensor.ViewOp)):
+            if value is anchor.value and anchor.combines is None and not isinstance(value.owner, CombiningOp):
+                return False
+            source = self._better_source(value, origin, group)
+            if source is not None and source is not group and source.number < group.number:
+                writer = self._write_in(source, value)
+        if writer is not None and writer.number < group.number:
+            return must or origin.reduction is not None or self._costs_more(origin, value, 1)
+        if must and isinstance(value.owner, CombiningOp):
+            raise _Refused("it needs a reduction that a later kernel computes")
+        return False
+
+    def _costs_more(self, origin: _Origin, value: SSAValue, passes: int) -> bool:
+        """Whether recomputing costs more than moving the value's bytes `passes` times."""
+        if origin.sources is None or origin.ops > MOST_RECOMPUTED_OPS:
+            return True
+        return sum(map(self.bytes_of, origin.sources)) > passes * self.bytes_of(value)
+
+    def _better_source(self, value: SSAValue, origin: _Origin, group: Group) -> Group | None:
+        """The kernel that should write `value` for others, if one should."""
+        if origin.reduction is not None:
+            result = origin.reduction.results[0]
+            count = self._sizes.peek(tensor_of(value).numel)
+            if count <= self._sizes.peek(tensor_of(result).numel):
+                # A reduction's epilogue is computed once, beside it, and not by every reader.
+                return self._holders[result][0]
+        if value in self._holders and self._costs_more(origin, value, 2 - (value in self.wanted)):
+            return self._holders[value][0]
+        return None
+
+    def _write_in(self, group: Group, value: SSAValue) -> Group | None:
+        anchor = self.wanted.get(value) or Anchor(value)
+        try:
+            if isinstance(value.owner, CombiningOp):
+                # Even a closed kernel has not been built yet.
+                self._join(anchor, Placement(next(iter(group.has[value]))), group)
+            else:
+                self._join_through(self._contacts(anchor), anchor, group)
+        except _Refused:
+            return None
+        return group

@@ -1,0 +1,108 @@
+"""Random fusions agree with the evaluator, and stop agreeing when the compiler is broken."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from fusermlir.pipeline import default_passes
+
+from fusermlir import DataType, FusionDefinition
+from fusermlir.dialects import gpu
+from fusermlir.dialects.scalar import ApplyOp
+from fusermlir.dialects.statements import MemoryOp
+from fusermlir.errors import FusionError
+from fusermlir.fuzz import Input, Mismatch, check
+from fusermlir.fuzz.campaign import main
+from fusermlir.fuzz.trial import Settings, try_seed
+from fusermlir.passes.base import ProgramPass
+
+SEEDS = 100
+GROUP = 10
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, GROUP))
+def test_random_fusions(first, device):
+    settings = Settings(device, shrink_seconds=5)
+    outcomes = [try_seed(seed, settings) for seed in range(first, first + GROUP)]
+    failures = [o.script or o.failure.message for o in outcomes if o.failure is not None]
+    assert not failures, "\n".join(failures)
+    assert sum(o.undecided > o.elements / 10 for o in outcomes) <= 2
+
+
+@dataclass(frozen=True)
+class Plant(ProgramPass):
+    name = "plant-a-fault"
+    level = "gpu"
+    damage: Callable
+
+    def run(self, program):
+        for op in list(program.walk()):
+            self.damage(op)
+
+
+def drop_guard(op):
+    if isinstance(op, MemoryOp | gpu.IfOp):
+        op.set(guard=op.guard.data[1:])
+
+
+def drop_barrier(op):
+    if isinstance(op, gpu.BarrierOp):
+        op.detach()
+
+
+def halve_vector_width(op):
+    if isinstance(op, gpu.CopyOp) and op.width.data > 2:
+        op.set(width=op.width.data // 2)
+
+
+def swap_subtraction(op):
+    if isinstance(op, ApplyOp) and op.function.data == "sub":
+        op.operands = tuple(op.operands)[::-1]
+
+
+@pytest.mark.parametrize(
+    ("damage", "symptoms"),
+    [
+        (drop_guard, ("out of bounds", "race")),
+        (drop_barrier, ("race",)),
+        (halve_vector_width, ("unwritten", "never written")),
+        (swap_subtraction, ("wrong values",)),
+    ],
+)
+def test_a_planted_fault_is_found_and_shrunk(damage, symptoms):
+    passes = [*default_passes(), Plant(damage)]
+    searching = Settings(budget=20_000, shrink_seconds=0, passes=passes)
+    seed = next(seed for seed in range(SEEDS) if try_seed(seed, searching).failure)
+    outcome = try_seed(seed, Settings(budget=20_000, shrink_seconds=600, passes=passes))
+    assert any(symptom in outcome.failure.message for symptom in symptoms), outcome.script
+    assert outcome.script.count(" = ops.") <= 3, outcome.script
+
+    # The script runs, and fails only with the fault.
+    exec(outcome.script, {})
+    with pytest.raises(FusionError):
+        exec(outcome.script.replace("inputs, device", "inputs, passes=passes, device"), locals())
+
+
+def test_a_write_beside_an_updated_input_is_found(monkeypatch):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([4])
+        fd.add_output(fd.ops.neg(x), alias_input=x)
+
+    def careless(inputs, device):
+        np.lib.stride_tricks.as_strided(inputs[0], (7,), (4,))[...] *= -1
+        return []
+
+    inputs = [Input(DataType.Float, (4,), step=2)]
+    assert check(fd, inputs).elements == 4
+    monkeypatch.setattr(fd, "execute", careless)
+    with pytest.raises(Mismatch, match="memory of input 0 changed"):
+        check(fd, inputs)
+
+
+def test_the_command(tmp_path, capsys):
+    options = ["--seed", "4", "--count", "3", "--elements", "2000", "--out", str(tmp_path)]
+    assert main([*options, "--jobs", "2", "--assemble"]) == 0
+    assert "3 fusions on sim: 0 failed" in capsys.readouterr().out
+    assert main([*options, "--show"]) == 0
+    assert capsys.readouterr().out.count("with FusionDefinition() as fd:") == 3

@@ -1,0 +1,227 @@
+"""Whole models, and what torch expects of any backend."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from fusermlir.torch import progress, reports
+from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
+from support.torch_models import ConvNet, Transformer
+
+
+@pytest.fixture
+def place(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    return torch_device(device)
+
+
+def _relative_error(found, expected):
+    found, expected = (torch.cat([x.float().flatten() for x in xs]) for xs in (found, expected))
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def test_found_by_name():
+    torch.testing.assert_close(
+        torch.compile(lambda x: x + 1, backend="fusermlir")(torch.ones(2)), torch.full((2,), 2.0)
+    )
+    assert reports()[-1].regions == (("add",),)
+
+
+def test_transformer(place):
+    ids = torch.randint(37, (2, 8), device=place)
+    assert_like_eager(Transformer(layers=3).to(place), ids, tolerance=2e-4)
+    for graph in reports():
+        assert graph.distinct < len(graph.regions)
+
+
+def test_transformer_under_autocast_with_logits_unused(place):
+    model, ids = Transformer(layers=1).to(place), torch.randint(37, (2, 8), device=place)
+    results = []
+    for run in (compiled(model), model):
+        with torch.autocast(place, torch.bfloat16):
+            loss, logits = run(ids)
+        assert logits.dtype is torch.bfloat16
+        results.append((loss, *torch.autograd.grad(loss, model.parameters())))
+    assert _relative_error(results[0][1:], results[1][1:]) < 0.02
+    torch.testing.assert_close(results[0][0], results[1][0], rtol=0.01, atol=0)
+    assert unfused() == []
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutional_model(place, layout):
+    model = ConvNet().to(place, memory_format=layout)
+    images = torch.randn(4, 3, 8, 8, device=place).contiguous(memory_format=layout)
+    twin = copy.deepcopy(model)
+    twin(images), twin(images)
+    assert_like_eager(model, images, tolerance=2e-4)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())  # running statistics
+
+
+def test_dynamic_shapes(place):
+    def f(x, weight):
+        rows = F.layer_norm(x, x.shape[-1:], weight).flatten(0, 1)
+        return torch.cat([rows[1:], rows[-1:] / x.shape[0]]).softmax(-1), x.shape[1] * x.mean(1)
+
+    run = compiled(f, dynamic=True)
+    for shape in [(2, 3, 8), (5, 7, 12), (3, 4, 9)]:
+        x = torch.randn(shape, device=place, requires_grad=True)
+        weight = torch.randn(shape[-1], device=place, requires_grad=True)
+        assert_like_eager(f, x, weight, run=run, tolerance=1e-5)
+    assert [graph.kind for graph in reports()] == ["forward", "backward"]
+
+
+def test_inputs_change_after_every_read(place):
+    def f(x, y, counter):
+        old = x * 2
+        product = x @ y
+        x.add_(y.t())
+        y[1:].mul_(3)
+        counter += 1
+        return product @ product + old, x
+
+    x, y = torch.randn(2, 4, 4, device=place).unbind()
+    assert_like_eager(f, x.clone(), y.clone(), torch.tensor(4, device=place), tolerance=1e-5)
+
+
+def test_outputs_share_memory_just_where_eager_does(place):
+    def f(x):
+        y = x + 1
+        return (
+            y,
+            y.t(),
+            y.clone(),
+            x[1:],
+            x.clone(),
+            x * 1,
+            torch.zeros_like(x),
+            torch.zeros_like(x),
+        )
+
+    x = torch.randn(4, 4, device=place)
+    sharing = []
+    for outputs in (compiled(f)(x), f(x)):
+        addresses = [y.untyped_storage().data_ptr() for y in (x, *outputs)]
+        sharing.append([addresses.index(address) for address in addresses])
+    assert sharing[0] == sharing[1]
+
+
+def test_unused_outputs_get_no_gradient_of_zeros(place):
+    run = compiled(lambda x: (x.sin(), x.exp()))
+    x = torch.randn(8, device=place, requires_grad=True)
+    torch.testing.assert_close(torch.autograd.grad(run(x)[0].sum(), x)[0], x.cos())
+    assert "zeros" in reports()[-1].regions[0]
+    torch.testing.assert_close(torch.autograd.grad(sum(run(x)).sum(), x)[0], x.cos() + x.exp())
+    assert "zeros" not in reports()[-1].regions[0]
+
+
+def test_loss_saves_nothing_large_but_the_logits(place):
+    logits = torch.randn(4, 50, device=place, dtype=torch.bfloat16, requires_grad=True)
+    run = compiled(lambda x, labels: F.cross_entropy(x.float(), labels))
+    loss = run(logits, torch.tensor([1, 2, 3, 49], device=place))
+    large = [x for x in loss.grad_fn.saved_tensors if x.numel() > 4]
+    assert [x.data_ptr() for x in large] == [logits.data_ptr()]
+
+
+def test_checkpointed_dropout_is_drawn_alike(place):
+    run = compiled(lambda x: checkpoint(lambda x: F.dropout(x) * x, x, use_reentrant=False))
+    x = torch.ones(256, device=place, requires_grad=True)
+    y = run(x)
+    assert 0 < y.count_nonzero() < 256
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+
+
+def test_optimizer_step_is_in_place(place):
+    def train(wrap):
+        torch.manual_seed(0)
+        weights = [torch.randn(n, device=place, requires_grad=True) for n in ((3, 4), (5,), (3, 4))]
+        adamw = torch.optim.AdamW(weights, lr=0.1, foreach=True)
+
+        def step():
+            torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+            adamw.step()
+
+        run, addresses = wrap(step), [weight.data_ptr() for weight in weights]
+        for _ in range(2):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            run()
+        assert addresses == [weight.data_ptr() for weight in weights]
+        return weights, [weight.grad for weight in weights]
+
+    torch.testing.assert_close(train(compiled), train(lambda step: step), rtol=1e-4, atol=1e-5)
+    assert unfused() == []
+    assert {len(graph.regions) for graph in reports()} == {1}
+
+
+def test_ops_without_a_lowering_stay_with_torch(place, capsys):
+    def f(x):
+        return (
+            torch.fft.fft((x * 2).sort().values).abs()
+            + x.view(torch.int32).unfold(0, 1, 1)[:, 0] % 2
+        )
+
+    x = torch.randn(8, device=place)
+    assert_like_eager(f, x, left=["_fft_r2c", "abs", "sort"], options={"report": True})
+    printed = capsys.readouterr().err
+    assert f"sort: it has no lowering (first at {__file__}:" in printed
+    assert "abs: torch.complex64 is not fused" in printed
+
+
+def test_sizes_that_depend_on_data(place):
+    def f(x):
+        return (x[x > 0] * 2).sum() + x
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_like_eager(f, torch.randn(8, device=place), left=["index", "mul", "sum"])
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"options": {"fast": True}}, "unknown option 'fast'"),
+        ({"options": {"report": "yes"}}, "must be True or False"),
+        ({"mode": "max-autotune"}, "unknown mode"),
+    ],
+)
+def test_bad_options_are_refused(options, complaint):
+    with pytest.raises(Exception, match=complaint):
+        compiled(lambda x: x + 1, **options)(torch.ones(2))
+
+
+def test_cuda_graphs(place):
+    model = ConvNet().to(place)
+    twin, run = copy.deepcopy(model), compiled(model, mode="reduce-overhead")
+    for _ in range(4):  # a warm-up, a capture, and replays
+        images = torch.randn(4, 3, 8, 8, device=place)
+        for function, owner in ((run, model), (twin, twin)):
+            owner.zero_grad()
+            function(images)[0].square().sum().backward()
+        grads = [[p.grad for p in owner.parameters()] for owner in (model, twin)]
+        assert _relative_error(*grads) < 1e-3
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
+    assert [g.notes == ("run as a CUDA graph",) for g in reports()] == [place == "cuda"] * 2
+
+
+@pytest.mark.gpu
+def test_host_tensors_beside_gpu_ones():
+    def f(x, scale):
+        return x * (scale + 1), torch.arange(5, device=x.device) * 2
+
+    assert_like_eager(f, torch.randn(8, device="cuda"), torch.tensor(2.0), left=["add"])
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(progress.sys, "stderr", stream)
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    with progress.progress_line("the graph") as show:
+        show(1, 3)
+    expected = "\r\x1b[Kfusermlir: compiling the graph, 1 of 3 fusions\r\x1b[K"
+    assert stream.getvalue() == (expected if terminal else "")
