@@ -236,7 +236,7 @@ class Copy(MemoryOp):
 
     @property
     def loads(self) -> bool:
-        """Whether it goes from memory to registers."""
+        """Whether it goes to registers."""
         return buffer_of(self.operands[1]).space is Space.REGISTER
 
     def accesses(self) -> tuple[Access, ...]:
@@ -249,11 +249,11 @@ class Copy(MemoryOp):
     def verify_copy(self) -> None:
         self.verify_accesses()
         memory, registers = (buffer_of(b) for b in self.operands[:: 1 if self.loads else -1])
-        one_side = registers.space is Space.REGISTER and memory.space in (
-            Space.GLOBAL,
-            Space.SHARED,
-        )
+        one_side = registers.space is Space.REGISTER and memory.space is not Space.PARAM
         self.expect(one_side, "copies between registers and global or shared memory")
+        if memory.space is Space.REGISTER:
+            plain = registers.dtype is memory.dtype and not self.guard.data
+            self.expect(plain, "between registers it takes one dtype and no guard")
         self.verify_element(registers.dtype, memory.dtype)
         width, size = self.width.data, self.width.data * memory.dtype.itemsize
         legal = width > 1 and not width & (width - 1) and size <= WIDEST_ACCESS

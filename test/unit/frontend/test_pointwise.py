@@ -254,7 +254,7 @@ def test_cast_to_every_dtype(source, device):
 def test_operators_and_their_reflections(device):
     forms = {
         "arithmetic": lambda x, n: (2 - x) * 3 + 1 / x - (-x) ** 2 + 2**x + abs(x) / 4,
-        "compared": lambda x, n: (x < 1) & (0 <= x) | (n == 2) ^ (n != 3) & ~(x > 2),
+        "compared": lambda x, n: (x < 1) & (x >= 0) | (n == 2) ^ (n != 3) & ~(x > 2),
         "bits": lambda x, n: (1 << n) + (n << 1) + (64 >> n) + (5 & n) + (8 | n) + 7 % n + n % 2,
         "numpy on the left": lambda x, n: np.float32(2) * x if not torch.is_tensor(x) else 2 * x,
     }

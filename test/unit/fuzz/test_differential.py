@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from fusermlir.pipeline import default_passes
 
 from fusermlir import DataType, FusionDefinition
 from fusermlir.dialects import gpu
@@ -16,6 +15,7 @@ from fusermlir.fuzz import Input, Mismatch, check
 from fusermlir.fuzz.campaign import main
 from fusermlir.fuzz.trial import Settings, try_seed
 from fusermlir.passes.base import ProgramPass
+from fusermlir.pipeline import default_passes
 
 SEEDS = 100
 GROUP = 10

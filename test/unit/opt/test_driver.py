@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from fusermlir.pipeline import default_passes
 from support.fuser_opt import ROW_SUM, fuser_opt
 
 from fusermlir.backend_nvptx import emit_program
@@ -14,6 +13,7 @@ from fusermlir.dialects.text import parse_module
 from fusermlir.opt import source
 from fusermlir.passes.registry import all_passes
 from fusermlir.passes.runner import run_passes
+from fusermlir.pipeline import default_passes
 
 BIN = Path(sys.executable).parent
 TWO_KERNELS = ROW_SUM.replace("f32", "f64").replace(

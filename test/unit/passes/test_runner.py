@@ -4,7 +4,6 @@ import tempfile
 from dataclasses import dataclass
 
 import pytest
-from fusermlir.pipeline import default_passes
 from support.fuser_opt import ROW_SUM, fuser_opt
 
 from fusermlir.dialects import tensor
@@ -14,6 +13,7 @@ from fusermlir.opt import catalog
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.registry import all_passes, find_pass
 from fusermlir.passes.runner import CompilerBug, run_passes
+from fusermlir.pipeline import default_passes
 
 
 @dataclass(frozen=True)

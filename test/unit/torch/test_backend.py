@@ -6,11 +6,11 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
+from support.torch_models import ConvNet, Transformer
 from torch.utils.checkpoint import checkpoint
 
 from fusermlir.torch import progress, reports
-from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
-from support.torch_models import ConvNet, Transformer
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
 
 from fusermlir.torch.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
-from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
 
 
 @pytest.fixture

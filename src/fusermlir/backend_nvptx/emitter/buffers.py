@@ -4,7 +4,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.backend_nvptx.emitter.elements import c_type, fill, from_bits, literal, tight
 from fusermlir.backend_nvptx.emitter.indices import Indices
-from fusermlir.backend_nvptx.emitter.memory import PackedElement, Transfer
+from fusermlir.backend_nvptx.emitter.memory import Move, PackedElement, Transfer
 from fusermlir.dialects import gpu
 from fusermlir.dialects.hardware import CacheHint, Space
 from fusermlir.dialects.host import storage_of
@@ -39,7 +39,7 @@ class Buffers:
         small = buffer.space is Space.REGISTER and buffer.dtype.itemsize < 4
         return small and (buffer.dtype.is_narrow or value in self._copied)
 
-    def _call(self, helper: Transfer | PackedElement, *arguments: str | None) -> str:
+    def _call(self, helper: Transfer | Move | PackedElement, *arguments: str | None) -> str:
         name = helper.name
         if name not in self.helpers:
             self.helpers[name] = helper.definition()
@@ -105,6 +105,13 @@ class Buffers:
         """A statement."""
         memory, registers = op.accesses()[:: 1 if op.loads else -1]
         buffer, guard = buffer_of(memory.buffer), self._guard(op)
+        if buffer.space is Space.REGISTER:
+            move = Move(buffer.dtype, op.width.data, self._packed(memory.buffer))
+            ends = [
+                (self.identifiers[a.buffer], self._indices.text(a.offset))
+                for a in (registers, memory)
+            ]
+            return f"{self._call(move, *ends[0], *ends[1])};"
         transfer = Transfer(
             op.loads,
             buffer.dtype,
@@ -117,5 +124,4 @@ class Buffers:
         )
         address = f"&{self._element(memory.buffer, memory.offset)}"
         lanes = f"{self.identifiers[registers.buffer]}, {self._indices.text(registers.offset)}"
-        ends = (lanes, address) if op.loads else (address, lanes)
-        return f"{self._call(transfer, *ends, guard)};"
+        return f"{self._call(transfer, *(lanes, address)[:: 1 if op.loads else -1], guard)};"

@@ -166,6 +166,29 @@ def _lane(lane: int) -> str:
     return f"r[at + {lane}]" if lane else "r[at]"
 
 
+class Move(NamedTuple):
+    """`width` elements from registers to registers."""
+
+    dtype: DType
+    width: int
+    packed: bool
+
+    @property
+    def name(self) -> str:
+        return f"move_{self.dtype}x{self.width}"
+
+    def definition(self) -> str:
+        word, per_word = (
+            ("u32", 4 // self.dtype.itemsize) if self.packed else (c_type(self.dtype), 1)
+        )
+        to, start = ("to", "from") if per_word == 1 else (f"to / {per_word}", f"from / {per_word}")
+        lines = [f"r[{to} + {i}] = s[{start} + {i}];" for i in range(self.width // per_word)]
+        half_word = "(from % 4 ? 0x76 : 0x54) * (to % 4 ? 256 : 1) + (to % 4 ? 0x10 : 0x3200)"
+        lines = lines or [f"r[{to}] = __byte_perm(r[{to}], s[{start}], {half_word});"]
+        signature = f"void {self.name}({word}* r, int to, const {word}* s, int from)"
+        return device_function(signature, "\n".join(lines))
+
+
 class PackedElement(NamedTuple):
     """A read or write of one element of packed registers. Unrolling makes `at` a constant."""
 

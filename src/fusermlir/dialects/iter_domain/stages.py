@@ -112,6 +112,9 @@ class Stage(Op):
         """The operands that are values of other stages."""
         return [value for value in self._operands if isinstance(value.type, ScalarType)]
 
+    def move_to(self, nest: SSAValue) -> None:
+        self.operands[len(self._operands) - 1] = nest  # xDSL's setter mistakes an index of -1
+
     def verify_placement(self) -> None:
         position, loops = self.position.data, len(self.loops)
         self.expect(0 <= position <= loops, f"position {position} is not among its {loops} loops")

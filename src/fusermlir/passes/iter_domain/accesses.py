@@ -97,7 +97,9 @@ class AccessLowering:
             self._build.store(self._values.read(value, stage), gathered, (var(name),))
         return _Place(gathered, (var(name),))
 
-    def _transfer(self, stage: fiter.AccessStage, source: _Place, target: _Place, guard: Guard) -> None:
+    def _transfer(
+        self, stage: fiter.AccessStage, source: _Place, target: _Place, guard: Guard
+    ) -> None:
         """Move all the stage's lanes, `width` at a time."""
         name, count, _ = self._values.loop_of(stage.loops[-1])
         width, facts = stage.width.data, self._geometry.facts
@@ -109,11 +111,16 @@ class AccessLowering:
                 self._copy(stage, source.moved(first), target.moved(first), _moved(guard, first))
                 return
             whole = facts.simplify_guard(conjoin(_moved(guard, first), _moved(guard, last)))
-            branch = self._build.add(loop.IfOp, guard=whole if whole is not None else (below(0, 0),))
+            branch = self._build.add(
+                loop.IfOp, guard=whole if whole is not None else (below(0, 0),)
+            )
             with self._stack.within(branch.then.block):
                 self._copy(stage, source.moved(first), target.moved(first), ())
             each = {name: start + var(name)}
-            with self._stack.within(branch.otherwise.block), self._stack.loops([(name, const(width), Binding.UNROLL)]):
+            with (
+                self._stack.within(branch.otherwise.block),
+                self._stack.loops([(name, const(width), Binding.UNROLL)]),
+            ):
                 self._element(source.moved(each), target.moved(each), _moved(guard, each))
 
     def _copy(self, stage: fiter.AccessStage, source: _Place, target: _Place, guard: Guard) -> None:
@@ -129,13 +136,17 @@ class AccessLowering:
 
     def _element(self, source: _Place, target: _Place, guard: Guard) -> None:
         loads = buffer_of(target.buffer).space is Space.REGISTER
-        self._build.store(self._build.load(*source, guard if loads else ()), *target, () if loads else guard)
+        self._build.store(
+            self._build.load(*source, guard if loads else ()), *target, () if loads else guard
+        )
 
     def _prefetch(self, stage: fiter.LoadOp, step: str) -> None:
         """Load once ahead of the loop. Each step takes that over, and loads for the next step."""
         depth = [name_of(axis) for axis in stage.loops].index(step)
         if stage.position.data != depth + 1 or stage.space.data is not Space.REGISTER:
-            raise refuse(stage, f"to prefetch along {step} it must be in registers, at position {depth + 1}")
+            raise refuse(
+                stage, f"to prefetch along {step} it must be in registers, at position {depth + 1}"
+            )
         values, wide = self._values, stage.width.data > 1
         values.open(stage, stage.loops[: depth + 1])
         (current,), slot = values.buffers(stage)
@@ -143,7 +154,10 @@ class AccessLowering:
 
         def fetch(ahead: _Place, index: Expr) -> None:
             source = self._memory(stage).moved({step: index})
-            guard = (*_moved(values.guard(stage), {step: index}), below(index, self._geometry.extents[step]))
+            guard = (
+                *_moved(values.guard(stage), {step: index}),
+                below(index, self._geometry.extents[step]),
+            )
             with self._stack.loops(inner[:-1] if wide else inner):
                 if wide:
                     self._transfer(stage, source, ahead, guard)
@@ -152,7 +166,9 @@ class AccessLowering:
 
         with self._stack.ahead_of(depth):
             name = f"{stage.result.name_hint or 'held'}_next"
-            ahead = _Place(values.allocate(name, dtype_of(current), self._geometry.buffer_axes(stage)), slot)
+            ahead = _Place(
+                values.allocate(name, dtype_of(current), self._geometry.buffer_axes(stage)), slot
+            )
             fetch(ahead, ZERO)
         with self._stack.loops(inner[:-1] if wide else inner):
             if wide:

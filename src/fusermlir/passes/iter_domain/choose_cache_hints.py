@@ -33,4 +33,8 @@ class ChooseCacheHints(ProgramPass):
                 whole = lanes is not None and fiter.extent_of(lanes).constant == width
                 once = count[storage_of(access.buffer)] == 1 and roots <= access.variables()
                 if whole and once and width * dtype_of(access.buffer).itemsize >= 8:
-                    access.set(hint=CacheHint(self.loads if isinstance(access, fiter.LoadOp) else self.stores))
+                    access.set(
+                        hint=CacheHint(
+                            self.loads if isinstance(access, fiter.LoadOp) else self.stores
+                        )
+                    )

@@ -23,4 +23,6 @@ class CutReductions(Scheduler):
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         if structure.reuses(structure.directions[0]):
-            cut_after_reductions(schedule, structure, structure.in_memory_order(structure.main(loads=True)))
+            cut_after_reductions(
+                schedule, structure, structure.in_memory_order(structure.main(loads=True))
+            )

@@ -44,7 +44,9 @@ class Geometry:
         self.transforms = [op for op in ops if isinstance(op, fiter.Transform)]
         self.axes = {name_of(axis): axis for op in self.transforms for axis in op.results}
         self.extents = {name: facts.simplify(extent_of(axis)) for name, axis in self.axes.items()}
-        lookups = [(name_of(op.result), op.extent.data) for op in ops if isinstance(op, fiter.LookupOp)]
+        lookups = [
+            (name_of(op.result), op.extent.data) for op in ops if isinstance(op, fiter.LookupOp)
+        ]
         self.facts = facts.with_ranges([*self.extents.items(), *lookups])
         self._frames: dict[tuple[SSAValue, ...], Frame] = {}
 
@@ -89,7 +91,8 @@ class Frame:
         self._geometry = geometry
         self._leaves = {name_of(axis) for axis in stage.axes}
         self.values = {
-            name: ZERO if geometry.extents[name] is ONE else var(name) for name in sorted(self._leaves)
+            name: ZERO if geometry.extents[name] is ONE else var(name)
+            for name in sorted(self._leaves)
         }
         undone: list[fiter.Transform] = []
         for op in reversed(geometry.transforms):
@@ -161,9 +164,13 @@ class Frame:
         return self.simplified((*self.validity, *self.resolve_guard(own, stage)))
 
     def resolve_guard(self, guard: Guard, stage: fiter.Stage) -> Guard:
-        return tuple(condition.with_expr(self.resolve(condition.expr, stage)) for condition in guard)
+        return tuple(
+            condition.with_expr(self.resolve(condition.expr, stage)) for condition in guard
+        )
 
     def validity_along(self, axes: Sequence[SSAValue]) -> Guard:
         """The part of the validity that concerns the roots of `axes`."""
         roots = {root for axis in axes for root in fiter.roots_of(axis)}
-        return self.simplified(c for a, c in self._conditions if roots.intersection(fiter.roots_of(a)))
+        return self.simplified(
+            c for a, c in self._conditions if roots.intersection(fiter.roots_of(a))
+        )

@@ -46,7 +46,14 @@ class LoopStack:
     def axes(self) -> tuple[SSAValue | None, ...]:
         return tuple(level.axis for level in self.levels[1:])
 
-    def open(self, axis: SSAValue | None, name: str, extent: Expr, binding: Binding, location: LocationAttr) -> None:
+    def open(
+        self,
+        axis: SSAValue | None,
+        name: str,
+        extent: Expr,
+        binding: Binding,
+        location: LocationAttr,
+    ) -> None:
         op = loop.ForOp.make(location=location, variable=name, extent=extent, binding=binding)
         self.levels.append(Level(op.block, axis, op))
         self.build.block = op.block

@@ -40,7 +40,9 @@ class _KernelLowering:
     def run(self) -> None:
         unread: Counter[Stage] = Counter()
         stages = self._source.stages()
-        unread.update(v.owner for stage in stages for v in stage.reads if isinstance(v.owner, Stage))
+        unread.update(
+            v.owner for stage in stages for v in stage.reads if isinstance(v.owner, Stage)
+        )
         waiting: Counter[int] = Counter()  # the positions of stages with readers to come
         for op in self._source.block.ops:
             if isinstance(op, fiter.ConstantOp):
@@ -61,7 +63,10 @@ class _KernelLowering:
         loops = stage.loops
         if self._stack.axes != loops[: self._stack.depth]:
             strange = next(a for d, a in enumerate(self._stack.axes) if loops[d : d + 1] != (a,))
-            raise refuse(stage, f"it lies inside loop {strange and name_of(strange)}, which it does not have there")
+            raise refuse(
+                stage,
+                f"it lies inside loop {strange and name_of(strange)}, which it does not have there",
+            )
         if isinstance(stage, fiter.AccessStage):
             self._accesses.emit(stage)
             return
@@ -124,13 +129,17 @@ class _KernelLowering:
             dimensions = tuple(b for b in map(binding_of, combined) if b.is_hardware)
             grid = [axis for axis in combined if binding_of(axis).startswith("grid")]
             if grid:
-                raise refuse(stage, f"blocks cannot combine axis {name_of(grid[0])} within one kernel")
+                raise refuse(
+                    stage, f"blocks cannot combine axis {name_of(grid[0])} within one kernel"
+                )
             properties = {"combiner": stage.combiner.data, "dimensions": dimensions}
             values.defer(stage, kind.make(buffers, location=stage.location, **properties))
         elif isinstance(stage, fiter.ScanOp) and serial:
             values.write(stage, *(before if stage.exclusive.data else state))
 
-    def _reset(self, stage: fiter.CombiningStage, buffers: Sequence[SSAValue], axes: Sequence[SSAValue]) -> None:
+    def _reset(
+        self, stage: fiter.CombiningStage, buffers: Sequence[SSAValue], axes: Sequence[SSAValue]
+    ) -> None:
         identity = COMBINERS[stage.combiner.data].identity(dtype_of(buffers[0]))
         with self._stack.loops([self._values.loop_of(axis) for axis in axes]):
             slot: Index = tuple(var(name_of(axis)) for axis in axes)

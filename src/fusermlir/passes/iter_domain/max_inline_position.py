@@ -40,7 +40,9 @@ class _Nesting:
             producers = [v.owner for v in stage.reads if isinstance(v.owner, Stage)]
             for producer in dict.fromkeys(producers):
                 self._readers[producer].append(stage)
-            self._level[stage] = max((self._level[p] + is_collective(p) for p in producers), default=0)
+            self._level[stage] = max(
+                (self._level[p] + is_collective(p) for p in producers), default=0
+            )
         self.loops = {stage: stage.loops for stage in stages}
         for stage in reversed(stages):
             self._adopt_outer_loops(stage, facts)
@@ -53,7 +55,9 @@ class _Nesting:
         if not own or not readers or stage.limit is not None:
             return
         theirs = self.loops[readers[0]]
-        shared = next((d for d, (a, b) in enumerate(zip(own, theirs, strict=False)) if a is not b), None)
+        shared = next(
+            (d for d, (a, b) in enumerate(zip(own, theirs, strict=False)) if a is not b), None
+        )
         if shared is None or [axis for axis in theirs if axis in own] != list(own):
             return
         room = math.prod(facts.simplify(extent_of(a)).constant or math.inf for a in own[shared:])
@@ -84,18 +88,25 @@ class _Nesting:
         loop_of = {stage: [stage] for stage in stages}  # the stages in each loop at this depth
         for stage in reversed(stages):
             readers = self._readers[stage]
-            deeper = self.positions[stage] == depth and (stage.limit is None or stage.limit.data > depth)
+            deeper = self.positions[stage] == depth and (
+                stage.limit is None or stage.limit.data > depth
+            )
             if readers and deeper and all(self._may_share(stage, r, depth) for r in readers):
                 parts = list({id(loop_of[r]): loop_of[r] for r in readers}.values())
                 if len(parts) == 1 or self._can_fuse(parts, loop_of, depth):
                     whole = max(parts, key=len)
-                    for member in [stage, *(m for part in parts if part is not whole for m in part)]:
+                    for member in [
+                        stage,
+                        *(m for part in parts if part is not whole for m in part),
+                    ]:
                         whole.append(member)
                         loop_of[member] = whole
                     self.positions[stage] = depth + 1
         return [stage for loop in self._sorted(loop_of) for stage in self._nest(loop, depth + 1)]
 
-    def _can_fuse(self, parts: list[list[Stage]], loop_of: dict[Stage, list[Stage]], depth: int) -> bool:
+    def _can_fuse(
+        self, parts: list[list[Stage]], loop_of: dict[Stage, list[Stage]], depth: int
+    ) -> bool:
         """No read between the parts forbids it, and nothing has to run between them."""
         fused, seen = {id(part) for part in parts}, set()
         waiting = list(parts)
@@ -154,7 +165,7 @@ class _SetPosition(RewritePattern):
         if len(loops) != len(op.loops):
             bound: list[SSAValue] = [axis for axis in op.axes if axis not in loops]
             nest = rewriter.insert(fiter.NestOp.make([*bound, *loops]))
-            op.operands[-1] = named(nest.result, "nest")
+            op.move_to(named(nest.result, "nest"))
         op.set(position=self.nesting.positions[op])
         rewriter.notify_op_modified(op)
 

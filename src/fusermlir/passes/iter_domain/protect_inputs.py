@@ -50,28 +50,45 @@ def _make_safe(reader: Operation, store: fiter.StoreOp, kernel: fiter.KernelOp) 
     if step is not kernel:
         return step.is_before_in_block(kernel)
     assert isinstance(reader, fiter.LoadOp)
-    same = reader.buffer is store.buffer and reader.index == store.index and reader.axes == store.axes
+    same = (
+        reader.buffer is store.buffer and reader.index == store.index and reader.axes == store.axes
+    )
     if not same or not reader.is_before_in_block(store):
         return False
     bound = {binding_of(axis) for axis in store.axes}
-    idle = {binding_of(a): a for s in kernel.stages() for a in s.axes if binding_of(a).is_hardware and binding_of(a) not in bound}
+    idle = {
+        binding_of(a): a
+        for s in kernel.stages()
+        for a in s.axes
+        if binding_of(a).is_hardware and binding_of(a) not in bound
+    }
     if not idle and set(store.guard.data) <= set(reader.guard.data):
         return True
     if not _flows_only_to_stores_like(reader, store) or store.guard.data:
         return False
-    reader.set(guard=(*reader.guard.data, *(equal(var(name_of(axis)), 0) for axis in idle.values())))
+    reader.set(
+        guard=(*reader.guard.data, *(equal(var(name_of(axis)), 0) for axis in idle.values()))
+    )
     return True
 
 
-def _copy_kernel(source: SSAValue, target: SSAValue, program: host.ProgramOp, store: fiter.StoreOp) -> fiter.KernelOp:
+def _copy_kernel(
+    source: SSAValue, target: SSAValue, program: host.ProgramOp, store: fiter.StoreOp
+) -> fiter.KernelOp:
     cut = "an in-place update must wait until the old value has been read"
     kernel = fiter.KernelOp.make(location=store.location, title=program.title.data, cut=cut)
     names, shape = Names(program.example()), buffer_of(source).shape
     index = tuple(ZERO if n is ONE else var(names.fresh("i")) for n in shape)
-    axes = [named(fiter.AxisOp.make(extent=n).result, i.name) for i, n in zip(index, shape, strict=True) if i.name]
+    axes = [
+        named(fiter.AxisOp.make(extent=n).result, i.name)
+        for i, n in zip(index, shape, strict=True)
+        if i.name
+    ]
     nest = fiter.NestOp.make(axes)
     load = fiter.LoadOp.make([source, nest.result], location=store.location, index=index)
-    copy = fiter.StoreOp.make([load.result, target, nest.result], location=store.location, index=index)
+    copy = fiter.StoreOp.make(
+        [load.result, target, nest.result], location=store.location, index=index
+    )
     kernel.block.add_ops([*(axis.owner for axis in axes), nest, load, copy])  # type: ignore[list-item]
     return kernel
 
@@ -91,12 +108,18 @@ class ProtectInputs(ProgramPass):
         copies = []
         for kernel in kernels(program, fiter.KernelOp):
             for store in kernel.stages():
-                if not isinstance(store, fiter.StoreOp) or not isinstance(store.buffer.owner, host.InputOp):
+                if not isinstance(store, fiter.StoreOp) or not isinstance(
+                    store.buffer.owner, host.InputOp
+                ):
                     continue
                 target = store.buffer
-                if kernel.scheduler is not None and not all(_make_safe(r, store, kernel) for r in _readers(target)):
+                if kernel.scheduler is not None and not all(
+                    _make_safe(r, store, kernel) for r in _readers(target)
+                ):
                     dtype, shape, strides, _, _ = buffer_of(target)
-                    order = sorted(range(len(shape)), key=lambda axis: -abs(Sizes(program).peek(strides[axis])))  # noqa: B023
+                    order = sorted(
+                        range(len(shape)), key=lambda axis: -abs(Sizes(program).peek(strides[axis]))
+                    )
                     kind = buffer_type(dtype, shape, strides=dense_strides(shape, order))
                     alloc = host.AllocOp.make((), [kind], location=store.location)
                     program.block.insert_op_before(alloc, kernel)

@@ -39,7 +39,9 @@ class ScheduleInnerOuter(Scheduler):
         rows, columns = sorted(structure.directions, key=lambda roots: innermost not in roots)
         reduction = Reduction(structure, rows, moving=False)
         unroll = max(min(self.elements // reduction.vectors.lanes, 128 // reduction.point_bytes), 1)
-        too_long = sizes.at_least(reduction.reduced, target.cluster * self.threads_per_sm * unroll + 1)
+        too_long = sizes.at_least(
+            reduction.reduced, target.cluster * self.threads_per_sm * unroll + 1
+        )
         if too_long or structure.reuses(columns) or {*rows, *columns} != set(structure.roots):
             return
         points = sizes.ceiling(reduction.reduced, (4, 5, 6, 7))
@@ -53,8 +55,15 @@ class ScheduleInnerOuter(Scheduler):
         side_by_side = max(256 // threads, 1)
         occupancy = max(self.threads_per_sm // (threads * side_by_side), 1)
         resident = target.sms // cluster * occupancy
-        walkers = min(resident, math.ceil(sizes.capped(reduction.kept, resident * side_by_side) / side_by_side))
-        tiling = Tiling(threads, unroll, side_by_side, cluster, walkers=walkers, prefetch=self.prefetch)
+        walkers = min(
+            resident,
+            math.ceil(sizes.capped(reduction.kept, resident * side_by_side) / side_by_side),
+        )
+        tiling = Tiling(
+            threads, unroll, side_by_side, cluster, walkers=walkers, prefetch=self.prefetch
+        )
         keep_the_narrowest(schedule, structure, rows)
         reduction.write(schedule, tiling)
-        schedule.finish("inner_outer", f"rows and columns are reduced in one pass: {tiling}", occupancy)
+        schedule.finish(
+            "inner_outer", f"rows and columns are reduced in one pass: {tiling}", occupancy
+        )

@@ -17,7 +17,9 @@ _BLOCK = 128  # threads that short rows are packed up to
 _SECTOR = 32  # bytes that memory moves at least
 
 
-def rows_on_chip(reduction: Reduction, target: Target, unroll: int = 0, threads: int = 0) -> Tiling | None:
+def rows_on_chip(
+    reduction: Reduction, target: Target, unroll: int = 0, threads: int = 0
+) -> Tiling | None:
     """A row in the registers of part of a warp, of a block or of a cluster, if it fits."""
     sizes, lanes = reduction.structure.sizes, reduction.vectors.lanes
     if sizes.at_least(reduction.reduced, 16 * target.cluster * target.threads_per_block + 1):
@@ -35,10 +37,16 @@ def rows_on_chip(reduction: Reduction, target: Target, unroll: int = 0, threads:
         plans = [(1, 512, liked, liked + 1)] * (not threads)
         plans += [(c, threads or 256, liked, min(2 * liked, most)) for c in clusters]
         plans += [(clusters[-1], 512, liked, most)]
-    for cluster, most_threads, wish, most_unroll in (*plans, (clusters[-1], 1024, liked, max(most // 2, 1)), (clusters[-1], 512, liked, 2 * most)):
+    for cluster, most_threads, wish, most_unroll in (
+        *plans,
+        (clusters[-1], 1024, liked, max(most // 2, 1)),
+        (clusters[-1], 512, liked, 2 * most),
+    ):
         fit = best_fit(math.ceil(points / cluster), wish, most_unroll, most_threads, least)
         if fit is not None:
-            return Tiling(*fit, rows=max(_BLOCK // fit[0], 1) if fit[0] <= 2 * WARP else 1, cluster=cluster)
+            return Tiling(
+                *fit, rows=max(_BLOCK // fit[0], 1) if fit[0] <= 2 * WARP else 1, cluster=cluster
+            )
     return None
 
 
@@ -90,4 +98,6 @@ class SchedulePersistent(Scheduler):
             keep_the_narrowest(schedule, structure, direction)
             reduction.write(schedule, tiling)
             what = "row" if reduction.inner else "column"
-            schedule.finish("persistent", f"a {what} stays in registers: {tiling}", self.occupancy or None)
+            schedule.finish(
+                "persistent", f"a {what} stays in registers: {tiling}", self.occupancy or None
+            )

@@ -26,7 +26,10 @@ class SchedulePlain(Scheduler):
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         if len(structure.directions) > 1:
             separate_directions(schedule, structure)
-            schedule, structure = Schedule(schedule.kernel, schedule.sizes), Structure(schedule.kernel, schedule.sizes)
+            schedule, structure = (
+                Schedule(schedule.kernel, schedule.sizes),
+                Structure(schedule.kernel, schedule.sizes),
+            )
         combined = next((stage.combined for stage in (*structure.reductions, *structure.scans)), ())
         reload_for_each_pass(schedule, structure, combined)
         order = structure.in_memory_order(structure.main(loads=True))

@@ -24,7 +24,11 @@ def _root_with_reuse(structure: Structure, vectors: Vectors) -> SSAValue | None:
     sizes = structure.sizes
     if not vectors.outer or not sizes.at_least(vectors.chunks, 8):
         return None
-    loads = [access for access in structure.accesses if access.loads and vectors.run[-1] in access.strides]
+    loads = [
+        access
+        for access in structure.accesses
+        if access.loads and vectors.run[-1] in access.strides
+    ]
     stencil = len({load.stage.buffer for load in loads}) < len(loads)
     for root in reversed(vectors.outer):
         invariant = any(root not in load.stage.axes for load in loads)
@@ -75,7 +79,9 @@ class SchedulePointwise(Scheduler):
             position = outer.index(reuse)
             outer[position : position + 1] = [rest, phase]
         chunks, lane = vectors.write(schedule)
-        rest, thread = schedule.peel(schedule.merge([*outer, chunks], "vector"), self.threads, Binding.BLOCK_X, "thread")
+        rest, thread = schedule.peel(
+            schedule.merge([*outer, chunks], "vector"), self.threads, Binding.BLOCK_X, "thread"
+        )
         if item is None:
             rest, item = schedule.peel(rest, unroll, Binding.UNROLL, "k")
         if rest is not None and _rereads_previous_kernel(structure, schedule.kernel):
@@ -85,12 +91,18 @@ class SchedulePointwise(Scheduler):
             if access.loads:
                 access.stage.set(limit=0)  # all loads are issued before the first is used
         shape = f"{unroll} x {vectors.lanes} elements to a thread"
-        schedule.finish("pointwise", shape + ", from several rows" * (reuse is not None and unroll > 1))
+        schedule.finish(
+            "pointwise", shape + ", from several rows" * (reuse is not None and unroll > 1)
+        )
 
     def _unroll(self, structure: Structure, vectors: Vectors, target: Target, reuse: bool) -> int:
         loaded = max(structure.loaded_bytes(), 1) * vectors.lanes
-        wanted = self.unroll or min(max((64 if reuse else 32) // loaded, 1), 16 // vectors.lanes * 2, 8)
+        wanted = self.unroll or min(
+            max((64 if reuse else 32) // loaded, 1), 16 // vectors.lanes * 2, 8
+        )
         wanted = min(wanted, max(_LONGEST_BODY // len(structure.stages), 1))
         count = structure.extent(vectors.outer) * vectors.chunks
-        full = wanted > 1 and structure.sizes.at_least(count, target.sms * target.threads_per_sm * wanted // 2)
+        full = wanted > 1 and structure.sizes.at_least(
+            count, target.sms * target.threads_per_sm * wanted // 2
+        )
         return wanted if full else 1

@@ -36,11 +36,15 @@ class ScheduleReduction(Scheduler):
         if structure.reuses(structure.directions[0]):
             return
         reduction = Reduction(structure, structure.directions[0])
-        unroll = self.unroll or max(min(64 // reduction.point_bytes, 32 // reduction.vectors.lanes, 16), 1)
+        unroll = self.unroll or max(
+            min(64 // reduction.point_bytes, 32 // reduction.vectors.lanes, 16), 1
+        )
         tiling = (self._inner if reduction.inner else self._outer)(reduction, target, unroll)
         reduction.write(schedule, tiling)
         kind = "inner" if reduction.inner else "outer"
-        occupancy = self._occupancy(tiling.threads * tiling.rows, target) if tiling.blocks > 1 else None
+        occupancy = (
+            self._occupancy(tiling.threads * tiling.rows, target) if tiling.blocks > 1 else None
+        )
         schedule.finish("reduction", f"streams over the {kind} axes: {tiling}", occupancy)
 
     def _occupancy(self, threads: int, target: Target) -> int:
@@ -64,24 +68,34 @@ class ScheduleReduction(Scheduler):
         unroll = min(unroll, depth)
         across = min(max(self.span // reduction.vector_bytes, 1), WARP, power_of_two_from(width))
         # Where a second kernel would not pay, narrower blocks spread the columns over more SMs.
-        while across * reduction.vector_bytes > 32 and width < across * target.sms and depth < 1 << 11:
+        while (
+            across * reduction.vector_bytes > 32 and width < across * target.sms and depth < 1 << 11
+        ):
             across //= 2
         threads = min(self.threads // across, power_of_two_from(depth / unroll))
         if width >= target.sms * self.threads_per_sm:
             threads = 1
-        across = max(across, min(self.threads // threads, power_of_two_from(width)), WARP // threads)
+        across = max(
+            across, min(self.threads // threads, power_of_two_from(width)), WARP // threads
+        )
         return self._share(reduction, target, threads, unroll, across)
 
-    def _share(self, reduction: Reduction, target: Target, threads: int, unroll: int, rows: int) -> Tiling:
+    def _share(
+        self, reduction: Reduction, target: Target, threads: int, unroll: int, rows: int
+    ) -> Tiling:
         """Spread each output over as many blocks as fill the GPU once."""
         sizes = reduction.structure.sizes
         resident = target.sms * self._occupancy(threads * rows, target)
         busy = math.ceil(max(sizes.capped(reduction.kept, resident * rows), 1) / rows)
         wanted = resident // busy
         if wanted > 1:
-            steps = sizes.capped(reduction.reduced, wanted * threads * unroll * _LEAST_STEPS) / (threads * unroll)
+            steps = sizes.capped(reduction.reduced, wanted * threads * unroll * _LEAST_STEPS) / (
+                threads * unroll
+            )
             if wanted > target.cluster and steps > target.cluster * _LEAST_STEPS:
-                return Tiling(threads, unroll, rows, streams=True, blocks=min(wanted, int(steps / 2)))
+                return Tiling(
+                    threads, unroll, rows, streams=True, blocks=min(wanted, int(steps / 2))
+                )
             cluster = min(power_of_two_from(min(wanted, steps / 2) + 1) // 2, target.cluster)
             return Tiling(threads, unroll, rows, max(cluster, 1), streams=True)
         return Tiling(threads, unroll, rows, streams=True)

@@ -26,8 +26,12 @@ def _scan_by_levels(schedule: Schedule, scan: fiter.ScanOp) -> None:
     for axis in reversed(scan.combined):
         properties = {"combiner": combiner, "over": (name_of(axis),)}
         exclusive = result is not None or fiter.binding_of(axis).is_hardware
-        before = schedule.add(fiter.ScanOp, state, axes, scan, exclusive=exclusive, **properties).results
-        result = list(COMBINERS[combiner].merge(emit, before, result or state) if exclusive else before)
+        before = schedule.add(
+            fiter.ScanOp, state, axes, scan, exclusive=exclusive, **properties
+        ).results
+        result = list(
+            COMBINERS[combiner].merge(emit, before, result or state) if exclusive else before
+        )
         state = list(schedule.add(fiter.ReduceOp, state, axes, scan, **properties).results)
         axes.remove(axis)
     for old, new in zip(scan.results, result or state, strict=True):
@@ -41,7 +45,9 @@ class ScheduleScan(Scheduler):
     name = "schedule-scan"
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
-        return combined_axes(kernel, fiter.ScanOp) == 1 and not combined_axes(kernel, fiter.ReduceOp)
+        return combined_axes(kernel, fiter.ScanOp) == 1 and not combined_axes(
+            kernel, fiter.ReduceOp
+        )
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         main, along = structure.main(loads=True), structure.scans[0].combined
@@ -54,8 +60,13 @@ class ScheduleScan(Scheduler):
         threads = power_of_two_from(structure.sizes.capped(vectors.chunks, 256 if many else 1024))
         chunks, lane = vectors.write(schedule)
         steps, thread = schedule.peel(chunks, threads, Binding.BLOCK_X, "thread")
-        rows, row = schedule.peel(schedule.merge(others, "point"), max(128 // threads, 1), Binding.BLOCK_Y, "slot")
-        block, step = schedule.bind(rows, Binding.GRID_X, "block"), schedule.bind(steps, Binding.SERIAL, "step")
+        rows, row = schedule.peel(
+            schedule.merge(others, "point"), max(128 // threads, 1), Binding.BLOCK_Y, "slot"
+        )
+        block, step = (
+            schedule.bind(rows, Binding.GRID_X, "block"),
+            schedule.bind(steps, Binding.SERIAL, "step"),
+        )
         schedule.place([block, row, step, thread, lane])
         for scan in structure.scans:
             _scan_by_levels(schedule, scan)

@@ -35,14 +35,21 @@ class _Side:
 def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
     """The side of the main store, where all is computed, and the other."""
     main = structure.main(loads=False)
-    dense = [a for a in structure.heavy if a.innermost is not None and a.strides[a.innermost] == 1 and not a.stage.lookups]
+    dense = [
+        a
+        for a in structure.heavy
+        if a.innermost is not None and a.strides[a.innermost] == 1 and not a.stage.lookups
+    ]
     others = [a for a in dense if a.innermost is not main.innermost and main.innermost in a.strides]
     others = [a for a in others if a.innermost in main.strides]
     if main not in dense or not others:
         return None
     first = max(others, key=lambda access: access.itemsize)
     sides = tuple(
-        _Side([lead, *(a for a in dense if a.innermost is lead.innermost and a is not lead)], [lead.innermost])
+        _Side(
+            [lead, *(a for a in dense if a.innermost is lead.innermost and a is not lead)],
+            [lead.innermost],
+        )
         for lead in (main, first)
         if lead.innermost is not None
     )
@@ -73,13 +80,21 @@ class ScheduleTranspose(Scheduler):
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         sides = _sides(structure)
-        if sides is None or not structure.sizes.at_least(structure.extent(structure.roots), 1 << 12):
+        if sides is None or not structure.sizes.at_least(
+            structure.extent(structure.roots), 1 << 12
+        ):
             return
         home, away = sides
         self._size_tiles(structure, home, away)
         (home_tiles, x), (away_tiles, y) = (self._cut(schedule, side) for side in sides)
-        rest = [root for root in structure.in_memory_order(home.accesses[0]) if root not in home.run + away.run]
-        block = schedule.bind(schedule.merge([*rest, away_tiles, home_tiles], "tile"), Binding.GRID_X, "block")
+        rest = [
+            root
+            for root in structure.in_memory_order(home.accesses[0])
+            if root not in home.run + away.run
+        ]
+        block = schedule.bind(
+            schedule.merge([*rest, away_tiles, home_tiles], "tile"), Binding.GRID_X, "block"
+        )
         threads = min(self.threads, max(power_of_two_from(home.tile * away.tile / 16), 32))
         layout = self._layout(schedule, x, y, home, away)
 
@@ -91,13 +106,20 @@ class ScheduleTranspose(Scheduler):
                 abroad += self._stage_through_tile(schedule, access.stage, layout)
         at_home = [stage for stage in schedule.kernel.stages() if stage not in abroad]
         for stages, side, axes in ((at_home, home, (y, x)), (abroad, away, (x, y))):
-            rest_of_tile, lane = schedule.peel(schedule.merge(axes, "element"), side.lanes, Binding.LANES, "lane")
+            rest_of_tile, lane = schedule.peel(
+                schedule.merge(axes, "element"), side.lanes, Binding.LANES, "lane"
+            )
             rest_of_tile, thread = schedule.peel(rest_of_tile, threads, Binding.BLOCK_X, "thread")
-            schedule.place([block, thread, schedule.bind(rest_of_tile, Binding.UNROLL, "k"), lane], stages)
+            schedule.place(
+                [block, thread, schedule.bind(rest_of_tile, Binding.UNROLL, "k"), lane], stages
+            )
         for access in structure.accesses:
             if access.loads:
                 access.stage.set(limit=0)
-        schedule.finish("transpose", f"innermost axes differ: tiles of {away.tile} x {home.tile} in shared memory")
+        schedule.finish(
+            "transpose",
+            f"innermost axes differ: tiles of {away.tile} x {home.tile} in shared memory",
+        )
 
     @staticmethod
     def _size_tiles(structure: Structure, home: _Side, away: _Side) -> None:
@@ -108,7 +130,9 @@ class ScheduleTranspose(Scheduler):
             length = structure.sizes.capped(structure.extent(small.run), 1 << 12)
             if length < small.tile:
                 small.tile = length
-                longest = power_of_two_from(structure.sizes.capped(structure.extent(other.run), 1 << 12))
+                longest = power_of_two_from(
+                    structure.sizes.capped(structure.extent(other.run), 1 << 12)
+                )
                 other.tile = min(area // power_of_two_from(length), longest)
                 break
 
@@ -121,7 +145,9 @@ class ScheduleTranspose(Scheduler):
         return schedule.split(run, side.tile, ("tiles", "within"))
 
     @staticmethod
-    def _layout(schedule: Schedule, x: SSAValue, y: SSAValue, home: _Side, away: _Side) -> tuple[str, ...]:
+    def _layout(
+        schedule: Schedule, x: SSAValue, y: SSAValue, home: _Side, away: _Side
+    ) -> tuple[str, ...]:
         """Rows along the other side's innermost axis, their 16-byte chunks in a swizzled order."""
         chunks = away.tile // away.lanes
         if chunks < 2 or away.tile != power_of_two_from(away.tile):
@@ -131,7 +157,9 @@ class ScheduleTranspose(Scheduler):
         return name_of(x), name_of(swizzled), name_of(within)
 
     @staticmethod
-    def _stage_through_tile(schedule: Schedule, stage: fiter.LoadOp | fiter.StoreOp, layout: tuple[str, ...]) -> list[fiter.Stage]:
+    def _stage_through_tile(
+        schedule: Schedule, stage: fiter.LoadOp | fiter.StoreOp, layout: tuple[str, ...]
+    ) -> list[fiter.Stage]:
         """Put a tile after a load or before a store. Gives the stages of the other side."""
         loads = isinstance(stage, fiter.LoadOp)
         value = stage.results[0] if loads else stage.operands[0]
@@ -139,7 +167,9 @@ class ScheduleTranspose(Scheduler):
         while not isinstance(before, fiter.Stage):
             assert before is not None
             before = before.next_op
-        tile = schedule.add(fiter.CopyOp, [value], stage.axes, before, space=Space.SHARED, layout=layout)
+        tile = schedule.add(
+            fiter.CopyOp, [value], stage.axes, before, space=Space.SHARED, layout=layout
+        )
         turned = schedule.add(fiter.CopyOp, [tile.result], stage.axes, before)
         tile.result.name_hint = "tile"
         if loads:

@@ -31,7 +31,9 @@ def _role(stage: Stage, result: int) -> str:
 
 
 class StageValues:
-    def __init__(self, kernel: fiter.KernelOp, geometry: Geometry, block: Block, program: host.ProgramOp) -> None:
+    def __init__(
+        self, kernel: fiter.KernelOp, geometry: Geometry, block: Block, program: host.ProgramOp
+    ) -> None:
         self.geometry = geometry
         self._kernel, self._program = kernel, program
         self._scalars: dict[SSAValue, SSAValue] = {}
@@ -46,9 +48,13 @@ class StageValues:
         for dimension in HARDWARE_IDS:
             axes = [axis for axis in used if binding_of(axis) is dimension]
             if axes:
-                extent = self.geometry.facts.simplify(reduce(maximum, map(self.geometry.extent, axes)))
+                extent = self.geometry.facts.simplify(
+                    reduce(maximum, map(self.geometry.extent, axes))
+                )
                 self._launch[dimension], self._ids[dimension] = extent, var(name_of(axes[0]))
-                build.block = build.add(loop.ForOp, variable=name_of(axes[0]), extent=extent, binding=dimension).block
+                build.block = build.add(
+                    loop.ForOp, variable=name_of(axes[0]), extent=extent, binding=dimension
+                ).block
                 for alias in axes[1:]:
                     build.add(loop.LetOp, variable=name_of(alias), value=self._ids[dimension])
         return build.block
@@ -83,11 +89,19 @@ class StageValues:
     def define(self, value: SSAValue, scalar: SSAValue) -> None:
         self._scalars[value] = named(scalar, scalar.name_hint or value.name_hint)
 
-    def allocate(self, name: str | None, dtype: DType, axes: Sequence[SSAValue], space: Space = Space.REGISTER) -> SSAValue:
+    def allocate(
+        self,
+        name: str | None,
+        dtype: DType,
+        axes: Sequence[SSAValue],
+        space: Space = Space.REGISTER,
+    ) -> SSAValue:
         shape = [self.geometry.extent(axis) for axis in axes]
         if space is not Space.GLOBAL:
             return self.stack.build.alloc(name, dtype, shape, space)
-        workspace = host.AllocOp.make((), [buffer_type(dtype, shape)], location=self.stack.build.location)
+        workspace = host.AllocOp.make(
+            (), [buffer_type(dtype, shape)], location=self.stack.build.location
+        )
         self._program.block.insert_op_before(workspace, self._kernel)
         return named(workspace.result, name)
 
@@ -100,8 +114,13 @@ class StageValues:
         axes, space = self.geometry.buffer_axes(stage), stage.space.data
         count = product(map(self.geometry.extent, axes))
         if space is Space.REGISTER and (count.terms or count.offset > _MOST_REGISTERS):
-            longest = max(axes, key=lambda axis: self.geometry.extent(axis).constant or _MOST_REGISTERS)
-            raise refuse(stage, f"registers cannot hold {count} elements: inline it past axis {name_of(longest)}")
+            longest = max(
+                axes, key=lambda axis: self.geometry.extent(axis).constant or _MOST_REGISTERS
+            )
+            raise refuse(
+                stage,
+                f"registers cannot hold {count} elements: inline it past axis {name_of(longest)}",
+            )
         with self.stack.ahead_of(stage.position.data):
             for result in stage.results:
                 name = result.name_hint or _role(stage, result.index)
@@ -140,7 +159,9 @@ class StageValues:
         for op, own_loop in levels[position].collectives:
             if self._buffers[value] in op.operands:
                 if any(level is own_loop for level in levels):
-                    raise refuse(reader, "it reads a reduction across threads before that is complete")
+                    raise refuse(
+                        reader, "it reads a reduction across threads before that is complete"
+                    )
                 levels[position].flush()
                 break
         axes = self.geometry.buffer_axes(producer)
@@ -154,9 +175,15 @@ class StageValues:
         if not moved and set(kept_axes(producer)) <= set(reader.axes):
             return
         in_registers = producer.space.data is Space.REGISTER
-        private = [a for a in kept_axes(producer) if binding_of(a).is_hardware and (in_registers or binding_of(a) not in BLOCK)]
+        private = [
+            a
+            for a in kept_axes(producer)
+            if binding_of(a).is_hardware and (in_registers or binding_of(a) not in BLOCK)
+        ]
         shared_loops = producer.loops[: producer.position.data]
-        aliases = {name_of(a): self._ids[binding_of(a)] for a in reader.axes if binding_of(a).is_hardware}
+        aliases = {
+            name_of(a): self._ids[binding_of(a)] for a in reader.axes if binding_of(a).is_hardware
+        }
         wanted = self.geometry.locate(reader, [*private, *shared_loops])
         for axis, index in zip([*private, *shared_loops], wanted, strict=True):
             mine = self._ids.get(binding_of(axis), var(name_of(axis)))
@@ -166,7 +193,10 @@ class StageValues:
                     remedy = "blocks cannot exchange values within one kernel"
                 if axis in shared_loops:
                     remedy = "it shares that loop with its readers: lower its position"
-                raise refuse(producer, f"it is read at another index along axis {name_of(axis)}, but {remedy}")
+                raise refuse(
+                    producer,
+                    f"it is read at another index along axis {name_of(axis)}, but {remedy}",
+                )
 
     def read(self, value: SSAValue, reader: Stage) -> SSAValue:
         held = self.held(value, reader)
@@ -181,4 +211,6 @@ class StageValues:
         for lookup in getattr(stage, "lookups", ()):
             if self.stack.find(lookup) is None:
                 source = self.stack.levels[-1].known[lookup] = self.read(lookup, stage)
-                self.stack.build.add(loop.BindOp, [source], variable=name_of(lookup), extent=lookup.owner.extent.data)
+                self.stack.build.add(
+                    loop.BindOp, [source], variable=name_of(lookup), extent=lookup.owner.extent.data
+                )

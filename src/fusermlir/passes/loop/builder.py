@@ -54,22 +54,29 @@ class Builder:
     def test(self, guard: Guard) -> SSAValue:
         return self.add(scalar.TestOp, (), [scalar_type(DType.BOOL)], guard=guard).result
 
-    def alloc(self, name: str | None, dtype: DType, shape: Iterable[Expr], space: Space) -> SSAValue:
+    def alloc(
+        self, name: str | None, dtype: DType, shape: Iterable[Expr], space: Space
+    ) -> SSAValue:
         return named(self.add(loop.AllocOp, (), [buffer_type(dtype, shape, space)]).result, name)
 
     def load(self, buffer: SSAValue, index: Index, guard: Guard = ()) -> SSAValue:
         return self.add(loop.LoadOp, [buffer], index=index, guard=guard).result
 
-    def store(self, value: SSAValue, buffer: SSAValue, index: Index, guard: Guard = (), **more: Any) -> None:
+    def store(
+        self, value: SSAValue, buffer: SSAValue, index: Index, guard: Guard = (), **more: Any
+    ) -> None:
         self.add(loop.StoreOp, [value, buffer], index=index, guard=guard, **more)
 
     @contextmanager
     def unrolled(self, name: str, extent: ExprLike) -> Iterator[Expr]:
-        """Build in an unrolled loop, or in none if it would run once. Gives its index."""
+        """Build in a loop, unrolled if it can be, or in none if it runs once. Gives its index."""
         outer = self.block
         if const(extent) is ONE:
             yield ZERO
             return
-        self.block = self.add(loop.ForOp, variable=name, extent=const(extent), binding=Binding.UNROLL).block
+        binding = Binding.SERIAL if const(extent).terms else Binding.UNROLL
+        self.block = self.add(
+            loop.ForOp, variable=name, extent=const(extent), binding=binding
+        ).block
         yield var(name)
         self.block = outer

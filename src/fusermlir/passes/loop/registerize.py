@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
@@ -181,12 +181,13 @@ def _replace(run: _Run) -> None:
     alloc = AllocOp.make((), [kind], location=at)
     register = named(alloc.result, f"{memory.name_hint or 'memory'}_element")
     before: list[Operation] = [alloc]
+    slot: dict[str, Any] = {"index": (ZERO,), "flat": where["flat"]}
     if run.preload:
         load = LoadOp.make([memory], None, location=at, **where)
-        before += [load, StoreOp.make([load.result, register], location=at, index=(ZERO,))]
+        before += [load, StoreOp.make([load.result, register], location=at, **slot)]
     block.insert_ops_before(before, run.first)
     if any(use.access.writes for use in run.uses):
-        final = LoadOp.make([register], location=at, index=(ZERO,), guard=run.guard)
+        final = LoadOp.make([register], location=at, guard=run.guard, **slot)
         store = StoreOp.make([final.result, memory], None, location=at, **where)
         block.insert_ops_after([final, store], run.last)
     for use in run.uses:

@@ -152,7 +152,9 @@ def _alternatives(request: Request) -> Iterator[tuple[SSAValue, Index, Guard, Gu
     op, at = request.value.owner, request.at
     if isinstance(op, tensor.PadOp):
         inner = tuple(i - before for i, before in zip(at, op.before.data, strict=True))
-        axes = list(zip(inner, op.before.data, shape_of(op.source), shape_of(op.result), strict=True))
+        axes = list(
+            zip(inner, op.before.data, shape_of(op.source), shape_of(op.result), strict=True)
+        )
         lower = tuple(at_least(i, 0) for i, before, _, _ in axes if before is not ZERO)
         upper = tuple(below(i, old) for i, before, old, new in axes if before + old is not new)
         yield op.source, stretch(Request(op.source, inner), op.source).at, lower, upper

@@ -112,7 +112,9 @@ class _SegmentLowering:
             return named(made.results[0], op.buffer.name_hint and f"{op.buffer.name_hint}_val")
         if isinstance(op, tensor.IndexOp):
             expr = op.value.data.substitute(dict(zip(op.own_variables, at, strict=True)))
-            made = self._stage(iter_domain.IndexOp, [], where, types, value=self._walk.facts.simplify(expr))
+            made = self._stage(
+                iter_domain.IndexOp, [], where, types, value=self._walk.facts.simplify(expr)
+            )
         elif isinstance(op, tensor.MapOp):
             operands = [self._value(operand) for operand in self._walk.operands(request)]
             made = self._stage(iter_domain.MapOp, operands, where, types, function=op.function.data)
@@ -163,7 +165,12 @@ class _SegmentLowering:
         if name not in self._made:
             request, extent, where = self._lookups[name]
             made = self._stage(
-                iter_domain.LookupOp, [self._value(request)], where, unique=name, extent=extent, guard=request.guard
+                iter_domain.LookupOp,
+                [self._value(request)],
+                where,
+                unique=name,
+                extent=extent,
+                guard=request.guard,
             )
             self._made[name] = made
             named(made.results[0], name)
@@ -184,16 +191,26 @@ class _SegmentLowering:
         key = (kind, *operands, *(types or ()), unique, *properties.items())
         if key in self._made and kind is not iter_domain.StoreOp:
             return self._made[key]
-        parts = [properties.get("value", ZERO), *properties.get("index", ()), *properties.get("guard", ())]
+        parts = [
+            properties.get("value", ZERO),
+            *properties.get("index", ()),
+            *properties.get("guard", ()),
+        ]
         variables = frozenset().union(*(part.variables for part in parts))
-        operands = operands + [self._lookup(name) for name in sorted(variables & self._lookups.keys())]
+        operands = operands + [
+            self._lookup(name) for name in sorted(variables & self._lookups.keys())
+        ]
         inherited = (self._spans.get(operand, ()) for operand in operands)
         spans = spans.union(variables, *inherited).intersection(self._roots)
         if spans not in self._nests:
-            nest = iter_domain.NestOp.make([axis for name, axis in self._roots.items() if name in spans])
+            nest = iter_domain.NestOp.make(
+                [axis for name, axis in self._roots.items() if name in spans]
+            )
             self.kernel.block.add_op(nest)
             self._nests[spans] = named(nest.result, "nest")
-        made = self._made[key] = kind.make([*operands, self._nests[spans]], types, location=location, **properties)
+        made = self._made[key] = kind.make(
+            [*operands, self._nests[spans]], types, location=location, **properties
+        )
         self._stages.append(made)
         self._spans.update(dict.fromkeys(made.results, spans))
         return made

@@ -116,7 +116,9 @@ class _Segmenter:
         self._grouper.note(op)
 
     def _through_memory(self, op: Operation) -> tuple[int, list[SSAValue]]:
-        if isinstance(op, tensor.ReinterpretOp) and len(shape_of(op.result)) < len(shape_of(op.source)):
+        if isinstance(op, tensor.ReinterpretOp) and len(shape_of(op.result)) < len(
+            shape_of(op.source)
+        ):
             # The two parts of each number must be neighbours.
             order = self._orders.get(op.result) or range(len(shape_of(op.result)))
             parts = self._plan.allocate(op.source, [*order, len(order)], "parts")
@@ -129,10 +131,16 @@ class _Segmenter:
         elif isinstance(op, tensor.LibraryOp):
             types = [buffer_type(*tensor_of(result)) for result in op.results]
             call = host.CallOp.make(
-                buffers, types, location=op.location, function=op.function.data, options=op.options.data
+                buffers,
+                types,
+                location=op.location,
+                function=op.function.data,
+                options=op.options.data,
             )
             self._calls[number].append(call)
-            buffers = [named(new, old.name_hint) for new, old in zip(call.results, op.results, strict=True)]
+            buffers = [
+                named(new, old.name_hint) for new, old in zip(call.results, op.results, strict=True)
+            ]
         return number, buffers
 
     def _allocate(self, value: SSAValue) -> SSAValue:
@@ -167,7 +175,9 @@ class _Segmenter:
         overwritten = host.storage_of(buffer) in map(self._buffers.get, self._updated)
         fits = buffer_of(buffer).space is Space.GLOBAL and not overwritten
         if op.order is not None:
-            strides = zip(buffer_of(buffer).strides, dense_strides(shape, op.order.data), shape, strict=True)
+            strides = zip(
+                buffer_of(buffer).strides, dense_strides(shape, op.order.data), shape, strict=True
+            )
             fits = fits and all(n is ONE or self._sizes.same(a, b) for a, b, n in strides)
         if not fits:
             order = self._layouts.order(value) if op.order is None else list(op.order.data)
@@ -193,7 +203,10 @@ class _Segmenter:
             if not isinstance(step, Group):
                 built.append(step)
                 continue
-            anchors = {a: self._targets.get(a, passed.get(a.value) if a.op is None else None) for a in step.anchors}
+            anchors = {
+                a: self._targets.get(a, passed.get(a.value) if a.op is None else None)
+                for a in step.anchors
+            }
             writes = [anchor for anchor, target in anchors.items() if target is not None]
             sources: dict[SSAValue, SSAValue] = {}
             for value in self._plan.needed(step, writes):
@@ -203,7 +216,9 @@ class _Segmenter:
                         passed[value] = self._allocate(value)
                     sources[value] = self._buffers[value] if known else passed[value]
             if writes:
-                kept = {a: target for a, target in anchors.items() if a.combines or target is not None}
+                kept = {
+                    a: target for a, target in anchors.items() if a.combines or target is not None
+                }
                 built.append(self._plan.segment(step, kept, sources))
         for op in reversed(built):
             if isinstance(op, tensor.SegmentOp):

@@ -40,7 +40,12 @@ class Scheduler(ProgramPass):
         sizes = Sizes(program)
         op = program.block.first_op
         while op is not None:
-            if isinstance(op, fiter.KernelOp) and op.scheduler is None and self.wants(op) and is_unscheduled(op):
+            if (
+                isinstance(op, fiter.KernelOp)
+                and op.scheduler is None
+                and self.wants(op)
+                and is_unscheduled(op)
+            ):
                 self.schedule(Schedule(op, sizes), Structure(op, sizes), program.target.data)
             op = op.next_op
 

@@ -48,7 +48,9 @@ def _index(axes: Sequence[SSAValue]) -> Index:
     return tuple(var(name_of(axis)) for axis in axes)
 
 
-def _store(schedule: Schedule, value: SSAValue, buffer: SSAValue, axes: Sequence[SSAValue], index: Index) -> None:
+def _store(
+    schedule: Schedule, value: SSAValue, buffer: SSAValue, axes: Sequence[SSAValue], index: Index
+) -> None:
     location = value.owner.location  # type: ignore[union-attr]
     operands = [value, buffer, schedule.nest(axes)]
     schedule.kernel.block.add_op(fiter.StoreOp.make(operands, location=location, index=index))
@@ -77,7 +79,9 @@ def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots)
     staying: dict[Stage, bool] = {}
     for stage in structure.stages:
         staying[stage] = stays(stage) and all(
-            staying[v.owner] or not structure.behind[v.owner] for v in stage.reads if isinstance(v.owner, Stage)
+            staying[v.owner] or not structure.behind[v.owner]
+            for v in stage.reads
+            if isinstance(v.owner, Stage)
         )
     passed = dict.fromkeys(
         value
@@ -87,11 +91,15 @@ def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots)
         if isinstance(value.owner, Stage) and staying[value.owner]
         if isinstance(value.owner, fiter.ReduceOp) or structure.behind[value.owner]
     )
-    second, copies = _divide(schedule, lambda store: not staying[store], "what is reduced does not fit on chip")
+    second, copies = _divide(
+        schedule, lambda store: not staying[store], "what is reduced does not fit on chip"
+    )
     for value in passed:
         assert isinstance(value.owner, Stage)
         axes = [root for root in order if root in kept_axes(value.owner)]
-        buffer = _workspace(schedule, value, [extent_of(a) for a in axes], value.name_hint or "statistic")
+        buffer = _workspace(
+            schedule, value, [extent_of(a) for a in axes], value.name_hint or "statistic"
+        )
         _store(schedule, value, buffer, axes, _index(axes))
         producer = copies[value].owner
         assert isinstance(producer, Stage)
@@ -105,7 +113,12 @@ class PartialResults:
     """Splits reductions over `count` blocks. A second kernel merges their parts in a fixed order."""
 
     def __init__(
-        self, schedule: Schedule, structure: Structure, reductions: Sequence[fiter.ReduceOp], order: Roots, count: int
+        self,
+        schedule: Schedule,
+        structure: Structure,
+        reductions: Sequence[fiter.ReduceOp],
+        order: Roots,
+        count: int,
     ) -> None:
         self._schedule = schedule
         self._kept = [root for root in order if root in kept_axes(reductions[0])]
@@ -124,9 +137,15 @@ class PartialResults:
             finish = copies[reduction.results[0]].owner
             assert isinstance(finish, fiter.ReduceOp)
             loads = []
-            for result, role in zip(reduction.results, COMBINERS[finish.combiner.data].state, strict=True):
-                buffer = self._buffers[result] = _workspace(schedule, result, list(map(extent_of, axes)), f"partial_{role}")
-                loads.append(second.add(fiter.LoadOp, [buffer], axes, finish, index=_index(axes)).result)
+            for result, role in zip(
+                reduction.results, COMBINERS[finish.combiner.data].state, strict=True
+            ):
+                buffer = self._buffers[result] = _workspace(
+                    schedule, result, list(map(extent_of, axes)), f"partial_{role}"
+                )
+                loads.append(
+                    second.add(fiter.LoadOp, [buffer], axes, finish, index=_index(axes)).result
+                )
             finish.operands = [*loads, second.nest(axes)]
             finish.set(over=(name_of(part),))
         prune(second.kernel)

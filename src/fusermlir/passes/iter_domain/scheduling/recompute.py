@@ -17,13 +17,19 @@ _CHEAP = frozenset({"cast", "add", "sub", "mul", "fma", "neg", "where", "maximum
 _LONGEST_CHAIN = 4
 
 
-def _passes(structure: Structure, direction: Roots, keep: Callable[[Stage], bool]) -> list[list[Stage]]:
+def _passes(
+    structure: Structure, direction: Roots, keep: Callable[[Stage], bool]
+) -> list[list[Stage]]:
     """For each pass over the reduced roots, the stages along them that it computes, in order."""
 
     def runs_along(stage: object) -> bool:
         return isinstance(stage, Stage) and not set(direction).isdisjoint(stage.axes)
 
-    sinks = [s for s in structure.stages if isinstance(s, fiter.ReduceOp | fiter.StoreOp) and runs_along(s)]
+    sinks = [
+        s
+        for s in structure.stages
+        if isinstance(s, fiter.ReduceOp | fiter.StoreOp) and runs_along(s)
+    ]
     passes: list[list[Stage]] = []
     earlier: set[Stage] = set()
     for depth in sorted({structure.depth[sink] for sink in sinks}):
@@ -42,7 +48,13 @@ def _passes(structure: Structure, direction: Roots, keep: Callable[[Stage], bool
 def _kept_bytes(passes: list[list[Stage]]) -> int:
     """For each point, the bytes of the values that one pass makes and a later one reads."""
     made = {stage for stages in passes for stage in stages if not isinstance(stage, fiter.ReduceOp)}
-    kept = {v for stages in passes for s in stages for v in s.reads if v.owner in made and v.owner not in stages}
+    kept = {
+        v
+        for stages in passes
+        for s in stages
+        for v in s.reads
+        if v.owner in made and v.owner not in stages
+    }
     return sum(dtype_of(value).itemsize for value in kept)
 
 
@@ -78,6 +90,8 @@ def keep_the_narrowest(schedule: Schedule, structure: Structure, direction: Root
         if isinstance(stage, fiter.MapOp) and stage.function.data in _CHEAP:
             if not dtype_of(stage.result).is_narrow:
                 chain[stage] = 1 + max(chain.get(v.owner, 0) for v in stage.reads)  # type: ignore[call-overload]
-    again = _passes(structure, direction, lambda stage: not 0 < chain.get(stage, 0) <= _LONGEST_CHAIN)
+    again = _passes(
+        structure, direction, lambda stage: not 0 < chain.get(stage, 0) <= _LONGEST_CHAIN
+    )
     if _kept_bytes(again) < _kept_bytes(_passes(structure, direction, lambda stage: True)):
         recompute(schedule, again)

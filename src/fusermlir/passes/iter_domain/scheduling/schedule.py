@@ -29,7 +29,9 @@ class Schedule:
     def __init__(self, kernel: fiter.KernelOp, sizes: Sizes) -> None:
         self.kernel, self.sizes = kernel, sizes
         ops = list(kernel.block.ops)
-        self.axes = {name_of(r): r for op in ops if isinstance(op, fiter.Transform) for r in op.results}
+        self.axes = {
+            name_of(r): r for op in ops if isinstance(op, fiter.Transform) for r in op.results
+        }
         lookups = (name_of(op.result) for op in ops if isinstance(op, fiter.LookupOp))
         self.names = Names([*sizes.symbols, *self.axes, *lookups])
         self._made: dict[object, Sequence[SSAValue]] = {}
@@ -38,7 +40,9 @@ class Schedule:
     def extent(self, axis: SSAValue) -> Expr:
         return self.sizes.facts.simplify(extent_of(axis))
 
-    def _transform(self, kind: Any, axes: Sequence[SSAValue], names: Sequence[str], **properties: Any) -> Sequence[SSAValue]:
+    def _transform(
+        self, kind: Any, axes: Sequence[SSAValue], names: Sequence[str], **properties: Any
+    ) -> Sequence[SSAValue]:
         key = (kind, *axes, *properties.items())
         if key not in self._made:
             op = kind.make(axes, location=self.kernel.location, **properties)
@@ -56,9 +60,16 @@ class Schedule:
         return self._transform(fiter.AxisOp, (), [name], extent=extent)[0]
 
     def split(
-        self, axis: SSAValue, factor: ExprLike, names: tuple[str, str] = ("outer", "inner"), *, outer: bool = False
+        self,
+        axis: SSAValue,
+        factor: ExprLike,
+        names: tuple[str, str] = ("outer", "inner"),
+        *,
+        outer: bool = False,
     ) -> tuple[SSAValue, SSAValue]:
-        parts = self._transform(fiter.SplitOp, [axis], names, factor=const(factor), fixes_outer=outer)
+        parts = self._transform(
+            fiter.SplitOp, [axis], names, factor=const(factor), fixes_outer=outer
+        )
         return parts[0], parts[1]
 
     def merge(self, axes: Iterable[SSAValue | None], name: str = "merged") -> SSAValue | None:
@@ -66,7 +77,11 @@ class Schedule:
         merged = None
         for axis in axes:
             if axis is not None:
-                merged = axis if merged is None else self._transform(fiter.MergeOp, [merged, axis], [name])[0]
+                merged = (
+                    axis
+                    if merged is None
+                    else self._transform(fiter.MergeOp, [merged, axis], [name])[0]
+                )
         return merged
 
     def resize(self, axis: SSAValue, left: Expr, extent: Expr, name: str) -> SSAValue:
@@ -97,14 +112,18 @@ class Schedule:
     def nest(self, axes: Iterable[SSAValue]) -> SSAValue:
         return self._transform(fiter.NestOp, list(axes), ["nest"])[0]
 
-    def place(self, leaves: Iterable[SSAValue | None], stages: Iterable[Stage] | None = None) -> None:
+    def place(
+        self, leaves: Iterable[SSAValue | None], stages: Iterable[Stage] | None = None
+    ) -> None:
         """Move stages from their roots to those of `leaves`, in that order, that they depend on."""
         ordered = [leaf for leaf in leaves if leaf is not None]
         sources = {leaf: self._ancestors(leaf) for leaf in ordered}
         for stage in self.kernel.stages() if stages is None else stages:
             roots, spanned = set(stage.axes), set(stage.axes)
             chosen = self._determining(spanned, sources)
-            while isinstance(stage, fiter.StoreOp) and (more := {r for a in chosen for r in roots_of(a)} - spanned):
+            while isinstance(stage, fiter.StoreOp) and (
+                more := {r for a in chosen for r in roots_of(a)} - spanned
+            ):
                 # Roots that were merged in would repeat the store, so it takes their first point.
                 spanned |= more
                 chosen = self._determining(spanned, sources)
@@ -114,12 +133,14 @@ class Schedule:
             if isinstance(stage, fiter.CombiningStage):
                 combined = set(stage.combined)
                 stage.set(over=tuple(name_of(leaf) for leaf in chosen if combined & sources[leaf]))
-            stage.operands[-1] = self.nest(chosen)
+            stage.move_to(self.nest(chosen))
 
     def _ancestors(self, axis: SSAValue) -> set[SSAValue]:
         return {axis}.union(*map(self._ancestors, axis.owner.operands))  # type: ignore[union-attr]
 
-    def _determining(self, axes: set[SSAValue], sources: dict[SSAValue, set[SSAValue]]) -> list[SSAValue]:
+    def _determining(
+        self, axes: set[SSAValue], sources: dict[SSAValue, set[SSAValue]]
+    ) -> list[SSAValue]:
         """The leaves from which the indices of `axes` follow."""
         needed = set(axes)
         while True:
@@ -144,7 +165,9 @@ class Schedule:
         types: Sequence[Attribute] | None = None,
         **properties: Any,
     ) -> S:
-        stage = kind.make([*operands, self.nest(axes)], types, location=before.location, **properties)
+        stage = kind.make(
+            [*operands, self.nest(axes)], types, location=before.location, **properties
+        )
         self.kernel.block.insert_op_before(stage, before)
         return stage
 
@@ -154,7 +177,14 @@ class Schedule:
         first = tuple(name_of(axis) for axis in stage.combined if axis in given)
         if not first or len(first) == len(stage.over.data):
             return stage
-        partial = self.add(fiter.ReduceOp, stage.inputs, stage.axes, stage, combiner=stage.combiner.data, over=first)
+        partial = self.add(
+            fiter.ReduceOp,
+            stage.inputs,
+            stage.axes,
+            stage,
+            combiner=stage.combiner.data,
+            over=first,
+        )
         stage.operands = [*partial.results, self.nest(kept_axes(partial))]
         stage.set(over=tuple(name for name in stage.over.data if name not in first))
         return partial
@@ -166,7 +196,9 @@ class Schedule:
             return
 
         def reduce(combiner: str, value: SSAValue) -> SSAValue:
-            return self.add(fiter.ReduceOp, [value], stage.axes, stage, combiner=combiner, over=stage.over.data).results[0]
+            return self.add(
+                fiter.ReduceOp, [value], stage.axes, stage, combiner=combiner, over=stage.over.data
+            ).results[0]
 
         results = two_pass(StageEmitter(self, stage), reduce, list(stage.inputs))
         for old, new in zip(stage.results, results, strict=True):
@@ -193,7 +225,9 @@ class StageEmitter:
         varying = {a for v in operands if isinstance(v.owner, Stage) for a in kept_axes(v.owner)}
         dtype = FUNCTIONS[function].result_dtype([dtype_of(operand) for operand in operands])
         axes = [axis for axis in self._before.axes if axis in varying]
-        return self._schedule.add(fiter.MapOp, operands, axes, self._before, [scalar_type(dtype)], function=function).result
+        return self._schedule.add(
+            fiter.MapOp, operands, axes, self._before, [scalar_type(dtype)], function=function
+        ).result
 
     def constant(self, value: Number, like: SSAValue) -> SSAValue:
         made = fiter.ConstantOp.make((), [like.type], value=value)

@@ -52,10 +52,14 @@ class Structure:
     def __init__(self, kernel: fiter.KernelOp, sizes: Sizes) -> None:
         self.sizes = sizes
         self.stages = kernel.stages()
-        self.roots: Roots = tuple(op.result for op in kernel.block.ops if isinstance(op, fiter.AxisOp))
+        self.roots: Roots = tuple(
+            op.result for op in kernel.block.ops if isinstance(op, fiter.AxisOp)
+        )
         self.reductions = [stage for stage in self.stages if isinstance(stage, fiter.ReduceOp)]
         self.scans = [stage for stage in self.stages if isinstance(stage, fiter.ScanOp)]
-        self.directions: list[Roots] = list(dict.fromkeys(stage.combined for stage in self.reductions))
+        self.directions: list[Roots] = list(
+            dict.fromkeys(stage.combined for stage in self.reductions)
+        )
         # For each stage, how many reductions lie one behind another on the way to it, and which.
         self.depth: dict[Stage, int] = {}
         self.behind: dict[Stage, frozenset[fiter.ReduceOp]] = {}
@@ -64,7 +68,9 @@ class Structure:
             direct = [p for p in producers if isinstance(p, fiter.ReduceOp)]
             self.depth[stage] = max((self.depth[p] + (p in direct) for p in producers), default=0)
             self.behind[stage] = frozenset(direct).union(*(self.behind[p] for p in producers))
-        self.accesses = [self._access(s) for s in self.stages if isinstance(s, fiter.LoadOp | fiter.StoreOp)]
+        self.accesses = [
+            self._access(s) for s in self.stages if isinstance(s, fiter.LoadOp | fiter.StoreOp)
+        ]
         most = max((access.count for access in self.accesses), default=1)
         widest = max((len(access.strides) for access in self.accesses), default=0)
         # What a broadcast reads stays in cache, and does not decide a schedule.
@@ -73,7 +79,9 @@ class Structure:
     def _access(self, stage: fiter.LoadOp | fiter.StoreOp) -> Access:
         buffer, peek = buffer_of(stage.buffer), self.sizes.peek
         ranges = [(name_of(root), extent_of(root)) for root in self.roots]
-        offset = self.sizes.facts.with_ranges(ranges).simplify(dot(stage.index.data, buffer.strides))
+        offset = self.sizes.facts.with_ranges(ranges).simplify(
+            dot(stage.index.data, buffer.strides)
+        )
         origin = dict.fromkeys(offset.variables - self.sizes.symbols, ZERO)
         strides = {}
         for root in stage.axes:
@@ -104,7 +112,11 @@ class Structure:
     def continues(self, access: Access, outer: SSAValue, run: Sequence[SSAValue]) -> bool:
         """Whether `outer` and the `run` of roots inside it are one axis to `access`."""
         step, unit = access.coefficient(outer), access.coefficient(run[-1])
-        return step is not None and unit is not None and self.sizes.facts.same(step, unit * self.extent(run))
+        return (
+            step is not None
+            and unit is not None
+            and self.sizes.facts.same(step, unit * self.extent(run))
+        )
 
     def reuses(self, direction: Roots) -> bool:
         """Whether a reduction's result meets the roots that it ran over again."""

@@ -43,7 +43,9 @@ def whole_warps(threads: float) -> int:
     return power_of_two_from(threads) if threads <= WARP else math.ceil(threads / WARP) * WARP
 
 
-def best_fit(points: int, unroll: int, most_unroll: int, most_threads: int, least_threads: int = 1) -> tuple[int, int] | None:
+def best_fit(
+    points: int, unroll: int, most_unroll: int, most_threads: int, least_threads: int = 1
+) -> tuple[int, int] | None:
     """Threads, and points for each, that cover `points` with little waste and near `unroll`."""
 
     def cost(fit: tuple[int, int]) -> float:
@@ -79,7 +81,9 @@ class Reduction:
         crossing = [stage for stage in structure.reductions if stage.combined != self.direction]
         partial = None
         if max(tiling.blocks, tiling.walkers) > 1:
-            partial = PartialResults(schedule, structure, crossing or own, self.order, tiling.walkers or tiling.blocks)
+            partial = PartialResults(
+                schedule, structure, crossing or own, self.order, tiling.walkers or tiling.blocks
+            )
 
         chunks, lane = self.vectors.write(schedule)
         along = schedule.merge([*self.vectors.outer, chunks], "vector")
@@ -98,7 +102,9 @@ class Reduction:
             step, block = schedule.bind(kept, Binding.SERIAL, "step"), None
         else:
             block = schedule.bind(kept, Binding.GRID_X, "block")
-            reduced, share = schedule.peel(reduced, tiling.blocks, Binding.GRID_Y if block else Binding.GRID_X, "share")
+            reduced, share = schedule.peel(
+                reduced, tiling.blocks, Binding.GRID_Y if block else Binding.GRID_X, "share"
+            )
             step = schedule.bind(reduced, Binding.SERIAL, "step")
         schedule.place([block, share, rank, row, thread, step, item, lane])
         if partial is not None and share is not None:
@@ -115,7 +121,9 @@ class Reduction:
             if isinstance(load, fiter.LoadOp):
                 # Issue all of a step's loads before the first is used.
                 serial = sum(binding_of(axis) is Binding.SERIAL for axis in load.loops)
-                if any(access.stage is load for access in structure.heavy) or not structure.sizes.at_least(self.kept, 64):
+                if any(
+                    access.stage is load for access in structure.heavy
+                ) or not structure.sizes.at_least(self.kept, 64):
                     load.set(limit=serial)
                 if tiling.prefetch and step in load.axes and not load.lookups:
                     load.set(limit=serial, prefetch=step and name_of(step))

@@ -38,7 +38,9 @@ class Vectors(NamedTuple):
         return schedule.peel(axis, self.lanes, Binding.LANES, "lane")
 
 
-def choose_vectors(structure: Structure, main: Access, roots: Roots, *, moving: bool = True) -> Vectors:
+def choose_vectors(
+    structure: Structure, main: Access, roots: Roots, *, moving: bool = True
+) -> Vectors:
     """Vectors for `main` along the innermost of `roots`, which are in memory order."""
     sizes, facts, lanes = structure.sizes, structure.sizes.facts, structure.lanes()
     outer, run = roots[:-1], roots[-1:]
@@ -56,7 +58,9 @@ def choose_vectors(structure: Structure, main: Access, roots: Roots, *, moving: 
         return Vectors(outer, run, lanes, facts.simplify(length // lanes))
     start = main.offset.substitute(inside)
     aligned = buffer_of(main.stage.buffer).align >= lanes * main.itemsize
-    if not aligned and not any(buffer_of(a.stage.buffer).align > a.itemsize for a in structure.heavy):
+    if not aligned and not any(
+        buffer_of(a.stage.buffer).align > a.itemsize for a in structure.heavy
+    ):
         return Vectors(outer, run, 1, length)
     fits = math.gcd(lanes, facts.divisor(start), facts.divisor(length))
     if fits == lanes or not sizes.at_least(length, (2 if start is ZERO else _LONG_ROW) * lanes):

@@ -182,7 +182,9 @@ class Grouper:
         if not self.groups:
             return []
         own = self._own_coordinates(anchor)
-        walk = self._walk({i.name: n for i, n in zip(own, shape_of(anchor.value), strict=True) if i.name})
+        walk = self._walk(
+            {i.name: n for i, n in zip(own, shape_of(anchor.value), strict=True) if i.name}
+        )
         found: list[Request] = []
         budget = MOST_STAGES
 
@@ -300,7 +302,9 @@ class Grouper:
         walk.run(anchor.sinks(placement), enter)
         return steps, reads
 
-    def _check_budget(self, value: SSAValue, requests: list[Request], had: int, stages: int) -> None:
+    def _check_budget(
+        self, value: SSAValue, requests: list[Request], had: int, stages: int
+    ) -> None:
         if isinstance(value.owner, CombiningOp):
             raise _Refused("it reads a reduction's result at another index than its own")
         if not value.owner.operands:  # type: ignore[union-attr]
@@ -320,7 +324,11 @@ class Grouper:
         origin, writer = self._origins[value], self.writers.get(value)
         must = isinstance(value.owner, CombiningOp) or value in self._forced
         if writer is None and (must or not isinstance(value.owner, tensor.ViewOp)):
-            if value is anchor.value and anchor.combines is None and not isinstance(value.owner, CombiningOp):
+            if (
+                value is anchor.value
+                and anchor.combines is None
+                and not isinstance(value.owner, CombiningOp)
+            ):
                 return False
             source = self._better_source(value, origin, group)
             if source is not None and source is not group and source.number < group.number:

@@ -122,7 +122,9 @@ class HostPlan:
         self, group: Group, sources: Mapping[SSAValue, SSAValue]
     ) -> tuple[dict[str, Expr], dict[str, Expr]]:
         scans = any(isinstance(op, tensor.ScanOp) for op in group.combining)
-        heaviest = sorted(sources, key=lambda v: -self._sizes.peek(tensor_of(v).numel) * dtype_of(v).itemsize)
+        heaviest = sorted(
+            sources, key=lambda v: -self._sizes.peek(tensor_of(v).numel) * dtype_of(v).itemsize
+        )
         offsets = [
             dot(at, buffer_of(sources[value]).strides)
             for value in ([] if scans else heaviest[:8])

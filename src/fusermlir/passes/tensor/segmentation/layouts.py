@@ -43,7 +43,9 @@ class Layouts:
             return [stride for axis, stride in kept if axis not in op.axes.data]
         if isinstance(op, tensor.ScatterOp):
             return self._strides[op.base]
-        if isinstance(op, tensor.MapOp | tensor.PadOp | tensor.CatOp | tensor.ScanOp | tensor.CutOp):
+        if isinstance(
+            op, tensor.MapOp | tensor.PadOp | tensor.CatOp | tensor.ScanOp | tensor.CutOp
+        ):
             peers = (self._strides[v] for v in op.operands if len(shape_of(v)) == rank)
             return max(peers, key=lambda strides: sum(map(bool, strides)), default=[0] * rank)
         if isinstance(op, tensor.ConstantOp | tensor.IndexOp):
@@ -51,7 +53,9 @@ class Layouts:
         return [peek(stride) for stride in dense_strides(shape_of(result))]
 
 
-def as_view(value: SSAValue, base: SSAValue, strides: Index, sizes: Sizes) -> tuple[Expr, Index] | None:
+def as_view(
+    value: SSAValue, base: SSAValue, strides: Index, sizes: Sizes
+) -> tuple[Expr, Index] | None:
     """The offset and strides of `value`, a chain of views of `base`, if it has any."""
     shape = shape_of(value)
     names = [f"view.{axis}" for axis in range(len(shape))]

@@ -102,7 +102,9 @@ class Placer:
     def _facts(self) -> Facts:
         return self._sizes.facts.with_ranges(self._roots.items())
 
-    def through(self, own: Index, shape: Index, shared: Index, mine: Index, theirs: Index) -> Placement | None:
+    def through(
+        self, own: Index, shape: Index, shared: Index, mine: Index, theirs: Index
+    ) -> Placement | None:
         """Place a tensor of `shape` so that the value of shape `shared` that it reads at `mine`,
         in terms of its coordinates `own`, is the one that the kernel has at `theirs`."""
         unknowns = {i.name: n for i, n in zip(own, shape, strict=True) if i.name}
@@ -150,7 +152,9 @@ class Placer:
             # The root, shifted: it must reach both ends, and is guarded where it overshoots.
             first, last = i - var(root), i - var(root) + self._roots[root] - 1
             if not self._sizes.same(last, extent - 1) or first is not ZERO:
-                if not all(map(self._sizes.holds, (at_least(0, first), at_least(last, extent - 1)))):
+                if not all(
+                    map(self._sizes.holds, (at_least(0, first), at_least(last, extent - 1)))
+                ):
                     return None
                 guard += within(i, extent)
         if tangled and not self._is_bijection(*map(tuple, zip(*tangled, strict=True))):

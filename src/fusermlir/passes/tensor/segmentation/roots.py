@@ -25,7 +25,9 @@ def refine(
         name, inner = found
         high, low = f"{name}.high", f"{name}.low"
         parts = [(high, facts.simplify(roots[name] // inner)), (low, inner)]
-        roots = dict(pair for root in roots.items() for pair in (parts if root[0] == name else [root]))
+        roots = dict(
+            pair for root in roots.items() for pair in (parts if root[0] == name else [root])
+        )
         split = {name: var(high) * inner + var(low)}
         offsets = [offset.substitute(split) for offset in offsets]
         values = {old: value.substitute(split) for old, value in values.items()}

@@ -1,0 +1,29 @@
+"""Turns coordinates into offsets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop import CopyOp, KernelOp
+from fusermlir.dialects.statements import MemoryOp
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.scopes import scoped
+
+
+@dataclass(frozen=True)
+class FlattenIndices(ProgramPass):
+    """Give every access one offset. Axes that were merged and are contiguous lose their division."""
+
+    name = "flatten-indices"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, KernelOp):
+            for op, facts in scoped(kernel, program.facts()):
+                if isinstance(op, MemoryOp) and not op.is_flat:
+                    names = (
+                        ("source_index", "target_index") if isinstance(op, CopyOp) else ("index",)
+                    )
+                    offsets = [(facts.simplify(access.offset),) for access in op.accesses()]
+                    op.set(flat=True, **dict(zip(names, offsets, strict=True)))

@@ -1,0 +1,126 @@
+"""Names the index arithmetic that repeats, and computes it outside the loops that it ignores."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from xdsl.ir import Block, Operation
+
+from fusermlir.dialects.base import Op
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
+from fusermlir.dialects.scalar import ApplyOp, ConstantOp
+from fusermlir.index import Atom, Expr, call, var
+from fusermlir.index.expr import from_terms
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.predication import names_in_use
+from fusermlir.passes.names import Names
+
+_STEMS = {"div": "quotient", "mod": "remainder"}
+
+
+@dataclass(eq=False)
+class _Scope:
+    """The statements from one binding of variables to the end of its block."""
+
+    variables: frozenset[str]
+    loops: int  # how many lie around it
+    statement: Operation | None = None  # the one being visited, where a definition would go
+    named: dict[Expr, Expr] = field(default_factory=dict)
+
+
+class _Hoister:
+    """Goes over a kernel twice: to count each part's uses, then to name those worth it."""
+
+    def __init__(self, kernel: KernelOp) -> None:
+        self._kernel = kernel
+        self._names = Names(names_in_use(kernel))
+        self._uses: Counter[Expr] = Counter()
+        self._scopes: list[_Scope] = []
+
+    def run(self) -> None:
+        ids = frozenset(name for name, _ in self._kernel.hardware_ranges())
+        for treat in (self._count, self._name):
+            self._visit(self._kernel.block, _Scope(ids, 0), treat)
+
+    def _visit(self, block: Block, scope: _Scope, treat: Callable[[Expr, int], Expr]) -> None:
+        depth = len(self._scopes)
+        self._scopes.append(scope)
+        for op in list(block.ops):
+            if isinstance(op, ApplyOp | ConstantOp) or not isinstance(op, Op):
+                continue
+            self._scopes[-1].statement = op
+            op.rewrite_expressions(lambda expr: self._rewrite(expr, treat))
+            if isinstance(op, LetOp | BindOp):
+                self._scopes.append(_Scope(frozenset([op.variable.data]), scope.loops))
+            for region in op.regions:
+                bound = [op.variable.data] if isinstance(op, ForOp) else []
+                self._visit(region.block, _Scope(frozenset(bound), scope.loops + len(bound)), treat)
+        del self._scopes[depth:]
+
+    def _level(self, variables: frozenset[str]) -> int:
+        """The innermost scope that binds one of `variables`; -1 for sizes, which the host takes."""
+        levels = (
+            n for n, scope in enumerate(self._scopes) if not scope.variables.isdisjoint(variables)
+        )
+        return max(levels, default=-1)
+
+    def _rewrite(self, expr: Expr, treat: Callable[[Expr, int], Expr]) -> Expr:
+        if not expr.terms or expr.name:
+            return expr
+
+        def rewrite_call(atom: Atom) -> Expr | None:
+            level = self._level(atom.variables)
+            if not atom.args or level < 0:
+                return None
+            return treat(call(atom.name, *(self._rewrite(arg, treat) for arg in atom.args)), level)
+
+        by_level: dict[int, Expr] = {}
+        for term in expr.terms:
+            level = self._level(frozenset().union(*(atom.variables for atom in term[0])))
+            by_level[level] = from_terms([term]).map_atoms(rewrite_call) + by_level.get(level, 0)
+        outer = from_terms([])
+        for level in sorted(by_level.keys() - {-1}):
+            outer += by_level[level]
+            if len(outer.terms) > 1:
+                # Without its common factor, an offset and the guard on it are one sum.
+                factor = math.gcd(*(c for _, c in outer.terms))
+                factor *= -1 if max(outer.terms, key=lambda term: abs(term[1]))[1] < 0 else 1
+                outer = treat(from_terms((m, c // factor) for m, c in outer.terms), level) * factor
+        return outer + by_level.get(-1, 0) + expr.offset
+
+    def _count(self, part: Expr, level: int) -> Expr:
+        self._uses[part] += 1 + (self._scopes[level].loops < self._scopes[-1].loops)
+        return part
+
+    def _name(self, part: Expr, level: int) -> Expr:
+        scope = self._scopes[level]
+        if part not in scope.named:
+            spelled = part
+            for outer in reversed(self._scopes[: level + 1]):
+                for value, name in reversed(outer.named.items()):
+                    spelled = spelled.substitute({str(name): value})
+            if self._uses[spelled] < 2:
+                return part
+            name = var(self._names.fresh(_STEMS.get(part.atom.name if part.atom else "", "index")))
+            before = scope.statement
+            assert before is not None and before.parent is not None
+            let = LetOp.make(location=before.location, variable=str(name), value=part)
+            before.parent.insert_op_before(let, before)
+            scope.named[part] = name
+        return scope.named[part]
+
+
+@dataclass(frozen=True)
+class HoistIndices(ProgramPass):
+    """Give a `let` to each part of an index that is used twice, or inside a loop that it ignores."""
+
+    name = "hoist-indices"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, KernelOp):
+            _Hoister(kernel).run()

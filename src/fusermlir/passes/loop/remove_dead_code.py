@@ -1,0 +1,82 @@
+"""Shares equal arithmetic, and erases what nothing observes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from fusermlir.dialects.base import Op
+from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop import AllocOp, BindOp, CopyOp, ForOp, IfOp, KernelOp, LetOp, StoreOp
+from fusermlir.dialects.scalar import ApplyOp, ConstantOp
+from fusermlir.dialects.types import buffer_of
+from fusermlir.passes.base import ProgramPass, kernels
+
+
+def _share(block: Block, outer: dict[object, SSAValue]) -> None:
+    known = dict(outer)
+    for op in list(block.ops):
+        for region in op.regions:
+            _share(region.block, known)
+        if isinstance(op, ConstantOp):
+            same = known.setdefault((repr(op.value.data), op.result.type), op.result)
+        elif isinstance(op, ApplyOp):
+            key = (op.function.data, op.result.type, *op.operands)
+            same = _chosen(op) or known.setdefault(key, op.result)
+        else:
+            continue
+        if same is not op.result:
+            op.result.replace_all_uses_with(same)
+            block.erase_op(op)
+
+
+def _chosen(op: ApplyOp) -> SSAValue | None:
+    if op.function.data == "where" and isinstance(test := op.operands[0].owner, ConstantOp):
+        return op.operands[1 if test.value.data else 2]
+    return None
+
+
+def _is_never_read(buffer: SSAValue) -> bool:
+    if not isinstance(buffer.owner, AllocOp) or buffer_of(buffer).space is not Space.REGISTER:
+        return False
+    return all(
+        isinstance(use.operation, StoreOp | CopyOp) and use.index == 1 for use in buffer.uses
+    )
+
+
+def _is_dead(op: Operation, mentioned: set[str]) -> bool:
+    if op.results:
+        return op.results[0].first_use is None
+    if isinstance(op, StoreOp | CopyOp):
+        return _is_never_read(op.operands[1])
+    if isinstance(op, LetOp | BindOp):
+        return op.variable.data not in mentioned
+    empty = all(region.block.first_op is None for region in op.regions)
+    return isinstance(op, ForOp | IfOp) and empty
+
+
+def _sweep(block: Block, mentioned: set[str] | None) -> None:
+    """Readers first. `mentioned` gathers the index variables in use, if any definition may ask."""
+    for op in reversed(list(block.ops)):
+        for region in op.regions:
+            _sweep(region.block, mentioned)
+        if _is_dead(op, mentioned or set()):
+            block.erase_op(op)
+        elif mentioned is not None and isinstance(op, Op):
+            mentioned |= op.variables()
+
+
+@dataclass(frozen=True)
+class RemoveDeadCode(ProgramPass):
+    """Compute equal values once, and erase unused values, unread registers and empty loops."""
+
+    name = "remove-dead-code"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, KernelOp):
+            _share(kernel.block, {})
+            defines = any(isinstance(op, LetOp | BindOp) for op in kernel.body.walk())
+            _sweep(kernel.block, set() if defines else None)

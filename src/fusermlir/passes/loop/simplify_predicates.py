@@ -1,0 +1,100 @@
+"""Removes the guards, branches and loops that the known ranges decide."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xdsl.ir import Block
+from xdsl.rewriter import Rewriter
+
+from fusermlir.dialects.base import Op
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, ForOp, IfOp, KernelOp, LetOp
+from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
+from fusermlir.dialects.statements import MemoryOp
+from fusermlir.index import ONE, ZERO, Expr, Facts, Guard, below
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.predication import inline_before
+
+_NEVER: Guard = (below(0, 0),)
+_LONGEST_INLINED = 200  # characters; a chain of lets could otherwise double at each link
+
+
+def _simplify_block(block: Block, facts: Facts, lets: Mapping[str, Expr]) -> None:
+    lets = dict(lets)
+    for op in list(block.ops):
+        if isinstance(op, ApplyOp | ConstantOp) or not isinstance(op, Op):
+            continue
+        if lets:
+            op.rewrite_expressions(lambda expr: expr.substitute(lets))
+        op.rewrite_expressions(facts.simplify)
+        if isinstance(op, LetOp) and len(repr(op.value.data)) <= _LONGEST_INLINED:
+            lets[op.variable.data] = op.value.data
+            Rewriter.erase_op(op)
+        elif isinstance(op, BindOp):
+            facts = facts.with_range(op.variable.data, op.extent.data)
+        elif isinstance(op, ForOp):
+            _simplify_loop(op, facts, lets)
+        elif isinstance(op, IfOp):
+            _simplify_branch(op, facts, lets)
+        elif isinstance(op, MemoryOp | FaultOp | TestOp) and (op.guard.data or op.results):
+            set_guard(op, facts.simplify_guard(op.guard.data))
+
+
+def _simplify_loop(loop: ForOp, facts: Facts, lets: Mapping[str, Expr]) -> None:
+    name, extent = loop.variable.data, loop.extent.data
+    if loop.binding.data.is_hardware or extent not in (ZERO, ONE):
+        _simplify_block(loop.block, facts.with_range(name, extent), lets)
+        return
+    if extent is ONE:
+        _simplify_block(loop.block, facts, {**lets, name: ZERO})
+        inline_before(loop.block, loop)
+    Rewriter.erase_op(loop)
+
+
+def _simplify_branch(branch: IfOp, facts: Facts, lets: Mapping[str, Expr]) -> None:
+    guard = facts.simplify_guard(branch.guard.data)
+    if guard is not None:
+        _simplify_block(branch.then.block, facts.assume(*guard), lets)
+    if guard != () and branch.otherwise.block.first_op is not None:
+        otherwise = facts.assume(guard[0].negated()) if guard and len(guard) == 1 else facts
+        _simplify_block(branch.otherwise.block, otherwise, lets)
+    set_guard(branch, guard)
+
+
+def set_guard(op: MemoryOp | FaultOp | TestOp | IfOp, guard: Guard | None) -> None:
+    """Change a guard, and drop what that decides. None is a guard that never holds."""
+    if guard:
+        if guard != op.guard.data:
+            op.set(guard=guard)
+    elif isinstance(op, IfOp):
+        inline_before((op.otherwise if guard is None else op.then).block, op)
+        Rewriter.erase_op(op)
+    elif isinstance(op, TestOp) or (guard is None and op.results):
+        value = guard is not None if isinstance(op, TestOp) else 0
+        Rewriter.replace_op(
+            op, ConstantOp.make((), op.result_types, location=op.location, value=value)
+        )
+    elif guard is not None:
+        if op.guard.data:
+            op.set(guard=())
+    elif isinstance(op, CopyOp) and op.loads:
+        op.set(guard=_NEVER)  # it still fills its registers with zeros
+    else:
+        Rewriter.erase_op(op)
+
+
+@dataclass(frozen=True)
+class SimplifyPredicates(ProgramPass):
+    """Drop each condition that follows from the ids' and loops' ranges, or from a branch around it.
+
+    A statement that can never run goes, and so does a loop of one step.
+    """
+
+    name = "simplify-predicates"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, KernelOp):
+            _simplify_block(kernel.block, program.facts().with_ranges(kernel.hardware_ranges()), {})

@@ -1,0 +1,121 @@
+"""Gives the threads far from any edge a copy of the code without guards."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.ir import Block, Operation
+
+from fusermlir.dialects import loop
+from fusermlir.dialects.hardware import Binding, Space
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.scalar import TestOp
+from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.types import buffer_of
+from fusermlir.index import Condition, Expr, Facts, Relation, at_least, conjoin
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.predication import bound_names
+from fusermlir.passes.loop.simplify_predicates import set_guard
+
+_GUARDED = (MemoryOp, TestOp, loop.IfOp)
+_LONGEST_BODY = 400  # ops; NVRTC's time for a second copy would outweigh the gain
+_SAMPLES = 32
+Ranges = list[tuple[str, Expr]]
+
+
+def _is_serial(op: Operation) -> bool:
+    return isinstance(op, loop.ForOp) and not op.binding.data.is_unrolled
+
+
+def _joins_threads(op: Operation) -> bool:
+    if isinstance(op, loop.AllocOp):
+        return buffer_of(op.result).space is Space.SHARED
+    return isinstance(op, loop.BarrierOp | loop.ShuffleOp | loop.Collective)
+
+
+def _bodies(block: Block, ranges: Ranges) -> Iterator[tuple[Block, Ranges]]:
+    """The largest blocks that are straight code once unrolled, and the loops around each."""
+    if not any(_is_serial(op) or _joins_threads(op) for op in block.walk()):
+        yield block, ranges
+        return
+    for op in list(block.ops):
+        if isinstance(op, loop.ForOp) and _is_serial(op):
+            yield from _bodies(op.block, [*ranges, (op.variable.data, op.extent.data)])
+
+
+def _sample_points(ranges: Ranges, sizes: dict[str, int]) -> list[dict[str, int]]:
+    chance, points = random.Random(0), []
+    for _ in range(_SAMPLES):
+        point = dict(sizes)
+        for name, extent in ranges:
+            known = extent.variables <= point.keys()
+            point[name] = chance.randrange(max(extent.evaluate(point), 1)) if known else 0
+        points.append(point)
+    return points
+
+
+def _throughout(condition: Condition, facts: Facts) -> Condition | None:
+    """What makes `condition` hold at every step of the loops that `facts` has ranges for."""
+    least = (
+        facts.extreme(condition.expr, upper=False) if condition.relation is Relation.GE else None
+    )
+    return None if least is None else at_least(least, 0)
+
+
+def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
+    ops = list(body.walk())
+    loops = [op for op in ops if isinstance(op, loop.ForOp)]
+    lanes = {op.variable.data for op in loops if op.binding.data is Binding.LANES}
+    conditions = dict.fromkeys(c for op in ops if isinstance(op, _GUARDED) for c in op.guard.data)
+    # A guard on a whole vector is one predicate. Only those on single lanes cost enough.
+    costly = {c for c in conditions if c.variables & lanes}
+    costly.update(
+        c
+        for op in ops
+        if isinstance(op, loop.IfOp) and op.otherwise.block.first_op
+        for c in op.guard.data
+    )
+    if not costly or len(ops) > _LONGEST_BODY:
+        return
+    inner: dict[str, Expr] = {}
+    for op in sorted(loops, key=lambda op: op.extent.data.offset):
+        inner[op.variable.data] = op.extent.data
+    facts = program.facts().with_ranges(inner.items())
+    points, hidden = _sample_points(ranges, program.example()), bound_names(body.ops)
+    usual: dict[Condition, Condition] = {}
+    for condition in conditions:
+        test = _throughout(condition, facts)
+        if test is not None and not test.variables & hidden and test.variables <= points[0].keys():
+            passing = [point for point in points if test.evaluate(point)]
+            if len(passing) > _SAMPLES * 0.6:
+                usual[condition], points = test, passing
+    if costly.isdisjoint(usual):
+        return
+    branch = loop.IfOp.make(location=ops[0].location, guard=conjoin(usual.values()))
+    copies: dict = {}  # type: ignore[type-arg]
+    for op in list(body.ops):
+        branch.then.block.add_op(op.clone(copies))
+        branch.otherwise.block.add_op(body.detach_op(op))
+    body.add_op(branch)
+    for op in reversed(list(branch.then.walk())):
+        if isinstance(op, _GUARDED):
+            set_guard(op, tuple(c for c in op.guard.data if c not in usual))
+
+
+@dataclass(frozen=True)
+class Unswitch(ProgramPass):
+    """Test once whether all lanes of a thread's step are valid, and run them unguarded if so.
+
+    It applies where guards differ from lane to lane and most threads pass them, in a loop body or a
+    kernel in which threads do not meet.
+    """
+
+    name = "unswitch"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, loop.KernelOp):
+            for body, ranges in _bodies(kernel.block, kernel.hardware_ranges()):
+                _unswitch(body, ranges, program)

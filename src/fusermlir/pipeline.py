@@ -1,0 +1,136 @@
+"""The whole pass order, top to bottom. Each pass is a plain object: list, drop, replace or add."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from fusermlir.dialects.host import programs
+from fusermlir.errors import FusionError
+from fusermlir.passes.base import LEVELS, ProgramPass, level_of
+from fusermlir.passes.iter_domain.analyze_vectorization import AnalyzeVectorization
+from fusermlir.passes.iter_domain.choose_cache_hints import ChooseCacheHints
+from fusermlir.passes.iter_domain.cut_directions import CutDirections
+from fusermlir.passes.iter_domain.cut_reductions import CutReductions
+from fusermlir.passes.iter_domain.lower_to_loop import LowerToLoop
+from fusermlir.passes.iter_domain.max_inline_position import MaxInlinePosition
+from fusermlir.passes.iter_domain.protect_inputs import ProtectInputs
+from fusermlir.passes.iter_domain.schedule_inner_outer import ScheduleInnerOuter
+from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
+from fusermlir.passes.iter_domain.schedule_plain import SchedulePlain
+from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
+from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
+from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
+from fusermlir.passes.iter_domain.schedule_transpose import ScheduleTranspose
+from fusermlir.passes.loop.expand_collectives import ExpandCollectives
+from fusermlir.passes.loop.expand_composites import ExpandComposites
+from fusermlir.passes.loop.flatten_indices import FlattenIndices
+from fusermlir.passes.loop.hoist_indices import HoistIndices
+from fusermlir.passes.loop.hoist_loads import HoistLoads
+from fusermlir.passes.loop.insert_syncs import InsertSyncs
+from fusermlir.passes.loop.lower_to_gpu import LowerToGpu
+from fusermlir.passes.loop.mask_thread_extents import MaskThreadExtents
+from fusermlir.passes.loop.registerize import Registerize
+from fusermlir.passes.loop.remove_dead_code import RemoveDeadCode
+from fusermlir.passes.loop.remove_redundant_syncs import RemoveRedundantSyncs
+from fusermlir.passes.loop.reuse_buffers import ReuseBuffers
+from fusermlir.passes.loop.simplify_predicates import SimplifyPredicates
+from fusermlir.passes.loop.unswitch import Unswitch
+from fusermlir.passes.loop.widen_floats import WidenFloats
+from fusermlir.passes.tensor.concretize_broadcasts import ConcretizeBroadcasts
+from fusermlir.passes.tensor.lower_to_iter import LowerToIter
+from fusermlir.passes.tensor.online_softmax import OnlineSoftmax
+from fusermlir.passes.tensor.relax_precision import RelaxPrecision
+from fusermlir.passes.tensor.remove_empty import RemoveEmpty
+from fusermlir.passes.tensor.segment import Segment
+from fusermlir.passes.tensor.simplify_tensors import SimplifyTensors
+from fusermlir.passes.tensor.split_complex import SplitComplex
+from fusermlir.passes.tensor.welford_variance import WelfordVariance
+
+__all__ = ["FuserPipeline", "default_passes", "passes_for", "passes_until"]
+
+_PASSES: tuple[ProgramPass, ...] = (
+    # ftensor: what to compute.
+    ConcretizeBroadcasts(),
+    RemoveEmpty(),
+    SplitComplex(),
+    SimplifyTensors(),
+    OnlineSoftmax(),
+    WelfordVariance(),
+    RelaxPrecision(),
+    Segment(),
+    LowerToIter(),
+    # fiter: how to loop. The first scheduler that takes a kernel has it; a cut passes its parts on.
+    ScheduleInnerOuter(),
+    CutDirections(),
+    SchedulePersistent(),
+    CutReductions(),
+    ScheduleReduction(),
+    ScheduleScan(),
+    ScheduleTranspose(),
+    SchedulePointwise(),
+    SchedulePlain(),
+    MaxInlinePosition(),
+    ProtectInputs(),
+    AnalyzeVectorization(),
+    ChooseCacheHints(),
+    LowerToLoop(),
+    # floop: loops, predicates and buffers.
+    MaskThreadExtents(),
+    ExpandCollectives(),
+    FlattenIndices(),
+    SimplifyPredicates(),
+    Registerize(),
+    ExpandComposites(),
+    WidenFloats(),
+    RemoveDeadCode(),
+    HoistLoads(),
+    ReuseBuffers(),
+    InsertSyncs(),
+    RemoveRedundantSyncs(),
+    Unswitch(),
+    HoistIndices(),
+    LowerToGpu(),
+)
+
+
+def _depth(level: str) -> int:
+    if level not in LEVELS:
+        raise FusionError(f"level must be one of {', '.join(LEVELS)}, got {level!r}")
+    return list(LEVELS).index(level)
+
+
+def default_passes(level: str = "tensor") -> list[ModulePass]:
+    """The passes that take IR of `level` the rest of the way."""
+    return [step for step in _PASSES if _depth(step.level) >= _depth(level)]
+
+
+def passes_for(module: ModuleOp) -> list[ModulePass]:
+    """The default passes from the level that `module` is at."""
+    levels = (level_of(program) or "gpu" for program in programs(module))
+    return default_passes(min(levels, key=_depth, default="gpu"))
+
+
+def passes_until(level: str, passes: Sequence[ModulePass] | None = None) -> list[ModulePass]:
+    """Those of `passes` that lead to the IR of `level`. At "iter" that includes the schedules."""
+    passes = default_passes() if passes is None else passes
+    for number, step in enumerate(passes):
+        reached = isinstance(step, ProgramPass) and _depth(step.level) >= _depth(level)
+        if isinstance(step, LowerToLoop) if level == "iter" else reached:
+            return list(passes[:number])
+    return list(passes)
+
+
+@dataclass(frozen=True)
+class FuserPipeline(ModulePass):
+    """Take IR of any level the rest of the way to `fgpu`."""
+
+    name = "fuser-pipeline"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for step in passes_for(op):
+            step.apply(ctx, op)
