@@ -153,6 +153,13 @@ class _LocatingParser(Parser):
             op.location = FileLineColLoc(self._filename, IntAttr(where.line), IntAttr(where.col))
         return op
 
+    def parse_optional_str_literal(self) -> str | None:
+        """xDSL prints other text than ASCII with escapes, and then lexes that as bytes."""
+        escaped = self.parse_optional_bytes_literal()
+        if escaped is None:
+            return super().parse_optional_str_literal()
+        return escaped.decode(errors="replace")
+
     def _locate(self, position: int) -> Location:
         line = bisect_right(self._line_starts, position) - 1
         column = position - self._line_starts[line] + 1

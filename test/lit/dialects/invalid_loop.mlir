@@ -184,6 +184,17 @@ fuser.program bad {
 // -----
 
 fuser.program bad {
+  floop.kernel k {
+    %narrow = floop.alloc : bf16[8] register
+    %wide = floop.alloc : f32[8] register
+    // expected-error @below {{between registers it takes one dtype and no guard}}
+    floop.copy %narrow[0] to %wide[0] width 4
+  }
+}
+
+// -----
+
+fuser.program bad {
   %y = fuser.alloc : f32[8] global
   floop.kernel k {
     %r = floop.alloc : f32[8] register
