@@ -12,12 +12,14 @@ from pathlib import Path
 from fusermlir.fuzz.generator import DEFAULT_BUDGET, generate
 from fusermlir.fuzz.trial import Failure, Outcome, Settings, device_works, try_seed
 
-_PATIENCE = 120  # seconds for one seed, besides shrinking
+_PATIENCE = 120  # seconds for one seed, besides shrinking, before its worker counts as lost
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    settings = Settings(options.device, options.elements, options.shrink_seconds, options.assemble)
+    settings = Settings(
+        options.device, options.elements, options.shrink_seconds, assemble=options.assemble
+    )
     seeds = range(options.seed, options.seed + options.count)
     if options.show:
         print("\n".join(generate(seed, settings.budget).script(settings.device) for seed in seeds))

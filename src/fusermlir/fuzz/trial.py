@@ -1,9 +1,11 @@
 """What happens to one seed: generate, run, and on a failure shrink."""
 
 import re
+import signal
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from fusermlir.fuzz.comparison import check
 from fusermlir.fuzz.generator import DEFAULT_BUDGET, generate
 from fusermlir.fuzz.inputs import Arrays, Input
 from fusermlir.fuzz.shrinker import shrink
+from fusermlir.runtime.program import Kernel
 from fusermlir.scalars.dtypes import DType
 
 
@@ -23,6 +26,7 @@ class Settings:
     device: str = "sim"
     budget: int = DEFAULT_BUDGET
     shrink_seconds: float = 20
+    patience: float = 30  # seconds for one fusion
     assemble: bool = False  # also put each kernel through NVRTC
     passes: Sequence[ModulePass] | None = None
 
@@ -49,22 +53,47 @@ def _failure(error: Exception) -> Failure:
     return Failure(kind, f"{type(error).__name__}: {error}")
 
 
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """Turns an endless loop into an error that says where it was. It counts processor time."""
+
+    def interrupt(*_: object) -> None:
+        raise TimeoutError(f"not done after {seconds:g} seconds")
+
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+def _traits(kernel: Kernel) -> str:
+    """Which scheduler made a kernel, and in which of its ways."""
+    ways = {" in clusters": kernel.cluster > 1, " merging blocks": "partial" in (kernel.cut or "")}
+    return (kernel.scheduler or "unnamed") + "".join(way for way, taken in ways.items() if taken)
+
+
+def _run(case: Case, settings: Settings, outcome: Outcome) -> None:
+    fd = case.define()
+    for inputs in map(case.arguments, range(case.calls)):
+        tally = check(fd, inputs, device=settings.device, torch=case.torch, passes=settings.passes)
+        outcome.elements += tally.elements
+        outcome.undecided += tally.undecided
+        arrays = Arrays(torch=case.torch, device=settings.device)
+        arguments = [arrays.place(x)[1] if isinstance(x, Input) else x for x in inputs]
+        for kernel in fd.compile(arguments, passes=settings.passes).kernels:
+            outcome.schedulers.append(_traits(kernel))
+            if settings.assemble:
+                kernel.cubin  # noqa: B018  # reading it runs NVRTC
+
+
 def run(case: Case, settings: Settings) -> Outcome:
     outcome = Outcome()
     try:
-        fd = case.define()
-        for inputs in map(case.arguments, range(case.calls)):
-            tally = check(
-                fd, inputs, device=settings.device, torch=case.torch, passes=settings.passes
-            )
-            outcome.elements += tally.elements
-            outcome.undecided += tally.undecided
-            arrays = Arrays(torch=case.torch, device=settings.device)
-            arguments = [arrays.place(x)[1] if isinstance(x, Input) else x for x in inputs]
-            for kernel in fd.compile(arguments, passes=settings.passes).kernels:
-                outcome.schedulers.append(kernel.scheduler or "unnamed")
-                if settings.assemble:
-                    kernel.cubin  # noqa: B018  # reading it runs NVRTC
+        with _within(settings.patience):
+            _run(case, settings, outcome)
     except Exception as error:  # of any kind: a crash is a finding
         outcome.failure = _failure(error)
     return outcome

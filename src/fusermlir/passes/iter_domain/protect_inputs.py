@@ -29,47 +29,73 @@ def _readers(buffer: SSAValue) -> list[Operation]:
     return found
 
 
-def _flows_only_to_stores_like(load: fiter.Stage, store: fiter.StoreOp) -> bool:
-    """Whether only the threads that run `store` make any use of what `load` gives them."""
-    waiting, seen = [load], {load}
+def _downstream(load: fiter.Stage) -> list[fiter.Stage]:
+    """`load` and every stage that depends on it."""
+    found, waiting = {load: None}, [load]
     while waiting:
-        stage = waiting.pop()
-        if stage.axes != store.axes or isinstance(stage, fiter.CopyOp | fiter.LookupOp):
-            return False
-        for use in (use for result in stage.results for use in result.uses):
-            if isinstance(use.operation, fiter.Stage) and use.operation not in seen:
-                seen.add(use.operation)
+        for use in (use for result in waiting.pop().results for use in result.uses):
+            if isinstance(use.operation, fiter.Stage) and use.operation not in found:
+                found[use.operation] = None
                 waiting.append(use.operation)
-    return True
+    return list(found)
 
 
-def _make_safe(reader: Operation, store: fiter.StoreOp, kernel: fiter.KernelOp) -> bool:
-    """Whether `reader` sees the old value, if need be once other threads than the writer skip it."""
+def _idle_axes(store: fiter.StoreOp, kernel: fiter.KernelOp) -> list[SSAValue]:
+    """An axis for each hardware dimension along which only the first thread runs `store`."""
+    bound = {binding_of(axis): axis for stage in kernel.stages() for axis in stage.axes}
+    own = set(map(binding_of, store.axes))
+    return [axis for binding, axis in bound.items() if binding.is_hardware and binding not in own]
+
+
+def _leave_to_the_writer(stages: list[fiter.Stage], idle: list[SSAValue]) -> None:
+    """Run `stages`, which share one nest, in the first thread along the `idle` axes only."""
+    old = stages[0].nest.owner
+    assert isinstance(old, fiter.NestOp) and old.parent is not None
+    nest = fiter.NestOp.make([*idle, *stages[0].axes])
+    old.parent.insert_op_before(nest, next(o for o in old.parent.ops if isinstance(o, fiter.Stage)))
+    first = tuple(equal(var(name_of(axis)), 0) for axis in idle)
+    for stage in stages:
+        stage.move_to(named(nest.result, "nest"))
+        if isinstance(stage, fiter.LoadOp | fiter.StoreOp):
+            stage.set(guard=(*stage.guard.data, *first))
+
+
+def _sees_the_old_value(reader: Operation, store: fiter.StoreOp, kernel: fiter.KernelOp) -> bool:
+    """Whether `reader` comes before `store`, if threads that do not write skip it."""
     step = reader if isinstance(reader, host.CallOp) else reader.parent_op()
     assert step is not None
     if step is not kernel:
         return step.is_before_in_block(kernel)
-    assert isinstance(reader, fiter.LoadOp)
-    same = (
-        reader.buffer is store.buffer and reader.index == store.index and reader.axes == store.axes
+    return (
+        isinstance(reader, fiter.LoadOp)
+        and (reader.buffer, reader.index, reader.axes) == (store.buffer, store.index, store.axes)
+        and set(store.guard.data) <= set(reader.guard.data)
+        and reader.is_before_in_block(store)
     )
-    if not same or not reader.is_before_in_block(store):
+
+
+def _keep_in_place(store: fiter.StoreOp, kernel: fiter.KernelOp) -> bool:
+    """Whether every read sees the old value, if need be once only the writing thread does it."""
+    readers = _readers(store.buffer)
+    if not all(_sees_the_old_value(reader, store, kernel) for reader in readers):
         return False
-    bound = {binding_of(axis) for axis in store.axes}
-    idle = {
-        binding_of(a): a
-        for s in kernel.stages()
-        for a in s.axes
-        if binding_of(a).is_hardware and binding_of(a) not in bound
-    }
-    if not idle and set(store.guard.data) <= set(reader.guard.data):
+    loads = [r for r in readers if isinstance(r, fiter.LoadOp) and r.parent_op() is kernel]
+    idle = _idle_axes(store, kernel)
+    if not loads or not idle:
         return True
-    if not _flows_only_to_stores_like(reader, store) or store.guard.data:
+    users = list(dict.fromkeys(stage for load in loads for stage in _downstream(load)))
+    private = fiter.LoadOp | fiter.MapOp | fiter.StoreOp
+    if not all(isinstance(stage, private) and stage.axes == store.axes for stage in users):
         return False
-    reader.set(
-        guard=(*reader.guard.data, *(equal(var(name_of(axis)), 0) for axis in idle.values()))
-    )
+    _leave_to_the_writer(users, idle)
     return True
+
+
+def _workspace_like(store: fiter.StoreOp, sizes: Sizes) -> host.AllocOp:
+    dtype, shape, strides, _, _ = buffer_of(store.buffer)
+    order = sorted(range(len(shape)), key=lambda axis: -abs(sizes.peek(strides[axis])))
+    kind = buffer_type(dtype, shape, strides=dense_strides(shape, order))
+    return host.AllocOp.make((), [kind], location=store.location)
 
 
 def _copy_kernel(
@@ -79,17 +105,15 @@ def _copy_kernel(
     kernel = fiter.KernelOp.make(location=store.location, title=program.title.data, cut=cut)
     names, shape = Names(program.example()), buffer_of(source).shape
     index = tuple(ZERO if n is ONE else var(names.fresh("i")) for n in shape)
-    axes = [
-        named(fiter.AxisOp.make(extent=n).result, i.name)
-        for i, n in zip(index, shape, strict=True)
-        if i.name
-    ]
-    nest = fiter.NestOp.make(axes)
+    roots = {
+        i.name: fiter.AxisOp.make(extent=n) for i, n in zip(index, shape, strict=True) if i.name
+    }
+    nest = fiter.NestOp.make([named(root.result, name) for name, root in roots.items()])
     load = fiter.LoadOp.make([source, nest.result], location=store.location, index=index)
     copy = fiter.StoreOp.make(
         [load.result, target, nest.result], location=store.location, index=index
     )
-    kernel.block.add_ops([*(axis.owner for axis in axes), nest, load, copy])  # type: ignore[list-item]
+    kernel.block.add_ops([*roots.values(), nest, load, copy])
     return kernel
 
 
@@ -107,24 +131,15 @@ class ProtectInputs(ProgramPass):
     def run(self, program: host.ProgramOp) -> None:
         copies = []
         for kernel in kernels(program, fiter.KernelOp):
-            for store in kernel.stages():
-                if not isinstance(store, fiter.StoreOp) or not isinstance(
-                    store.buffer.owner, host.InputOp
-                ):
+            for store in kernel.stages() if kernel.scheduler is not None else ():
+                if not isinstance(store, fiter.StoreOp):
                     continue
                 target = store.buffer
-                if kernel.scheduler is not None and not all(
-                    _make_safe(r, store, kernel) for r in _readers(target)
-                ):
-                    dtype, shape, strides, _, _ = buffer_of(target)
-                    order = sorted(
-                        range(len(shape)), key=lambda axis: -abs(Sizes(program).peek(strides[axis]))
-                    )
-                    kind = buffer_type(dtype, shape, strides=dense_strides(shape, order))
-                    alloc = host.AllocOp.make((), [kind], location=store.location)
-                    program.block.insert_op_before(alloc, kernel)
-                    store.operands[1] = named(alloc.result, "updated")
-                    copies.append(_copy_kernel(alloc.result, target, program, store))
+                if isinstance(target.owner, host.InputOp) and not _keep_in_place(store, kernel):
+                    workspace = _workspace_like(store, Sizes(program))
+                    program.block.insert_op_before(workspace, kernel)
+                    store.operands[1] = named(workspace.result, "updated")
+                    copies.append(_copy_kernel(workspace.result, target, program, store))
         for copy in copies:
             assert program.block.last_op is not None
             program.block.insert_op_before(copy, program.block.last_op)

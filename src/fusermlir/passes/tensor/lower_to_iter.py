@@ -14,7 +14,7 @@ from fusermlir.dialects.base import Op, named
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type
 from fusermlir.errors import FusionError
-from fusermlir.index import ZERO, Expr, Guard, Index
+from fusermlir.index import ZERO, Expr, Guard, Index, at_least
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.names import Names
 from fusermlir.passes.tensor.index_walk import IndexWalk, Request, stretch
@@ -49,8 +49,9 @@ class _SegmentLowering:
             op = value.owner
             if isinstance(op, CombiningOp):
                 return self._state(op)
-            for request in requests if isinstance(op, tensor.GatherOp) else ():
-                self._note_lookups(op, request)  # type: ignore[arg-type]
+            if isinstance(op, tensor.GatherOp):
+                for request in requests:
+                    self._note_lookups(op, request)
             return [operand for request in requests for operand in self._walk.operands(request)]
 
         sinks = {op: Request(op.value, op.at.data, op.guard.data) for op in writes}
@@ -97,8 +98,10 @@ class _SegmentLowering:
         value, at, guard = request
         assert isinstance(value, OpResult)
         op, where, types = value.op, value.op.location, [scalar_type(dtype_of(value))]
-        if isinstance(op, tensor.ViewOp | tensor.GatherOp):
-            return self._value(self._walk.operands(request)[-1])
+        if isinstance(op, tensor.ViewOp):
+            return self._value(self._walk.operands(request)[0])
+        if isinstance(op, tensor.GatherOp):
+            return self._gathered(op, request)
         if isinstance(op, tensor.PadOp | tensor.CatOp):
             return self._select(self._walk.pieces(request), value)
         if isinstance(op, CombiningOp):
@@ -122,6 +125,21 @@ class _SegmentLowering:
             raise FusionError(f"a segment cannot hold {op.name}")
         return named(made.results[0], value.name_hint)
 
+    def _gathered(self, op: tensor.GatherOp, request: Request) -> SSAValue:
+        """An index that is out of range must fault even where the value does not depend on it."""
+        source = self._walk.operands(request)[-1]
+        result = self._value(source)
+        for pick in source.at:
+            if pick.name in self._lookups and pick.name not in self._made:
+                guard = (at_least(pick, 0),)
+                test = self._stage(iter_domain.TestOp, [], op.location, guard=guard).results[0]
+                result = self._where(test, result, result, op.location)
+        return result
+
+    def _where(self, test: SSAValue, a: SSAValue, b: SSAValue, location: LocationAttr) -> SSAValue:
+        made = self._stage(iter_domain.MapOp, [test, a, b], location, [a.type], function="where")
+        return made.results[0]
+
     def _constant(self, number: Any, like: SSAValue) -> SSAValue:
         key = (repr(number), dtype_of(like))
         if key not in self._made:
@@ -136,9 +154,7 @@ class _SegmentLowering:
         result, where = self._value(pieces[-1][0]), value.op.location
         for piece, guard in reversed(pieces[:-1]):
             test = self._stage(iter_domain.TestOp, [], where, guard=guard).results[0]
-            operands = [test, self._value(piece), result]
-            made = self._stage(iter_domain.MapOp, operands, where, [result.type], function="where")
-            result = made.results[0]
+            result = self._where(test, self._value(piece), result, where)
         return result
 
     def _combine(self, op: CombiningOp) -> Sequence[SSAValue]:
