@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 from fusermlir.dialects.types import tensor_of
 from fusermlir.frontend.data_types import DATA_TYPES, DataType
 from fusermlir.frontend.promotion import Tier
+from fusermlir.frontend.scheduling.methods import Schedulable
 from fusermlir.index import Expr
 from fusermlir.scalars.dtypes import DType, Number
 
@@ -78,7 +79,7 @@ class Handle:
     __hash__ = object.__hash__
 
 
-class Tensor(Handle):
+class Tensor(Handle, Schedulable):
     def __init__(self, ops: Operators, value: SSAValue, *, reduced: bool = False) -> None:
         dtype, self._shape = tensor_of(value)
         # What a reduction leaves promotes as a tensor even if it has no axes.
