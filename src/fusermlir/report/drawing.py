@@ -12,6 +12,7 @@ from fusermlir.report.source_lines import SourceLines
 
 MOST_NODES = 600
 COLOURS = 8
+_LEAST_SCALE = 0.75  # a graph shrinks this far to fit, and then scrolls
 
 # In pixels.
 _CHARACTER, _HEIGHT, _ROW, _GAP = 6.7, 24, 40, 14
@@ -50,6 +51,7 @@ def draw(nodes: list[Node], lines: SourceLines) -> str:
     shapes = "".join(_shape(box, box.node, lines) for box in boxes if box.node)
     return (
         f'<svg role="img" aria-label="The fusion, coloured by kernel" width="{width:.0f}" '
+        f'style="min-width: {width * _LEAST_SCALE:.0f}px" '
         f'viewBox="{left:.0f} 0 {width:.0f} {height}">'
         f'<path class="edge" d="{edges}"/>{shapes}</svg>'
     )

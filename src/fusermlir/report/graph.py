@@ -83,8 +83,7 @@ class _Builder:
                 self._add(op, Node(label, _type_text(*op.results), group))
 
     def _add_kernel(self, kernel: host.Kernel, group: int) -> None:
-        written = dict.fromkeys(b for op in kernel.body.walk() for b in _buffers_written(op))
-        captured = kernel.captured()
+        written, captured = written_by(kernel), kernel.captured()
         read = [buffer for buffer in captured if buffer not in written]
         node = self._add(kernel, Node(kernel.title.data, kernel.name, group), read)
         for buffer in captured:
@@ -101,6 +100,12 @@ class _Builder:
         node = Node(label, _type_text(storage), sources=sources, is_memory=True)
         self._holder[storage] = node
         self.nodes.append(node)
+
+
+def written_by(kernel: host.Kernel) -> frozenset[SSAValue]:
+    """The host's buffers that a kernel of any level writes."""
+    written = {buffer for op in kernel.body.walk() for buffer in _buffers_written(op)}
+    return frozenset(written.intersection(kernel.captured()))
 
 
 def _buffers_written(op: Operation) -> list[SSAValue]:

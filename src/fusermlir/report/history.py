@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from textwrap import dedent
 from typing import NamedTuple
 
 from xdsl.context import Context
@@ -16,8 +19,7 @@ from fusermlir.dialects.text import print_module
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import kernels, level_of
 from fusermlir.passes.runner import run_passes
-from fusermlir.report.graph import Node, graph_of
-from fusermlir.report.summary import global_accesses
+from fusermlir.report.graph import Node, graph_of, written_by
 
 
 class Snapshot(NamedTuple):
@@ -27,57 +29,69 @@ class Snapshot(NamedTuple):
     seconds: float
 
 
+class _Ancestor(NamedTuple):
+    """A kernel at a higher level. Kernels are cut and packed, but what they write stays."""
+
+    text: str
+    written: frozenset[SSAValue]
+
+
+class Lineage(NamedTuple):
+    """Where a final kernel comes from."""
+
+    segments: list[int]
+    schedule: str
+    nest: str
+
+
 @dataclass
 class History:
     program: host.ProgramOp
     snapshots: list[Snapshot] = field(default_factory=list)
     graph: list[Node] = field(default_factory=list)
-    # Each kernel's text: its last schedule, and its first loop nest.
-    schedules: list[str] = field(default_factory=list)
-    nests: list[str] = field(default_factory=list)
-    _written: list[set[SSAValue]] = field(default_factory=list)  # by each segment
+    _groups: list[_Ancestor] = field(default_factory=list)  # the kernels that the graph shows
+    _schedules: list[_Ancestor] = field(default_factory=list)  # as last seen
+    _nests: list[_Ancestor] = field(default_factory=list)  # as first seen
 
     def record(self, name: str, seconds: float) -> None:
-        program = self.program
-        self.snapshots.append(
-            Snapshot(name, level_of(program) or "gpu", print_module(program), seconds)
-        )
-        if segments := list(kernels(program, tensor.SegmentOp)):
-            self._written = [
-                {op.buffer for op in segment.block.ops if isinstance(op, tensor.WriteOp)}
-                for segment in segments
-            ]
-        if segments or not self.graph:
+        program, text = self.program, print_module(self.program)
+        self.snapshots.append(Snapshot(name, level_of(program) or "gpu", text, seconds))
+        if any(kernels(program, tensor.SegmentOp)) or not self._groups:
             self.graph = graph_of(program)
-        self.schedules = _kernel_texts(program, iter_domain.KernelOp) or self.schedules
-        self.nests = self.nests or _kernel_texts(program, loop.KernelOp)
+            self._groups = [_Ancestor("", written_by(op)) for op in kernels(program, host.Kernel)]
+        self._schedules = _ancestors(program, text, iter_domain.KernelOp) or self._schedules
+        self._nests = self._nests or _ancestors(program, text, loop.KernelOp)
 
-    def groups(self) -> Iterator[int]:
-        """For each final kernel, its group in the graph: a scheduler may cut a segment further."""
-        pending = [set(buffers) for buffers in self._written]
-        group = 0
-        for kernel in kernels(self.program, gpu.KernelOp):
-            yield group
-            if group < len(pending):
-                pending[group] -= global_accesses(kernel, writes=True).keys()
-            if group >= len(pending) or not pending[group]:
-                group += 1
+    def lineages(self) -> list[Lineage]:
+        """One for each final kernel."""
+        written = [written_by(kernel) for kernel in kernels(self.program, gpu.KernelOp)]
+
+        def texts(ancestors: list[_Ancestor]) -> list[str]:
+            return ["".join(ancestors[n].text for n in own) for own in _match(written, ancestors)]
+
+        groups = _match(written, self._groups)
+        for number in reversed(range(len(groups) - 1)):
+            # A kernel that only fills a workspace was cut from the one after it.
+            groups[number] = groups[number] or groups[number + 1][:1]
+        return list(map(Lineage, groups, texts(self._schedules), texts(self._nests)))
 
 
-def _kernel_texts(program: host.ProgramOp, kind: type[host.Kernel]) -> list[str]:
-    """Cut from the whole program's text, where the host's buffers have their names."""
-    if not any(kernels(program, kind)):
-        return []
-    texts: list[str] = []
-    inside = False
-    for line in print_module(program).splitlines(keepends=True):
-        if line.startswith(f"  {kind.name} "):
-            texts.append("")
-            inside = True
-        if inside:
-            texts[-1] += line[2:]
-            inside = line != "  }\n"
-    return texts
+def _match(written: list[frozenset[SSAValue]], ancestors: list[_Ancestor]) -> list[list[int]]:
+    """For each kernel, the numbers of its ancestors. A buffer's writers keep their order."""
+    writers: defaultdict[SSAValue, deque[int]] = defaultdict(deque)
+    for number, ancestor in enumerate(ancestors):
+        for buffer in ancestor.written:
+            writers[buffer].append(number)
+    return [sorted({writers[b].popleft() for b in buffers if writers[b]}) for buffers in written]
+
+
+def _ancestors(program: host.ProgramOp, text: str, kind: type[host.Kernel]) -> list[_Ancestor]:
+    """Their texts are cut from the whole program's, where the host's buffers have their names."""
+    texts = re.findall(rf"(?ms)^  {re.escape(kind.name)} .*?^  }}\n", text)
+    return [
+        _Ancestor(dedent(own), written_by(kernel))
+        for own, kernel in zip(texts, kernels(program, kind), strict=True)
+    ]
 
 
 def replay(

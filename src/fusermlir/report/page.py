@@ -48,15 +48,20 @@ def _page(history: History, sizes: Mapping[str, int]) -> str:
     program, lines = history.program, SourceLines()
     arch = program.target.data.arch
     steps = steps_of(program, lambda kernel, _: compile_cuda(emit_cuda(kernel), arch), sizes)
-    groups = enumerate(history.groups())
+    lineages = history.lineages()
+    # Segments that were packed into one kernel take the colour of the first.
+    colours = {segment: each.segments[0] for each in lineages for segment in each.segments}
+    for node in history.graph:
+        node.group = None if node.group is None else colours.get(node.group, node.group)
+    launches = enumerate(lineages)
     cards, sections = [], []
     for step in steps:
         if isinstance(step.op, gpu.KernelOp):
-            number, group = next(groups)
+            number, lineage = next(launches)
+            group = min(lineage.segments, default=number)
+            texts = {"Loop nest": lineage.nest, "Schedule": lineage.schedule}
             views = {"CUDA": _cuda(step.op, lines)}
-            for name, texts in (("Loop nest", history.nests), ("Schedule", history.schedules)):
-                if number < len(texts):
-                    views[name] = listing(texts[number])
+            views |= {name: listing(text) for name, text in texts.items() if text}
             link = f'<a href="#kernel-{number}">{escape(step.title)}</a>'
             cards.append(_card(step, link, colour_class(group)))
             sections.append(
@@ -113,14 +118,23 @@ def _tabs(name: str, views: Mapping[str, str]) -> str:
 
 def _cuda(kernel: gpu.KernelOp, lines: SourceLines) -> str:
     pairs = emit_cuda_lines(kernel)
-    rows = "".join(
+    rows = [
         f'<div class="row"{lines.attribute(line)}><i>{(line or "").rpartition(":")[2]}</i>'
         f"{highlighted(text)}</div>"
         for text, line in pairs[:MOST_LINES]
-    )
-    code = f'<pre class="code">{rows}{omission(len(pairs))}</pre>'
+    ]
+    if start := _end_of_helpers([text for text, _ in pairs]):
+        summary = f"<summary>{start} lines of helpers</summary>"
+        rows[:start] = [f"<details>{summary}{''.join(rows[:start])}</details>"]
+    code = f'<pre class="code">{"".join(rows)}{omission(len(pairs))}</pre>'
     cited = lines.listing(line for _, line in pairs[:MOST_LINES] if line)
     return f'<div class="tied"><pre class="source">{cited}</pre>{code}</div>' if cited else code
+
+
+def _end_of_helpers(lines: Sequence[str]) -> int:
+    """The number of the line after the last blank one before the kernel."""
+    kernel = next(number for number, line in enumerate(lines) if line.startswith('extern "C"'))
+    return max((number + 1 for number in range(kernel) if not lines[number]), default=0)
 
 
 def _passes(snapshots: Sequence[Snapshot]) -> str:

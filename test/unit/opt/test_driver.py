@@ -11,6 +11,7 @@ from fusermlir.backend_nvptx import emit_program
 from fusermlir.dialects.host import programs
 from fusermlir.dialects.text import parse_module
 from fusermlir.opt import source
+from fusermlir.opt.catalog import options_of
 from fusermlir.passes.registry import all_passes
 from fusermlir.passes.runner import run_passes
 from fusermlir.pipeline import default_passes
@@ -64,6 +65,14 @@ def test_files_as_people_save_them(save, encoding, newline):
     assert fuser_opt(saved(ROW_SUM)).output() == fuser_opt(save()).output()
     broken = saved(ROW_SUM.replace("[1]", "[2]"))
     assert fuser_opt(broken).error().startswith(f"{broken}:5:3: error: ftensor.reduce: expected")
+
+
+@pytest.mark.parametrize("name", [name for name, kind in all_passes().items() if options_of(kind)])
+def test_a_senseless_option_is_the_users_error(save, name):
+    for option, default in re.findall(r"([\w-]+)=(\S+)", options_of(all_passes()[name])):
+        value = "-1" if default.isdecimal() else "often"
+        error = fuser_opt(save(), "-p", f"{name}{{{option}={value}}}").error()
+        assert name in error and value in error and "compiler bug" not in error
 
 
 def test_a_non_ascii_path_survives_as_a_location(save):

@@ -118,6 +118,20 @@ def test_the_page(mlp, tmp_path):
         assert "src" not in attributes and attributes.get("href", "#").startswith("#")
 
 
+def test_the_parts_of_a_cut_segment_keep_its_colour_and_have_their_own_schedules(tmp_path):
+    with FusionDefinition() as fd:
+        x, w = fd.define_tensor([4096, 4096]), fd.define_tensor([1, 8])
+        total = fd.ops.sum(x, dims=[0, 1], keepdim=True)
+        fd.add_output(fd.ops.tanh(fd.ops.matmul(total, w)))
+    program = fd.compile([np.empty((4096, 4096), np.float32), np.empty((1, 8), np.float32)])
+    program.report(tmp_path / "report.html")
+    sections = Page(tmp_path / "report.html").find("section")
+    assert [found["class"] for found, _ in sections] == ["panel k0", "panel k0", "panel k1"]
+    for (_, text), kernel in zip(sections, program.kernels, strict=True):
+        assert re.findall(r"f(?:loop|iter)\.kernel (\w+)", text) == [kernel.name] * 2
+    assert ["tanh" in text for _, text in sections] == [False, False, True]
+
+
 def test_text_stays_text_and_only_programs_are_quoted(tmp_path):
     (tmp_path / "keys").write_text("hunter2\n")
     load(SCALE.replace("SECRETS", str(tmp_path / "keys"))).report(tmp_path / "report.html")

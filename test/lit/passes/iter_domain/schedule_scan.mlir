@@ -1,0 +1,40 @@
+// RUN: fuser-opt %s --split-input-file -p segment,lower-to-iter,schedule-scan | filecheck %s
+
+// The lanes are scanned, and the totals of the threads and steps before are merged in.
+// CHECK-LABEL: fuser.program rows
+// CHECK:         fiter.kernel {{.*}} by scan because
+// CHECK:           %[[LANE:.*]] = fiter.parallelize %{{.*}} lanes
+// CHECK:           %[[THREAD:.*]] = fiter.parallelize %{{.*}} block.x
+// CHECK:           fiter.scan sum(%{{.*}}) over [[[LANE]]] in
+// CHECK:           fiter.scan sum(%{{.*}}) over [[[THREAD]]] exclusive
+// CHECK:           fiter.scan sum(%{{.*}}) over [{{\w+}}] exclusive
+fuser.program rows {
+  %x = ftensor.input 0 : f32[512, 65536]
+  %total = ftensor.scan sum(%x) axes [1] : f32[512, 65536]
+  ftensor.output %total
+}
+
+// -----
+
+// With this many columns, a thread for each does better.
+// CHECK-LABEL: fuser.program columns
+// CHECK:         fiter.kernel {{\w+}} {
+// CHECK-NOT:     {{fiter.parallelize|fiter.kernel}}
+// CHECK:         fuser.return
+fuser.program columns {
+  %x = ftensor.input 0 : f32[64, 1048576]
+  %total = ftensor.scan sum(%x) axes [0] : f32[64, 1048576]
+  ftensor.output %total
+}
+
+// -----
+
+// CHECK-LABEL: fuser.program reduces
+// CHECK:         fiter.kernel {{\w+}} {
+// CHECK-NOT:     {{fiter.parallelize|fiter.kernel}}
+// CHECK:         fuser.return
+fuser.program reduces {
+  %x = ftensor.input 0 : f32[64, 256]
+  %total = ftensor.reduce sum(%x) axes [1] : f32[64]
+  ftensor.output %total
+}
