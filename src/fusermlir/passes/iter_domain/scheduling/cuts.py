@@ -56,16 +56,34 @@ def _store(
     schedule.kernel.block.add_op(fiter.StoreOp.make(operands, location=location, index=index))
 
 
+def _hand_over(
+    first: Schedule, second: Schedule, value: SSAValue, copy: SSAValue, order: Roots
+) -> None:
+    """The second kernel reads `value` from a workspace, in place of computing its `copy`."""
+    assert isinstance(value.owner, Stage) and isinstance(copy.owner, Stage)
+    axes = [root for root in order if root in kept_axes(value.owner)]
+    buffer = _workspace(first, value, [extent_of(a) for a in axes], value.name_hint or "statistic")
+    _store(first, value, buffer, axes, _index(axes))
+    load = second.add(fiter.LoadOp, [buffer], kept_axes(copy.owner), copy.owner, index=_index(axes))
+    copy.replace_all_uses_with(load.result)
+
+
 def separate_directions(schedule: Schedule, structure: Structure) -> None:
     """Give the reductions whose results are not used again a kernel of their own."""
     moved = next(d for d in reversed(structure.directions) if not structure.reuses(d))
-    second, _ = _divide(
+    second, copies = _divide(
         schedule,
         lambda store: any(reduction.combined == moved for reduction in structure.behind[store]),
         "reductions in two directions do not fit one block",
     )
-    prune(schedule.kernel)
     prune(second.kernel)
+    order = structure.in_memory_order(structure.main(loads=True))
+    for reduction in reversed(structure.reductions):
+        for value in reduction.results if reduction.combined != moved else ():
+            if copies[value].first_use is not None:
+                _hand_over(schedule, second, value, copies[value], order)
+                prune(second.kernel)
+    prune(schedule.kernel)
 
 
 def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots) -> None:
@@ -95,16 +113,7 @@ def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots)
         schedule, lambda store: not staying[store], "what is reduced does not fit on chip"
     )
     for value in passed:
-        assert isinstance(value.owner, Stage)
-        axes = [root for root in order if root in kept_axes(value.owner)]
-        buffer = _workspace(
-            schedule, value, [extent_of(a) for a in axes], value.name_hint or "statistic"
-        )
-        _store(schedule, value, buffer, axes, _index(axes))
-        producer = copies[value].owner
-        assert isinstance(producer, Stage)
-        load = second.add(fiter.LoadOp, [buffer], kept_axes(producer), producer, index=_index(axes))
-        copies[value].replace_all_uses_with(load.result)
+        _hand_over(schedule, second, value, copies[value], order)
     prune(schedule.kernel)
     prune(second.kernel)
 
