@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -23,6 +25,9 @@ Index: TypeAlias = "tuple[Expr, ...]"
 _atoms: WeakValueDictionary[object, Atom] = WeakValueDictionary()
 _exprs: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 _interning = threading.Lock()
+# Most expressions are built again and again, and would be collected in between.
+_remembered = lru_cache(maxsize=1 << 12)
+_text_of = attrgetter("text")
 
 
 class Atom:
@@ -58,7 +63,7 @@ class Expr:
         self.terms = terms
         self.offset = offset
         self.variables: frozenset[str] = frozenset().union(
-            *(atom.variables for monomial, _ in terms for atom in monomial)
+            *[atom.variables for monomial, _ in terms for atom in monomial]
         )
         self._text: str | None = None
 
@@ -104,7 +109,7 @@ class Expr:
         kept: list[tuple[Monomial, int]] = []
         for monomial, coefficient in self.terms:
             factors = [replace(atom) for atom in monomial]
-            if all(factor is None for factor in factors):
+            if not any(factors):
                 kept.append((monomial, coefficient))
             else:
                 pairs = zip(monomial, factors, strict=True)
@@ -113,7 +118,7 @@ class Expr:
 
     def substitute(self, values: Mapping[str, Expr]) -> Expr:
         """Replace variables, all at once."""
-        if not any(name in values for name in self.variables):
+        if self.variables.isdisjoint(values):
             return self
 
         def replace(atom: Atom) -> Expr | None:
@@ -141,7 +146,7 @@ class Expr:
     def __add__(self, other: ExprLike) -> Expr:
         if isinstance(other, int):
             return _intern(self.terms, self.offset + other) if other else self
-        return total((self, other))
+        return _add(self, other)
 
     __radd__ = __add__
 
@@ -149,7 +154,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: ExprLike) -> Expr:
-        return self + other * -1
+        return self + -other if isinstance(other, int) else _subtract(self, other)
 
     def __rsub__(self, other: int) -> Expr:
         return -self + other
@@ -165,7 +170,7 @@ class Expr:
             return self
         if other == 0:
             return ZERO
-        return _intern(tuple((m, c * other) for m, c in self.terms), self.offset * other)
+        return _scale(self, other)
 
     __rmul__ = __mul__
 
@@ -184,6 +189,7 @@ class Expr:
         return self._text
 
 
+@_remembered
 def _intern(terms: Terms, offset: int) -> Expr:
     key = (terms, offset)
     found = _exprs.get(key)
@@ -203,7 +209,7 @@ def _atom(name: str, args: tuple[Expr, ...]) -> Atom:
 
 
 def _term_order(term: tuple[Monomial, int]) -> list[str]:
-    return [atom.text for atom in term[0]]
+    return list(map(_text_of, term[0]))
 
 
 def from_terms(terms: Iterable[tuple[Monomial, int]], offset: int = 0) -> Expr:
@@ -212,14 +218,34 @@ def from_terms(terms: Iterable[tuple[Monomial, int]], offset: int = 0) -> Expr:
     for monomial, coefficient in terms:
         summed[monomial] = summed.get(monomial, 0) + coefficient
     offset += summed.pop((), 0)
-    return _intern(tuple(sorted((t for t in summed.items() if t[1]), key=_term_order)), offset)
+    kept = [term for term in summed.items() if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=_term_order)
+    return _intern(tuple(kept), offset)
 
 
+@_remembered
+def _add(a: Expr, b: Expr) -> Expr:
+    return total((a, b))
+
+
+@_remembered
+def _subtract(a: Expr, b: Expr) -> Expr:
+    return from_terms([*a.terms, *[(m, -c) for m, c in b.terms]], a.offset - b.offset)
+
+
+@_remembered
+def _scale(a: Expr, factor: int) -> Expr:
+    return _intern(tuple([(m, c * factor) for m, c in a.terms]), a.offset * factor)
+
+
+@_remembered
 def _multiply(a: Expr, b: Expr) -> Expr:
     return from_terms(
-        (tuple(sorted(m + n, key=lambda atom: atom.text)), c * d)
+        (tuple(sorted(m + n, key=_text_of)) if m and n else m + n, c * d)
         for m, c in (*a.terms, ((), a.offset))
         for n, d in (*b.terms, ((), b.offset))
+        if c and d
     )
 
 
@@ -228,6 +254,7 @@ def const(value: ExprLike) -> Expr:
     return value if isinstance(value, Expr) else _intern((), int(value))
 
 
+@_remembered
 def var(name: str) -> Expr:
     return _atom(name, ()).expr
 
@@ -260,7 +287,11 @@ def product(factors: Iterable[ExprLike]) -> Expr:
 
 def call(name: str, *operands: ExprLike) -> Expr:
     """Apply one of `FUNCTIONS`."""
-    args = tuple(const(operand) for operand in operands)
+    return _call(name, *map(const, operands))
+
+
+@_remembered
+def _call(name: str, *args: Expr) -> Expr:
     if not any(arg.terms for arg in args):
         return const(FUNCTIONS[name].evaluate(*(arg.offset for arg in args)))
     if name in ("div", "udiv") and (args[1] is ONE or args[0] is ZERO):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from fusermlir.index import intervals
 from fusermlir.index.condition import Condition, Guard, Relation, conjoin
@@ -11,6 +11,7 @@ from fusermlir.index.expr import ZERO, Atom, Expr, ExprLike, const
 from fusermlir.index.intervals import EVERYTHING, Interval
 from fusermlir.index.prover import Prover
 from fusermlir.index.simplifier import Simplifier
+from fusermlir.index.witnesses import Witness
 
 
 class Facts:
@@ -18,10 +19,12 @@ class Facts:
 
     A *ranged* variable counts from 0 up to an extent, as a loop's does. Any other is a *size*, of
     which only what was assumed is known. Every answer is sound and none is complete: `prove`
-    returning False means only that no proof was found.
+    returning False means only that no proof was found. An `example` of the sizes changes no
+    answer, but lets hopeless proofs be given up at once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, example: Mapping[str, int] | None = None) -> None:
+        self.witnesses = Witness.at(example or {})
         self.extents: dict[str, Expr] = {}
         self.multiples: dict[str, int] = {}
         self.relations: tuple[Condition, ...] = ()
@@ -46,6 +49,7 @@ class Facts:
         if key not in self._children:
             child = self._children[key] = self._copy()
             child.extents.update(key)
+            child.witnesses = [w for point in self.witnesses if (w := point.within(key))]
         return self._children[key]
 
     def assume(self, *conditions: Condition) -> Facts:
@@ -56,6 +60,7 @@ class Facts:
             child = self._children[conditions] = self._copy()
             for condition in conditions:
                 child._learn(condition)
+            child.witnesses = [w for w in self.witnesses if all(map(w.satisfies, conditions))]
         return self._children[conditions]
 
     def _learn(self, condition: Condition) -> None:
@@ -87,10 +92,11 @@ class Facts:
             low: float = expr.offset
             high: float = expr.offset
             for monomial, coefficient in expr.terms:
-                term: Interval = (coefficient, coefficient)
-                for atom in monomial:
+                term = self.atom_bounds(monomial[0])
+                for atom in monomial[1:]:
                     term = intervals.multiply(term, self.atom_bounds(atom))
-                low, high = low + term[0], high + term[1]
+                low += coefficient * term[coefficient < 0]
+                high += coefficient * term[coefficient > 0]
             found = self._bounds[expr] = (low, high)
         return found
 
@@ -113,7 +119,7 @@ class Facts:
 
     def is_size(self, expr: Expr | Atom) -> bool:
         """Whether `expr` mentions no ranged variable."""
-        return not any(name in self.extents for name in expr.variables)
+        return expr.variables.isdisjoint(self.extents)
 
     def divisor(self, expr: Expr) -> int:
         """A number that always divides `expr`, the largest found; 0 if `expr` is 0."""

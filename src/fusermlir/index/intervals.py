@@ -9,6 +9,8 @@ EVERYTHING: Interval = (-math.inf, math.inf)
 
 
 def multiply(a: Interval, b: Interval) -> Interval:
+    if a[0] > 0 and b[0] > 0:
+        return a[0] * b[0], a[1] * b[1]
     corners = [x * y if x and y else 0 for x in a for y in b]
     return min(corners), max(corners)
 

@@ -25,11 +25,15 @@ class Prover:
         low, high = self._facts.bounds(expr)
         if low >= 0 or high < 0:
             return low >= 0
+        if depth == _DEPTH and expr in self._proved:
+            return self._proved[expr]
+        for witness in self._facts.witnesses:
+            if (witness.value(expr) or 0) < 0:
+                return False
         if depth < _DEPTH:
             return depth >= 0 and self._search(at_least(expr, 0).expr, depth)
-        if expr not in self._proved:
-            self._proved[expr] = False  # a proof may not rest on itself
-            self._proved[expr] = self._search(at_least(expr, 0).expr, depth)
+        self._proved[expr] = False  # a proof may not rest on itself
+        self._proved[expr] = self._search(at_least(expr, 0).expr, depth)
         return self._proved[expr]
 
     def _search(self, expr: Expr, depth: int) -> bool:

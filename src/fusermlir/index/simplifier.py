@@ -7,6 +7,7 @@ divisibility is a matter of coefficients and the rules need no other notion of i
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from fusermlir.index.condition import Condition, Relation, at_least
@@ -38,6 +39,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(left)
 
 
+@lru_cache(maxsize=1 << 10)
 def divide_terms(x: Expr, d: Expr) -> tuple[Expr, Expr]:
     """`q` and `r` with `x = q*d + r`, where `q*d` takes the terms that are multiples of `d`."""
     # Of a sum, any term of the highest degree can lead the long division.
@@ -58,6 +60,7 @@ class Simplifier:
         self._facts = facts
         self._simplified: dict[Expr, Expr] = {}
         self._normal: dict[Expr, Expr] = {}
+        self._respelled: dict[object, Expr] = {}
         self._atoms: dict[Atom, Expr | None] = {}
         self._divided: dict[tuple[Expr, Expr], tuple[Expr, Expr]] = {}
 
@@ -99,12 +102,17 @@ class Simplifier:
 
     def _respell(self, expr: Expr) -> Expr:
         """Turn `8*(n div 8)` back into `n`."""
-        multiples = self._facts.multiples
-        if not any(name in multiples for name in expr.variables):
+        if expr.variables.isdisjoint(self._facts.multiples):
             return expr
-        parts = []
-        for monomial, coefficient in expr.terms:
-            factors = []
+        found = self._respelled.get(expr)
+        if found is None:
+            found = total([*map(self._respell_term, expr.terms), expr.offset])
+            self._respelled[expr] = found
+        return found
+
+    def _respell_term(self, term: tuple[Monomial, int]) -> Expr:
+        if term not in self._respelled:
+            factors, (monomial, coefficient) = [], term
             for atom in monomial:
                 if self._is_exact_quotient(atom):
                     size, step = atom.args[0], atom.args[1].offset
@@ -115,8 +123,8 @@ class Simplifier:
                     factors.append(call(atom.name, *map(self._respell, atom.args)))
                 else:
                     factors.append(atom.expr)
-            parts.append(product(factors) * coefficient)
-        return total(parts) + expr.offset
+            self._respelled[term] = product(factors) * coefficient
+        return self._respelled[term]
 
     def _is_exact_quotient(self, atom: Atom) -> bool:
         if not atom.is_call("div") or (name := atom.args[0].name) is None:
@@ -240,8 +248,9 @@ class Simplifier:
                 y, e = atom.args
                 if self._exact(e * coefficient, d) is not None:
                     return self._divide(self._recombine(x + (y - atom.expr) * coefficient), d)[1]
-        if not d.terms and any(abs(c) > d.offset for _, c in x.terms):
-            # Smaller coefficients are cheaper, and equal remainders come to look alike.
+        if not d.terms and d.offset.bit_count() == 1 and any(abs(c) > d.offset for _, c in x.terms):
+            # Equal misalignments come to look alike. Other remainders keep their quotient's
+            # dividend, so that the two share a division and can be put together again.
             return self._divide(from_terms(((m, c % d.offset) for m, c in x.terms), x.offset), d)[1]
         return x % d
 
@@ -273,6 +282,21 @@ class Simplifier:
                 joined = self._join_digits(rest, scale, x, d)
                 if joined is not None and _weight(joined) < _weight(expr):
                     return self._recombine(joined)
+        return self._recombine_quotients(expr)
+
+    def _recombine_quotients(self, expr: Expr) -> Expr:
+        """The same from the quotient's side, for a remainder that has lost the look of its `x`."""
+        divisors = {atom.args[1] for atom in expr.atoms() if atom.is_call("mod")}
+        for monomial, coefficient in expr.terms if divisors else ():
+            for atom in monomial:
+                if atom.is_call("div") and atom.args[1] in divisors:
+                    x, d = atom.args
+                    scale = from_terms([(_without(monomial, (atom,)) or (), coefficient)])
+                    count = self._exact(scale, d) if self._nonnegative(d - 1) else None
+                    if count is not None:
+                        opened = expr - scale * atom.expr + count * (x - self._divide(x, d)[1])
+                        if _weight(opened) < _weight(expr):
+                            return self._recombine(opened)
         return expr
 
     def _join_digits(self, rest: Expr, scale: Expr, x: Expr, d: Expr) -> Expr | None:
@@ -287,6 +311,7 @@ class Simplifier:
         return None
 
 
+@lru_cache(maxsize=1 << 10)
 def _weight(expr: Expr) -> int:
     """A cost that every recombination lowers, so that they end."""
     return sum(

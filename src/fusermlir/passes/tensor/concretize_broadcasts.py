@@ -30,7 +30,7 @@ from fusermlir.dialects.tensor import (
     TensorOp,
     UpdateOp,
 )
-from fusermlir.dialects.tensor.compute import CombiningOp
+from fusermlir.dialects.tensor.compute import CombiningOp, IndexingOp
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of, tensor_type
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, dense_strides, equal, product
@@ -81,17 +81,41 @@ def _decide(op: TensorOp, sizes: SizeDecisions) -> None:
                 raise _refusal(op, f"an extent would be {sizes.value(extent)}")
             sizes.classify(extent)
     if isinstance(op, ReshapeOp):
+        _divide_evenly(shape_of(op.source), shape_of(op.result), sizes)
         _equate_runs(shape_of(op.source), shape_of(op.result), sizes)
     for condition, _, figures in requirements:
         sizes.require(condition)
         if condition.variables and len(figures) == 2 and condition == equal(*figures):
             sizes.equate(*figures)
+    if isinstance(op, IndexingOp):
+        indexed, domain, axes, _ = op.pairing()
+        for extent, axis in zip(indexed, axes, strict=True):
+            if axis >= 0 and sizes.value(extent) == sizes.value(domain[axis]):
+                sizes.equate(extent, domain[axis])  # the index may be smaller, but rarely is
     if isinstance(op, SliceOp):
         for step in op.step.data:
             sizes.classify(step)
     if not isinstance(op, RequireOp):
         for expr in op.expressions():
             sizes.resolve(expr, comparisons=not isinstance(op, IndexOp))
+
+
+def _divide_evenly(old: Index, new: Index, sizes: SizeDecisions) -> None:
+    """Where a reshape takes a fixed factor off one end of an axis, note that it goes into that.
+
+    Otherwise 32 groups of `[c, h, w]` would be known to divide only the product.
+    """
+    for way in (1, -1):
+        ends = [
+            [sizes.current(n) for n in shape[::way] if sizes.value(n) > 1] for shape in (old, new)
+        ]
+        for whole, part in zip(*ends, strict=False):
+            if sizes.value(whole) != sizes.value(part):
+                if whole.name and part.constant and sizes.value(whole) % part.offset == 0:
+                    sizes.require(equal(whole % part, 0))
+                    if way == 1:
+                        sizes.note_parts(whole.name, part.offset)
+                break
 
 
 def _equate_runs(old: Index, new: Index, sizes: SizeDecisions) -> None:

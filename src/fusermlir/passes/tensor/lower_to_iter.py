@@ -20,7 +20,7 @@ from fusermlir.passes.names import Names
 from fusermlir.passes.tensor.index_walk import IndexWalk, Request, stretch
 
 
-class _SegmentLowering:
+class SegmentLowering:
     def __init__(self, segment: tensor.SegmentOp, program: host.ProgramOp) -> None:
         self._segment = segment
         self.kernel = iter_domain.KernelOp.make(location=segment.location, **segment.header())
@@ -247,7 +247,7 @@ class LowerToIter(ProgramPass):
         if not isinstance(program.block.last_op, host.ReturnOp):
             raise FusionError("lower-to-iter needs segments: run segment first")
         for segment in kernels(program, tensor.SegmentOp):
-            lowering = _SegmentLowering(segment, program)
+            lowering = SegmentLowering(segment, program)
             lowering.run()
             program.block.insert_op_before(lowering.kernel, segment)
             program.block.erase_op(segment)

@@ -57,7 +57,7 @@ class _Segmenter:
             _refuse_unless_concrete(op, self._sizes)
         order = {op: number for number, op in enumerate(self._ops)}
         self._layouts = Layouts(self._ops, self._sizes)
-        self._grouper = Grouper(order, self._sizes)
+        self._grouper = Grouper(order, self._sizes, self._layouts)
         self._plan = HostPlan(order, self._sizes)
         self._updated = {op.input for op in self._ops if isinstance(op, tensor.UpdateOp)}
         self._buffers: dict[SSAValue, SSAValue] = {}

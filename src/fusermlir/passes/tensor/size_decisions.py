@@ -45,6 +45,7 @@ class SizeDecisions:
         self._values: dict[Expr, int] = {}
         self._resolved: dict[tuple[Expr, bool], Expr] = {}
         self._classified: set[Expr] = set()
+        self._parts: dict[str, int] = {}
         self._facts = Facts()
         self._spelled: dict[Expr, Expr] = {}
         self._aliases: dict[Expr, Expr] = {}
@@ -121,13 +122,25 @@ class SizeDecisions:
         if condition.variables:
             self._note(condition.with_expr(self.resolve(condition.expr)))
 
+    def note_parts(self, name: str, parts: int) -> None:
+        """A symbol is cut into this many equal parts, whose alignment matters as its own does."""
+        self._parts[name] = parts
+
     def record_alignment(self, exprs: Iterable[Expr], widest: int) -> None:
-        """Decide which power of two, up to `widest`, divides each symbol of `exprs`."""
-        names = frozenset().union(*(self.current(expr).variables for expr in exprs))
-        for name in sorted(names):
-            factor = self._alignment(name, widest)
+        """Decide which power of two, up to `widest`, divides each symbol of `exprs`.
+
+        A symbol that is halved, say, must be twice as well aligned for its half to be.
+        """
+        limits: dict[str, int] = {}
+        for atom in (atom for expr in exprs for atom in self.current(expr).atoms()):
+            quotient = atom.is_call("div") and atom.args[0].name is not None
+            for name in atom.variables:
+                divisor = (quotient and atom.args[1].constant) or self._parts.get(name, 1)
+                limits[name] = max(limits.get(name, 1), widest * (divisor & -divisor))
+        for name, limit in sorted(limits.items()):
+            factor = self._alignment(name, limit)
             self._note(equal(var(name) % factor, 0))
-            if factor < widest:  # a better aligned call deserves its own kernel
+            if factor < limit:  # a better aligned call deserves its own kernel
                 self._note(differ(var(name) % (2 * factor), 0))
 
     def _alignment(self, name: str, widest: int) -> int:

@@ -2,13 +2,14 @@
 
 An anchor is what a kernel must do: a reduction, a scan or a write. All other ops are recomputed
 wherever they are needed. Each anchor joins the kernel with which it shares the most bytes, if it can
-be placed there, and else starts one. It is walked only as far as what that kernel already has, so
+be placed there, else one that has its shape, and else starts one. It is walked only as far as what that kernel already has, so
 the cost is near linear.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from xdsl.ir import Operation, SSAValue
@@ -19,8 +20,9 @@ from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
 from fusermlir.index import ONE, ZERO, Expr, Index, var
 from fusermlir.passes.names import Names
 from fusermlir.passes.sizes import Sizes
+from fusermlir.passes.tensor.families import Families
 from fusermlir.passes.tensor.index_walk import IndexWalk, Request, stretch
-from fusermlir.passes.tensor.segmentation.layouts import too_long
+from fusermlir.passes.tensor.segmentation.layouts import Layouts, too_long
 from fusermlir.passes.tensor.segmentation.placement import Placement, Placer, mentioned
 
 # The recomputation budget. A 3 x 3 window of a computed value stays under it.
@@ -31,6 +33,9 @@ MOST_REDUCTIONS = 16
 # Beyond these, a value that another kernel has is written there and read here.
 MOST_RECOMPUTED_OPS = 64
 MOST_RECOMPUTED_SOURCES = 6
+# Work on less than this takes no longer than its launch, so it joins any kernel of its shape.
+SMALL_BYTES = 1 << 20
+MOST_TWINS = 16
 
 
 @dataclass(eq=False)
@@ -94,8 +99,18 @@ class _Origin:
 
 
 class Grouper:
-    def __init__(self, order: Mapping[Operation, int], sizes: Sizes) -> None:
-        self._order, self._sizes = order, sizes
+    def __init__(self, order: Mapping[Operation, int], sizes: Sizes, layouts: Layouts) -> None:
+        self._order, self._sizes, self._layouts = order, sizes, layouts
+        # Values whose paths meet further on.
+        self._families = Families(
+            (result, operand)
+            for op in order
+            for result in op.results
+            for operand in op.operands
+            if shape_of(operand)
+            and not isinstance(operand.owner, tensor.InputOp | tensor.ConstantOp)
+        )
+        self._twins: dict[Index, list[tuple[Group, Anchor]]] = {}  # by their shape
         self._names = Names(sizes.symbols)
         self._origins: dict[SSAValue, _Origin] = {}
         self._holders: dict[SSAValue, list[Group]] = {}
@@ -162,6 +177,10 @@ class Grouper:
             except _Refused as refusal:
                 reason = reason or refusal.reason
         shape = shape_of(anchor.value)
+        for group, twin in reversed(self._twins.get(shape, [])[-2:]):
+            if self._suits(anchor, twin, group, group in shared):
+                with suppress(_Refused):
+                    return self._join(anchor, twin.placement, group)
         names = Names(self._sizes.symbols)
         at = tuple(ZERO if n is ONE else var(names.fresh(f"i{a}")) for a, n in enumerate(shape))
         roots = {i.name: n for i, n in zip(at, shape, strict=True) if i.name}
@@ -169,6 +188,27 @@ class Grouper:
         self._join(anchor, Placement(at), group)
         self.groups.append(group)
         return None
+
+    def _suits(self, anchor: Anchor, twin: Anchor, group: Group, touches: bool) -> bool:
+        """Whether `anchor` should run point by point beside `twin`, which has the same shape.
+
+        That saves no bytes by itself, but a launch, or a later kernel's second read.
+        """
+        mine, theirs = anchor.combines, twin.combines
+        if group.number < self._first_open or len(group.anchors) >= MOST_TWINS:
+            return False
+        if mine is not None and (theirs is None or mine.axes != theirs.axes):
+            return False
+        if isinstance(anchor.op, tensor.UpdateOp) and group is not self.groups[-1]:
+            return False  # a kernel in between may need the old value
+        if self.bytes_of(anchor.value) <= SMALL_BYTES:
+            return True
+        if self._layouts.order(anchor.value) != self._layouts.order(twin.value):
+            return False
+        if mine is None:
+            return touches and not group.combining
+        related = self._families.head(anchor.value) is self._families.head(twin.value)
+        return related and len(group.reads) < MOST_RECOMPUTED_SOURCES
 
     def _own_coordinates(self, anchor: Anchor) -> Index:
         shape = shape_of(anchor.value)
@@ -193,7 +233,9 @@ class Grouper:
             budget -= len(requests)
             if value in self._holders:
                 found.extend(requests[:2])
-            elif value not in self.in_memory and budget > 0 and not too_long(requests[0].at):
+                if not isinstance(value.owner, tensor.ViewOp):  # other kernels may have its source
+                    return []
+            if value not in self.in_memory and budget > 0 and not too_long(requests[0].at):
                 return [operand for request in requests for operand in walk.operands(request)]
             return []
 
@@ -246,6 +288,9 @@ class Grouper:
         group.stages += len(steps)
         group.reads.update(dict.fromkeys(reads))
         self._assigned.add(anchor)
+        twins = self._twins.setdefault(shape_of(anchor.value), [])
+        if not twins or twins[-1][0] is not group:
+            twins.append((group, anchor))
         if (op := anchor.combines) is not None and direction is not None:
             group.directions.add(direction)
             kept = [i for a, i in enumerate(placement.at) if a not in op.axes.data]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from xdsl.ir import Operation, SSAValue
 
@@ -11,6 +12,8 @@ from fusermlir.dialects.types import shape_of
 from fusermlir.index import ONE, ZERO, Expr, Index, const, dense_strides, dot, var
 from fusermlir.passes.sizes import Sizes
 
+_SHAPES_REMEMBERED = 4
+
 
 class Layouts:
     """Carries the inputs' strides forward through the graph, so that outputs can follow them."""
@@ -18,6 +21,8 @@ class Layouts:
     def __init__(self, ops: Iterable[Operation], sizes: Sizes) -> None:
         self._sizes = sizes
         self._strides: dict[SSAValue, tuple[int, ...]] = {}
+        # The strides that a value had in the shapes it was reshaped from, should it return to one.
+        self._former: dict[SSAValue, dict[Index, tuple[int, ...]]] = {}
         for op in ops:
             for result in op.results:
                 strides = zip(self._inherit(op, result), shape_of(result), strict=True)
@@ -33,6 +38,14 @@ class Layouts:
         rank, peek = len(shape_of(result)), self._sizes.peek
         if isinstance(op, tensor.InputOp):
             return [peek(stride) for stride in op.buffer_type().data.strides]
+        if isinstance(op, tensor.ReshapeOp):
+            former = {
+                shape_of(op.source): self._strides[op.source],
+                **self._former.get(op.source, {}),
+            }
+            self._former[result] = dict(islice(former.items(), _SHAPES_REMEMBERED))
+            if shape_of(result) in former:
+                return former[shape_of(result)]
         if isinstance(op, tensor.ViewOp):
             strides = tuple(map(const, self._strides[op.source]))
             points = [tuple(const(a == axis) for a in range(rank)) for axis in range(-1, rank)]
@@ -46,8 +59,11 @@ class Layouts:
         if isinstance(
             op, tensor.MapOp | tensor.PadOp | tensor.CatOp | tensor.ScanOp | tensor.CutOp
         ):
-            peers = (self._strides[v] for v in op.operands if len(shape_of(v)) == rank)
-            return max(peers, key=lambda strides: sum(map(bool, strides)), default=[0] * rank)
+            peers = (v for v in op.operands if len(shape_of(v)) == rank)
+            model = max(peers, key=lambda v: sum(map(bool, self._strides[v])), default=None)
+            if model in self._former and shape_of(model) == shape_of(result):
+                self._former[result] = self._former[model]
+            return [0] * rank if model is None else self._strides[model]
         if isinstance(op, tensor.ConstantOp | tensor.IndexOp):
             return [0] * rank
         return [peek(stride) for stride in dense_strides(shape_of(result))]

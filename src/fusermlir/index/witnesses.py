@@ -1,0 +1,70 @@
+"""Points at which a set of facts holds. Most claims that cannot be proved are false at one of
+them, and evaluating there is far cheaper than a search for a proof that fails."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Mapping
+
+from fusermlir.index.condition import Condition, Relation
+from fusermlir.index.expr import Atom, Expr
+from fusermlir.index.functions import FUNCTIONS
+
+_KINDS = ("last", "first", "one", "another")  # which value of its range each variable takes
+
+
+class _Unknown(Exception):
+    """The expression has no value at this point."""
+
+
+class Witness:
+    def __init__(self, values: dict[str, int], kind: str) -> None:
+        self._values, self._kind = values, kind
+        self._atoms: dict[Atom, int] = {}
+
+    @staticmethod
+    def at(sizes: Mapping[str, int]) -> list[Witness]:
+        return [Witness(dict(sizes), kind) for kind in _KINDS]
+
+    def value(self, expr: Expr) -> int | None:
+        try:
+            return self._of_sum(expr)
+        except _Unknown:
+            return None
+
+    def satisfies(self, condition: Condition) -> bool:
+        value = self.value(condition.expr)
+        if value is None or condition.relation is Relation.GE:
+            return value is not None and value >= 0
+        return (value == 0) == (condition.relation is Relation.EQ)
+
+    def within(self, ranges: Iterable[tuple[str, Expr]]) -> Witness | None:
+        """This point with a value for each ranged variable, unless a range is empty here."""
+        point = Witness(dict(self._values), self._kind)
+        for name, extent in ranges:
+            count = point.value(extent)
+            if count is None or count < 1 or name in point._values:
+                return None
+            if self._kind in ("last", "first"):
+                point._values[name] = count - 1 if self._kind == "last" else 0
+            else:
+                point._values[name] = zlib.crc32(f"{self._kind} {name}".encode()) % count
+        return point
+
+    def _of_sum(self, expr: Expr) -> int:
+        total, atoms = expr.offset, self._atoms
+        for monomial, term in expr.terms:
+            for atom in monomial:
+                term *= atoms[atom] if atom in atoms else self._of_atom(atom)
+            total += term
+        return total
+
+    def _of_atom(self, atom: Atom) -> int:
+        if atom.args and atom.name != "pow2":  # which may be too large to write down
+            value = int(FUNCTIONS[atom.name].evaluate(*map(self._of_sum, atom.args)))
+        elif not atom.args and atom.name in self._values:
+            value = self._values[atom.name]
+        else:
+            raise _Unknown
+        self._atoms[atom] = value
+        return value
