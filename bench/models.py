@@ -5,15 +5,18 @@ Each model and compiler gets a process of its own, with empty caches. Needs tran
 
 import argparse
 import json
+import multiprocessing
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,8 +24,15 @@ from torch import Tensor
 from bench.measuring import OURS, cell, torch_backend
 from bench.timing import empty_caches, wall_time
 
-_COMPILERS = ("eager", "inductor", OURS)
-_STEPS = 10
+_COMPILERS = ("eager", OURS, "inductor")
+_LLAMA, _GPT2 = (f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2"))
+_IMPORTS = {
+    "llama": [_LLAMA],
+    "gpt2": [_GPT2],
+    "optimizer": [_GPT2],
+    "resnet50": ["timm"],
+    "resnet50_nchw": ["timm"],
+}
 _SAMPLES = 4096  # elements kept of each gradient
 
 Compile = Callable[[Callable], Callable]
@@ -114,64 +124,158 @@ def optimizer(compile: Compile) -> Training:
     )
 
 
-MODELS = {f.__name__: f for f in (llama, gpt2, resnet50, resnet50_nchw, optimizer)}
+def cross_entropy(compile: Compile) -> Training:
+    """The loss and its gradient alone, for GPT-2's vocabulary."""
+    logits = torch.randn(8192, 50257, device="cuda", dtype=torch.bfloat16)
+    model = torch.nn.ParameterList([logits])
+    labels = torch.randint(50257, (8192,), device="cuda")
+    compiled = compile(lambda x, labels: F.cross_entropy(x.float(), labels))
+    return _training(model, lambda: compiled(model[0], labels))
 
 
-def _measure(model: str, compiler: str, arguments: argparse.Namespace) -> dict:
+MODELS = {f.__name__: f for f in (llama, gpt2, resnet50, resnet50_nchw, cross_entropy, optimizer)}
+
+
+def _measure(model: str, compiler: str, arguments: argparse.Namespace) -> Iterator[dict]:
+    """In stages that each give some figures: imports, the first step, later steps, a profile."""
+
     def compile(function: Callable) -> Callable:
         if compiler == "eager":
             return function
-        return torch.compile(function, backend=torch_backend(compiler), mode=arguments.mode)
+        return torch.compile(function, backend=backend, mode=arguments.mode)
+
+    for module in ("torch._dynamo", *_IMPORTS.get(model, ())):
+        __import__(module)
+    backend = None if compiler == "eager" else torch_backend(compiler)
+    yield {}
 
     torch.manual_seed(0)
     training, losses = MODELS[model](compile), []
     first = wall_time(lambda: losses.append(training.step()))
-    samples = [x.flatten()[:: max(x.numel() // _SAMPLES, 1) | 1] for x in training.results()]
-    figures = {"loss": losses[0].item(), "samples": torch.cat(samples).float().cpu()}
-    del samples
+    samples = [_sample(x) for x in training.results()]
+    torch.cuda.empty_cache()
+    yield {"first_step_s": first, "loss": losses[0].item(), "samples": samples}
+
     for _ in range(3):
         training.step()
     torch.cuda.reset_peak_memory_stats()
     times, queued = [], []
-    for _ in range(_STEPS):
+    for _ in range(arguments.steps):
         torch.cuda.synchronize()
         start = time.perf_counter()
         training.step()
         queued.append(time.perf_counter() - start)
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    figures |= {
+    yield {
         "step_ms": statistics.median(times) * 1e3,
         "host_ms": statistics.median(queued) * 1e3,
-        "first_step_s": first,
         "peak_gb": torch.cuda.max_memory_allocated() / 1e9,
     }
-    if arguments.profile:
-        _profile(training.step, f"{model} under {compiler}", arguments.profile)
-    return figures
+
+    yield {"kernels": _kernels(training.step)} if arguments.profile else {}
 
 
-def _profile(step: Callable[[], Tensor], title: str, count: int) -> None:
+def _sample(x: Tensor) -> np.ndarray:
+    return x.flatten()[:: max(x.numel() // _SAMPLES, 1) | 1].float().cpu().numpy()
+
+
+def _kernels(step: Callable[[], Tensor]) -> list[tuple[str, float]]:
+    """The name and the microseconds of each launch of a step, in order.
+
+    A kernel that is launched early waits for the one before it, and that time is not its own.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         wall_time(step)
-    kernels = [e for e in profile.key_averages() if e.self_device_time_total]
-    kernels.sort(key=lambda event: -event.self_device_time_total)
-    generated = [e for e in kernels if e.key.startswith(("fused", "triton"))]
+    events = [e for e in profile.events() if e.device_type == torch.profiler.DeviceType.CUDA]
+    events = [e for e in events if not e.is_user_annotation]
+    kernels, busy_until = [], 0.0
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        start, end = max(event.time_range.start, busy_until), event.time_range.end
+        kernels.append((event.name[:120], round(max(end - start, 0), 2)))
+        busy_until = max(busy_until, end)
+    return kernels
+
+
+def _serve(parent: Connection, model: str, compiler: str, arguments: argparse.Namespace) -> None:
+    try:
+        with empty_caches():
+            for figures in _measure(model, compiler, arguments):
+                parent.send(figures)
+                parent.recv()
+    except EOFError:
+        pass
+    except Exception:
+        parent.send({"failure": traceback.format_exc()})
+
+
+class _Child:
+    """A process that takes one stage of `_measure` at a time, and rests between them."""
+
+    def __init__(self, model: str, compiler: str, arguments: argparse.Namespace) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, model, compiler, arguments))
+        self._process.start()
+        theirs.close()
+        self._patience = arguments.timeout
+        self.figures: dict = {}
+
+    def begin(self) -> None:
+        if "failure" not in self.figures:
+            self._pipe.send(None)
+
+    def wait(self) -> None:
+        if "failure" in self.figures:
+            return
+        try:
+            answered = self._pipe.poll(self._patience)
+            self.figures |= self._pipe.recv() if answered else {"failure": "it took too long"}
+        except (EOFError, OSError):
+            self.figures["failure"] = "its process died"
+        if "failure" in self.figures:
+            self.end()
+
+    def advance(self) -> None:
+        self.begin()
+        self.wait()
+
+    def end(self) -> None:
+        self._pipe.close()
+        self._process.join(timeout=0.5)
+        self._process.kill()
+        self._process.join()
+
+
+def _compare(found: dict, expected: list[np.ndarray] | None) -> None:
+    """Adds the error of all the samples together, and which tensor's is the largest."""
+    samples = found.pop("samples", None)
+    if samples is None or expected is None or samples is expected:
+        return
+    errors = [np.linalg.norm(a - b) for a, b in zip(samples, expected, strict=True)]
+    found["error"] = float(np.linalg.norm(errors) / np.linalg.norm(np.concatenate(expected)))
+    found["worst_tensor"] = int(np.argmax(errors))
+
+
+def _print_row(model: str, compiler: str, found: dict) -> None:
+    times = ("step_ms", "host_ms", "first_step_s", "peak_gb")
+    line = "".join(cell(found.get(name), ".2f", 9) for name in times)
+    line += cell(found.get("loss"), ".4f", 12) + cell(found.get("error"), ".1e", 9)
+    if "failure" in found:
+        line += "  FAILED: " + found["failure"].strip()[-600:]
+    print(f"{model:15}{compiler:9}{line}", flush=True)
+
+
+def _print_kernels(title: str, kernels: list[tuple[str, float]], count: int) -> None:
+    times, launches = Counter[str](), Counter[str]()
+    for name, micros in kernels:
+        generated = name.startswith(("fused", "triton"))
+        for key in (name, "all kernels", *["generated kernels"] * generated):
+            times[key] += micros
+            launches[key] += 1
     print(f"{title}:")
-    for what, events in (("all kernels", kernels), ("generated kernels", generated)):
-        total = sum(event.self_device_time_total for event in events)
-        print(f"{total:10.0f} µs {sum(event.count for event in events):5}x  {what}")
-    for event in kernels[:count]:
-        print(f"{event.self_device_time_total:10.0f} µs {event.count:5}x  {event.key[:90]}")
-
-
-def _in_child(model: str, compiler: str, arguments: argparse.Namespace) -> dict | None:
-    with tempfile.TemporaryDirectory() as folder, empty_caches():
-        path = Path(folder, "figures.pt")
-        command = [sys.executable, "-m", "bench.models", model, f"--compilers={compiler}"]
-        command += [f"--child={path}", f"--mode={arguments.mode}", f"--profile={arguments.profile}"]
-        child = subprocess.run(command, cwd=Path(__file__).parents[1])
-        return None if child.returncode else torch.load(path)
+    for name, micros in times.most_common(count + 2):
+        print(f"{micros:10.0f} µs {launches[name]:5}x  {name[:70]}")
 
 
 def _arguments() -> argparse.Namespace:
@@ -179,50 +283,71 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; all by default")
     parser.add_argument("--compilers", default=",".join(_COMPILERS), help="default: %(default)s")
     parser.add_argument("--mode", default="default", choices=("default", "reduce-overhead"))
+    parser.add_argument("--steps", type=int, default=10, help="to time; default: %(default)s")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for any one stage")
+    parser.add_argument(
+        "--overlap",
+        action="store_true",
+        help="compile all the models at once: quicker, but first steps compete for the machine",
+    )
     parser.add_argument(
         "--profile", nargs="?", type=int, const=25, default=0, metavar="N", help="top N kernels"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    arguments.models = arguments.models or list(MODELS)
     arguments.compilers = arguments.compilers.split(",")
     for given, choices in ((arguments.models, MODELS), (arguments.compilers, _COMPILERS)):
         for name in given:
             if name not in choices:
                 parser.error(f"unknown name {name!r}; choose from {', '.join(choices)}")
+    arguments.compilers = [name for name in _COMPILERS if name in arguments.compilers]
     if not torch.cuda.is_available():
         parser.error("needs a CUDA GPU")
     return arguments
 
 
+def _run(children: dict[tuple[str, str], _Child], arguments: argparse.Namespace) -> dict:
+    rows: dict[str, dict] = {model: {} for model in arguments.models}
+    expected = {}
+    for child in children.values():
+        child.wait()
+    for compiler in arguments.compilers:
+        batch = {model: children[model, compiler] for model in arguments.models}
+        together = arguments.overlap and compiler != "eager"
+        for stage in (_Child.begin, _Child.wait) if together else ():
+            for child in batch.values():
+                stage(child)
+        for model, child in batch.items():
+            for _ in range(2 if together else 3):
+                child.advance()
+            child.end()
+            found = rows[model][compiler] = child.figures
+            if compiler == "eager":
+                expected[model] = found.get("samples")
+            _compare(found, expected.get(model))
+            _print_row(model, compiler, found)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(rows))
+    return rows
+
+
 def main() -> int:
     arguments = _arguments()
-    if arguments.child:
-        figures = _measure(arguments.models[0], arguments.compilers[0], arguments)
-        torch.save(figures, arguments.child)
-        return 0
     print("host: the time to queue a step. error: of sampled gradients, relative to eager's.")
     print(f"{'model':15}{'compiler':10} step ms  host ms  first s  peak GB        loss    error")
-    rows: dict[str, dict] = {}
-    for model in arguments.models or MODELS:
-        expected, row = None, rows.setdefault(model, {})
-        for compiler in sorted(arguments.compilers, key=_COMPILERS.index):
-            found = row[compiler] = _in_child(model, compiler, arguments)
-            if found is None:
-                print(f"{model:15}{compiler:10} FAILED", flush=True)
-                continue
-            samples = found.pop("samples")
-            if compiler == "eager":
-                expected = samples
-            elif expected is not None:
-                found["error"] = ((samples - expected).norm() / expected.norm()).item()
-            times = ("step_ms", "host_ms", "first_step_s", "peak_gb")
-            line = "".join(cell(found[name], ".2f", 9) for name in times)
-            line += cell(found["loss"], ".4f", 12) + cell(found.get("error"), ".1e", 9)
-            print(f"{model:15}{compiler:9}{line}", flush=True)
-            if arguments.json:
-                arguments.json.write_text(json.dumps(rows, indent=1))
-    return int(any(found is None for row in rows.values() for found in row.values()))
+    # All start now, so that their imports overlap.
+    pairs = [(model, compiler) for model in arguments.models for compiler in arguments.compilers]
+    children = {pair: _Child(*pair, arguments) for pair in pairs}
+    try:
+        rows = _run(children, arguments)
+    finally:
+        for child in children.values():
+            child.end()
+    for model, compiler in pairs:
+        if compiler != "eager" and (kernels := rows[model][compiler].get("kernels")):
+            _print_kernels(f"{model} under {compiler}", kernels, arguments.profile)
+    return int(any("failure" in found for row in rows.values() for found in row.values()))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fusermlir.torch import cuda_graphs, report
+from fusermlir.torch.attention_masks import drop_known_masks
 from fusermlir.torch.channels_last import choose_layouts
 from fusermlir.torch.conversion import Region
 from fusermlir.torch.cuda_graphs import Run
@@ -37,12 +38,12 @@ class Compiler:
         self._options = options
         self._visible: int | None = None
         self._saved: dict[str, Layout] = {}  # activations kept in another layout than traced
-        self._metadata: Any = (
-            None  # AOTAutograd's, if the backward graph can take missing gradients
-        )
+        # AOTAutograd's, if the backward graph can take missing gradients.
+        self._metadata: Any = None
         self._captured_on: int | None = None
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        drop_known_masks(module)
         compiled = aot_autograd(
             fw_compiler=lambda graph, _: self._forward(graph, "forward"),
             inference_compiler=lambda graph, _: self._forward(graph, "inference"),

@@ -89,7 +89,9 @@ class Region:
             values[node] = value.rounded() if node in stored else value
         for node in self.outputs:
             builder.location = _location(node.line)
-            builder.emit(ft.OutputOp, (values[node].ssa,), order=node.tensor.order)
+            # Each has memory of its own in eager torch, even if it equals an input or another.
+            own = builder.value(ft.MapOp, (values[node].ssa,), node.tensor.shape, function="cast")
+            builder.emit(ft.OutputOp, (own,), order=node.tensor.order)
         module = builder.module()
         next(programs(module)).set(sizes=tuple((name, const(2)) for name in self.variables))
         return module

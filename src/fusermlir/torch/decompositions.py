@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch._decomp.decompositions import embedding_dense_backward
 
 aten = torch.ops.aten
 
@@ -35,7 +36,7 @@ _TORCHS_OWN = """
     _prelu_kernel_backward sigmoid_backward softplus softplus_backward softshrink tanh_backward
     threshold nan_to_num logaddexp heaviside sinc deg2rad rad2deg
 
-    embedding_dense_backward index_add index_copy index_fill select_backward slice_backward stack
+    index_add index_copy index_fill select_backward slice_backward stack
     roll rot90 eye linspace pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad1d
     reflection_pad2d replication_pad1d replication_pad2d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_bilinear2d upsample_nearest2d_backward
@@ -86,6 +87,24 @@ def _nll_loss_backward(
     return x.new_zeros(x.shape, dtype=grad.dtype).scatter(classes, label.unsqueeze(classes), slope)
 
 
+def _embedding_backward(
+    grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Any:
+    """With far more rows than ids, only the rows that are used get float32 sums."""
+    count = ids.numel()
+    static = isinstance(count, int) and isinstance(rows, int)
+    if by_frequency or not static or rows < 2 * count or grad.dtype.itemsize > 2:
+        return embedding_dense_backward(grad, ids, rows, padding, by_frequency)
+    ids = ids.flatten().long()
+    # Whichever occurrence of an id wins lends it its place. Unused rows share one that stays zero.
+    places = torch.arange(count, device=ids.device, dtype=torch.int32)
+    places = aten._unsafe_index_put(places.new_full([rows], count), [ids], places)
+    terms = grad.reshape(count, grad.shape[-1]).float().masked_fill((ids == padding)[:, None], 0)
+    sums = terms.new_zeros(count + 1, grad.shape[-1])
+    sums = aten._unsafe_index_put(sums, [aten._unsafe_index(places, [ids])], terms, True)
+    return aten._unsafe_index(sums, [places]).to(grad.dtype)
+
+
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
     """Torch would add the bias with a kernel of its own."""
     if bias is None:
@@ -108,6 +127,7 @@ def decomposition_table() -> dict[Any, Callable[..., Any]]:
     table = dict(get_decompositions([getattr(aten, name) for name in names]))
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
+    table[aten.embedding_dense_backward.default] = _embedding_backward
     table[aten.convolution.default] = _convolution
     table[aten.convolution_backward.default] = _convolution_backward
     for name in _FOREACH.split():

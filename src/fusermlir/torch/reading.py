@@ -14,6 +14,7 @@ from fusermlir.index import Expr, total
 from fusermlir.torch.conversion import refusal
 from fusermlir.torch.graph import Graph, Layout, Node, Role, is_part, map_leaves, nodes_in
 from fusermlir.torch.lowerings import lowering_of
+from fusermlir.torch.strided_views import rewrite_strided_views, shows_strides
 from fusermlir.torch.symbols import Symbols
 
 aten = torch.ops.aten
@@ -21,10 +22,13 @@ aten = torch.ops.aten
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__)
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
+# Their results have the strides of the part of a tensor that they replace.
+_KEEP_GAPS = ("copy", "slice_scatter", "select_scatter")
 
 
 def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[int] = ()) -> Graph:
     """`zeros` are the positions of inputs that are zero throughout, and that will not be passed."""
+    rewrite_strided_views(module.graph)
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     examples = [None if at in zeros else n.meta.get("val") for at, n in enumerate(placeholders)]
     reader = _Reader(module, Symbols(examples))
@@ -86,6 +90,8 @@ class _Reader:
             node.line = _user_line(source.meta.get("stack_trace") or "")
             if isinstance(example, list | tuple):
                 node.parts = tuple(map(self.symbols.layout, example))
+            if node.op in _KEEP_GAPS and node.layout and not shows_strides(source):
+                node.layout = node.layout.dense_in(node.layout.order)
             self._add(node)
         self._values[source] = node
 

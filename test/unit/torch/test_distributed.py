@@ -38,6 +38,7 @@ def _run_rank(store, rank):
     expected = [p.grad for p in model.parameters()]
 
     # Buckets this small make torch cut the graph between the layers.
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 100
     ddp = nn.parallel.DistributedDataParallel(replicated, bucket_cap_mb=1e-4)
     torch.compile(ddp, backend=backend)(batches[rank]).square().sum().backward()
     torch.testing.assert_close([p.grad for p in replicated.parameters()], expected)

@@ -1,0 +1,122 @@
+"""Drops attention masks that are known to be causal or to hide nothing.
+
+Libraries of models pass `is_causal` in eager mode, but build the mask when they are traced, as they
+cannot look at it then. With `is_causal`, attention skips half its work and reads no mask.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusermlir.torch.graph import op_name
+from fusermlir.torch.lowerings import lowering_of
+
+_attention: Any = torch._C._nn.scaled_dot_product_attention
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+def drop_known_masks(module: fx.GraphModule) -> None:
+    """For one of Dynamo's graphs, in which torch has yet to choose a kernel for attention."""
+    calls = module.graph.find_nodes(op="call_function", target=_attention)
+    constants = _constants(module.graph) if calls else set()
+    causal: dict[fx.Node, bool | None] = {}
+    for call in calls:
+        given = dict(zip(_PARAMETERS, call.args, strict=False)) | call.kwargs
+        mask = given.get("attn_mask")
+        if mask not in constants or given.get("is_causal", False) is not False:
+            continue
+        if mask not in causal:
+            causal[mask] = _is_causal(_evaluate(module, mask))
+        lengths = tuple(_example(given[name]).shape[-2] for name in ("query", "key"))
+        whole = all(isinstance(n, int) for n in lengths) and lengths == _example(mask).shape[-2:]
+        if causal[mask] is False or (causal[mask] and whole):
+            given |= {"attn_mask": None, "is_causal": causal[mask]}
+            if _keeps_strides(call, given):
+                call.args, call.kwargs = (), given
+    if causal:
+        module.recompile()
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value")
+
+
+def _constants(graph: fx.Graph) -> set[fx.Node]:
+    """The tensors that depend on no input, and that nothing changes in place."""
+
+    def memory(node: Any) -> StorageWeakRef | None:
+        x = _example(node)
+        plain = isinstance(x, Tensor) and x.layout is torch.strided and torch._C._has_storage(x)
+        return StorageWeakRef(x.untyped_storage()) if plain else None
+
+    # Dynamo does not run every assignment, so the version counter misses some.
+    assignments = graph.find_nodes(op="call_function", target=operator.setitem)
+    assigned = {None, *(memory(node.args[0]) for node in assignments)}
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.op.startswith("call_") and found.issuperset(node.all_input_nodes):
+            x = _example(node)
+            if memory(node) not in assigned and not x.is_inference() and not x._version:
+                found.add(node)
+    return found
+
+
+class _Unknown(Exception):
+    """An op may give another result the next time."""
+
+
+class _OnlyRepeatable(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        lowering = lowering_of(op)
+        if (lowering is None or lowering.random) and op_name(op) != "lift_fresh":
+            raise _Unknown
+        return op(*args, **(kwargs or {}))
+
+
+def _evaluate(module: fx.GraphModule, mask: fx.Node) -> Tensor | None:
+    needed, pending = {mask}, [mask]
+    while pending:
+        fresh = set(pending.pop().all_input_nodes) - needed
+        needed |= fresh
+        pending += fresh
+    interpreter = fx.Interpreter(module)
+    with unset_fake_temporarily(), torch.no_grad(), _OnlyRepeatable():  # type: ignore[no-untyped-call]
+        for node in filter(needed.__contains__, module.graph.nodes):
+            try:
+                value = interpreter.env[node] = interpreter.run_node(node)
+            except _Unknown:
+                return None
+            if value.dtype is not _example(node).dtype:  # autocast had a say
+                return None
+    return interpreter.env[mask]  # type: ignore[no-any-return]
+
+
+def _is_causal(mask: Tensor | None) -> bool | None:
+    """False if the mask hides nothing, and None if it is neither."""
+    if mask is None or mask.ndim < 2:
+        return None
+    with unset_fake_temporarily():
+        seen = mask
+        if mask.is_floating_point():
+            seen = mask == 0
+            if not (seen | (mask == -torch.inf)).all():
+                return None
+        if seen.all():
+            return False
+        triangle = seen.new_ones(mask.shape[-2:]).tril()
+        return True if mask.shape[-2] == mask.shape[-1] and (seen == triangle).all() else None
+
+
+def _keeps_strides(call: fx.Node, given: dict[str, Any]) -> bool:
+    """Another kernel may lay its result out otherwise, and then a later `view` could fail."""
+    before = _example(call)
+    arguments: Any = fx.node.map_arg(given, _example)
+    with before.fake_mode:
+        cast = {name: arguments[name].to(before.dtype) for name in _PARAMETERS[:3]}
+        after = _attention(**dict(arguments) | cast)
+    return str(after.stride()) == str(before.stride())

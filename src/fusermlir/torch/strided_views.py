@@ -1,0 +1,60 @@
+"""Where a graph looks at memory rather than at elements, as `as_strided` does."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+
+_BY_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy, aten.sym_stride)
+
+
+def shows_strides(node: fx.Node) -> bool:
+    """Whether the caller, or an op, could tell the tensor from a dense copy of it."""
+    pending = list(node.users)
+    while pending:
+        user = pending.pop()
+        if user.op == "output" or getattr(user.target, "overloadpacket", None) in _BY_STRIDES:
+            return True
+        if getattr(user.target, "is_view", False):
+            pending += user.users
+    return False
+
+
+def rewrite_strided_views(graph: fx.Graph) -> None:
+    """Turns those that only reshape into `view`s. Global pooling leaves them in a channels-last
+    model, where it restates the strides of axes of extent 1."""
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        if _reshapes(node.args[0], *node.args[1:], **node.kwargs):
+            node.target, node.args, node.kwargs = aten.view.default, node.args[:2], {}
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided_scatter.default):
+        base, source, *geometry = node.args
+        shape = list(node.meta["val"].shape)
+        if all(isinstance(n, int) for n in shape) and _reshapes(base, *geometry, **node.kwargs):
+            with graph.inserting_before(node):
+                view = graph.call_function(aten.view.default, (source, shape))
+            view.meta.update(node.meta)
+            node.target, node.args, node.kwargs = aten.copy.default, (base, view), {}
+
+
+def _reshapes(base: Any, size: Any, stride: Any, storage_offset: Any = None) -> bool:
+    """Whether these sizes and strides take all of `base`, in its own order."""
+    x = base.meta["val"]
+    size, stride, offset = fx.node.map_arg((size, stride, storage_offset), lambda n: n.meta["val"])  # type: ignore[misc]
+    counts = [_row_major_count(size, stride), _row_major_count(x.shape, x.stride())]
+    if any(count is None for count in counts):
+        return False
+    in_place = offset is None or statically_known_true(offset == x.storage_offset())
+    return in_place and statically_known_true(counts[0] == counts[1])
+
+
+def _row_major_count(size: Any, stride: Any) -> Any:
+    """The number of elements, if they are dense and in order."""
+    count = 1
+    for extent, step in zip(reversed(size), reversed(stride), strict=True):
+        if not (statically_known_true(extent == 1) or statically_known_true(step == count)):
+            return None
+        count *= extent
+    return count
