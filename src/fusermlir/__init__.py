@@ -9,10 +9,12 @@ from fusermlir.frontend.handles import Scalar, Tensor, Vector
 from fusermlir.frontend.legacy.caches import FusionCache, LRUCache
 from fusermlir.frontend.legacy.methods import Fusion, FusionExecutorCache
 from fusermlir.frontend.legacy.modules import install_as_nvfuser, version
+from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
 
 TensorView, Val = Tensor, Scalar  # as `nvfuser_direct` calls them
 
 __all__ = [
+    "CacheOp",
     "DataType",
     "Fusion",
     "FusionCache",
@@ -20,6 +22,9 @@ __all__ = [
     "FusionError",
     "FusionExecutorCache",
     "LRUCache",
+    "LoadStoreOpType",
+    "MemoryType",
+    "ParallelType",
     "Scalar",
     "Tensor",
     "TensorView",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from xdsl.dialects.builtin import ModuleOp
@@ -24,7 +25,8 @@ from fusermlir.frontend.handles import Extent, Scalar, Tensor, Vector
 from fusermlir.frontend.legacy.caches import FusionCache
 from fusermlir.frontend.legacy.methods import Fusion, NvFuserMethods
 from fusermlir.frontend.ops import Operators
-from fusermlir.frontend.recording import Recorder, identifier, recorded
+from fusermlir.frontend.recording import identifier, recorded
+from fusermlir.frontend.scheduling.calls import SchedulingCalls, SchedulingRecorder
 from fusermlir.index import const
 from fusermlir.scalars.dtypes import DType, Kind, Number
 
@@ -69,11 +71,14 @@ class FusionDefinition(NvFuserMethods):
 
     def _start(self) -> None:
         self._graph = Graph(self._name)
-        self._recorder = Recorder(self._graph)
+        self._recorder = SchedulingRecorder(self._graph)
         self._executor: WatchedExecutor | None = None
         self._execute: Callable[..., list[Any]] = self._execute_with_checks
         self._takes_lists = False
         self.ops = Operators(self._recorder)
+        self.sched = self._recorder.sched = SchedulingCalls(self.ops, self._graph, self._reschedule)
+        self._hand_executor: WatchedExecutor | None = None
+        self._is_scheduled: bool | None = None  # None until `schedule` has run
 
     def __enter__(self) -> Self:
         if self._recorder.closed:
@@ -180,14 +185,18 @@ class FusionDefinition(NvFuserMethods):
         """The fusion in the tensor dialect, before anything is known of its arguments."""
         return self._defined().module()
 
+    def _complete(self) -> Graph:
+        graph = self._defined()
+        if not graph.outputs and not graph.updated:
+            raise _Incomplete("the fusion has no outputs: call add_output in its definition")
+        return graph
+
     def _frozen(self) -> FusionDefinition:
         """A twin with an executor, which stays as it is if this definition is recorded afresh."""
         from fusermlir.frontend.execution import WatchedExecutor
 
-        graph = self._defined()
-        if not graph.outputs and not graph.updated:
-            raise _Incomplete("the fusion has no outputs: call add_output in its definition")
-        twin = copy.copy(self)
+        graph, twin = self._complete(), copy.copy(self)
+        twin._is_scheduled = False  # others may share it, and they have not this schedule
         twin._use(self._executor or WatchedExecutor(graph.module()))
         return twin
 
@@ -196,30 +205,72 @@ class FusionDefinition(NvFuserMethods):
         self._executor = executor
         self._execute = self._execute_with_checks
 
+    def schedule(self) -> None:
+        """A subclass may schedule its fusion here, by calls on `self.sched`."""
+
+    def _reschedule(self) -> None:
+        self._hand_executor, self._execute = None, self._execute_with_checks
+        if self._is_scheduled is not None:
+            self._is_scheduled = True
+
+    def _has_schedule(self) -> bool:
+        if self._is_scheduled is None:
+            self._complete()
+            self.sched._all_or_none(self.schedule)
+            self._is_scheduled = bool(self.sched._changes)
+        return self._is_scheduled
+
+    def _by_hand(self) -> WatchedExecutor:
+        from fusermlir.frontend.scheduling.executor import HandExecutor
+
+        self._has_schedule()
+        if self._hand_executor is None:
+            self._hand_executor = HandExecutor(self.sched._tensors())
+            self._recorder.closed = True
+        return self._hand_executor
+
     def _ready(self) -> WatchedExecutor:
+        return self._by_hand() if self._has_schedule() else self._automatic()
+
+    def _automatic(self) -> WatchedExecutor:
         if self._executor is None:
             cache = FusionCache.current
             twin = cache.cache_compile(self.fusion)._definition if cache else self._frozen()
-            self._use(twin._ready())
+            self._use(twin._automatic())
         assert self._executor is not None
         return self._executor
 
     def execute(self, inputs: Sequence[Any], *, device: Any = None, **options: Any) -> list[Any]:
         """The outputs, as arrays of the inputs' own kind. `options` are nvFuser's.
 
-        `device` is "sim" for the simulator, or the GPU on which host arrays are to run.
+        `device` is "sim" for the simulator, or the GPU on which host arrays are to run. A hand
+        schedule is followed, unless `override_user_schedule` is true.
         """
         if options:
             self._apply_options(_flattened(inputs), **options)
+            if options.get("override_user_schedule"):
+                return self._run(self._automatic(), inputs, device)
         return self._execute(inputs, device=device)
 
-    def _execute_with_checks(self, inputs: Sequence[Any], *, device: Any) -> list[Any]:
-        """The first call's way. Later ones go straight to the executor, if they can."""
-        executor, flat = self._ready(), _flattened(inputs)
+    def manual_execute(
+        self, inputs: Sequence[Any], heuristic_params: None = None, *, device: Any = None
+    ) -> list[Any]:
+        """Runs the fusion just as it is scheduled. What has no schedule runs in one thread."""
+        if heuristic_params is not None:
+            raise FusionError("heuristic_params is not supported: the schedule gives the launch")
+        return self._run(self._by_hand(), inputs, device)
+
+    def _run(self, executor: WatchedExecutor, inputs: Sequence[Any], device: Any) -> list[Any]:
+        flat = _flattened(inputs)
         self._takes_lists |= flat is not inputs
         if isinstance(flat, list | tuple) and any(getattr(x, "is_cuda", False) for x in flat):
             self._graph.refuse_host_outputs()
-        outputs = executor.execute(flat, device=device)
+        return executor.execute(flat, device=device)
+
+    def _execute_with_checks(self, inputs: Sequence[Any], *, device: Any) -> list[Any]:
+        """The first call's way. Later ones go straight to the executor, if they can."""
+        executor = self._ready()
+        outputs = self._run(executor, inputs, device)
         if not self._takes_lists:
             self._execute = executor.execute
         return outputs
@@ -236,25 +287,39 @@ class FusionDefinition(NvFuserMethods):
 
     def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs by the tensor evaluator, which runs no pass: the reference for `execute`."""
-        return self._ready().evaluate(_flattened(inputs))
+        return self._automatic().evaluate(_flattened(inputs))
 
     def validate(
         self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **options: Any
     ) -> list[Any]:
         """Executes, and raises `FusionError` unless the outputs match, by default, `evaluate`'s."""
+        return self._validate(partial(self.execute, **options), inputs, reference_outputs)
+
+    def manual_validate(
+        self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **options: Any
+    ) -> list[Any]:
+        """`validate`, for `manual_execute`."""
+        return self._validate(partial(self.manual_execute, **options), inputs, reference_outputs)
+
+    def _validate(
+        self,
+        execute: Callable[[Sequence[Any]], list[Any]],
+        inputs: Sequence[Any],
+        reference_outputs: Sequence[Any] | None,
+    ) -> list[Any]:
         from fusermlir.frontend import validation
 
         inputs, graph = _flattened(inputs), self._defined()
         tolerances = validation.tolerances(graph.module(), inputs)
         if reference_outputs is not None:
-            outputs = self.execute(inputs, **options)
+            outputs = execute(inputs)
             validation.compare(outputs, reference_outputs, *tolerances)
             return outputs
         updated = [graph.inputs.index(value) for value in graph.updated]
         copies = [validation.copied(x) if at in updated else x for at, x in enumerate(inputs)]
         with validation.random_state_kept(inputs):
             references = self.evaluate(copies)
-        outputs = self.execute(inputs, **options)
+        outputs = execute(inputs)
         found, wanted = ([arrays[at] for at in updated] for arrays in (inputs, copies))
         validation.compare(outputs + found, references + wanted, *tolerances)
         return outputs

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
 from fusermlir.dialects.target import Target
 from fusermlir.errors import FusionError
@@ -20,8 +21,8 @@ _Choice = tuple[Compilation, Mapping[str, int]]
 class WatchedExecutor(Executor):
     """Remembers the code and not the inputs, which would keep their memory alive."""
 
-    def __init__(self, module: ModuleOp) -> None:
-        super().__init__(module)
+    def __init__(self, module: ModuleOp, passes: Sequence[ModulePass] | None = None) -> None:
+        super().__init__(module, passes)
         self._last: _Choice | None = None
         self._choices: WeakKeyDictionary[Run, _Choice | None] = WeakKeyDictionary()
 

@@ -8,7 +8,7 @@ from xdsl.ir import OpResult, SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import describe
-from fusermlir.dialects.hardware import BLOCK, Binding, Space
+from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.iter_domain import binding_of, extent_of, name_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Condition, Expr, Facts, Guard, Index, at_least, var
@@ -16,9 +16,13 @@ from fusermlir.index import ONE, ZERO, Condition, Expr, Facts, Guard, Index, at_
 NEVER: Guard = (at_least(-1, 0),)
 
 
-def refuse(stage: fiter.Stage, complaint: str) -> FusionError:
+class ScheduleRefused(FusionError):
+    """A schedule is illegal, or cannot be expressed."""
+
+
+def refuse(stage: fiter.Stage, complaint: str) -> ScheduleRefused:
     name = next((f"%{r.name_hint}" for r in stage.results if r.name_hint), stage.name)
-    return FusionError(describe(stage, f"{name}: {complaint}"))
+    return ScheduleRefused(describe(stage, f"{name}: {complaint}"))
 
 
 def kept_axes(stage: fiter.Stage) -> tuple[SSAValue, ...]:
@@ -26,6 +30,11 @@ def kept_axes(stage: fiter.Stage) -> tuple[SSAValue, ...]:
     if isinstance(stage, fiter.ReduceOp):
         return tuple(axis for axis in stage.axes if name_of(axis) not in stage.over.data)
     return stage.axes
+
+
+def sharers(space: Space) -> tuple[Binding, ...]:
+    """The hardware dimensions along which threads see the same memory."""
+    return {Space.REGISTER: (), Space.SHARED: BLOCK}.get(space, tuple(HARDWARE_IDS))
 
 
 def is_collective(stage: fiter.Stage) -> bool:
@@ -67,13 +76,8 @@ class Geometry:
                 raise refuse(stage, f"its layout names {unknown[0]}, which is no axis")
             return [self.axes[name] for name in stage.layout.data]
         kept, space = kept_axes(stage), stage.space.data
-        threads = [
-            axis
-            for axis in kept
-            if (space is Space.SHARED and binding_of(axis) in BLOCK)
-            or (space is Space.GLOBAL and binding_of(axis).is_hardware)
-        ]
-        return threads + [axis for axis in stage.loops[stage.position.data :] if axis in kept]
+        sharing, unshared = sharers(space), stage.loops[stage.position.data :]
+        return [axis for axis in kept if axis in unshared or binding_of(axis) in sharing]
 
     def locate(self, reader: fiter.Stage, axes: Sequence[SSAValue]) -> Index:
         """Where along `axes`, which are a producer's, `reader` reads."""

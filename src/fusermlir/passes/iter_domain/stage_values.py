@@ -14,7 +14,7 @@ from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.iter_domain import Stage, binding_of, name_of
 from fusermlir.dialects.types import buffer_type, dtype_of
 from fusermlir.index import Expr, Guard, Index, below, conjoin, equal, maximum, product, var
-from fusermlir.passes.iter_domain.geometry import Geometry, kept_axes, refuse
+from fusermlir.passes.iter_domain.geometry import Geometry, kept_axes, refuse, sharers
 from fusermlir.passes.iter_domain.loop_stack import LoopStack
 from fusermlir.passes.loop.builder import Builder
 from fusermlir.scalars.combiners import COMBINERS
@@ -71,8 +71,8 @@ class StageValues:
     def one_writer(self, stage: Stage, space: Space) -> Guard:
         """Of the threads that compute the same element and share `space`, picks the first."""
         bound = set(map(binding_of, kept_axes(stage)))
-        sharing = {Space.REGISTER: (), Space.SHARED: BLOCK}.get(space, tuple(HARDWARE_IDS))
-        return tuple(equal(self._ids[d], 0) for d in sharing if d in self._ids and d not in bound)
+        idle = (d for d in sharers(space) if d in self._ids and d not in bound)
+        return tuple(equal(self._ids[dimension], 0) for dimension in idle)
 
     def guard(self, stage: Stage, writes: Space = Space.REGISTER) -> Guard:
         """Where a stage may touch memory."""

@@ -1,0 +1,1 @@
+"""Hand schedules: nvFuser's scheduling calls, checked as they are made and kept as a plan."""

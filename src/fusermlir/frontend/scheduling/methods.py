@@ -1,0 +1,81 @@
+"""The scheduling calls as methods of a tensor, as `nvfuser_direct` spells them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
+
+if TYPE_CHECKING:
+    from fusermlir.frontend.ops import Operators
+    from fusermlir.frontend.scheduling.calls import SchedulingCalls, SchedulingRecorder
+
+
+class Schedulable:
+    """A tensor with loop axes. Each method is the call of the same name on `fd.sched`."""
+
+    _ops: Operators
+
+    @property
+    def _sched(self) -> SchedulingCalls:
+        return cast("SchedulingRecorder", self._ops._recorder).sched
+
+    def split(self, axis: int, factor: int, inner_split: bool = True) -> None:
+        self._sched.split(self, axis, factor, inner_split)
+
+    def inner_split(self, axis: int, factor: int) -> None:
+        self._sched.split(self, axis, factor, True)
+
+    def outer_split(self, axis: int, factor: int) -> None:
+        self._sched.split(self, axis, factor, False)
+
+    def merge(self, axis_o: int, axis_i: int | None = None) -> None:
+        self._sched.merge(self, axis_o, axis_i)
+
+    def reorder(self, old2new: Mapping[int, int]) -> None:
+        self._sched.reorder(self, old2new)
+
+    def axis(self, index: int) -> LoopAxis:
+        return LoopAxis(self, self._sched._axis_number(self, index))
+
+    def get_loop_domain(self) -> list[LoopAxis]:
+        return [LoopAxis(self, number) for number in range(self._sched._axis_count(self))]
+
+    def rfactor(self, axes: Sequence[int]) -> Intermediate:
+        return self._sched.rfactor(self, axes)
+
+    def cache_after(
+        self,
+        op_type: LoadStoreOpType = LoadStoreOpType.set,
+        cache_op: CacheOp = CacheOp.unspecified,
+    ) -> Intermediate:
+        return self._sched.cache_after(self, op_type, cache_op)
+
+    def cache_before(self, op_type: LoadStoreOpType = LoadStoreOpType.set) -> Intermediate:
+        return self._sched.cache_before(self, op_type)
+
+    def set_memory_type(self, memory_type: MemoryType) -> None:
+        self._sched.set_memory_type(self, memory_type)
+
+
+class Intermediate(Schedulable):
+    """A cache, a partial reduction or a reduction inside an op. It is scheduled, but is no operand."""
+
+    def __init__(self, ops: Operators, key: object) -> None:
+        self._ops, self._key = ops, key
+
+    def __repr__(self) -> str:
+        return f"Intermediate({self._sched.to_string(self)})"
+
+
+@dataclass(frozen=True, eq=False)
+class LoopAxis:
+    """A tensor's loop axis of this number."""
+
+    tensor: Schedulable
+    number: int
+
+    def parallelize(self, parallel_type: ParallelType) -> None:
+        self.tensor._sched.parallelize(self.tensor, self.number, parallel_type)

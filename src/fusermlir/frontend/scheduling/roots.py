@@ -1,0 +1,109 @@
+"""Which axes of a definition's tensors go together, for `transform_like` and its kin.
+
+This only guides a schedule. Indices are still composed op by op, so a poor pairing cannot change
+an answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from xdsl.ir import Operation, SSAValue
+
+from fusermlir.dialects import tensor as ft
+from fusermlir.dialects.tensor.compute import CombiningOp, IndexingOp
+from fusermlir.dialects.types import shape_of
+from fusermlir.index import ONE, ZERO, Index
+
+T = TypeVar("T", bound=Hashable)
+_TensorAxis = tuple[SSAValue, int]
+_Pair = tuple[_TensorAxis, _TensorAxis]
+
+
+class DisjointSets(Generic[T]):
+    def __init__(self) -> None:
+        self._parents: dict[T, T] = {}
+
+    def find(self, member: T) -> T:
+        parents = self._parents
+        while (parent := parents.get(member, member)) != member:
+            parents[member] = parents.get(parent, parent)
+            member = parent
+        return member
+
+    def join(self, member: T, leader: T) -> None:
+        self._parents[self.find(member)] = self.find(leader)
+
+
+def _alike(operands: Sequence[SSAValue], whole: SSAValue) -> Iterator[_Pair]:
+    for operand in operands:
+        yield from (((operand, a), (whole, a)) for a in range(len(shape_of(operand))))
+
+
+def _coordinates(value: SSAValue) -> Index:
+    return tuple(ZERO if n is ONE else ft.coordinate(a) for a, n in enumerate(shape_of(value)))
+
+
+def _pairs(op: Operation) -> Iterator[_Pair]:
+    """An operand's axis, and the one that it runs along."""
+    if isinstance(op, ft.MapOp | ft.SliceOp | ft.PadOp | ft.CatOp | ft.CutOp):
+        yield from _alike(op.operands, op.results[0])
+    elif isinstance(op, ft.BroadcastOp):
+        yield from (((op.source, a), (op.result, b)) for a, b in enumerate(op.axes.data))
+    elif isinstance(op, ft.PermuteOp):
+        yield from (((op.source, a), (op.result, b)) for b, a in enumerate(op.axes.data))
+    elif isinstance(op, ft.SqueezeOp | CombiningOp):
+        whole, gone = op.operands[0], () if isinstance(op, ft.ScanOp) else op.axes.data
+        kept = [a for a in range(len(shape_of(whole))) if a not in gone]
+        yield from _alike(op.operands[1:], whole)
+        yield from (((whole, a), (r, b)) for r in op.results for b, a in enumerate(kept))
+    elif isinstance(op, ft.ReshapeOp):
+        own = _coordinates(op.result)
+        for a, index in enumerate(op.source_index(own)):
+            if index is not ZERO and index in own:
+                yield (op.source, a), (op.result, own.index(index))
+    elif isinstance(op, ft.GatherOp | ft.ScatterOp):
+        indexed, domain = (op.result, op.updates) if isinstance(op, ft.ScatterOp) else _ends(op)
+        yield from _alike(op.indices, domain)
+        yield from (((indexed, a), (domain, b)) for a, b in enumerate(op.axes.data) if b >= 0)
+        yield from _alike([op.base] if isinstance(op, ft.ScatterOp) else [], op.result)
+
+
+def _ends(op: IndexingOp) -> tuple[SSAValue, SSAValue]:
+    return op.operands[0], op.results[0]
+
+
+class Roots:
+    """Numbers the axes of all tensors. Those that go together get one number, but never two axes
+    of one tensor. Roots that a reshape makes from one another are of one family."""
+
+    def __init__(self, ops: Sequence[Operation]) -> None:
+        self._sets: DisjointSets[_TensorAxis] = DisjointSets()
+        self._numbers: dict[_TensorAxis, int] = {}
+        self._families: DisjointSets[int] = DisjointSets()
+        tensors: dict[_TensorAxis, set[SSAValue]] = {}
+        pairs = [pair for op in ops for pair in _pairs(op)]
+        # An axis of extent 1 may stretch to several, so it has the last word.
+        for pair in sorted(pairs, key=lambda pair: shape_of(pair[0][0])[pair[0][1]] is ONE):
+            leaders = [self._sets.find(axis) for axis in pair]
+            small, large = sorted(leaders, key=lambda a: len(tensors.setdefault(a, {a[0]})))
+            if tensors[small].isdisjoint(tensors[large]):
+                self._sets.join(small, large)
+                tensors[large] |= tensors.pop(small)
+        for op in ops:
+            for result in op.results:
+                self.of(result)
+            if isinstance(op, ft.ReshapeOp):
+                own = _coordinates(op.result)
+                for root, index in zip(self.of(op.source), op.source_index(own), strict=True):
+                    for other, coordinate in zip(self.of(op.result), own, strict=True):
+                        if coordinate.name in index.variables:
+                            self._families.join(other, root)
+
+    def of(self, value: SSAValue) -> tuple[int, ...]:
+        leaders = [self._sets.find((value, axis)) for axis in range(len(shape_of(value)))]
+        return tuple(self._numbers.setdefault(leader, len(self._numbers)) for leader in leaders)
+
+    def are_related(self, a: int, b: int) -> bool:
+        return self._families.find(a) == self._families.find(b)
