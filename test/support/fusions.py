@@ -29,6 +29,24 @@ def widened(x):
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
+def as_numbers(function):
+    """PyTorch lacks most ops for its rarer dtypes, and moving data needs none of its own."""
+
+    def reference(x, *rest):
+        stand_in = x.view(torch.int64) if x.dtype is torch.uint64 else widened(x)
+        result = function(stand_in, *rest)
+        return result.view(x.dtype) if x.dtype is torch.uint64 else result.to(x.dtype)
+
+    return reference
+
+
+def awkward_grid(dtype, *shape, first=0):
+    """`awkward`'s values, over and over."""
+    values = awkward(dtype)
+    picked = [values[(first + i) % len(values)] for i in range(math.prod(shape))]
+    return torch.stack(picked).reshape(shape)
+
+
 def awkward(dtype):
     """Zeros of both signs, extremes, infinities, NaN, and some ordinary values."""
     if dtype is torch.bool:
@@ -42,7 +60,14 @@ def awkward(dtype):
         values = [low, low + 1, -7, -2, -1, 0, 1, 2, 3, 12, high - 1, high]
         return torch.tensor(sorted({v for v in values if v >= low}), dtype=dtype)
     values = [0.0, -0.0, 0.25, -0.75, 0.5, 1.0, -1.0, 1.5, 2.5, -3.5, 20.0]
-    return torch.tensor([*values, math.inf, -math.inf, math.nan]).to(dtype)
+    return positive_nans(torch.tensor([*values, math.inf, -math.inf, math.nan]).to(dtype))
+
+
+def positive_nans(x):
+    """Rounding may give a NaN a sign, which fusions do not keep and PyTorch's GPU sort heeds."""
+    nan = torch.tensor(math.nan).to(x.dtype)
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize]
+    return torch.where(widened(x).isnan(), nan.view(bits), x.view(bits)).view(x.dtype)
 
 
 def sample(dtype, *shape, seed=0):
@@ -99,9 +124,13 @@ def run(fd, inputs, device):
     return [output.cpu() for output in outputs]
 
 
-def assert_matches(name, found, wanted, slack=0):
+def assert_matches(name, found, wanted, slack=0, signed_zeros=False):
     """`slack` is the size of the terms that cancel, where a result is a sum."""
     assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape), name
+    if signed_zeros and wanted.is_floating_point():
+        zeros = (widened(found) == 0) & (widened(wanted) == 0)
+        differ = zeros & (widened(found).signbit() != widened(wanted).signbit())
+        assert not differ.any(), f"{name}: zeros of the wrong sign at {differ.nonzero().tolist()}"
     tolerance = _TOLERANCES.get(wanted.dtype)
     if wanted.dtype is torch.uint64:
         assert found.tolist() == wanted.tolist(), name
@@ -116,14 +145,17 @@ def assert_matches(name, found, wanted, slack=0):
     )
 
 
-def check(device, build, reference, *calls, static=False, slack=0):
-    """Each call is a list of inputs; `reference(*inputs)` gives a dict like `build`'s."""
+def check(device, build, reference, *calls, static=False, slack=0, signed_zeros=()):
+    """Each call is a list of inputs; `reference(*inputs)` gives a dict like `build`'s.
+
+    `signed_zeros` names the outputs whose zeros must have the right sign.
+    """
     fd, names = define(build, calls[0], static)
     for inputs in calls:
         wanted = reference(*inputs)
         assert list(wanted) == names
         for name, found in zip(names, run(fd, inputs, device), strict=True):
-            assert_matches(name, found, wanted[name], slack)
+            assert_matches(name, found, wanted[name], slack, name in signed_zeros)
 
 
 def check_table(device, table, *calls, **options):

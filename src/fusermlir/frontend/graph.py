@@ -246,7 +246,9 @@ class Graph:
             )
         seed, stream = (self._element(self._generator_state, at) for at in range(2))
         if self._random_streams:
-            stream = self.apply("add", stream, self.constant(self._random_streams, DType.I64))
+            # Far from the streams of later calls, which count up by one.
+            apart = self.constant(self._random_streams << 46, DType.I64)
+            stream = self.apply("add", stream, apart)
         self._random_streams += 1
         return seed, stream
 

@@ -75,7 +75,7 @@ class _Printer:
 
 
 def _is_plain_number(scalar: Scalar) -> bool:
-    """Whether the bare Python number means the same. An int does not to `iota`, but is laxer."""
+    """Whether the bare Python number means the same."""
     return scalar._constant is not None and type_of_number(scalar._constant) is scalar._dtype
 
 

@@ -5,16 +5,33 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fusions import FLOATS, assert_matches, check, check_table, define, run, sample
+from support.fusions import (
+    COMPLEX,
+    DTYPES,
+    FLOATS,
+    as_numbers,
+    assert_matches,
+    awkward_grid,
+    check,
+    check_table,
+    define,
+    run,
+    sample,
+    widened,
+)
 
 from fusermlir import DataType, FusionError
 
 
 def in_double(function):
-    return lambda *xs: function(*(x.double() for x in xs)).to(xs[0].dtype)
+    def reference(*xs):
+        wide = torch.complex128 if xs[0].is_complex() else torch.float64
+        return function(*(x.to(wide) for x in xs)).to(xs[0].dtype)
+
+    return reference
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int32, *FLOATS, *COMPLEX], ids=str)
 def test_matmul_and_linear(dtype, device):
     rows = {
         "batched": (
@@ -24,6 +41,10 @@ def test_matmul_and_linear(dtype, device):
         "vector": (lambda ops, a, w, v: ops.matmul(a, v), lambda a, w, v: a @ v),
         "dot": (lambda ops, a, w, v: ops.matmul(v, v), lambda a, w, v: v @ v),
         "linear": (lambda ops, a, w, v: ops.linear(a, w, v), F.linear),
+        "0-d bias": (
+            lambda ops, a, w, v: ops.linear(a, w, ops.select(v, 0, 0)),
+            lambda a, w, v: a @ w.T + v[0],
+        ),
         "3-d weight": (lambda ops, a, w, v: ops.linear(w, a), lambda a, w, v: torch.inner(w, a)),
     }
     table = {name: (build, in_double(reference)) for name, (build, reference) in rows.items()}
@@ -43,26 +64,31 @@ def test_work_around_a_library_call_is_generated(device):
         fd.execute([inputs[0], inputs[1][:7]], device=device)
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [d for d in DTYPES if not d.is_complex], ids=str)
 def test_sorting(dtype, device):
+    def keys(x):
+        ranks = np.unique(widened(x).numpy(), return_inverse=True)[1]
+        return torch.from_numpy(ranks).reshape(x.shape)
+
+    def best(x, k, dim, largest):
+        return as_numbers(lambda y: y.gather(dim, keys(x).topk(k, dim, largest).indices))(x)
+
     table = {
         "rising": (
             lambda ops, x, k: ops.argsort(x, 0, stable=True),
-            lambda x, k: x.argsort(dim=0, stable=True),
+            lambda x, k: keys(x).argsort(dim=0, stable=True),
         ),
         "falling": (
             lambda ops, x, k: ops.argsort(x, -1, True, True),
-            lambda x, k: x.argsort(dim=1, descending=True, stable=True),
+            lambda x, k: keys(x).argsort(dim=1, descending=True, stable=True),
         ),
-        "top": (lambda ops, x, k: ops.topk(x, k, sorted=True)[0], lambda x, k: x.topk(k).values),
+        "top": (lambda ops, x, k: ops.topk(x, k, sorted=True)[0], lambda x, k: best(x, k, 1, True)),
         "bottom": (
             lambda ops, x, k: ops.gather(x, ops.topk(x, k, 0, False, True)[1], 0),
-            lambda x, k: x.topk(k, 0, False).values,
+            lambda x, k: best(x, k, 0, False),
         ),
     }
-    x = sample(dtype, 4, 9)
-    if dtype.is_floating_point:
-        x[0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
+    x = awkward_grid(dtype, 4, 9)
     check_table(device, table, [x, 3], [x, 0])
 
 

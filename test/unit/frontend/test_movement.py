@@ -3,26 +3,29 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fusions import DTYPES, awkward, check, check_table, define, run, sample, widened
+from support.fusions import (
+    DTYPES,
+    FLOATS,
+    FP8,
+    INTEGERS,
+    as_numbers,
+    awkward_grid,
+    check,
+    check_table,
+    define,
+    run,
+    sample,
+    widened,
+)
 
 from fusermlir import DataType, FusionDefinition, FusionError
 
 
-def as_numbers(function):
-    """PyTorch lacks most ops for its rarer dtypes, and moving data needs none of its own."""
-
-    def reference(x, *rest):
-        stand_in = x.view(torch.int64) if x.dtype is torch.uint64 else widened(x)
-        result = function(stand_in, *rest)
-        return result.view(x.dtype) if x.dtype is torch.uint64 else result.to(x.dtype)
-
-    return reference
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_moves_unchanged(dtype, device):
-    values = awkward(dtype)
-    x = torch.stack([values[i % len(values)] for i in range(16)]).reshape(4, 4)
+    def columns(ops, i):
+        return ops.broadcast_in_dim(i, [-1, 4], [0])
+
     rows = {
         "pad": (
             lambda ops, x, i: ops.pad(x, [1, -1], True),
@@ -38,9 +41,34 @@ def test_every_dtype_moves_unchanged(dtype, device):
             lambda ops, x, i: ops.triu(ops.permute(x, [1, 0]), -9),
             lambda x, i: x.T,
         ),
+        "views": (
+            lambda ops, x, i: ops.segment_set(
+                ops.squeeze(ops.expand(ops.reshape(x, [-1, 1, 2]), [3, -1, 1, 2]), [2])
+            ),
+            lambda x, i: x.reshape(len(x) * 2, 2).expand(3, -1, 2),
+        ),
+        "select": (
+            lambda ops, x, i: ops.stride_order(ops.select(x, -3, 1), [0]),
+            lambda x, i: x[:, -3],
+        ),
+        "embedding_fwd": (lambda ops, x, i: ops.embedding_fwd(i, x), lambda x, i: x[i]),
+        "gather": (lambda ops, x, i: ops.gather(x, columns(ops, i), 0), lambda x, i: x[i]),
+        "take_along_axis": (
+            lambda ops, x, i: ops.take_along_axis(x, ops.broadcast(i, [False, True]), 0),
+            lambda x, i: x[i],
+        ),
+        "scatter": (
+            lambda ops, x, i: ops.scatter(x, columns(ops, i), x, 0),
+            lambda x, i: x.index_put([i], x[: len(i)]),
+        ),
+        "full": (
+            lambda ops, x, i: ops.full(x.shape(), 2, x.dtype()),
+            lambda x, i: torch.full_like(x, 2),
+        ),
     }
     table = {name: (build, as_numbers(reference)) for name, (build, reference) in rows.items()}
-    check_table(device, table, [x, torch.tensor([3, -4, 1, 1])])
+    x, i = awkward_grid(dtype, 4, 4), torch.tensor([3, -4, 1, 2])
+    check_table(device, table, [x, i], [x[:0], i[:0]], signed_zeros=table)
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -97,15 +125,28 @@ def test_a_run_time_extent_may_be_the_inferred_one(device):
 
 def test_arithmetic_on_sizes_agrees_with_arithmetic_on_values():
     names = ("add", "sub", "mul", "div", "mod", "remainder", "minimum", "maximum")
+    names += ("eq", "ne", "lt", "le", "gt", "ge")
 
     def build(ops, a, b):
         results = {name: getattr(ops, name)(a, b) for name in names}
         return {name: ops.full([n + 20], n, DataType.Int) for name, n in results.items()}
 
     fd, _ = define(build, [0, 0])
-    for a, b in itertools.product((-7, -4, 0, 7), (-2, 2)):
+    for a, b in itertools.product((-7, -4, 0, 2, 7), (-2, 2)):
         for name, output in zip(names, fd.evaluate([a, b]), strict=True):
             assert len(output) - 20 == output[0], (name, a, b)
+
+
+def test_sizes_may_be_compared_chosen_and_shifted(device):
+    def build(ops, x, at):
+        start = ops.where((at < 0) & (at != -1), at + x.size(0), ops.relu(at))
+        return ops.slice(x, [start], [(x.size(0) >> 1 << 1) ** 2 / 6], None, True)
+
+    def reference(x, at):
+        return x[at + len(x) if at < -1 else max(at, 0) : 6]
+
+    x = torch.arange(7.0)
+    check_table(device, {"tail": (build, reference)}, [x, -3], [x, -1], [x, 2])
 
 
 def test_sizes_stay_short_over_many_shifts():
@@ -215,6 +256,56 @@ def test_scatters(dtype, device):
     x, src = sample(dtype, 3, 4), sample(dtype, 5, 4, seed=1)
     at, rows = torch.tensor([[0, 3], [-2, 1]]), torch.tensor([2, 0, -1, 2, 0])
     check(device, build, reference, [x, at, src, rows], [x, at[:0], src[:0], rows[:0]], slack=4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype_accumulates(dtype, device):
+    table = {
+        "rows": (
+            lambda ops, x, i: ops.index_put_accumulate(x, i, x),
+            as_numbers(lambda x, i: x.index_put([i], x, accumulate=True)),
+        )
+    }
+    x, i = awkward_grid(dtype, 4, 4), torch.tensor([2, -4, 0, 3])
+    check_table(device, table, [x, i], [x[:0], i[:0]])
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS, torch.uint64, *FP8, *FLOATS], ids=str)
+def test_iota_of_every_dtype(dtype, device):
+    start, step = (0.5, 1.5) if dtype.is_floating_point else (1, 3)
+    table = {
+        "iota": (
+            lambda ops, x: ops.iota(x.size(0), start, step, x.dtype()),
+            lambda x: (start + step * torch.arange(len(x))).to(dtype),
+        )
+    }
+    check_table(device, table, [torch.ones(7).to(dtype)])
+
+
+def test_labels_that_a_float_zero_promoted_are_still_indices(device):
+    def build(ops, x, labels):
+        valid = ops.where(labels >= 0, labels, 0.0)
+        return ops.take_along_axis(x, ops.broadcast(valid, [False, True]), 1)
+
+    table = {"picked": (build, lambda x, labels: x.gather(1, labels.clamp(0)[:, None]))}
+    check_table(device, table, [sample(torch.float32, 3, 5), torch.tensor([4, -100, 2])])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda ops, x: x,
+        lambda ops, x: ops.slice(x, [0], [1]),
+        lambda ops, x: ops.expand(ops.sum(x, 0, True), [4]),
+        lambda ops, x: ops.full([4], 1.0, DataType.Float),
+    ],
+    ids=["stride 0", "extent 1", "stretched", "constant"],
+)
+def test_an_index_out_of_range_is_an_error_even_if_every_element_is_alike(source, device):
+    inputs = [torch.ones(1).expand(4), torch.tensor([0, 4])]
+    fd, _ = define(lambda ops, x, i: {"y": ops.index_select(source(ops, x), i, 0)}, inputs)
+    with pytest.raises(FusionError, match="range"):
+        fd.execute(inputs, device=device)
 
 
 @pytest.mark.parametrize("op", ["index_select", "scatter", "select"])

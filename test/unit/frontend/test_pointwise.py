@@ -6,14 +6,13 @@ import torch
 from support.fusions import (
     COMPLEX,
     DTYPES,
-    FLOATS,
-    FP8,
     INTEGERS,
+    as_numbers,
     assert_matches,
     awkward,
+    awkward_grid,
     check,
     check_table,
-    define,
     run,
     sample,
     widened,
@@ -126,11 +125,12 @@ def unary_references(dtype):
     table |= {
         name: fractional(getattr(torch, name)) for name in ("erf", "erfc", "erfinv", "lgamma")
     }
-    table["erfcinv"] = fractional(lambda x: torch.erfinv(1 - x))
+    table["erfcinv"] = fractional(lambda x: -torch.special.ndtri(x / 2) / math.sqrt(2))
     table |= {name: with_numpy(getattr(np, name)) for name in ("isneginf", "isposinf", "signbit")}
     if dtype.is_floating_point:
-        names = ("abs", "ceil", "floor", "round", "trunc", "frac", "relu", "sign")
+        names = ("abs", "ceil", "floor", "round", "trunc", "frac", "sign")
         table |= {name: keeping(getattr(torch, name)) for name in names}
+        table["relu"] = keeping(lambda x: greater(x, torch.zeros_like(x)))
         return table | {"neg": arithmetic(torch.neg), "silu": keeping(lambda x: x * x.sigmoid())}
     exact = {
         **dict.fromkeys(("ceil", "floor", "round", "trunc"), lambda x: x),
@@ -141,6 +141,11 @@ def unary_references(dtype):
     for name, function in exact.items():
         table[name] = lambda x, f=function: on_integers(lambda a, b, bits: f(a))(x, x)
     return table
+
+
+def greater(a, b):
+    """Of two zeros, +0."""
+    return torch.where((a == 0) & (b == 0), a + b, torch.maximum(a, b))
 
 
 def binary_references(dtype):
@@ -156,8 +161,9 @@ def binary_references(dtype):
         return table | {name: on_integers(function) for name, function in exact.items()}
     table |= {n: fractional(getattr(torch, n)) for n in ("add", "sub", "mul", "div", "pow")}
     if dtype.is_floating_point:
-        names = ("fmod", "remainder", "minimum", "maximum")
-        table |= {n: fractional(getattr(torch, n)) for n in names} | {"mod": fractional(torch.fmod)}
+        table |= dict.fromkeys(("mod", "fmod"), fractional(torch.fmod))
+        table |= {"remainder": fractional(torch.remainder), "maximum": fractional(greater)}
+        table["minimum"] = fractional(lambda a, b: -greater(-a, -b))
     if dtype in (torch.float32, torch.float64):
         table |= {"nextafter": torch.nextafter, "complex": torch.complex}
     return table
@@ -171,6 +177,7 @@ def check_references(device, table, *operands):
         list(operands),
         [x[:0] for x in operands],
         slack=1e-30,  # below Float's normal range, precision runs out
+        signed_zeros=table.keys() - {"erfcinv", "lgamma"},  # no standard says which they give
     )
 
 
@@ -187,68 +194,115 @@ def test_binary(dtype, device):
     check_references(device, binary_references(dtype), a, b)
 
 
-def test_the_sign_of_zero_survives(device):
-    x = torch.tensor([0.0, -0.0, -0.25, 0.25])
-    names = ["neg", "abs", "ceil", "trunc", "round", "sin", "tanh", "set"]
-    fd, _ = define(lambda ops, x: {name: getattr(ops, name)(x) for name in names}, [x])
-    for name, found in zip(names, run(fd, [x], device), strict=True):
-        assert found.signbit().equal(getattr(torch, name, torch.clone)(x).signbit()), name
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+def test_complex_numbers_that_are_not_finite(dtype, device):
+    parts = torch.tensor([0.0, -0.0, 1.5, math.inf, -math.inf, math.nan])
+    z = torch.complex(*torch.cartesian_prod(parts, parts).T).to(dtype)
+    names = ("isfinite", "isinf", "isnan", "isreal", "logical_not", "abs", "real", "imag", "neg")
+    table = {
+        name: (lambda ops, z, n=name: getattr(ops, n)(z), getattr(torch, name)) for name in names
+    }
+    table["eq"] = (lambda ops, z: ops.eq(z, z), lambda z: z == z)
+    check_table(device, table, [z], signed_zeros=table)
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, FP8[0], *FLOATS, COMPLEX[0]], ids=str)
+def exactly(function):
+    """Of three operands: integers wrap, and floats are worked out in double."""
+
+    def reference(*operands):
+        dtype = operands[0].dtype
+        if dtype.is_floating_point or dtype.is_complex:
+            return fractional(function)(*operands)
+        if dtype is torch.bool:
+            return function(*(x.int() for x in operands)).bool()
+        return function(*(x.to(torch.int64) for x in operands)).to(dtype)
+
+    return reference
+
+
+def lerp(a, b, w):
+    return a.lerp(b, w) if a.is_floating_point() else a + w * (b - a)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_three_and_four_operands(dtype, device):
+    def bound(x, number):
+        return torch.tensor(number).to(x.dtype)
+
+    def below(x, number):
+        return with_numpy(np.less_equal)(x, bound(x, number).expand(x.shape))
+
+    def chosen(mask, a, b):
+        return as_numbers(lambda a: torch.where(mask, a, widened(b).to(a.dtype)))(a)
+
+    def at_most(x, number):
+        return chosen(with_numpy(np.greater)(x, bound(x, number)), bound(x, number), x)
+
+    def at_least(x, number):
+        return chosen(with_numpy(np.less)(x, bound(x, number)), bound(x, number), x)
+
+    scale = True if dtype is torch.bool else 2
     table = {
         "where": (
-            lambda ops, a, b, c, m: ops.where(m, a, b),
-            lambda a, b, c, m: torch.where(m, widened(a), widened(b)).to(dtype),
+            lambda ops, a, b, c: ops.where(c != b, a, b),
+            lambda a, b, c: chosen(with_numpy(np.not_equal)(c, b), a, b),
         ),
-        "lerp": (
-            lambda ops, a, b, c, m: ops.lerp(a, b, c),
-            lambda a, b, c, m: arithmetic(lambda a, b, c: a + c * (b - a))(a, b, c),
-        ),
+        "lerp": (lambda ops, a, b, c: ops.lerp(a, b, c), exactly(lerp)),
         "addcmul": (
-            lambda ops, a, b, c, m: ops.addcmul(a, b, c, 3),
-            lambda a, b, c, m: arithmetic(lambda a, b, c: a + b * c * 3)(a, b, c),
+            lambda ops, a, b, c: ops.addcmul(a, b, c, scale),
+            exactly(lambda a, b, c: a + b * c * scale),
         ),
         "add_alpha": (
-            lambda ops, a, b, c, m: ops.add_alpha(a, b, 2),
-            lambda a, b, c, m: widened(a) + 2 * widened(b),
+            lambda ops, a, b, c: ops.add_alpha(a, b, scale),
+            exactly(lambda a, b, c: a + b * scale),
         ),
         "sub_alpha": (
-            lambda ops, a, b, c, m: ops.sub_alpha(a, b, 2),
-            lambda a, b, c, m: widened(a) - 2 * widened(b),
+            lambda ops, a, b, c: ops.sub_alpha(a, b, scale),
+            exactly(lambda a, b, c: a - b * scale),
         ),
     }
-    inputs = [sample(dtype, 3, 5, seed=seed) for seed in range(3)] + [sample(torch.bool, 5)]
-    check_table(device, table, inputs, slack=4)
+    if not dtype.is_complex:
+        table |= {
+            "clamp": (
+                lambda ops, a, b, c: ops.clamp(a, 1, 2.0),
+                lambda a, b, c: at_most(at_least(a, 1), 2),
+            ),
+            "crossed": (
+                lambda ops, a, b, c: ops.clamp(a, 2, 1),
+                lambda a, b, c: at_most(at_least(a, 2), 1),
+            ),
+            "open": (lambda ops, a, b, c: ops.clamp(a, None, 1), lambda a, b, c: at_most(a, 1)),
+            "threshold": (
+                lambda ops, a, b, c: ops.threshold(a, 1, 4),
+                lambda a, b, c: chosen(below(a, 1), bound(a, 4), a),
+            ),
+        }
+    inputs = [awkward_grid(dtype, 14, first=first) for first in (0, 3, 7)]
+    check_table(device, table, inputs, [x[:0] for x in inputs], slack=4)
 
 
-@pytest.mark.parametrize("dtype", [INTEGERS[0], torch.int64, FP8[1], *FLOATS], ids=str)
-def test_bounds_keep_the_dtype(dtype, device):
-    table = {
-        "both": (lambda ops, x: ops.clamp(x, -1, 2.0), keeping(lambda x: x.clamp(-1, 2))),
-        "crossed": (lambda ops, x: ops.clamp(x, 2, -1), keeping(lambda x: x.clamp(2, -1))),
-        "open": (lambda ops, x: ops.clamp(x, None, 1), keeping(lambda x: x.clamp(max=1))),
-        "threshold": (
-            lambda ops, x: ops.threshold(x, 1, 6),
-            keeping(lambda x: torch.threshold(x, 1, 6)),
-        ),
-    }
-    check_table(device, table, [awkward(dtype)])
+def converted(x, target):
+    """A float that an integer cannot hold saturates at 32 or 64 bits, and NaN gives 0."""
+    x = widened(x if target.is_complex or target is torch.bool else x.real)
+    if target is torch.float8_e4m3fn:  # only newer releases of PyTorch saturate
+        return x.float().clamp(-448, 448).to(target)
+    if not x.is_floating_point() or target not in (*INTEGERS, torch.uint64):
+        return x.to(target)
+    limits = torch.iinfo(target if target.itemsize == 8 else torch.int32)
+    whole = [int(min(max(v, limits.min), limits.max)) if v == v else 0 for v in x.tolist()]
+    return torch.tensor(whole, dtype=torch.uint64 if limits.min == 0 else torch.int64).to(target)
 
 
-@pytest.mark.filterwarnings("ignore:Casting complex values")
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_cast_to_every_dtype(source, device):
-    x = torch.tensor([1.0, 2.0, 2.75, 3.0, 13.0, 100.5, 0.25]).to(source)
     table = {
         str(target): (
             lambda ops, x, target=target: ops.cast(x, data_type(target)),
-            lambda x, target=target: widened(x).to(target),
+            lambda x, target=target: converted(x, target),
         )
         for target in DTYPES
     }
-    check_table(device, table, [x])
+    check_table(device, table, [awkward(source)], signed_zeros=table)
 
 
 def test_operators_and_their_reflections(device):

@@ -57,13 +57,13 @@ def test_explicit_seeds_key_on_the_logical_element(device):
         }
         fd.add_output(fd.ops.uniform(0, 1, [12], **key))
         fd.add_output(fd.ops.uniform(0, 1, [4, 3], **key), stride_order=[0, 1])
-    flat, shaped = map(np.asarray, fd.execute([0, 0], device=device))
+    flat, shaped = run(fd, [0, 0], device)
     # Philox4x32-10 of a zero counter and key, as its authors publish it.
     words = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
     assert flat[:4].tolist() == [(word >> 8) / 2**24 for word in words]
     assert shaped.flatten().tolist() == flat.tolist()
     for key in ([2**40, 0], [0, 1]):
-        assert not np.array_equal(fd.execute(key, device=device)[0], flat)
+        assert not run(fd, key, device)[0].equal(flat)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -83,6 +83,21 @@ def test_dropout(dtype, device):
     assert constant.equal(mask.to(dtype) * 6) and given.equal(constant)
     assert abs(mask.float().mean() - 0.25) < 0.02
     assert not everything.any() and nothing.equal(inputs[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [7, 2**64 - 7])
+def test_the_cuda_generator_gives_its_seed_and_successive_offsets(seed):
+    x = torch.zeros(5, 9, device="cuda")
+    following, _ = define(lambda ops, x: {"y": ops.randn_like(x)}, [x])
+    told, _ = define(
+        lambda ops, x, s, o: {"y": ops.randn_like(x, rng_seed=s, rng_offset=o)}, [x, 0, 0]
+    )
+    torch.manual_seed(seed)
+    signed = (seed + 2**63) % 2**64 - 2**63
+    for offset in range(3):
+        assert following.execute([x])[0].equal(told.execute([x, signed, offset])[0])
+    assert torch.cuda.default_generators[x.device.index].get_offset() == 3 * 4
 
 
 @pytest.mark.gpu

@@ -1,12 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from support.fusions import (
-    COMPLEX,
+    DTYPES,
     FLOATS,
-    FP8,
     INTEGERS,
     assert_matches,
     check,
@@ -36,7 +36,7 @@ def rounded(function):
     return lambda x: function(widened(x)).to(x.dtype) if x.is_floating_point() else function(x)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, *INTEGERS, FP8[1], *FLOATS, *COMPLEX], ids=str)
+@pytest.mark.parametrize("dtype", [d for d in DTYPES if d is not torch.uint64], ids=str)
 def test_reductions_of_each_dtype(dtype, device):
     table = {
         "sum": (lambda ops, x: ops.sum(x, [1]), rounded(lambda x: x.sum(1))),
@@ -54,8 +54,10 @@ def test_reductions_of_each_dtype(dtype, device):
         table |= {
             "mean": (lambda ops, x: ops.mean(x, [1]), rounded(lambda x: x.mean(1))),
             "var": (lambda ops, x: ops.var(x, [1]), rounded(lambda x: x.var(1))),
+            "welford": (lambda ops, x: ops.welford(x, [1])[1], rounded(lambda x: x.var(1) * 4)),
         }
-    check_table(device, table, [with_specials(dtype)], slack=2)
+    x = with_specials(dtype)
+    check_table(device, table, [x], [x[:0]], slack=2)
 
 
 def test_unsigned_64_bits(device):
@@ -68,6 +70,17 @@ def test_unsigned_64_bits(device):
             lambda x: torch.from_numpy(x.numpy().sum(1)),
         ),
     }
+    scans = {"cumsum": np.add, "cumprod": np.multiply, "cummax": np.maximum, "cummin": np.minimum}
+    for name, step in scans.items():
+        table[name] = (
+            lambda ops, x, name=name: getattr(ops, name)(x, 1),
+            lambda x, step=step: torch.from_numpy(step.accumulate(x.numpy(), 1)),
+        )
+    for name in ("argmax", "argmin"):
+        table[name] = (
+            lambda ops, x, name=name: getattr(ops, name)(x, 1),
+            lambda x, name=name: torch.from_numpy(getattr(x.numpy(), name)(1)),
+        )
     check_table(device, table, [x])
 
 
@@ -119,9 +132,7 @@ def test_moments(correction, device):
     check(device, build, reference, *calls, slack=100)
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.int8, torch.int32, torch.int64, *FLOATS, COMPLEX[0]], ids=str
-)
+@pytest.mark.parametrize("dtype", [d for d in DTYPES if d is not torch.uint64], ids=str)
 def test_scans_keep_the_dtype(dtype, device):
     def kept(function):
         return lambda x: function(widened(x)).to(dtype)

@@ -36,8 +36,8 @@ class FactoryOps(Family):
         """`start + i * step` for each `i` below `length`; by default 0, 1, 2, ..."""
         graph, element = self._graph, element_type(dtype)
         expect_kind("the result", element, Kind.INTEGER, Kind.FLOAT)
-        first = self._progression("start", 0 if start is None else start, element)
-        stride = self._progression("step", 1 if step is None else step, element)
+        first = self._progression("start", start, 0, element)
+        stride = self._progression("step", step, 1, element)
         if stride._constant == 0:
             raise FusionError("the step cannot be 0")
         wide = DType.I64 if element.kind is Kind.INTEGER else element.widened
@@ -48,10 +48,14 @@ class FactoryOps(Family):
             value = graph.apply("add", value, first._as(wide))
         return self._wrap(graph.cast(value, element))
 
-    def _progression(self, what: str, argument: ScalarLike, dtype: DType) -> Scalar:
+    def _progression(
+        self, what: str, argument: ScalarLike | None, default: int, dtype: DType
+    ) -> Scalar:
+        if argument is None:
+            return self._scalar(default)
         scalar = self._scalar(argument)
-        if scalar._dtype.kind is not dtype.kind and type(argument) is not int:
-            raise FusionError(f"a {label(scalar._dtype)} {what} cannot make {label(dtype)} values")
+        if scalar._dtype.kind is not dtype.kind:
+            raise FusionError(f"the {what} is {label(scalar._dtype)}, but the dtype {label(dtype)}")
         if scalar._constant is not None and not math.isfinite(scalar._constant.real):
             raise FusionError(f"the {what} must be finite, got {scalar._constant}")
         return scalar

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import tensor as ft
+from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import label
 from fusermlir.frontend.graph import meet
@@ -22,6 +23,20 @@ def _along(axis: int, rank: int) -> tuple[int, ...]:
 
 def _replaced(shape: Index, axis: int, extents: Index) -> Index:
     return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def _holds_integers(value: SSAValue) -> bool:
+    """Whether only promotion made it a float, as in Thunder's loss: `where(valid, label, 0.0)`."""
+    match value.owner:
+        case ft.BroadcastOp() as op:
+            return _holds_integers(op.source)
+        case ft.ConstantOp() as op:
+            return float(op.value.data.real).is_integer()
+        case ft.MapOp() as op if op.function.data == "where":
+            return all(map(_holds_integers, op.operands[1:]))
+        case ft.MapOp() as op if op.function.data == "cast":
+            return dtype_of(op.operands[0]).kind is Kind.INTEGER
+    return False
 
 
 class IndexingOps(Family):
@@ -83,6 +98,8 @@ class IndexingOps(Family):
     @recorded
     def take_along_axis(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
         """A `gather` whose other axes broadcast."""
+        if self._tensor(index)._dtype.kind is Kind.FLOAT and _holds_integers(index._value):
+            index = self._wrap(index._as(DType.I64))
         x, at = self._tensor(arg), self._indices(index)
         expect_rank("the index", at, x.ndim)
         axis = axis_of(dim, x.ndim)

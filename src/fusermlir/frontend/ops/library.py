@@ -90,13 +90,11 @@ class LibraryOps(Family):
         self._agree("the inner extents", x._shape[-1], weight._shape[-1])
         features = weight._shape[:-1]
         if bias is not None:
-            expect_rank("the bias", self._tensor(bias), len(features))
-            self._stretches("the bias", bias._shape, features)
+            self._stretches("the bias", self._tensor(bias)._shape, features)
         dtype, rows = _one_dtype(x, weight, bias), product(features)
         if weight.ndim == 2:
-            return self._call("linear", (x, weight), [(dtype, (*x._shape[:-1], rows))], bias=bias)[
-                0
-            ]
+            result = (dtype, (*x._shape[:-1], rows))
+            return self._call("linear", (x, weight), [result], bias=bias)[0]
         if bias is not None:
             bias = ops.reshape(ops.expand(bias, weight.shape()[:-1]), [self._size(rows)])
         flat = ops.linear(x, ops.reshape(weight, [self._size(rows), weight.size(-1)]), bias)

@@ -15,6 +15,7 @@ from fusermlir.frontend.handles import Handle, Operand, Scalar, ScalarLike, Tens
 from fusermlir.frontend.ops import pointwise_rules as rules
 from fusermlir.frontend.ops.family import Family, expect_kind, promoted
 from fusermlir.frontend.recording import recorded
+from fusermlir.index import Expr, const
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.functions import FUNCTIONS
 
@@ -33,6 +34,16 @@ def _binary(name: str, rule: rules.Rule, function: str | None = None) -> Callabl
 
     op.__name__ = op.__qualname__ = name
     return recorded(op)
+
+
+def _index_forms(operands: Sequence[Handle]) -> list[Expr]:
+    """The operands as the host works them out; none, unless it can work out all."""
+    exprs = []
+    for x in operands:
+        if not isinstance(x, Scalar) or (x._expr is None and not isinstance(x._constant, bool)):
+            return []
+        exprs.append(const(int(bool(x._constant))) if x._expr is None else x._expr)
+    return exprs
 
 
 class PointwiseOps(Family):
@@ -131,11 +142,15 @@ class PointwiseOps(Family):
         expect_kind("the operands", common, *rule.kinds)
         dtype = rule.computes_in(common)
         expr = None
-        exprs = [x._expr for x in operands if isinstance(x, Scalar) and x._expr is not None]
-        if len(exprs) == len(operands) and dtype.kind is Kind.INTEGER:
-            expr = rules.index_form(function, exprs, graph.nonnegative)
-            if expr is not None and not expr.terms:
-                return self._constant(expr.offset, dtype)
+        if exprs := _index_forms(operands):
+            if dtype.kind is Kind.INTEGER:
+                expr = rules.index_form(function, exprs, graph.nonnegative)
+            elif common is DType.BOOL:
+                expr = rules.truth_form(function, exprs)
+        if expr is not None and not expr.terms:
+            return self._constant(
+                expr.offset, FUNCTIONS[function].result_dtype([dtype] * len(exprs))
+            )
         # Few functions take Bool; the others see it as 0 and 1.
         takes = FUNCTIONS[function].takes
         as_number = dtype is DType.BOOL and dtype not in takes and DType.I32 in takes
@@ -143,7 +158,7 @@ class PointwiseOps(Family):
         if as_number or (rule.keeps_dtype and common.kind is not Kind.COMPLEX):
             value = graph.cast(value, common)
         if expr is not None:
-            return Scalar(self._ops, dtype, value=value, expr=expr)
+            return Scalar(self._ops, dtype_of(value), value=value, expr=expr)
         return self._like(operands, value)
 
     def _like(self, operands: Sequence[Handle], value: SSAValue) -> Handle:
@@ -200,6 +215,9 @@ class PointwiseOps(Family):
         expect_kind("the condition", test._dtype, Kind.BOOL)
         dtype = promoted(a, b)
         value = self._graph.apply("where", test._as(DType.BOOL), a._as(dtype), b._as(dtype))
+        if dtype.kind is Kind.INTEGER and (exprs := _index_forms([test, a, b])):
+            holds, first, second = exprs
+            return Scalar(self._ops, dtype, value=value, expr=second + holds * (first - second))
         return self._like([test, a, b], value)
 
     @recorded

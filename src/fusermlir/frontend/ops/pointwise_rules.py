@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusermlir.frontend.promotion import floating
-from fusermlir.index import Expr, maximum, minimum
+from fusermlir.index import Expr, maximum, minimum, product
 from fusermlir.scalars.dtypes import DType, Kind
+
+_HIGHEST_POWER = 4  # of a size, which is multiplied out
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,22 @@ def _sign(x: Expr, nonnegative: Callable[[Expr], bool]) -> Expr | int:
     return 1 if nonnegative(x) else maximum(minimum(x, 1), -1)
 
 
+def _positive(x: Expr) -> Expr:
+    return maximum(minimum(x, 1), 0)
+
+
+def truth_form(function: str, operands: list[Expr]) -> Expr | None:
+    """`function` of Bool scalars, whose expressions are 0 or 1."""
+    match function, *operands:
+        case "bitwise_not", Expr() as a:
+            return 1 - a
+        case "bitwise_and", Expr() as a, Expr() as b:
+            return minimum(a, b)
+        case "bitwise_or", Expr() as a, Expr() as b:
+            return maximum(a, b)
+    return None
+
+
 def index_form(
     function: str, operands: list[Expr], nonnegative: Callable[[Expr], bool]
 ) -> Expr | None:
@@ -47,6 +65,22 @@ def index_form(
             return a - b
         case "mul", Expr() as a, Expr() as b:
             return a * b
+        case "ceil" | "floor" | "round" | "trunc", Expr() as a:
+            return a
+        case "relu", Expr() as a:
+            return a if nonnegative(a) else maximum(a, 0)
+        case "lt" | "le" | "gt" | "ge", Expr() as a, Expr() as b:
+            margin = (b - a if function[0] == "l" else a - b) + int(function[1] == "e")
+            return _positive(margin)
+        case "eq" | "ne", Expr() as a, Expr() as b:
+            differs = _positive(a - b) + _positive(b - a)
+            return differs if function == "ne" else 1 - differs
+        case "pow", Expr() as a, Expr() as b if b.constant in range(_HIGHEST_POWER + 1):
+            return product([a] * b.offset)
+        case "bitwise_left_shift", Expr() as a, Expr() as b if b.constant in range(32):
+            return a * (1 << b.offset)
+        case "bitwise_right_shift", Expr() as a, Expr() as b if b.constant in range(32):
+            return a // (1 << b.offset)
         case "minimum", Expr() as a, Expr() as b:
             return minimum(a, b)
         case "maximum", Expr() as a, Expr() as b:

@@ -1,5 +1,6 @@
 """The library functions for which torch has a kernel of its own."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch
 from fusermlir.runtime.arrays.base import DTYPE_NAMES
 from fusermlir.runtime.library.calls import Array, Calls, attention_scale
 from fusermlir.scalars.dtypes import DType
+
+_GENERATOR_LOCK = threading.Lock()
+_WORDS_PER_COUNT = 4
 
 
 def _capability(x: Array) -> tuple[int, int]:
@@ -53,6 +57,20 @@ class TorchCalls(Calls):
     def random_integers(self, count: int) -> Array:
         # Drawn by a kernel, so that each replay of a CUDA graph draws again.
         return torch.empty(count, dtype=torch.int64, device=self.device).random_()
+
+    def rng_state(self) -> list[Array]:
+        """The CUDA generator's seed, and its offset in Philox counts, which advances by one."""
+        device = torch.device(self.device)
+        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            return super().rng_state()
+        state = torch.empty(2, dtype=torch.int64, device=device)
+        generator = torch.cuda.default_generators[state.device.index]
+        with _GENERATOR_LOCK:
+            seed, offset = generator.initial_seed(), generator.get_offset()
+            generator.set_offset(offset + _WORDS_PER_COUNT)
+        # Fills, because a copy from the host would wait for the stream.
+        state.fill_(seed if seed < 2**63 else seed - 2**64)[1].fill_(offset // _WORDS_PER_COUNT)
+        return [state]
 
     def uniform(self, shape: Sequence[int], seed: list[int]) -> Array:
         generator = torch.Generator(self.device).manual_seed(seed[0])
