@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.index import Condition, Expr, Facts, at_least, equal
+from fusermlir.index import Condition, Expr, Facts, Relation, at_least, equal
+
+
+def _is_looser(old: Condition, new: Condition) -> bool:
+    alike = old.relation is new.relation is Relation.GE and old.expr.terms == new.expr.terms
+    return alike and old.expr.offset >= new.expr.offset
 
 
 class Sizes:
@@ -26,7 +31,8 @@ class Sizes:
         truth = bool(condition.evaluate(self._example))
         if condition.variables and self.facts.decide(condition) is None:
             learnt = condition if truth else condition.negated()
-            self._program.set(assumed=(*self._program.assumed.data, learnt))
+            kept = (c for c in self._program.assumed.data if not _is_looser(c, learnt))
+            self._program.set(assumed=(*kept, learnt))
             self.facts = self.facts.assume(learnt)
         return truth
 

@@ -44,6 +44,10 @@ class Registers:
         self._rows: list[Array] = [np.zeros(1, bool)] * self._count
         self._written: list[Mask] = [False] * self._count
 
+    def _require_inside(self, offset: int, width: int, mask: Mask) -> None:
+        if not 0 <= offset <= self._count - width:
+            raise Violation(_beyond(self.name, offset, width, 0, self._count), first_lane(mask))
+
     def _first(self, offset: Integers, width: int, mask: Mask) -> int:
         if isinstance(offset, np.ndarray):
             first = int(offset[first_lane(mask)])
@@ -51,20 +55,34 @@ class Registers:
                 complaint = f"the index into {self.name} differs between threads"
                 raise Violation(complaint, first_lane(apart))
             offset = first
-        if not 0 <= offset <= self._count - width:
-            raise Violation(_beyond(self.name, offset, width, 0, self._count), first_lane(mask))
+        self._require_inside(offset, width, mask)
         if offset % width:
             complaint = f"misaligned: {width} elements at offset {offset} of {self.name}"
             raise Violation(complaint, first_lane(mask))
         return offset
 
     def read(self, site: Site, offset: Integers, mask: Mask) -> Sequence[Array]:
-        first = self._first(offset, site.width, mask)
-        for at in range(first, first + site.width):
+        return self._rows_from(self._first(offset, site.width, mask), site.width, mask)
+
+    def shifted(self, site: Site, offset: Integers, mask: Mask) -> Sequence[Array]:
+        """What a funnel shift reads: it may start anywhere, and elsewhere in each thread."""
+        offsets = np.asarray(offset)
+        rows: Sequence[Array] = ()
+        for first in np.unique(offsets if mask is True or not offsets.ndim else offsets[mask]):
+            own = both(mask, settled(offsets == first)) if offsets.ndim else mask
+            self._require_inside(int(first), site.width, own)
+            found = self._rows_from(int(first), site.width, own)
+            rows = (
+                [np.where(own, a, b) for a, b in zip(found, rows, strict=True)] if rows else found
+            )
+        return rows
+
+    def _rows_from(self, first: int, width: int, mask: Mask) -> Sequence[Array]:
+        for at in range(first, first + width):
             written = self._written[at]
             if written is not True and (unset := both(mask, inverse(written))) is not False:
                 raise Violation(_unwritten(self.name, at), first_lane(unset))
-        return self._rows[first : first + site.width]
+        return self._rows[first : first + width]
 
     def write(self, site: Site, offset: Integers, mask: Mask, rows: Sequence[Array]) -> None:
         for at, row in enumerate(rows, self._first(offset, site.width, mask)):

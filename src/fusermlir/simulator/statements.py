@@ -216,15 +216,17 @@ class Compiler:
         access = op.accesses()[0]
         memory, site = self._memories[access.buffer], Site(op, access.width)
         offset = self._indices.value(access.offset)
+        shifts = isinstance(op, gpu.CopyOp) and op.loads
+        fetch = memory.shifted if shifts and isinstance(memory, Registers) else memory.read
         if not op.guard.data:
-            return lambda mask: memory.read(site, offset(mask), mask)
+            return lambda mask: fetch(site, offset(mask), mask)
         guard = self._indices.guard(op.guard.data)
         zero = np.zeros(1, numpy_types.storage(memory.dtype.widened))
 
         def read(mask: Mask) -> Sequence[Array]:
             if (guarded := guard(mask)) is False:
                 return [zero] * site.width
-            rows = memory.read(site, offset(guarded), guarded)
+            rows = fetch(site, offset(guarded), guarded)
             if guarded is mask or isinstance(memory, Addressed):
                 return rows
             return [np.where(guarded, row, zero) for row in rows]

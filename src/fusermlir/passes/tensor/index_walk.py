@@ -97,7 +97,7 @@ class IndexWalk:
         return Request(value, at, guard)
 
     def operands(self, request: Request) -> list[Request]:
-        """What a pointwise, movement or gather op needs. A pad's fill and a gather's source last."""
+        """What a map, movement or gather op needs; a pad's fill and a gather's source last."""
         op = request.value.owner
         if isinstance(op, tensor.MapOp):
             return [stretch(request, operand) for operand in op.operands]

@@ -14,7 +14,7 @@ from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.sizes import Sizes
 from fusermlir.passes.tensor.builder import Builder
 from fusermlir.passes.tensor.families import Families
-from fusermlir.passes.tensor.rewriting import ShareRepeated, is_segmented, sweep
+from fusermlir.passes.tensor.rewriting import ShareRepeated, is_segmented, outputs_kept_apart, sweep
 
 _SHORTEST = 8  # elements behind each partial result; with fewer, storing it costs as much
 
@@ -78,4 +78,5 @@ class NestReductions(ProgramPass):
             if fewer and largest[op] < sizes.peek(product(op.domain)):
                 _split(op, min(fewer, key=offered.__getitem__))
         if any(op.parent is None for op in reductions):
-            sweep(program, ShareRepeated())
+            with outputs_kept_apart(program):
+                sweep(program, ShareRepeated())

@@ -22,6 +22,7 @@ from fusermlir.passes.tensor.rewriting import (
     Rules,
     ShareRepeated,
     is_segmented,
+    outputs_kept_apart,
     sweep,
 )
 from fusermlir.scalars.dtypes import DType
@@ -122,6 +123,7 @@ class RelaxPrecision(ProgramPass):
         loose = _loose_values(program)
         if any(_is_loose_composite(loose, op) for op in program.block.ops):
             # Sharing gives silu(x) and sigmoid(x) one exponential.
-            sweep(program, Rules(program, {MapOp: [partial(_expand, loose)]}), ShareRepeated())
+            with outputs_kept_apart(program):
+                sweep(program, Rules(program, {MapOp: [partial(_expand, loose)]}), ShareRepeated())
             loose = _loose_values(program)
         sweep(program, Rules(program, {MapOp: [partial(_relax, loose)]}), revisit=False)

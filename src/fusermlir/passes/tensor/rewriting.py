@@ -6,7 +6,8 @@ op's producers, which the sweep has finished with, so once is enough.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -14,8 +15,9 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import InputOp, LibraryOp, TensorOp
-from fusermlir.dialects.types import tensor_of
+from fusermlir.dialects.tensor import InputOp, LibraryOp, MapOp, OutputOp, TensorOp, ViewOp
+from fusermlir.dialects.tensor.compute import CombiningOp
+from fusermlir.dialects.types import shape_of, tensor_of
 from fusermlir.index import Condition, Facts
 from fusermlir.passes.tensor.builder import Builder
 
@@ -38,6 +40,12 @@ Replacement: TypeAlias = SSAValue | Sequence[SSAValue] | None
 Rule: TypeAlias = Callable[[Any, RuleBuilder], Replacement]
 
 
+def _pass_on_name(old: SSAValue, new: SSAValue) -> None:
+    """Views leave no trace in a kernel, so the name goes to what they view."""
+    if old.name_hint is not None and (base := view_base(new)).name_hint is None:
+        base.name_hint = old.name_hint
+
+
 class Rules(RewritePattern):
     """Applies the first rule that fits, of those listed for an op's class."""
 
@@ -58,8 +66,16 @@ class Rules(RewritePattern):
                 if found is not None:
                     for new in build.built:
                         rewriter.handle_operation_insertion(new)
-                    rewriter.replace(op, (), [found] if isinstance(found, SSAValue) else found)
+                    values = [found] if isinstance(found, SSAValue) else found
+                    for old, value in zip(op.results, values, strict=True):
+                        _pass_on_name(old, value)
+                    rewriter.replace(op, (), values)
                     return
+
+
+def _is_copy(op: Operation) -> bool:
+    casts = isinstance(op, MapOp) and op.function.data == "cast"
+    return casts and op.operands[0].type == op.results[0].type
 
 
 class ShareRepeated(RewritePattern):
@@ -69,7 +85,7 @@ class ShareRepeated(RewritePattern):
         self._seen: dict[Hashable, Operation] = {}
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
-        if not op.results or isinstance(op, InputOp | LibraryOp):
+        if not op.results or isinstance(op, InputOp | LibraryOp) or _is_copy(op):
             return
         properties = frozenset(op.properties.items())
         key = (type(op), tuple(op.operands), tensor_of(op.results[0]), properties)
@@ -78,6 +94,33 @@ class ShareRepeated(RewritePattern):
             self._seen[key] = op
         else:
             rewriter.replace(op, (), earlier.results)
+
+
+def view_base(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, ViewOp):
+        value = value.owner.source
+    return value
+
+
+@contextmanager
+def outputs_kept_apart(program: ProgramOp) -> Iterator[None]:
+    """Copies an output that the rewrites within leave in the memory of another, or of an input.
+
+    A view may share memory, but nobody expects that of `x * 1`, or of two sums that are equal.
+    """
+    bases = {op: view_base(op.value) for op in program.block.ops if isinstance(op, OutputOp)}
+    computed = {op for op, base in bases.items() if isinstance(base.owner, MapOp | CombiningOp)}
+    yield
+    owners: dict[SSAValue, SSAValue] = {}
+    for output, before in bases.items():
+        value, now = output.value, view_base(output.value)
+        if isinstance(now.owner, InputOp):
+            shares = output in computed
+        else:
+            shares = owners.setdefault(now, before) is not before
+        if shares:
+            copy = Builder(output).make(MapOp, [value], shape_of(value), function="cast")
+            output.operands[0] = copy
 
 
 def is_segmented(program: ProgramOp) -> bool:

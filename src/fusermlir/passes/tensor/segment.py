@@ -13,15 +13,19 @@ from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import buffer_of, buffer_type, shape_of, tensor_of
 from fusermlir.errors import FusionError
-from fusermlir.index import ONE, dense_strides, equal
+from fusermlir.index import ONE, ZERO, dense_strides, equal, total
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.sizes import Sizes
+from fusermlir.passes.tensor.builder import Builder
+from fusermlir.passes.tensor.rewriting import view_base
 from fusermlir.passes.tensor.segmentation.groups import Anchor, Group, Grouper
 from fusermlir.passes.tensor.segmentation.host_plan import HostPlan
 from fusermlir.passes.tensor.segmentation.layouts import Layouts, as_view
 
 # Their operands must be in memory before they run, and their results are in memory.
 _THROUGH_MEMORY = (tensor.LibraryOp, tensor.CutOp, tensor.ReinterpretOp)
+# Each element of a cat is tested against every piece.
+_MOST_PIECES = 32
 
 
 def _refuse_unless_concrete(op: Operation, sizes: Sizes) -> None:
@@ -41,10 +45,18 @@ def _refuse_unless_concrete(op: Operation, sizes: Sizes) -> None:
             raise FusionError(describe(op, f"{op.name}: {message}"))
 
 
-def _view_base(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, tensor.ViewOp):
-        value = value.owner.source
-    return value
+def _bundle_pieces(op: Operation) -> bool:
+    """Make a cat of very many pieces a cat of cats, each of which one kernel can take."""
+    if not isinstance(op, tensor.CatOp) or len(op.pieces) <= _MOST_PIECES:
+        return False
+    build, axis, shape = Builder(op), op.axis.data, shape_of(op.result)
+    pieces, bundles = list(op.pieces), []
+    for first in range(0, len(pieces), _MOST_PIECES):
+        bundle = pieces[first : first + _MOST_PIECES]
+        extents = (*shape[:axis], total(shape_of(p)[axis] for p in bundle), *shape[axis + 1 :])
+        bundles.append(build.make(tensor.CatOp, bundle, extents, axis=axis))
+    op.operands = bundles
+    return True
 
 
 class _Segmenter:
@@ -52,9 +64,10 @@ class _Segmenter:
 
     def __init__(self, program: host.ProgramOp) -> None:
         self._program, self._sizes = program, Sizes(program)
-        self._ops = list(program.block.ops)
-        for op in self._ops:
+        for op in program.block.ops:
             _refuse_unless_concrete(op, self._sizes)
+        self._assembled = {op for op in list(program.block.ops) if _bundle_pieces(op)}
+        self._ops = list(program.block.ops)
         order = {op: number for number, op in enumerate(self._ops)}
         self._layouts = Layouts(self._ops, self._sizes)
         self._grouper = Grouper(order, self._sizes, self._layouts)
@@ -105,6 +118,8 @@ class _Segmenter:
             number = max(number, self._ready[op.base] + 1)
             self._write(Anchor(op.updates, op, scatters=True), buffers[0], number)
             number += 1
+        elif op in self._assembled:
+            number, buffers = number + 1, [self._assemble(op)]
         elif isinstance(op, CombiningOp):
             self._anchors[number].append(Anchor(op.operands[0], op))
         elif isinstance(op, tensor.UpdateOp) and op.value is not op.input:
@@ -114,6 +129,17 @@ class _Segmenter:
             self._grouper.in_memory.add(result)
         self._ready.update(dict.fromkeys(op.results, number))
         self._grouper.note(op)
+
+    def _assemble(self, op: Operation) -> SSAValue:
+        """The buffer of a cat whose pieces are each written to their own part of it."""
+        assert isinstance(op, tensor.CatOp)
+        whole, axis, start = self._allocate(op.result), op.axis.data, ZERO
+        strides = buffer_of(whole).strides
+        for piece in op.pieces:
+            part = self._plan.view(piece, whole, start * strides[axis], strides)
+            self._write(Anchor(piece, op), part, self._ready[piece])
+            start += shape_of(piece)[axis]
+        return whole
 
     def _through_memory(self, op: Operation) -> tuple[int, list[SSAValue]]:
         if isinstance(op, tensor.ReinterpretOp) and len(shape_of(op.result)) < len(
@@ -156,11 +182,12 @@ class _Segmenter:
         """Memory that holds `value`: a view where that will do, else a write of its own."""
         if value in self._buffers:
             return self._buffers[value]
-        base = _view_base(value)
+        base = view_base(value)
         if base is not value and (base in self._buffers or base in self._returned):
             whole = self._buffer(base)
             view = as_view(value, base, buffer_of(whole).strides, self._sizes)
-            if view is not None and buffer_of(whole).space is Space.GLOBAL:
+            is_part = isinstance(base.owner, tensor.ReinterpretOp) and not shape_of(value)
+            if view is not None and (buffer_of(whole).space is Space.GLOBAL or is_part):
                 self._buffers[value] = self._plan.view(value, whole, *view)
                 self._stored[value] = self._stored[base]
                 return self._buffers[value]

@@ -18,6 +18,7 @@ from fusermlir.dialects.tensor import (
     ConstantOp,
     CutOp,
     GatherOp,
+    InputOp,
     LibraryOp,
     MapOp,
     OutputOp,
@@ -61,14 +62,18 @@ def _is_complex(value: SSAValue) -> bool:
 def _parts(value: SSAValue, build: Builder) -> list[SSAValue]:
     """The real and the imaginary part, each of the full shape."""
     dtype, shape = tensor_of(value)
-    if parts := arguments_of(value, "complex"):
-        return [build.stretch(part, shape) for part in parts]
+    if given := arguments_of(value, "complex"):
+        return [build.stretch(part, shape) for part in given]
     if isinstance(value.owner, ReinterpretOp):
         pairs = value.owner.source
     else:
         pairs = build.make(ReinterpretOp, [value], (*shape, _TWO), _PART[dtype])
     columns = (build.slice(pairs, [*(ZERO for _ in shape), i], (*shape, ONE)) for i in (ZERO, ONE))
-    return [build.squeeze(column, [len(shape)]) for column in columns]
+    parts = [build.squeeze(column, [len(shape)]) for column in columns]
+    if isinstance(value.owner, InputOp) and value.owner.scalar.data:
+        # A parameter cannot be indexed, so each part becomes a parameter of its own.
+        return [build.make(CutOp, [part], shape) for part in parts]
+    return parts
 
 
 def _whole(parts: Sequence[SSAValue], like: SSAValue, build: Builder) -> SSAValue:

@@ -1,9 +1,9 @@
 """Groups anchors into kernels.
 
 An anchor is what a kernel must do: a reduction, a scan or a write. All other ops are recomputed
-wherever they are needed. Each anchor joins the kernel with which it shares the most bytes, if it can
-be placed there, else one that has its shape, and else starts one. It is walked only as far as what that kernel already has, so
-the cost is near linear.
+wherever they are needed. Each anchor joins the kernel with which it shares the most bytes, if it
+can be placed there, or else one that has its shape, or else starts one. It is walked only as far as
+what that kernel already has, so the cost is near linear.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ from xdsl.ir import Operation, SSAValue
 from fusermlir.dialects import tensor
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
-from fusermlir.index import ONE, ZERO, Expr, Index, var
+from fusermlir.index import ONE, ZERO, Expr, Index, product, var
 from fusermlir.passes.names import Names
 from fusermlir.passes.sizes import Sizes
 from fusermlir.passes.tensor.families import Families
 from fusermlir.passes.tensor.index_walk import IndexWalk, Request, stretch
+from fusermlir.passes.tensor.rewriting import view_base
 from fusermlir.passes.tensor.segmentation.layouts import Layouts, too_long
 from fusermlir.passes.tensor.segmentation.placement import Placement, Placer, mentioned
 
@@ -36,11 +37,21 @@ MOST_RECOMPUTED_SOURCES = 6
 # Work on less than this takes no longer than its launch, so it joins any kernel of its shape.
 SMALL_BYTES = 1 << 20
 MOST_TWINS = 16
+# Dozens of instructions each. A table of them, as of rotary angles, is worth a kernel of its own if
+# it is used this often, by a kernel of this many points.
+_COSTLY = frozenset(
+    (
+        *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "pow", "lgamma"),
+        *("sinh", "cosh", "asinh", "acosh", "atanh", "erfinv", "erfcinv"),
+    )
+)
+_TABLE_USES = 8
+_TABLE_POINTS = 1 << 21
 
 
 @dataclass(eq=False)
 class Anchor:
-    """Combines `value` (`op` is a reduction or scan), or writes it for `op` or for later kernels."""
+    """Combines `value` (`op` is a reduction or scan), or writes it, for `op` or later kernels."""
 
     value: SSAValue
     op: Operation | None = None
@@ -96,6 +107,7 @@ class _Origin:
     sources: tuple[SSAValue, ...] | None  # None: too many to list
     ops: int
     reduction: Operation | None  # the last one that it depends on
+    costly: bool = False
 
 
 class Grouper:
@@ -123,7 +135,7 @@ class Grouper:
         self._assigned: set[Anchor] = set()
 
     def close(self) -> list[Group]:
-        """The kernels since the last call. Library calls may follow them, so nothing joins later."""
+        """The kernels since the last call. Library calls may follow, so nothing joins later."""
         done, self._first_open = self.groups[self._first_open :], len(self.groups)
         return done
 
@@ -148,6 +160,8 @@ class Grouper:
                     sources if listed else None,
                     1 + max((part.ops for part in parts), default=0),
                     max(reductions, key=self._order.__getitem__, default=None),
+                    any(part.costly for part in parts)
+                    or (isinstance(op, tensor.MapOp) and op.function.data in _COSTLY),
                 )
 
     def assign(self, first: Anchor) -> None:
@@ -184,10 +198,21 @@ class Grouper:
         names = Names(self._sizes.symbols)
         at = tuple(ZERO if n is ONE else var(names.fresh(f"i{a}")) for a, n in enumerate(shape))
         roots = {i.name: n for i, n in zip(at, shape, strict=True) if i.name}
-        group = Group(roots, len(self.groups), reason)
+        group = Group(roots, len(self.groups))
         self._join(anchor, Placement(at), group)
+        if self.groups:
+            group.cut = reason or self._why_apart(group)
         self.groups.append(group)
         return None
+
+    def _why_apart(self, group: Group) -> str:
+        for value in group.reads:
+            op = view_base(value).owner
+            if isinstance(op, tensor.LibraryOp):
+                return f"it reads the result of {op.function.data}"
+            if isinstance(op, tensor.CutOp | tensor.ScatterOp | tensor.CatOp):
+                return f"it reads the result of a {op.name.removeprefix('ftensor.')}"
+        return "it shares no data with the kernels before"
 
     def _suits(self, anchor: Anchor, twin: Anchor, group: Group, touches: bool) -> bool:
         """Whether `anchor` should run point by point beside `twin`, which has the same shape.
@@ -340,6 +365,8 @@ class Grouper:
                 return []
             if requests:
                 self._check_budget(value, requests, len(had), group.stages + len(steps))
+                if not had and value is not anchor.value and self._is_table(requests[0], group):
+                    raise _Refused("it reads a table that is costly to compute", value)
             needs = [(request, walk.operands(request)) for request in requests]
             steps.extend(needs)
             return [operand for _, operands in needs for operand in operands]
@@ -361,6 +388,16 @@ class Grouper:
                 raise _Refused("the kernel would grow too long", value)
             if had + len(requests) > MOST_COPIES:
                 raise _Refused("a value would be recomputed too often", value)
+
+    def _is_table(self, request: Request, group: Group) -> bool:
+        """Whether a kernel would work out each element many times, and once for each point."""
+        value, origin = request.value, self._origins[request.value]
+        if not origin.costly or origin.reduction or not isinstance(value.owner, tensor.MapOp):
+            return False
+        points = self._sizes.peek(product(group.roots.values()))
+        return points >= max(
+            _TABLE_POINTS, _TABLE_USES * self._sizes.peek(tensor_of(value).numel)
+        ) and list(group.roots)[-1] in mentioned(request.at, group.roots)
 
     def _is_read(self, value: SSAValue, group: Group, anchor: Anchor) -> bool:
         """Whether `group` takes `value` from memory. That may add a write to an earlier kernel."""

@@ -53,7 +53,7 @@ class HostPlan:
         dtype, shape = tensor_of(value)
         step = self._sizes.facts.divisor(offset) * dtype.itemsize
         align = math.gcd(buffer_of(base).align, step, WIDEST_ACCESS)
-        kind = buffer_type(dtype, shape, strides=strides, align=align)
+        kind = buffer_type(dtype, shape, buffer_of(base).space, strides=strides, align=align)
         return named(host.ViewOp.make([base], [kind], offset=offset).result, value.name_hint)
 
     def reinterpret(self, op: tensor.ReinterpretOp, base: SSAValue) -> SSAValue:
