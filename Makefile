@@ -6,6 +6,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$name && break; done)
 
 .PHONY: demo test lint docs
+.DELETE_ON_ERROR:
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m fusermlir.demo

@@ -118,17 +118,13 @@ class _LocatingParser(Parser):
         try:
             super().__init__(context, text, filename)
         except ParseError as error:  # the lexer reads one token ahead
-            raise InvalidIR(error.msg, self._locate(error.span.start)) from None
+            raise self._refusal(error) from None
 
     def parse_all(self) -> ModuleOp:
         try:
             return self.parse_module()
         except ParseError as error:
-            complaint = " ".join(error.msg.split())
-            if complaint == "Could not parse entire input!":
-                found = repr(error.span.text[:40]) if error.span.text else "the end of the input"
-                complaint = f"expected a fuser.program, got {found}"
-            raise InvalidIR(complaint, self._locate(error.span.start)) from None
+            raise self._refusal(error) from None
         except InvalidIR:
             raise
         except RecursionError:
@@ -159,6 +155,15 @@ class _LocatingParser(Parser):
         if escaped is None:
             return super().parse_optional_str_literal()
         return escaped.decode(errors="replace")
+
+    def _refusal(self, error: ParseError) -> InvalidIR:
+        complaint, text = " ".join(error.msg.split()), error.span.text[:40]
+        if complaint == "Could not parse entire input!":
+            found = repr(text) if text else "the end of the input"
+            complaint = f"expected a fuser.program, got {found}"
+        elif complaint.startswith("Unexpected character"):
+            complaint = f"unexpected character {text!a}"  # it may be invisible
+        return InvalidIR(complaint, self._locate(error.span.start))
 
     def _locate(self, position: int) -> Location:
         line = bisect_right(self._line_starts, position) - 1

@@ -91,7 +91,8 @@ def list_passes() -> str:
     ours = all_passes().values()
     groups: dict[str, list[type[ModulePass]]] = {"any level": [whole_pipeline()]}
     for level, dialect in LEVELS.items():
-        groups[f"{level} level ({dialect})"] = [kind for kind in ours if kind.level == level]
+        if any(kind.level == level for kind in ours):
+            groups[f"{level} level ({dialect})"] = [kind for kind in ours if kind.level == level]
     for name, plugin in plugins().items():
         if name != "xdsl" and plugin.all_passes:
             groups[f"plugin {name}"] = [load() for load in plugin.all_passes.values()]

@@ -75,6 +75,12 @@ def test_a_senseless_option_is_the_users_error(save, name):
         assert name in error and value in error and "compiler bug" not in error
 
 
+@pytest.mark.parametrize("character", ["\x1b", "\u200b", "\u2212"])
+def test_a_stray_character_is_spelled_out(save, character):
+    error = fuser_opt(save(ROW_SUM.replace("[1]", f"[{character}1]").encode())).error()
+    assert error.endswith(f":4:47: error: unexpected character {character!a}")
+
+
 def test_a_non_ascii_path_survives_as_a_location(save):
     printed = fuser_opt(save(name="größe.mlir"), "--print-debuginfo").output()
     assert (
