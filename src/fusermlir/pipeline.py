@@ -20,6 +20,7 @@ from fusermlir.passes.iter_domain.lower_to_loop import LowerToLoop
 from fusermlir.passes.iter_domain.max_inline_position import MaxInlinePosition
 from fusermlir.passes.iter_domain.protect_inputs import ProtectInputs
 from fusermlir.passes.iter_domain.schedule_inner_outer import ScheduleInnerOuter
+from fusermlir.passes.iter_domain.schedule_odd_rows import ScheduleOddRows
 from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
 from fusermlir.passes.iter_domain.schedule_plain import SchedulePlain
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
@@ -34,6 +35,7 @@ from fusermlir.passes.loop.hoist_loads import HoistLoads
 from fusermlir.passes.loop.insert_syncs import InsertSyncs
 from fusermlir.passes.loop.lower_to_gpu import LowerToGpu
 from fusermlir.passes.loop.mask_thread_extents import MaskThreadExtents
+from fusermlir.passes.loop.pack_kernels import PackKernels
 from fusermlir.passes.loop.registerize import Registerize
 from fusermlir.passes.loop.remove_dead_code import RemoveDeadCode
 from fusermlir.passes.loop.remove_redundant_syncs import RemoveRedundantSyncs
@@ -43,6 +45,7 @@ from fusermlir.passes.loop.unswitch import Unswitch
 from fusermlir.passes.loop.widen_floats import WidenFloats
 from fusermlir.passes.tensor.concretize_broadcasts import ConcretizeBroadcasts
 from fusermlir.passes.tensor.lower_to_iter import LowerToIter
+from fusermlir.passes.tensor.nest_reductions import NestReductions
 from fusermlir.passes.tensor.online_softmax import OnlineSoftmax
 from fusermlir.passes.tensor.relax_precision import RelaxPrecision
 from fusermlir.passes.tensor.remove_empty import RemoveEmpty
@@ -62,11 +65,13 @@ _PASSES: tuple[ProgramPass, ...] = (
     OnlineSoftmax(),
     WelfordVariance(),
     RelaxPrecision(),
+    NestReductions(),
     Segment(),
     LowerToIter(),
     # fiter: how to loop. The first scheduler that takes a kernel has it; a cut passes its parts on.
     ScheduleInnerOuter(),
     CutDirections(),
+    ScheduleOddRows(),
     SchedulePersistent(),
     CutReductions(),
     ScheduleReduction(),
@@ -93,6 +98,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     InsertSyncs(),
     RemoveRedundantSyncs(),
     Unswitch(),
+    PackKernels(),
     HoistIndices(),
     LowerToGpu(),
 )

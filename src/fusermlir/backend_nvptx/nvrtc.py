@@ -12,6 +12,9 @@ from fusermlir.errors import FusionError
 _loading = threading.Lock()
 
 
+_REGISTERS = 1 << 16  # of a multiprocessor, from sm_80 on
+
+
 @dataclass(frozen=True)
 class Binary:
     """One compiled source. Where it holds several kernels, the figures are the largest."""
@@ -35,6 +38,19 @@ def nvrtc_version() -> tuple[int, int]:
 
 def compile_cuda(source: str, arch: int, *, line_info: bool = False) -> Binary:
     """Compile for `sm_<arch>`. `line_info` lets profilers follow the source's `#line`s."""
+    binary = _compile(source, arch, line_info)
+    bounds = re.search(r"__launch_bounds__\((\d+)\)", source)
+    if binary.spill_bytes and bounds:
+        # Left to itself, the assembler spills to fit one more block. Ask for one fewer.
+        blocks = _REGISTERS // (max(int(bounds[1]), 32) * (binary.registers + 16))
+        looser = source.replace(
+            bounds[0], f"__launch_bounds__({bounds[1]}, {min(max(blocks, 1), 16)})"
+        )
+        return min(binary, _compile(looser, arch, line_info), key=lambda b: b.spill_bytes)
+    return binary
+
+
+def _compile(source: str, arch: int, line_info: bool) -> Binary:
     with _loading:
         nvrtc, version = _load()
     # Contraction would let one SSA value have two values; the IR spells out each safe fma.

@@ -156,7 +156,8 @@ class CopyOp(statements.Copy):
 
     Both offsets are multiples of `width`, and the address is aligned to the bytes moved. Where the
     guard fails, a load fills the registers with zeros. The registers may hold narrow floats as f32.
-    Between two register buffers it moves the elements as they lie, packed or not.
+    Between two register buffers it moves the elements as they lie, packed or not. A packed source
+    of twice the width may then be read from any offset.
 
     ```mlir
     floop.copy %x[i, j*4] to %lanes[0] width 4 if (j*4 < n)

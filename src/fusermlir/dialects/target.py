@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 WARP = 32
 WIDEST_ACCESS = 16  # bytes
+SECTOR = 32  # bytes that memory moves at least
+LINE = 128  # bytes: a cache line, and all the banks of shared memory
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Target:
     @property
     def name(self) -> str:
         return f"sm_{self.arch}"
+
+    def resident_clusters(self, size: int) -> int:
+        """How many fit at one block to a multiprocessor. None spans two groups of about 16."""
+        return self.sms // size if size <= 2 else max(self.sms // 16 * (16 // size), 1)
 
     @property
     def overlaps_launches(self) -> bool:

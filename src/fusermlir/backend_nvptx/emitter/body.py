@@ -16,6 +16,10 @@ from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.errors import FusionError
 
 _LONGEST_FOLDED = 48  # characters
+_RESULTS = {
+    **{"add": "total", "sub": "difference", "mul": "product", "div": "ratio", "fma": "total"},
+    **{"where": "chosen", "maximum": "larger", "minimum": "smaller"},
+}
 _SHUFFLES = {
     Shuffle.XOR: "__shfl_xor_sync",
     Shuffle.UP: "__shfl_up_sync",
@@ -77,7 +81,7 @@ class Body:
         if not isinstance(op, scalar.ConstantOp) and not (
             foldable and len(text) <= _LONGEST_FOLDED
         ):
-            name = self._names.claim(hint_of(result, "t"))
+            name = self._names.claim(hint_of(result, _role(op)))
             self._line(f"{c_type(dtype_of(result))} {name} = {text};", op)
             text = name
         self._values[result] = text
@@ -153,6 +157,16 @@ class Body:
             self._line(f"for ({self._indices.type} {i} = 0; {i} < {extent}; ++{i}) {{", op)
             self.print_block(op.block)
             self._line("}")
+
+
+def _role(op: Operation) -> str:
+    """A name for a value that has none."""
+    if isinstance(op, gpu.LoadOp):
+        return hint_of(op.buffer, "loaded").removesuffix("_val") + "_val"
+    if not isinstance(op, scalar.ApplyOp):
+        return "holds" if isinstance(op, scalar.TestOp) else "value"
+    function = op.function.data.removesuffix("_approx").removesuffix("_flush")
+    return _RESULTS.get(function, f"{function}_val")
 
 
 def _spelling(op: scalar.ApplyOp) -> str:

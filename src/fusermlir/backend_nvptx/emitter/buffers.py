@@ -1,5 +1,7 @@
 """How a kernel's buffers are declared, read and written."""
 
+from collections import Counter
+
 from xdsl.ir import SSAValue
 
 from fusermlir.backend_nvptx.emitter.elements import c_type, fill, from_bits, literal, tight
@@ -10,7 +12,7 @@ from fusermlir.dialects.hardware import CacheHint, Space
 from fusermlir.dialects.host import storage_of
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import buffer_of
-from fusermlir.index import Expr
+from fusermlir.index import ONE, Expr, Facts
 from fusermlir.scalars.dtypes import DType
 
 
@@ -22,6 +24,7 @@ class Buffers:
         self._overlapped = isinstance(kernel.block.first_op, gpu.AwaitPreviousOp)
         self._written: set[SSAValue] = set()
         self._copied: set[SSAValue] = set()
+        self._reads: Counter[SSAValue] = Counter()
         for op in kernel.body.walk():
             if isinstance(op, MemoryOp):
                 self._written.update(storage_of(a.buffer) for a in op.accesses() if a.writes)
@@ -45,7 +48,13 @@ class Buffers:
             self.helpers[name] = helper.definition()
         return f"{name}({', '.join(filter(None, arguments))})"
 
+    def _is_variable(self, value: SSAValue) -> bool:
+        buffer = buffer_of(value)
+        return buffer.space is Space.REGISTER and buffer.numel is ONE and not self._packed(value)
+
     def _element(self, value: SSAValue, offset: Expr) -> str:
+        if self._is_variable(value):
+            return self.identifiers[value]
         return f"{self.identifiers[value]}[{self._indices.text(offset)}]"
 
     def _guard(self, op: MemoryOp) -> str | None:
@@ -67,14 +76,18 @@ class Buffers:
         if self._packed(op.result):
             words = -(-count * buffer.dtype.itemsize // 4)
             return f"u32 {name}[{words}] = {{}};  // {count} x {buffer.dtype}"
-        return f"{element} {name}[{count}];"
+        return (
+            f"{element} {name};" if self._is_variable(op.result) else f"{element} {name}[{count}];"
+        )
 
     def load(self, op: gpu.LoadOp) -> str:
         """An expression."""
         value, (offset,), guard = op.operands[0], op.index.data, self._guard(op)
         dtype, space, name = buffer_of(value).dtype, buffer_of(value).space, self.identifiers[value]
         if self._packed(value):
-            text = self._call(PackedElement(True, dtype), name, self._indices.text(offset))
+            site = str(self._reads[value]) if self._reads[value] else None
+            self._reads[value] += buffer_of(value).numel.offset > 8  # one vector is soon gone
+            text = self._call(PackedElement(True, dtype), name, self._indices.text(offset), site)
         else:
             text = name if space is Space.PARAM else self._element(value, offset)
             if guard and space in (Space.GLOBAL, Space.SHARED):
@@ -106,7 +119,11 @@ class Buffers:
         memory, registers = op.accesses()[:: 1 if op.loads else -1]
         buffer, guard = buffer_of(memory.buffer), self._guard(op)
         if buffer.space is Space.REGISTER:
-            move = Move(buffer.dtype, op.width.data, self._packed(memory.buffer))
+            packed, width = self._packed(memory.buffer), op.width.data
+            window = packed and buffer.numel.constant == 2 * width
+            move = Move(
+                buffer.dtype, width, packed, window and Facts().divisor(memory.offset) % width != 0
+            )
             ends = [
                 (self.identifiers[a.buffer], self._indices.text(a.offset))
                 for a in (registers, memory)

@@ -14,18 +14,22 @@ from fusermlir.scalars.dtypes import DType
 _HINTS = {CacheHint.NONE: "", CacheHint.STREAM: ".L1::no_allocate", CacheHint.LAST_USE: ".cs"}
 _SHARED_ADDRESS = '"r"((u32)__cvta_generic_to_shared(address))'
 
-# Volatile, or the compiler would unpack a row once and hold it as f32 across a reduction: an RMS
-# norm of 64 bf16 elements a thread then takes 75 registers, not 57.
+# The assembler would unpack a row once and hold it as f32 across a reduction, in twice the
+# registers (softmax_131072: 98, not 60). So each `site` spells the unpacking its own way.
 _UNPACKING = {
     DType.BF16: """
 float x;
-if (at % 2) asm volatile("and.b32 %0, %1, 0xffff0000;" : "=f"(x) : "r"(r[at / 2]));
+u32 select = (at % 2 ? 0x3244 : 0x1044) + site % 4 + site / 4 % 4 * 16;
+if (site) asm volatile("prmt.b32 %0, %1, 0, %2;" : "=f"(x) : "r"(r[at / 2]), "r"(select));
+else if (at % 2) asm volatile("and.b32 %0, %1, 0xffff0000;" : "=f"(x) : "r"(r[at / 2]));
 else asm volatile("shl.b32 %0, %1, 16;" : "=f"(x) : "r"(r[at / 2]));
 return x;
 """,
     DType.F16: """
 float x;
-unsigned short bits = r[at / 2] >> at % 2 * 16;
+u32 word = r[at / 2], select = (at % 2 ? 0x32 : 0x10) + site % 8 * 0x1100;
+if (site) asm volatile("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(select));
+unsigned short bits = site ? word : word >> at % 2 * 16;
 asm volatile("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
 return x;
 """,
@@ -167,15 +171,33 @@ def _lane(lane: int) -> str:
 
 
 class Move(NamedTuple):
-    """`width` elements from registers to registers."""
+    """`width` elements from registers to registers; `shifted`, from any offset in twice as many."""
 
     dtype: DType
     width: int
     packed: bool
+    shifted: bool = False
 
     @property
     def name(self) -> str:
-        return f"move_{self.dtype}x{self.width}"
+        return f"{'shift' if self.shifted else 'move'}_{self.dtype}x{self.width}"
+
+    def _shift(self, per_word: int) -> list[str]:
+        """Selects words by one bit of the offset after another, as registers cannot be indexed."""
+        count = self.width // per_word
+        lines, names = [], [f"s[{i}]" for i in range(2 * count)]
+        for step in (count >> k for k in range(1, count.bit_length())):
+            chosen = [f"w{step}{i}" for i in range(count + step)]
+            lines += [
+                f"u32 {w} = from & {step * per_word} ? {names[i + step]} : {names[i]};"
+                for i, w in enumerate(chosen)
+            ]
+            names = chosen
+        bits = f"from % {per_word} * {32 // per_word}"
+        return lines + [
+            f"r[to / {per_word} + {i}] = __funnelshift_r({names[i]}, {names[i + 1]}, {bits});"
+            for i in range(count)
+        ]
 
     def definition(self) -> str:
         word, per_word = (
@@ -185,6 +207,7 @@ class Move(NamedTuple):
         lines = [f"r[{to} + {i}] = s[{start} + {i}];" for i in range(self.width // per_word)]
         half_word = "(from % 4 ? 0x76 : 0x54) * (to % 4 ? 256 : 1) + (to % 4 ? 0x10 : 0x3200)"
         lines = lines or [f"r[{to}] = __byte_perm(r[{to}], s[{start}], {half_word});"]
+        lines = self._shift(per_word) if self.shifted else lines
         signature = f"void {self.name}({word}* r, int to, const {word}* s, int from)"
         return device_function(signature, "\n".join(lines))
 
@@ -205,7 +228,7 @@ class PackedElement(NamedTuple):
         if self.loads:
             body = f"return {from_bits(f'{word} >> {shift}', self.dtype)};"
             body = _UNPACKING.get(self.dtype, body)
-            return device_function(f"{value} {self.name}(const u32* r, int at)", body)
+            return device_function(f"{value} {self.name}(const u32* r, int at, int site = 0)", body)
         kept = f"{word} & ~({(1 << bits) - 1:#x}u << {shift})"
         body = f"{word} = ({kept}) | {to_bits('value', self.dtype)} << {shift};"
         return device_function(f"void {self.name}(u32* r, int at, {value} value)", body)

@@ -24,7 +24,9 @@ _HARDWARE = {
     "cluster_sync": _ordering(
         "cluster_sync", "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;"
     ),
-    "await_previous": _ordering("await_previous", "griddepcontrol.wait;"),
+    "await_previous": _ordering(
+        "await_previous", "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+    ),
 }
 _FIXED = {**HELPERS, **INDEX_HELPERS, **_HARDWARE}
 

@@ -254,7 +254,8 @@ class AccessStage(Stage):
 class LoadOp(AccessStage):
     """Reads a buffer, or gives zero where the guard fails.
 
-    With `prefetch`, each step of that loop issues the next step's load.
+    With `prefetch`, each step of that loop issues the next step's load. A `skewed` load starts
+    between aligned addresses: it loads the two chunks around it, and shifts.
 
     ```mlir
     %v = fiter.load %x[row, col] in %all width 8
@@ -263,12 +264,14 @@ class LoadOp(AccessStage):
 
     name = "fiter.load"
     SYNTAX: ClassVar = (
-        f" $buffer$index <<if $guard>> {_USING} {_PLACEMENT} {_WIDTH} <<prefetch $prefetch>>"
+        f" $buffer$index <<if $guard>> {_USING} {_PLACEMENT} {_WIDTH} <<skewed $skewed>>"
+        " <<prefetch $prefetch>>"
     )
     buffer = operand_def(BufferType)
     lookups = var_operand_def(ScalarType)
     index = prop_def(Values)
     guard = prop_def(Conditions, default_value=Conditions(()))
+    skewed = prop_def(Flag, default_value=Flag(False))
     prefetch = opt_prop_def(Name)
     result = result_def(ScalarType)
 

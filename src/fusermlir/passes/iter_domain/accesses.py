@@ -13,6 +13,7 @@ from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.types import buffer_of, dtype_of, shape_of
 from fusermlir.index import ONE, ZERO, Expr, Guard, Index, below, conjoin, const, var
+from fusermlir.passes.iter_domain.chunk_loads import any_lane, load_chunks, may_overread
 from fusermlir.passes.iter_domain.geometry import lanes_of, refuse
 from fusermlir.passes.iter_domain.stage_values import StageValues
 
@@ -107,6 +108,18 @@ class AccessLowering:
         start = ZERO if chunks is ONE else var(chunk) * width
         first, last = {name: start}, {name: start + width - 1}
         with self._stack.loops([] if chunks is ONE else [(chunk, chunks, Binding.UNROLL)]):
+            if isinstance(stage, fiter.LoadOp) and (stage.ragged.data or stage.skewed.data):
+                if may_overread(stage, self._geometry):
+                    somewhere = any_lane(guard, first, last)
+                    load_chunks(
+                        self._values, stage, source.moved(first).at, *target.moved(first), somewhere
+                    )
+                    return
+                if stage.skewed.data:
+                    raise refuse(
+                        stage,
+                        "only a dense buffer that the kernel does not write can be read skewed",
+                    )
             if not stage.ragged.data:
                 self._copy(stage, source.moved(first), target.moved(first), _moved(guard, first))
                 return

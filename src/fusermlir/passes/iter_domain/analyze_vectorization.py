@@ -14,6 +14,7 @@ from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.index import Expr, Facts, Guard, Relation, dense_strides, dot, equal, var
 from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.iter_domain.chunk_loads import may_overread
 from fusermlir.passes.iter_domain.geometry import Geometry, lanes_of
 
 _CHUNK, _LANE = "wide.chunk", "wide.lane"
@@ -38,7 +39,23 @@ class _SetWidth(RewritePattern):
         if isinstance(op, fiter.AccessStage):
             width, ragged = self._widest(op)
             op.set(width=width, ragged=ragged)
+            if isinstance(op, fiter.LoadOp):
+                op.set(skewed=False)
+                if width * dtype_of(op.result).itemsize <= 4:
+                    self._try_skewed(op)
             rewriter.notify_op_modified(op)
+
+    def _try_skewed(self, load: fiter.LoadOp) -> None:
+        """Two wide loads and a shift beat eight narrow loads, but not four."""
+        lanes, memory = lanes_of(load), self._memory(load)
+        if lanes is None or memory is None or load.position.data == len(load.loops) or load.lookups:
+            return
+        (offset, width), name = memory, fiter.name_of(lanes)
+        full = width * dtype_of(load.result).itemsize == WIDEST_ACCESS
+        if full and width >= 8 and self.geometry.extent(lanes).constant == width:
+            unit = name not in (offset - var(name)).variables
+            if unit and may_overread(load, self.geometry):
+                load.set(width=width, ragged=False, skewed=True)
 
     def _widest(self, stage: fiter.AccessStage) -> tuple[int, bool]:
         lanes, memory = lanes_of(stage), self._memory(stage)

@@ -1,40 +1,66 @@
-"""Tells the caches which wide accesses will not come again."""
+"""Tells L2 what a normalisation's second pass will not touch again."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
 
+from xdsl.ir import SSAValue
+
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import CacheHint
 from fusermlir.dialects.host import ProgramOp, storage_of
 from fusermlir.dialects.iter_domain import name_of
-from fusermlir.dialects.types import dtype_of
+from fusermlir.errors import FusionError
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.iter_domain.geometry import lanes_of
+
+
+def _whole_accesses(kernel: fiter.KernelOp) -> list[fiter.LoadOp | fiter.StoreOp]:
+    """The wide accesses that touch each element of their buffer once."""
+    roots = {name_of(op.result) for op in kernel.block.ops if isinstance(op, fiter.AxisOp)}
+    accesses = [s for s in kernel.stages() if isinstance(s, fiter.LoadOp | fiter.StoreOp)]
+    count = Counter(storage_of(access.buffer) for access in accesses)
+    return [
+        access
+        for access in accesses
+        if access.width.data > 1
+        and count[storage_of(access.buffer)] == 1
+        and roots <= access.variables()
+    ]
 
 
 @dataclass(frozen=True)
 class ChooseCacheHints(ProgramPass):
-    """Keep out of L1 what a kernel loads exactly once, so that broadcast operands stay there."""
+    """A kernel that loads a tensor again evicts first what it has done, to keep the rest in L2.
+
+    Anywhere else a hint costs 2 to 3% (swiglu, layer_norm_5120).
+    """
 
     name = "choose-cache-hints"
     level = "iter"
-    loads: str = "stream"
-    stores: str = "none"
+    loads: str = "last_use"
+    stores: str = "last_use"
+    once: str = "none"
+
+    def __post_init__(self) -> None:
+        for hint in (self.loads, self.stores):
+            if hint not in list(CacheHint):
+                raise FusionError(
+                    f"{self.name}: a hint is one of {', '.join(CacheHint)}, got {hint!r}"
+                )
 
     def run(self, program: ProgramOp) -> None:
+        loaded: set[SSAValue] = set()
         for kernel in kernels(program, fiter.KernelOp):
-            roots = {name_of(op.result) for op in kernel.block.ops if isinstance(op, fiter.AxisOp)}
-            accesses = [s for s in kernel.stages() if isinstance(s, fiter.LoadOp | fiter.StoreOp)]
-            count = Counter(storage_of(access.buffer) for access in accesses)
+            accesses = _whole_accesses(kernel)
+            loads = {access.buffer for access in accesses if isinstance(access, fiter.LoadOp)}
             for access in accesses:
-                lanes, width = lanes_of(access), access.width.data
-                whole = lanes is not None and fiter.extent_of(lanes).constant == width
-                once = count[storage_of(access.buffer)] == 1 and roots <= access.variables()
-                if whole and once and width * dtype_of(access.buffer).itemsize >= 8:
+                if kernel.cut and loads & loaded:
                     access.set(
                         hint=CacheHint(
                             self.loads if isinstance(access, fiter.LoadOp) else self.stores
                         )
                     )
+                elif isinstance(access, fiter.LoadOp):
+                    access.set(hint=CacheHint(self.once))
+            loaded |= loads

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import Target
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes
-from fusermlir.passes.iter_domain.scheduling.recompute import keep_the_narrowest
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.structure import Structure
 from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, best_fit
@@ -46,7 +45,13 @@ class ScheduleInnerOuter(Scheduler):
             return
         points = sizes.ceiling(reduction.reduced, (4, 5, 6, 7))
         for cluster in (1 << k for k in range(target.cluster.bit_length())):
-            fit = best_fit(math.ceil(points / cluster), unroll, unroll, self.threads_per_sm, 4)
+            fit = best_fit(
+                math.ceil(points / cluster),
+                unroll,
+                unroll,
+                self.threads_per_sm,
+                reduction.line // 2 or 1,
+            )
             if fit is not None:
                 break
         else:
@@ -54,7 +59,7 @@ class ScheduleInnerOuter(Scheduler):
         threads, unroll = fit
         side_by_side = max(256 // threads, 1)
         occupancy = max(self.threads_per_sm // (threads * side_by_side), 1)
-        resident = target.sms // cluster * occupancy
+        resident = target.resident_clusters(cluster) * occupancy
         walkers = min(
             resident,
             math.ceil(sizes.capped(reduction.kept, resident * side_by_side) / side_by_side),
@@ -62,7 +67,7 @@ class ScheduleInnerOuter(Scheduler):
         tiling = Tiling(
             threads, unroll, side_by_side, cluster, walkers=walkers, prefetch=self.prefetch
         )
-        keep_the_narrowest(schedule, structure, rows)
+
         reduction.write(schedule, tiling)
         schedule.finish(
             "inner_outer", f"rows and columns are reduced in one pass: {tiling}", occupancy

@@ -6,15 +6,18 @@ import math
 from dataclasses import dataclass
 
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.target import WARP, Target
+from fusermlir.dialects.target import SECTOR, WARP, Target
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
-from fusermlir.passes.iter_domain.scheduling.recompute import keep_the_narrowest
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.structure import Structure
-from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, best_fit
+from fusermlir.passes.iter_domain.scheduling.tiling import (
+    Reduction,
+    Tiling,
+    best_fit,
+    short_inner_run,
+)
 
 _BLOCK = 128  # threads that short rows are packed up to
-_SECTOR = 32  # bytes that memory moves at least
 
 
 def rows_on_chip(
@@ -29,7 +32,7 @@ def rows_on_chip(
     liked = unroll or max(min(128 // reduction.point_bytes, 32 // lanes, 8), 1)
     most = max(min(256 // reduction.point_bytes, 64 // lanes, 16), 1)
     few = not sizes.at_least(reduction.kept, target.sms * max(_BLOCK * liked // points, 1))
-    least = max(_SECTOR // reduction.vector_bytes, 1) if lanes > 1 else 8
+
     clusters = [1 << k for k in range(target.cluster.bit_length())]
     if few:  # latency decides, so the row goes to as many threads as are worth a barrier
         plans = [(c, 512, 1, 1) for c in clusters] + [(clusters[-1], 512, 2, most)]
@@ -42,7 +45,7 @@ def rows_on_chip(
         (clusters[-1], 1024, liked, max(most // 2, 1)),
         (clusters[-1], 512, liked, 2 * most),
     ):
-        fit = best_fit(math.ceil(points / cluster), wish, most_unroll, most_threads, least)
+        fit = best_fit(math.ceil(points / cluster), wish, most_unroll, most_threads, reduction.line)
         if fit is not None:
             return Tiling(
                 *fit, rows=max(_BLOCK // fit[0], 1) if fit[0] <= 2 * WARP else 1, cluster=cluster
@@ -58,7 +61,7 @@ def _columns_on_chip(reduction: Reduction, target: Target) -> Tiling | None:
     points = sizes.ceiling(reduction.reduced)
     most = max(min(128 // reduction.point_bytes, 64 // reduction.vectors.lanes, 16), 1)
     widest = power_of_two_from(sizes.capped(reduction.kept, 256))
-    for most_threads, span in ((256, 128), (256, 64), (512, 64), (512, _SECTOR)):
+    for most_threads, span in ((256, 128), (256, 64), (512, 64), (512, SECTOR)):
         across = min(max(span // reduction.vector_bytes, 1), widest, WARP)
         for cluster in (1 << k for k in range(target.cluster.bit_length())):
             threads = power_of_two_from(points / cluster / most)
@@ -87,7 +90,7 @@ class SchedulePersistent(Scheduler):
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         direction = structure.directions[0]
-        if not structure.reuses(direction):
+        if not structure.reuses(direction) or short_inner_run(structure, direction):
             return
         reduction = Reduction(structure, direction)
         if reduction.inner:
@@ -95,7 +98,6 @@ class SchedulePersistent(Scheduler):
         else:
             tiling = _columns_on_chip(reduction, target)
         if tiling is not None:
-            keep_the_narrowest(schedule, structure, direction)
             reduction.write(schedule, tiling)
             what = "row" if reduction.inner else "column"
             schedule.finish(

@@ -31,7 +31,7 @@ class SchedulePlain(Scheduler):
                 Structure(schedule.kernel, schedule.sizes),
             )
         combined = next((stage.combined for stage in (*structure.reductions, *structure.scans)), ())
-        reload_for_each_pass(schedule, structure, combined)
+        reload_for_each_pass(schedule, combined)
         order = structure.in_memory_order(structure.main(loads=True))
         kept = schedule.merge((root for root in order if root not in combined), "point")
         blocks, thread = schedule.peel(kept, 128, Binding.BLOCK_X, "thread")

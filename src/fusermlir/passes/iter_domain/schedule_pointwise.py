@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain, takewhile
 
 from xdsl.ir import SSAValue
 
@@ -13,37 +14,71 @@ from fusermlir.dialects.target import Target
 from fusermlir.index import var
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Structure
-from fusermlir.passes.iter_domain.scheduling.vectors import Vectors, choose_vectors
+from fusermlir.passes.iter_domain.scheduling.structure import Access, Structure
+from fusermlir.passes.iter_domain.scheduling.vectors import Vectors, choose_vectors, in_periods
 
 _LONGEST_BODY = 256  # stages times unroll, beyond which unrolling only costs compile time
 
 
-def _root_with_reuse(structure: Structure, vectors: Vectors) -> SSAValue | None:
-    """An outer root along which a thread that unrolls it can load less."""
+_LONGEST_PERIODIC = 1024  # elements; a longer row loses little to its ragged ends
+
+
+def _varying_loads(structure: Structure, vectors: Vectors) -> list[Access]:
+    return [a for a in structure.accesses if a.loads and vectors.run[-1] in a.strides]
+
+
+def _vectors(structure: Structure) -> Vectors:
+    main = structure.main(loads=False)
+    order = structure.in_memory_order(main)
+    vectors = choose_vectors(structure, main, order)
+    # Flattened, short odd rows would load what they share again for each element.
+    shared = (
+        [a for a in _varying_loads(structure, vectors) if a not in structure.heavy] if order else []
+    )
+    for position in reversed(range(len(order) - 1)):
+        root, run = order[position], order[position + 1 :]
+        if any(root not in access.strides for access in shared):
+            flat = all(structure.continues(main, run[n - 1], run[n:]) for n in range(1, len(run)))
+            periodic = (
+                in_periods(structure, main, root, order[: position + 1], run) if flat else None
+            )
+            if periodic and not structure.sizes.at_least(structure.extent(run), _LONGEST_PERIODIC):
+                return periodic
+            break
+    return vectors
+
+
+def _reuse(structure: Structure, vectors: Vectors) -> tuple[SSAValue, int] | None:
+    """An outer root along which a thread that unrolls it loads less, and how far that pays."""
     sizes = structure.sizes
-    if not vectors.outer or not sizes.at_least(vectors.chunks, 8):
+    if not vectors.outer or not (vectors.period > 1 or sizes.at_least(vectors.chunks, 8)):
         return None
-    loads = [
-        access
-        for access in structure.accesses
-        if access.loads and vectors.run[-1] in access.strides
-    ]
+    loads = _varying_loads(structure, vectors)
     stencil = len({load.stage.buffer for load in loads}) < len(loads)
     for root in reversed(vectors.outer):
-        invariant = any(root not in load.stage.axes for load in loads)
+        invariant = sum(load.itemsize for load in loads if root not in load.stage.axes)
         if (invariant or stencil) and sizes.at_least(fiter.extent_of(root), 16):
-            return root
+            costly = stencil or vectors.period > 1 or invariant > 2 * structure.loaded_bytes()
+            return root, 64 if costly else 32
     return None
 
 
 def _rereads_previous_kernel(structure: Structure, kernel: fiter.KernelOp) -> bool:
-    """Whether the kernel is the second pass of a normalisation, over data that L2 may still hold."""
+    """Whether the kernel is a normalisation's second pass, over data that L2 may still hold."""
     heavy = {access.stage.buffer for access in structure.heavy if access.loads}
     earlier = (use.operation.parent_op() for buffer in heavy for use in buffer.uses)
     return kernel.cut is not None and any(
         isinstance(other, fiter.KernelOp) and other.scheduler is not None for other in earlier
     )
+
+
+def _side_by_side(structure: Structure, vectors: Vectors, target: Target) -> int:
+    """How many outermost roots the first pass kept, and so went through all at the same time."""
+    statistics = [a for a in structure.accesses if a.loads and a not in structure.heavy]
+    kept = list(takewhile(lambda root: any(root in a.strides for a in statistics), vectors.outer))
+    long = structure.extent(vectors.outer[len(kept) :]) * vectors.chunks
+    few = kept and not structure.sizes.at_least(structure.extent(kept), 4 * target.sms)
+    return len(kept) if few and structure.sizes.at_least(long, 1 << 13) else 0
 
 
 @dataclass(frozen=True)
@@ -62,30 +97,35 @@ class SchedulePointwise(Scheduler):
         return not combined_axes(kernel, fiter.CombiningStage)
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
-        main = structure.main(loads=False)
-        vectors = choose_vectors(structure, main, structure.in_memory_order(main))
-        reuse = _root_with_reuse(structure, vectors)
-        unroll = self._unroll(structure, vectors, target, reuse is not None)
-        outer: list[SSAValue | None] = list(vectors.outer)
-        item = None
+        vectors = _vectors(structure)
+        reuse, in_flight = _reuse(structure, vectors) or (None, 32)
+        unroll = self._unroll(structure, vectors, target, in_flight)
+        outer: dict[SSAValue, list[SSAValue | None]] = {root: [root] for root in vectors.outer}
+        item = phase = None
+        if vectors.period > 1:
+            last = vectors.outer[-1]
+            outer[last][0], phase = schedule.split(last, vectors.period, ("rest", "phase"))
         if reuse is not None and unroll > 1:
-            rows, phase = reuse, None
             if vectors.left is not None and name_of(reuse) in vectors.left.variables:
                 # Rows that lie `lanes` apart are aligned alike, and so can share their columns.
-                rows, phase = schedule.split(reuse, vectors.lanes, ("rest", "phase"))
-                moved = vectors.left.substitute({name_of(reuse): var(name_of(phase))})
+                rows, turn = schedule.split(reuse, vectors.lanes, ("rest", "phase"))
+                outer[reuse] = [rows, turn]
+                moved = vectors.left.substitute({name_of(reuse): var(name_of(turn))})
                 vectors = vectors._replace(left=moved)
-            rest, item = schedule.peel(rows, unroll, Binding.UNROLL, "k")
-            position = outer.index(reuse)
-            outer[position : position + 1] = [rest, phase]
-        chunks, lane = vectors.write(schedule)
-        rest, thread = schedule.peel(
-            schedule.merge([*outer, chunks], "vector"), self.threads, Binding.BLOCK_X, "thread"
+            outer[reuse][0], item = schedule.peel(outer[reuse][0], unroll, Binding.UNROLL, "k")
+        chunks, lane = vectors.write(schedule, phase)
+        rereads = _rereads_previous_kernel(structure, schedule.kernel)
+        count = _side_by_side(structure, vectors, target) if rereads else 0
+        leading, following = (
+            [*chain(*part)] for part in ([*outer.values()][:count], [*outer.values()][count:])
         )
+        rest = schedule.merge([*following, chunks], "vector")
+        rest, thread = schedule.peel(rest, self.threads, Binding.BLOCK_X, "thread")
         if item is None:
             rest, item = schedule.peel(rest, unroll, Binding.UNROLL, "k")
-        if rest is not None and _rereads_previous_kernel(structure, schedule.kernel):
-            rest = schedule.reverse(rest)
+        rest = schedule.merge([rest, *leading], "tile")
+        if rest is not None and rereads:
+            rest = schedule.reverse(rest)  # what the first pass read last is still in L2
         schedule.place([schedule.bind(rest, Binding.GRID_X, "block"), thread, item, lane])
         for access in structure.accesses:
             if access.loads:
@@ -95,13 +135,14 @@ class SchedulePointwise(Scheduler):
             "pointwise", shape + ", from several rows" * (reuse is not None and unroll > 1)
         )
 
-    def _unroll(self, structure: Structure, vectors: Vectors, target: Target, reuse: bool) -> int:
+    def _unroll(
+        self, structure: Structure, vectors: Vectors, target: Target, in_flight: int
+    ) -> int:
+        """Enough vectors to load `in_flight` bytes, while the grid still fills the GPU."""
         loaded = max(structure.loaded_bytes(), 1) * vectors.lanes
-        wanted = self.unroll or min(
-            max((64 if reuse else 32) // loaded, 1), 16 // vectors.lanes * 2, 8
-        )
+        wanted = self.unroll or min(max(in_flight // loaded, 1), 16 // vectors.lanes * 2, 8)
         wanted = min(wanted, max(_LONGEST_BODY // len(structure.stages), 1))
-        count = structure.extent(vectors.outer) * vectors.chunks
+        count = structure.extent(vectors.outer) * vectors.chunks // vectors.period
         full = wanted > 1 and structure.sizes.at_least(
             count, target.sms * target.threads_per_sm * wanted // 2
         )

@@ -35,28 +35,36 @@ class ScheduleReduction(Scheduler):
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         if structure.reuses(structure.directions[0]):
             return
-        reduction = Reduction(structure, structure.directions[0])
-        unroll = self.unroll or max(
-            min(64 // reduction.point_bytes, 32 // reduction.vectors.lanes, 16), 1
-        )
+        reduction = Reduction(structure, structure.directions[0], folds=True)
+        wanted = min(64 // reduction.point_bytes, 32 // reduction.vectors.lanes, 16)
+        unroll = self.unroll or max(wanted, 1)
+        if not self.unroll and self._resident_threads(reduction, target, unroll) <= 512:
+            unroll *= 2 if self._resident_threads(reduction, target, 2 * unroll) >= 512 else 1
         tiling = (self._inner if reduction.inner else self._outer)(reduction, target, unroll)
+        occupancy = self._occupancy(reduction, target, tiling.threads * tiling.rows, unroll)
         reduction.write(schedule, tiling)
-        kind = "inner" if reduction.inner else "outer"
-        occupancy = (
-            self._occupancy(tiling.threads * tiling.rows, target) if tiling.blocks > 1 else None
+        reason = f"streams over the {'inner' if reduction.inner else 'outer'} axes: {tiling}"
+        schedule.finish(
+            "reduction", reason, occupancy if tiling.blocks * tiling.cluster > 1 else None
         )
-        schedule.finish("reduction", f"streams over the {kind} axes: {tiling}", occupancy)
 
-    def _occupancy(self, threads: int, target: Target) -> int:
-        return min(max(min(self.threads_per_sm, target.threads_per_sm) // threads, 1), 16)
+    def _resident_threads(self, reduction: Reduction, target: Target, unroll: int) -> int:
+        """How many fit a multiprocessor without spilling, in steps of 256."""
+        fitting = target.registers_per_sm // reduction.registers(unroll) // 256 * 256
+        return max(min(self.threads_per_sm, target.threads_per_sm, fitting), 256)
+
+    def _occupancy(self, reduction: Reduction, target: Target, threads: int, unroll: int) -> int:
+        return min(max(self._resident_threads(reduction, target, unroll) // threads, 1), 16)
 
     def _inner(self, reduction: Reduction, target: Target, unroll: int) -> Tiling:
         sizes = reduction.structure.sizes
         if not sizes.at_least(reduction.reduced, self.threads * (unroll + 1) + 1):
             points = max(sizes.ceiling(reduction.reduced), 1)
             few = not sizes.at_least(reduction.kept, target.sms * max(128 * unroll // points, 1))
-            least = max(32 // reduction.vector_bytes, 1) if reduction.vectors.lanes > 1 else 8
-            fit = best_fit(points, 1 if few else unroll, 2 * unroll, 2 * self.threads, least)
+
+            fit = best_fit(
+                points, 1 if few else unroll, 2 * unroll, 2 * self.threads, reduction.line
+            )
             if fit is not None:
                 return Tiling(*fit, rows=max(128 // fit[0], 1) if fit[0] <= 2 * WARP else 1)
         return self._share(reduction, target, self.threads, unroll, 1)
@@ -85,7 +93,7 @@ class ScheduleReduction(Scheduler):
     ) -> Tiling:
         """Spread each output over as many blocks as fill the GPU once."""
         sizes = reduction.structure.sizes
-        resident = target.sms * self._occupancy(threads * rows, target)
+        resident = target.sms * self._occupancy(reduction, target, threads * rows, unroll)
         busy = math.ceil(max(sizes.capped(reduction.kept, resident * rows), 1) / rows)
         wanted = resident // busy
         if wanted > 1:

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.hardware import Binding, Space
+from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import name_of
-from fusermlir.dialects.target import WIDEST_ACCESS, Target
+from fusermlir.dialects.target import LINE, WIDEST_ACCESS, Target
 from fusermlir.index import var
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.structure import Access, Structure
-
-_LINE = 128  # bytes: a cache line, and all the banks of shared memory
-_SHARED_BYTES = 48 << 10
+from fusermlir.passes.iter_domain.scheduling.tiles import SHARED_BYTES, through_tile
 
 
 @dataclass
@@ -99,11 +97,11 @@ class ScheduleTranspose(Scheduler):
         layout = self._layout(schedule, x, y, home, away)
 
         abroad: list[fiter.Stage] = []
-        room = _SHARED_BYTES
+        room = SHARED_BYTES
         for access in away.accesses:
             room -= home.tile * away.tile * access.itemsize
             if room >= 0 and set(home.run + away.run) <= set(access.stage.axes):
-                abroad += self._stage_through_tile(schedule, access.stage, layout)
+                abroad += through_tile(schedule, access.stage, layout)
         at_home = [stage for stage in schedule.kernel.stages() if stage not in abroad]
         for stages, side, axes in ((at_home, home, (y, x)), (abroad, away, (x, y))):
             rest_of_tile, lane = schedule.peel(
@@ -123,8 +121,8 @@ class ScheduleTranspose(Scheduler):
 
     @staticmethod
     def _size_tiles(structure: Structure, home: _Side, away: _Side) -> None:
-        home.tile = min(_LINE // WIDEST_ACCESS * home.lanes, 64)
-        away.tile = max(_LINE // WIDEST_ACCESS * away.lanes, 64 if away.lanes > 2 else 32)
+        home.tile = min(LINE // WIDEST_ACCESS * home.lanes, 64)
+        away.tile = max(LINE // WIDEST_ACCESS * away.lanes, 64 if away.lanes > 2 else 32)
         area = home.tile * away.tile
         for small, other in ((home, away), (away, home)):
             length = structure.sizes.capped(structure.extent(small.run), 1 << 12)
@@ -155,25 +153,3 @@ class ScheduleTranspose(Scheduler):
         chunk, within = schedule.split(y, away.lanes, ("chunk", "word"))
         swizzled = schedule.swizzle(chunk, var(name_of(x)) // home.lanes)
         return name_of(x), name_of(swizzled), name_of(within)
-
-    @staticmethod
-    def _stage_through_tile(
-        schedule: Schedule, stage: fiter.LoadOp | fiter.StoreOp, layout: tuple[str, ...]
-    ) -> list[fiter.Stage]:
-        """Put a tile after a load or before a store. Gives the stages of the other side."""
-        loads = isinstance(stage, fiter.LoadOp)
-        value = stage.results[0] if loads else stage.operands[0]
-        before = stage.next_op if loads else stage
-        while not isinstance(before, fiter.Stage):
-            assert before is not None
-            before = before.next_op
-        tile = schedule.add(
-            fiter.CopyOp, [value], stage.axes, before, space=Space.SHARED, layout=layout
-        )
-        turned = schedule.add(fiter.CopyOp, [tile.result], stage.axes, before)
-        tile.result.name_hint = "tile"
-        if loads:
-            value.replace_uses_with_if(turned.result, lambda use: use.operation is not tile)
-            return [stage, tile]
-        stage.operands[0] = turned.result
-        return [turned, stage]

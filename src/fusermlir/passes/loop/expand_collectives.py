@@ -17,6 +17,7 @@ from fusermlir.dialects import loop
 from fusermlir.dialects.base import describe, named
 from fusermlir.dialects.hardware import Binding, Shuffle, Space
 from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.target import WARP
 from fusermlir.dialects.types import buffer_of, dtype_of, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.index import (
@@ -37,7 +38,13 @@ from fusermlir.index import (
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.builder import Builder
 from fusermlir.passes.loop.predication import names_in_use
-from fusermlir.passes.loop.thread_groups import Digit, ThreadGroups, hardware_digit, joined
+from fusermlir.passes.loop.thread_groups import (
+    Digit,
+    ThreadGroups,
+    hardware_digit,
+    joined,
+    only_first_thread_uses,
+)
 from fusermlir.passes.names import Names
 from fusermlir.scalars.combiners import COMBINERS, Combiner
 
@@ -74,7 +81,7 @@ class _Expansion:
         if rank.count is not ONE and not published.terms and published.offset <= _MOST_PUBLISHED:
             yield from self._exchange(joined([warp, rank]), lane, rank.count)
             return
-        yield from self._exchange(warp, lane, ONE)
+        yield from self._exchange(warp, lane, ONE, last=rank.count is ONE)
         yield from self._exchange(rank, joined([lane, warp]), rank.count)
 
     @contextmanager
@@ -101,7 +108,7 @@ class _Expansion:
         if combiner.two_pass is not None:
 
             def reduce(name: str, value: SSAValue) -> SSAValue:
-                held = build.alloc(f"warp_{name}", dtype_of(value), (), Space.REGISTER)
+                held = build.alloc(f"lanes_{name}", dtype_of(value), (), Space.REGISTER)
                 build.store(value, held, ())
                 self._butterfly(COMBINERS[name], [held], (), lanes)
                 return build.load(held, ())
@@ -142,7 +149,9 @@ class _Expansion:
     def _slot(self, at: Index, part: Expr) -> Index:
         return (*self._parity(), *at, *self._ordered(part, self._threads.group.at))
 
-    def _exchange(self, part: Digit, twin: Digit, peers: Expr) -> Iterator[None]:
+    def _exchange(
+        self, part: Digit, twin: Digit, peers: Expr, *, last: bool = True
+    ) -> Iterator[None]:
         """Merge the `part`s through shared memory. `twin` counts the threads that hold each."""
         if part.count is ONE:
             return
@@ -164,9 +173,19 @@ class _Expansion:
         count, lane = part.count.constant, self._threads.lane
         few = count is None or (count <= _READ_IN_TURN and len(slots) == 1)
         lanes = 1 if few or not count else min(lane.count.offset, 1 << (count - 1).bit_length())
+        outer, threads = build.block, self._threads
+        whole_warps = lanes == 1 or threads.stride * lane.count.offset == WARP
+        if (
+            last
+            and whole_warps
+            and threads.warp.count is not ONE
+            and only_first_thread_uses(self._op)
+        ):
+            build.block = build.add(loop.IfOp, guard=(equal(threads.warp.at, 0),)).then.block
         with self._each_element() as at:
             self._gather(slots, self._state, at, lane.at % lanes, lanes, part.count, part.count)
             self._butterfly(self._combiner, self._state, at, lanes)
+        build.block = outer
 
     def _gather(
         self, slots: State, into: State, at: Index, first: Expr, step: int, count: Expr, end: Expr

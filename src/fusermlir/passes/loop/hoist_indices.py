@@ -13,6 +13,7 @@ from fusermlir.dialects.base import Op
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
+from fusermlir.dialects.target import WARP
 from fusermlir.index import Atom, Expr, call, var
 from fusermlir.index.expr import from_terms
 from fusermlir.passes.base import ProgramPass, kernels
@@ -20,6 +21,7 @@ from fusermlir.passes.loop.predication import names_in_use
 from fusermlir.passes.names import Names
 
 _STEMS = {"div": "quotient", "mod": "remainder"}
+_KNOWN = {var("tx") // WARP: "warp", var("tx") % WARP: "warp_lane"}
 
 
 @dataclass(eq=False)
@@ -27,6 +29,7 @@ class _Scope:
     """The statements from one binding of variables to the end of its block."""
 
     variables: frozenset[str]
+    start: Operation  # what binds them
     loops: int  # how many lie around it
     statement: Operation | None = None  # the one being visited, where a definition would go
     named: dict[Expr, Expr] = field(default_factory=dict)
@@ -38,13 +41,15 @@ class _Hoister:
     def __init__(self, kernel: KernelOp) -> None:
         self._kernel = kernel
         self._names = Names(names_in_use(kernel))
-        self._uses: Counter[Expr] = Counter()
+        self._uses: Counter[tuple[Operation, Expr]] = Counter()
         self._scopes: list[_Scope] = []
+        loops = (op for op in kernel.body.walk() if isinstance(op, ForOp))
+        self._unrolled = {op.variable.data for op in loops if op.binding.data.is_unrolled}
 
     def run(self) -> None:
         ids = frozenset(name for name, _ in self._kernel.hardware_ranges())
         for treat in (self._count, self._name):
-            self._visit(self._kernel.block, _Scope(ids, 0), treat)
+            self._visit(self._kernel.block, _Scope(ids, self._kernel, 0), treat)
 
     def _visit(self, block: Block, scope: _Scope, treat: Callable[[Expr, int], Expr]) -> None:
         depth = len(self._scopes)
@@ -55,10 +60,12 @@ class _Hoister:
             self._scopes[-1].statement = op
             op.rewrite_expressions(lambda expr: self._rewrite(expr, treat))
             if isinstance(op, LetOp | BindOp):
-                self._scopes.append(_Scope(frozenset([op.variable.data]), scope.loops))
+                self._scopes.append(_Scope(frozenset([op.variable.data]), op, scope.loops))
             for region in op.regions:
                 bound = [op.variable.data] if isinstance(op, ForOp) else []
-                self._visit(region.block, _Scope(frozenset(bound), scope.loops + len(bound)), treat)
+                self._visit(
+                    region.block, _Scope(frozenset(bound), op, scope.loops + len(bound)), treat
+                )
         del self._scopes[depth:]
 
     def _level(self, variables: frozenset[str]) -> int:
@@ -93,7 +100,9 @@ class _Hoister:
         return outer + by_level.get(-1, 0) + expr.offset
 
     def _count(self, part: Expr, level: int) -> Expr:
-        self._uses[part] += 1 + (self._scopes[level].loops < self._scopes[-1].loops)
+        scope = self._scopes[level]
+        if not part.variables <= self._unrolled:  # that would be a constant in the end
+            self._uses[scope.start, part] += 1 + (scope.loops < self._scopes[-1].loops)
         return part
 
     def _name(self, part: Expr, level: int) -> Expr:
@@ -103,9 +112,10 @@ class _Hoister:
             for outer in reversed(self._scopes[: level + 1]):
                 for value, name in reversed(outer.named.items()):
                     spelled = spelled.substitute({str(name): value})
-            if self._uses[spelled] < 2:
+            if self._uses[scope.start, spelled] < 2:
                 return part
-            name = var(self._names.fresh(_STEMS.get(part.atom.name if part.atom else "", "index")))
+            stem = _KNOWN.get(part) or _STEMS.get(part.atom.name if part.atom else "", "index")
+            name = var(self._names.fresh(stem))
             before = scope.statement
             assert before is not None and before.parent is not None
             let = LetOp.make(location=before.location, variable=str(name), value=part)
@@ -116,7 +126,7 @@ class _Hoister:
 
 @dataclass(frozen=True)
 class HoistIndices(ProgramPass):
-    """Give a `let` to each part of an index that is used twice, or inside a loop that it ignores."""
+    """Give a `let` to each part of an index that is used twice, or in a loop that it ignores."""
 
     name = "hoist-indices"
     level = "loop"

@@ -9,9 +9,21 @@ from xdsl.ir import Block, Operation, SSAValue
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.loop import AllocOp, BindOp, CopyOp, ForOp, IfOp, KernelOp, LetOp, StoreOp
+from fusermlir.dialects.loop import (
+    AllocOp,
+    BindOp,
+    Collective,
+    CopyOp,
+    ForOp,
+    IfOp,
+    KernelOp,
+    LetOp,
+    LoadOp,
+    StoreOp,
+)
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import buffer_of
+from fusermlir.index import ONE
 from fusermlir.passes.base import ProgramPass, kernels
 
 
@@ -30,6 +42,29 @@ def _share(block: Block, outer: dict[object, SSAValue]) -> None:
         if same is not op.result:
             op.result.replace_all_uses_with(same)
             block.erase_op(op)
+
+
+def _forward(block: Block) -> set[SSAValue]:
+    """Replace a load of registers by the value just stored there. Gives the buffers written."""
+    written: set[SSAValue] = set()
+    stored: dict[SSAValue, StoreOp] = {}
+    for op in list(block.ops):
+        if isinstance(op, LoadOp) and (store := stored.get(op.buffer)) is not None:
+            if store.accesses()[0][:3] == op.accesses()[0][:3] and not op.guard.data:
+                op.result.replace_all_uses_with(store.value)
+                block.erase_op(op)
+            continue
+        changed = set().union(*(_forward(region.block) for region in op.regions))
+        if isinstance(op, StoreOp | CopyOp | Collective):
+            changed = set(op.operands if isinstance(op, Collective) else op.operands[1:])
+        written |= changed
+        for buffer in changed:
+            stored.pop(buffer, None)
+        if isinstance(op, StoreOp) and not op.guard.data:
+            buffer = buffer_of(op.buffer)
+            if buffer.space is Space.REGISTER and not buffer.dtype.is_narrow:  # or it rounds
+                stored[op.buffer] = op
+    return written
 
 
 def _chosen(op: ApplyOp) -> SSAValue | None:
@@ -59,24 +94,37 @@ def _is_dead(op: Operation, mentioned: set[str]) -> bool:
 
 def _sweep(block: Block, mentioned: set[str] | None) -> None:
     """Readers first. `mentioned` gathers the index variables in use, if any definition may ask."""
+    overwritten: set[SSAValue] = set()  # single registers that are stored to before any read
     for op in reversed(list(block.ops)):
         for region in op.regions:
             _sweep(region.block, mentioned)
-        if _is_dead(op, mentioned or set()):
+        target = op.buffer if isinstance(op, StoreOp) else None
+        if target in overwritten or _is_dead(op, mentioned or set()):
             block.erase_op(op)
-        elif mentioned is not None and isinstance(op, Op):
+            continue
+        if mentioned is not None and isinstance(op, Op):
             mentioned |= op.variables()
+        if isinstance(op, StoreOp) and not op.guard.data:
+            buffer = buffer_of(op.buffer)
+            if buffer.space is Space.REGISTER and buffer.numel is ONE:
+                overwritten.add(op.buffer)
+        elif overwritten:
+            overwritten.difference_update(v for inner in op.walk() for v in inner.operands)
 
 
 @dataclass(frozen=True)
 class RemoveDeadCode(ProgramPass):
-    """Compute equal values once, and erase unused values, unread registers and empty loops."""
+    """Compute equal values once, and erase unused values, unread registers and empty loops.
+
+    A value that is stored to a register and loaded again goes straight to its reader.
+    """
 
     name = "remove-dead-code"
     level = "loop"
 
     def run(self, program: ProgramOp) -> None:
         for kernel in kernels(program, KernelOp):
+            _forward(kernel.block)
             _share(kernel.block, {})
             defines = any(isinstance(op, LetOp | BindOp) for op in kernel.body.walk())
             _sweep(kernel.block, set() if defines else None)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
+from itertools import dropwhile
 from typing import NamedTuple
 
-from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding
-from fusermlir.dialects.loop import KernelOp
+from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
+from fusermlir.dialects.loop import Collective, CopyOp, KernelOp, LoadOp, StoreOp
+from fusermlir.dialects.scalar import ApplyOp
 from fusermlir.dialects.target import WARP
-from fusermlir.index import ONE, ZERO, Expr, Facts, const, var
+from fusermlir.dialects.types import buffer_of
+from fusermlir.index import ONE, ZERO, Expr, Facts, const, equal, var
 
 
 class Digit(NamedTuple):
@@ -59,3 +62,27 @@ class ThreadGroups(NamedTuple):
             whole = extent.constant == inside and (dimension in dimensions or not lanes)
             room = room // inside if whole else 1
         return ThreadGroups(joined(lanes), stride, joined(warps), joined(groups))
+
+
+def only_first_thread_uses(collective: Collective) -> bool:
+    """Whether the result reaches memory only from the block's first thread of those joined."""
+    kernel = collective.parent_op()
+    if not isinstance(kernel, KernelOp):
+        return False
+    digits = (hardware_digit(kernel, d) for d in collective.dimensions.data if d in BLOCK)
+    first = {equal(digit.at, 0) for digit in digits if digit.count is not ONE}
+    later = set(dropwhile(lambda op: op is not collective, kernel.body.walk())) - {collective}
+    waiting, seen = list(collective.state), set(collective.state)
+    while waiting:
+        for user in (use.operation for use in waiting.pop().uses if use.operation in later):
+            reached = list(user.results)
+            if isinstance(user, StoreOp | CopyOp):
+                if buffer_of(user.operands[1]).space is Space.REGISTER:
+                    reached = [user.operands[1]]
+                elif not first <= set(user.guard.data):
+                    return False
+            elif not isinstance(user, LoadOp | ApplyOp):
+                return False
+            waiting += [value for value in reached if value not in seen]
+            seen.update(reached)
+    return True

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import fields
 
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.target import Target
+from fusermlir.errors import FusionError
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.structure import Structure
@@ -28,6 +30,13 @@ class Scheduler(ProgramPass):
     """Writes a schedule, or leaves the kernel to a later scheduler. It may add kernels after it."""
 
     level = "iter"
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if type(option.default) is int and value < (least := min(option.default, 1)):
+                complaint = f"{option.name} must be at least {least}, got {value}"
+                raise FusionError(f"{self.name}: {complaint}")
 
     @abstractmethod
     def wants(self, kernel: fiter.KernelOp) -> bool:

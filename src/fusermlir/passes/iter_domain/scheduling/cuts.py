@@ -11,7 +11,7 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
 from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
 from fusermlir.dialects.types import buffer_type, dtype_of
-from fusermlir.index import Expr, Index, const, var
+from fusermlir.index import Expr, Index, var
 from fusermlir.passes.iter_domain.geometry import kept_axes
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, prune
 from fusermlir.passes.iter_domain.scheduling.structure import Roots, Structure
@@ -119,7 +119,7 @@ def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots)
 
 
 class PartialResults:
-    """Splits reductions over `count` blocks. A second kernel merges their parts in a fixed order."""
+    """Leaves reductions in `count` parts. A second kernel merges those in a fixed order."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class PartialResults:
         structure: Structure,
         reductions: Sequence[fiter.ReduceOp],
         order: Roots,
-        count: int,
+        count: Expr,
     ) -> None:
         self._schedule = schedule
         self._kept = [root for root in order if root in kept_axes(reductions[0])]
@@ -136,9 +136,9 @@ class PartialResults:
         second, copies = _divide(
             schedule,
             lambda store: not structure.behind[store].isdisjoint(reductions),
-            f"it merges the partial results of {count} blocks",
+            f"it merges {count} partial results",
         )
-        part = second.root(const(count), "part")
+        part = second.root(count, "part")
         axes = [copies[root] for root in self._kept]
         axes.insert(self._slot, part)
         self._buffers: dict[SSAValue, SSAValue] = {}
@@ -159,12 +159,12 @@ class PartialResults:
             finish.set(over=(name_of(part),))
         prune(second.kernel)
 
-    def store(self, blocks: SSAValue) -> None:
-        """Once the kernel is placed: leave the axis `blocks` unreduced, and store along it."""
+    def store(self, part: Expr, unreduced: Sequence[SSAValue | None]) -> None:
+        """Once the kernel is placed: stop reducing over some axes, and store at index `part`."""
         index = list(_index(self._kept))
-        index.insert(self._slot, var(name_of(blocks)))
+        index.insert(self._slot, part)
         for result, buffer in self._buffers.items():
             stage = result.owner
             assert isinstance(stage, fiter.ReduceOp)
-            stage.set(over=tuple(name for name in stage.over.data if name != name_of(blocks)))
+            stage.set(over=tuple(name_of(axis) for axis in stage.combined if axis not in unreduced))
             _store(self._schedule, result, buffer, kept_axes(stage), tuple(index))

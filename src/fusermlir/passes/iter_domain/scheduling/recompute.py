@@ -11,36 +11,33 @@ from fusermlir.dialects.iter_domain import Stage, name_of
 from fusermlir.dialects.types import dtype_of
 from fusermlir.index import var
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Roots, Structure
+from fusermlir.passes.iter_domain.scheduling.structure import Roots, depths
 
 _CHEAP = frozenset({"cast", "add", "sub", "mul", "fma", "neg", "where", "maximum", "minimum"})
 _LONGEST_CHAIN = 4
 
 
 def _passes(
-    structure: Structure, direction: Roots, keep: Callable[[Stage], bool]
+    stages: list[Stage], direction: Roots, keep: Callable[[Stage], bool]
 ) -> list[list[Stage]]:
     """For each pass over the reduced roots, the stages along them that it computes, in order."""
 
     def runs_along(stage: object) -> bool:
         return isinstance(stage, Stage) and not set(direction).isdisjoint(stage.axes)
 
-    sinks = [
-        s
-        for s in structure.stages
-        if isinstance(s, fiter.ReduceOp | fiter.StoreOp) and runs_along(s)
-    ]
+    sinks = [s for s in stages if isinstance(s, fiter.ReduceOp | fiter.StoreOp) and runs_along(s)]
+    depth_of = depths(stages)
     passes: list[list[Stage]] = []
     earlier: set[Stage] = set()
-    for depth in sorted({structure.depth[sink] for sink in sinks}):
-        needed: set[Stage] = {sink for sink in sinks if structure.depth[sink] == depth}
-        for stage in reversed(structure.stages):
+    for depth in sorted({depth_of[sink] for sink in sinks}):
+        needed: set[Stage] = {sink for sink in sinks if depth_of[sink] == depth}
+        for stage in reversed(stages):
             for producer in (value.owner for value in stage.reads) if stage in needed else ():
                 if runs_along(producer) and not isinstance(producer, fiter.ReduceOp):
                     assert isinstance(producer, Stage)
                     if producer not in earlier or not keep(producer):
                         needed.add(producer)
-        passes.append([stage for stage in structure.stages if stage in needed])
+        passes.append([stage for stage in stages if stage in needed])
         earlier |= needed
     return passes
 
@@ -78,20 +75,19 @@ def recompute(schedule: Schedule, passes: list[list[Stage]]) -> None:
         taken.update(stages)
 
 
-def reload_for_each_pass(schedule: Schedule, structure: Structure, direction: Roots) -> None:
+def reload_for_each_pass(schedule: Schedule, direction: Roots) -> None:
     """Keep nothing: for loops too long for registers."""
-    recompute(schedule, _passes(structure, direction, lambda stage: False))
+    recompute(schedule, _passes(schedule.kernel.stages(), direction, lambda stage: False))
 
 
-def keep_the_narrowest(schedule: Schedule, structure: Structure, direction: Roots) -> None:
-    """Keep loads and narrow values instead of what a few cheap ops make of them, if that is less."""
-    chain: dict[Stage, int] = {}
-    for stage in structure.stages:
-        if isinstance(stage, fiter.MapOp) and stage.function.data in _CHEAP:
-            if not dtype_of(stage.result).is_narrow:
-                chain[stage] = 1 + max(chain.get(v.owner, 0) for v in stage.reads)  # type: ignore[call-overload]
-    again = _passes(
-        structure, direction, lambda stage: not 0 < chain.get(stage, 0) <= _LONGEST_CHAIN
-    )
-    if _kept_bytes(again) < _kept_bytes(_passes(structure, direction, lambda stage: True)):
+def keep_the_narrowest(schedule: Schedule, direction: Roots) -> None:
+    """Keep loads and narrow values, not what a few cheap ops make of them, if that is less."""
+    stages = schedule.kernel.stages()
+    chain: dict[object, int] = {}
+    for stage in stages:
+        cheap = isinstance(stage, fiter.MapOp) and stage.function.data in _CHEAP
+        if cheap and not dtype_of(stage.results[0]).is_narrow:
+            chain[stage] = 1 + max(chain.get(value.owner, 0) for value in stage.reads)
+    again = _passes(stages, direction, lambda stage: not 0 < chain.get(stage, 0) <= _LONGEST_CHAIN)
+    if _kept_bytes(again) < _kept_bytes(_passes(stages, direction, lambda stage: True)):
         recompute(schedule, again)

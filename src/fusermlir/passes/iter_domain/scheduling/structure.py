@@ -48,6 +48,15 @@ class Access:
         return scale if part is scale * var(name) else None
 
 
+def depths(stages: Sequence[Stage]) -> dict[Stage, int]:
+    """For each stage, how many reductions lie one behind another on the way to it."""
+    depth: dict[Stage, int] = {}
+    for stage in stages:
+        producers = (v.owner for v in stage.reads if isinstance(v.owner, Stage))
+        depth[stage] = max((depth[p] + isinstance(p, fiter.ReduceOp) for p in producers), default=0)
+    return depth
+
+
 class Structure:
     def __init__(self, kernel: fiter.KernelOp, sizes: Sizes) -> None:
         self.sizes = sizes
@@ -60,13 +69,11 @@ class Structure:
         self.directions: list[Roots] = list(
             dict.fromkeys(stage.combined for stage in self.reductions)
         )
-        # For each stage, how many reductions lie one behind another on the way to it, and which.
-        self.depth: dict[Stage, int] = {}
-        self.behind: dict[Stage, frozenset[fiter.ReduceOp]] = {}
+        self.depth = depths(self.stages)
+        self.behind: dict[Stage, frozenset[fiter.ReduceOp]] = {}  # the reductions that lead to it
         for stage in self.stages:
             producers = [v.owner for v in stage.reads if isinstance(v.owner, Stage)]
             direct = [p for p in producers if isinstance(p, fiter.ReduceOp)]
-            self.depth[stage] = max((self.depth[p] + (p in direct) for p in producers), default=0)
             self.behind[stage] = frozenset(direct).union(*(self.behind[p] for p in producers))
         self.accesses = [
             self._access(s) for s in self.stages if isinstance(s, fiter.LoadOp | fiter.StoreOp)

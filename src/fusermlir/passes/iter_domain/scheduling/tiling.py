@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
+
+from xdsl.ir import SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import binding_of, name_of
-from fusermlir.dialects.target import WARP
-from fusermlir.index import ZERO, Expr, const, product
+from fusermlir.dialects.target import LINE, WARP
+from fusermlir.dialects.types import dtype_of
+from fusermlir.index import ONE, ZERO, Expr, ceil_div, const, dense_strides, dot, product, var
 from fusermlir.passes.iter_domain.scheduling.base import power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.cuts import PartialResults
+from fusermlir.passes.iter_domain.scheduling.recompute import keep_the_narrowest
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.structure import Roots, Structure
-from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors
+from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors, in_periods
+from fusermlir.scalars.combiners import COMBINERS
 
 
 @dataclass(frozen=True)
@@ -44,60 +50,121 @@ def whole_warps(threads: float) -> int:
 
 
 def best_fit(
-    points: int, unroll: int, most_unroll: int, most_threads: int, least_threads: int = 1
+    points: int, unroll: int, most_unroll: int, most_threads: int, line: int = 1
 ) -> tuple[int, int] | None:
-    """Threads, and points for each, that cover `points` with little waste and near `unroll`."""
+    """Threads, and points for each, that cover `points` with little waste and near `unroll`.
+
+    `line` threads span a cache line: with fewer, a warp's access touches too many (softmax_64).
+    """
 
     def cost(fit: tuple[int, int]) -> float:
-        return fit[0] * fit[1] / points + 0.08 * abs(math.log2(fit[1] / unroll))
+        threads, count = fit
+        scattered = max(math.log2(line / threads), 0)
+        return threads * count / points + 0.12 * abs(math.log2(count / unroll)) + 0.15 * scattered
 
     fits = [(whole_warps(points / count), count) for count in range(1, most_unroll + 1)]
-    floor = min(least_threads, power_of_two_from(points))
-    return min((fit for fit in fits if floor <= fit[0] <= most_threads), key=cost, default=None)
+    return min((fit for fit in fits if fit[0] <= most_threads), key=cost, default=None)
+
+
+def short_inner_run(structure: Structure, direction: Roots) -> Roots:
+    """The innermost reduced roots, if they are too short to read well and most are further out.
+
+    A channels-last group norm has such. They are better kept at first, and merged afterwards.
+    """
+    main = structure.main(loads=True)
+    order = structure.in_memory_order(main)
+    run = tuple(takewhile(direction.__contains__, reversed(order)))[::-1]
+    others = [root for root in direction if root not in run]
+    if not run or not others or not structure.continues(main, order[-len(run) - 1], run):
+        return ()
+    sizes, length = structure.sizes, structure.extent(run) * main.itemsize
+    short = not sizes.at_least(length, LINE if sizes.facts.divisor(length) % 16 == 0 else 4 * LINE)
+    deep = short and sizes.at_least(structure.extent(others), 32)
+    return run if deep and sizes.at_least(structure.extent(order), 1 << 20) else ()
 
 
 class Reduction:
-    """A kernel's roots as *points*: reduced and kept ones, of which the innermost are vectors."""
+    """A kernel's roots as *points*: reduced and kept ones, of which the innermost are vectors.
 
-    def __init__(self, structure: Structure, direction: Roots, *, moving: bool = True) -> None:
+    With `folds`, vectors may run across rows or short reduced roots, which a second kernel merges.
+    """
+
+    def __init__(
+        self, structure: Structure, direction: Roots, *, moving: bool = True, folds: bool = False
+    ) -> None:
         self.structure, self.direction = structure, direction
         main = structure.main(loads=True)
         self.order = structure.in_memory_order(main)
-        self.inner = self.order[-1] in direction
-        self._across = tuple(root for root in self.order if (root in direction) != self.inner)
-        along = tuple(root for root in self.order if (root in direction) == self.inner)
+        self._folded = short_inner_run(structure, direction) if folds else ()
+        reduced = set(direction) - set(self._folded)
+        self.inner = self.order[-1] in reduced
+        self._across = tuple(root for root in self.order if (root in reduced) != self.inner)
+        along = tuple(root for root in self.order if (root in reduced) == self.inner)
         # What is summed down a column must stay with one thread, so rows may not move then.
         self.vectors = choose_vectors(structure, main, along, moving=moving and self.inner)
+        if (
+            folds
+            and not self.inner
+            and structure.sizes.at_least(structure.extent(self.order), 1 << 22)
+        ):
+            periodic = in_periods(structure, main, self._across[-1], *self.vectors[:2])
+            self.vectors = periodic or self.vectors
         count = product([structure.extent(self.vectors.outer), self.vectors.chunks])
-        other = structure.extent(self._across)
+        other = ceil_div(structure.extent(self._across), self.vectors.period)
         self.reduced: Expr = count if self.inner else other
         self.kept: Expr = other if self.inner else count
         self.vector_bytes = self.vectors.lanes * main.itemsize
+        self.line = min(max(LINE // self.vector_bytes, 1), WARP)
         self.point_bytes = max(self.vectors.lanes * structure.loaded_bytes(), 1)
+
+    def registers(self, unroll: int) -> int:
+        """About what a thread needs to stream with `unroll` points in flight."""
+        structure, lanes = self.structure, self.vectors.lanes
+        state = sum(
+            -(-dtype_of(r).itemsize // 4) for stage in structure.reductions for r in stage.results
+        )
+        twice = sum(
+            COMBINERS[stage.combiner.data].two_pass is not None for stage in structure.reductions
+        )
+        light = [a for a in structure.accesses if a.loads and a not in structure.heavy]
+        per_lane = sum(self.order[-1] in access.strides for access in light)
+        per_lane += 2 * twice + (0 if self.inner else state)
+        ragged = 16 * (self.vectors.left is not None or self.vectors.period > 1)
+        return (
+            28
+            + ragged
+            + len(structure.stages) // 8
+            + unroll * self.point_bytes // 4
+            + lanes * per_lane
+        )
 
     def write(self, schedule: Schedule, tiling: Tiling) -> None:
         structure = self.structure
         own = [stage for stage in structure.reductions if stage.combined == self.direction]
         crossing = [stage for stage in structure.reductions if stage.combined != self.direction]
+        reuses, folded = structure.reuses(self.direction), structure.extent(self._folded)
+        parts = folded * self.vectors.period * (tiling.walkers or tiling.blocks)
         partial = None
-        if max(tiling.blocks, tiling.walkers) > 1:
-            partial = PartialResults(
-                schedule, structure, crossing or own, self.order, tiling.walkers or tiling.blocks
-            )
+        if parts is not ONE:
+            partial = PartialResults(schedule, structure, crossing or own, self.order, parts)
 
-        chunks, lane = self.vectors.write(schedule)
+        rows, phase = list(self._across), None
+        if self.vectors.period > 1:
+            rows[-1], phase = schedule.split(rows[-1], self.vectors.period, ("rest", "phase"))
+        chunks, lane = self.vectors.write(schedule, phase)
         along = schedule.merge([*self.vectors.outer, chunks], "vector")
-        across = schedule.merge(self._across, "point")
+        across = schedule.merge(rows, "point")
         reduced, kept = (along, across) if self.inner else (across, along)
         ours, theirs = (Binding.BLOCK_X, Binding.BLOCK_Y)[:: 1 if self.inner else -1]
         capacity = const(tiling.threads * tiling.unroll * tiling.cluster)
-        if reduced is not None and not tiling.streams and schedule.extent(reduced) is not capacity:
+        if reduced is not None and not tiling.streams and fiter.extent_of(reduced) is not capacity:
             reduced = schedule.resize(reduced, ZERO, capacity, "padded")
         reduced, thread = schedule.peel(reduced, tiling.threads, ours, "thread")
         reduced, item = schedule.peel(reduced, tiling.unroll, Binding.UNROLL, "k")
         reduced, rank = schedule.peel(reduced, tiling.cluster, Binding.CLUSTER_X, "rank")
         kept, row = schedule.peel(kept, tiling.rows, theirs, "slot")
         if tiling.walkers:
+            item = item or schedule.bind(reduced, Binding.UNROLL, "k")  # a row of one vector
             kept, share = schedule.peel(kept, tiling.walkers, Binding.GRID_X, "share")
             step, block = schedule.bind(kept, Binding.SERIAL, "step"), None
         else:
@@ -107,8 +174,11 @@ class Reduction:
             )
             step = schedule.bind(reduced, Binding.SERIAL, "step")
         schedule.place([block, share, rank, row, thread, step, item, lane])
-        if partial is not None and share is not None:
-            partial.store(share)
+        if partial is not None:
+            digits = [axis for axis in (share, phase, *self._folded) if axis is not None]
+            strides = dense_strides([schedule.extent(axis) for axis in digits])
+            part = dot([var(name_of(axis)) for axis in digits], strides)
+            partial.store(part, [share] if self.inner else [share, block, row, lane])
 
         for stage in (*own, *crossing):
             nearest = schedule.rfactor(stage, [item, lane])
@@ -117,13 +187,19 @@ class Reduction:
             elif stage in crossing or tiling.streams:
                 nearest = schedule.rfactor(stage, [step])
             schedule.go_over_twice(nearest)
+        if reuses:
+            keep_the_narrowest(
+                schedule, tuple(a for a in (item, lane if self.inner else None) if a)
+            )
+        self._issue_loads_early(schedule, step if tiling.prefetch else None)
+
+    def _issue_loads_early(self, schedule: Schedule, prefetch: SSAValue | None) -> None:
+        """All of a step's loads come before the first is used, and with few rows even the light."""
+        heavy = {access.stage for access in self.structure.heavy}
         for load in schedule.kernel.stages():
             if isinstance(load, fiter.LoadOp):
-                # Issue all of a step's loads before the first is used.
                 serial = sum(binding_of(axis) is Binding.SERIAL for axis in load.loops)
-                if any(
-                    access.stage is load for access in structure.heavy
-                ) or not structure.sizes.at_least(self.kept, 64):
+                if prefetch is not None and prefetch in load.axes and not load.lookups:
+                    load.set(limit=serial, prefetch=name_of(prefetch))
+                elif load in heavy or not self.structure.sizes.at_least(self.kept, 64):
                     load.set(limit=serial)
-                if tiling.prefetch and step in load.axes and not load.lookups:
-                    load.set(limit=serial, prefetch=step and name_of(step))

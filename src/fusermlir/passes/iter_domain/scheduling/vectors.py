@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.iter_domain import name_of
+from fusermlir.dialects.iter_domain import extent_of, name_of
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, Expr, ceil_div, equal
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
@@ -16,12 +16,14 @@ from fusermlir.passes.iter_domain.scheduling.structure import Access, Roots, Str
 
 # A row this many vectors long wastes little on the two that stick out of it.
 _LONG_ROW = 16
+_MANY_ROWS = 256
 
 
 class Vectors(NamedTuple):
     """Lanes along `run`, the innermost roots, which are merged. `outer` are the other roots.
 
-    With `left`, a row is moved that far so that its vectors fall on aligned addresses.
+    With `left`, a row is moved that far so that its vectors fall on aligned addresses. With
+    `period`, that many short rows of an outer root are one run, which whole vectors cover.
     """
 
     outer: Roots
@@ -29,13 +31,33 @@ class Vectors(NamedTuple):
     lanes: int
     chunks: Expr  # vectors in the run
     left: Expr | None = None
+    period: int = 1
 
-    def write(self, schedule: Schedule) -> tuple[SSAValue | None, SSAValue | None]:
-        """The axis that counts vectors, and the lanes."""
-        axis = schedule.merge(self.run, "run")
+    def write(
+        self, schedule: Schedule, phase: SSAValue | None = None
+    ) -> tuple[SSAValue | None, SSAValue | None]:
+        """The axis that counts vectors, and the lanes. `phase` counts the rows of a period."""
+        axis = schedule.merge([phase, *self.run], "run")
         if axis is not None and self.left is not None:
             axis = schedule.resize(axis, self.left, self.chunks * self.lanes, "aligned")
         return schedule.peel(axis, self.lanes, Binding.LANES, "lane")
+
+
+def in_periods(
+    structure: Structure, main: Access, root: SSAValue, outer: Roots, run: Roots
+) -> Vectors | None:
+    """Vectors that run on into the next rows along `root`, if rows are odd and follow each other."""
+    length, lanes = structure.extent(run), structure.lanes()
+    period = lanes // math.gcd(lanes, structure.sizes.facts.divisor(length))
+    aligned = buffer_of(main.stage.buffer).align >= lanes * main.itemsize
+    if period == 1 or not aligned or main.strides.get(run[-1]) != 1:
+        return None
+    if not structure.continues(main, root, run) or not structure.sizes.at_least(
+        extent_of(root), _MANY_ROWS
+    ):
+        return None
+    chunks = structure.sizes.facts.simplify(length * period // lanes)
+    return Vectors(outer, run, lanes, chunks, period=period)
 
 
 def choose_vectors(

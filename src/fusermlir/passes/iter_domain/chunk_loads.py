@@ -1,0 +1,117 @@
+"""Loads that take whole aligned chunks of memory, and ignore the lanes that nobody asked for.
+
+A row of odd length then needs no load of single elements, which would hold up the loads after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects import loop
+from fusermlir.dialects.hardware import Binding, Space
+from fusermlir.dialects.host import storage_of
+from fusermlir.dialects.types import buffer_of, dtype_of
+from fusermlir.index import (
+    ZERO,
+    Expr,
+    Guard,
+    Index,
+    Relation,
+    at_least,
+    below,
+    const,
+    differ,
+    dot,
+    var,
+)
+from fusermlir.passes.iter_domain.geometry import Geometry
+from fusermlir.passes.iter_domain.stage_values import StageValues
+
+
+def may_overread(load: fiter.LoadOp, geometry: Geometry) -> bool:
+    """Whether neighbours in memory are elements too, stay as they are, and need not read as zero."""
+    buffer, facts, kernel = buffer_of(load.buffer), geometry.facts, load.parent_op()
+    assert isinstance(kernel, fiter.KernelOp)
+    stores = (stage for stage in kernel.stages() if isinstance(stage, fiter.StoreOp))
+    if any(storage_of(store.buffer) is storage_of(load.buffer) for store in stores):
+        return False
+    own = geometry.frame(load).resolve_guard(load.guard.data, load)
+    if any(fiter.name_of(load.loops[-1]) in condition.variables for condition in own):
+        return False
+    last = dot([extent - 1 for extent in buffer.shape], buffer.strides)
+    return all(map(facts.nonnegative, buffer.strides)) and facts.same(last + 1, buffer.numel)
+
+
+def any_lane(guard: Guard, first: Mapping[str, Expr], last: Mapping[str, Expr]) -> Guard:
+    """Conditions that hold wherever `guard` does in some lane."""
+    found = []
+    for condition in guard:
+        rise = (condition.expr.substitute(last) - condition.expr.substitute(first)).constant
+        if condition.variables.isdisjoint(first):
+            found.append(condition)
+        elif rise and condition.relation is Relation.GE and _is_linear(condition.expr, first):
+            found.append(condition.substitute(last if rise > 0 else first))
+    return tuple(found)
+
+
+def _is_linear(expr: Expr, lanes: Mapping[str, Expr]) -> bool:
+    return not any(atom.args for atom in expr.split_by(set(lanes))[0].atoms())
+
+
+def load_chunks(
+    values: StageValues, load: fiter.LoadOp, at: Index, target: SSAValue, slot: Index, guard: Guard
+) -> None:
+    """Load `load.width` elements from `at` on, as far as they are inside the buffer."""
+    build, width = values.stack.build, load.width.data
+    offset = values.geometry.facts.simplify(dot(at, buffer_of(load.buffer).strides))
+    place = dot(slot, buffer_of(target).strides)
+    if not load.skewed.data:
+        _load_chunk(values, load, offset, target, place, guard)
+        return
+    window = build.alloc("window", dtype_of(target), [const(2 * width)], Space.REGISTER)
+    for half in (0, width):
+        _load_chunk(values, load, offset // width * width + half, window, const(half), guard)
+    ends = {"source_index": (offset % width,), "target_index": (place,)}
+    build.add(loop.CopyOp, [window, target], width=width, flat=True, **ends)
+
+
+def _load_chunk(
+    values: StageValues,
+    load: fiter.LoadOp,
+    offset: Expr,
+    target: SSAValue,
+    place: Expr,
+    guard: Guard,
+) -> None:
+    stack, build, width = values.stack, values.stack.build, load.width.data
+    count = buffer_of(load.buffer).numel
+    rest = values.geometry.facts.simplify(count % width)
+
+    def copy() -> None:
+        inside = (*guard, at_least(offset, 0), below(offset + width - 1, count))
+        ends = {"source_index": (offset,), "target_index": (place,)}
+        build.add(
+            loop.CopyOp,
+            [load.buffer, target],
+            width=width,
+            flat=True,
+            hint=load.hint.data,
+            guard=inside,
+            **ends,
+        )
+
+    if rest is ZERO:
+        copy()
+        return
+    # Only the buffer's last chunk can be partly outside it.
+    branch = build.add(loop.IfOp, guard=(differ(offset, count - rest),))
+    with stack.within(branch.then.block):
+        copy()
+    name = fiter.name_of(load.loops[-1])
+    with stack.within(branch.otherwise.block), stack.loops([(name, const(width), Binding.UNROLL)]):
+        index, valid = (count - rest + var(name),), (*guard, below(var(name), rest))
+        element = build.add(loop.LoadOp, [load.buffer], index=index, flat=True, guard=valid).result
+        build.store(element, target, (place + var(name),), flat=True)
