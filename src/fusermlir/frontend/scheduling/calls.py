@@ -208,7 +208,7 @@ class SchedulingCalls:
         *,
         reference_tv: Schedulable | None = None,
     ) -> None:
-        """Gives other tensors the splits, merges and order of this one, along the axes they have."""
+        """Gives others the splits, merges and order of this tensor, on the axes that they have."""
         key, keys = self._key(tensor or reference_tv), list(map(self._key, selected_tensors))
 
         def change(tensors: Tensors) -> None:
@@ -253,7 +253,7 @@ class SchedulingCalls:
         *,
         reference_tv: Schedulable | None = None,
     ) -> None:
-        """Tensors share those of the first `pos` loops of this one that they have with their readers.
+        """Tensors share this one's first `pos` loops, if they have them, with their readers.
 
         Where that is not legal the schedule is refused, or with `best_effort` they share fewer.
         """
@@ -279,7 +279,7 @@ class SchedulingCalls:
         self._apply("inline_most", change)
 
     def tensors(self) -> list[Schedulable]:
-        """All that can be scheduled, producers first: also the reductions inside such as `softmax`."""
+        """All that can be scheduled, producers first. So too the reductions inside `softmax`."""
         tensors = self._tensors()
         given = {tensors[x._value]: x for x in reversed(self._given())}
         return [given.get(t) or Intermediate(self._ops, tensors.key_of(t)) for t in tensors]

@@ -41,7 +41,7 @@ _MOST_AXES = 64  # that one loop axis is made from
 class Loops:
     """`leaves` are made from `bases`: its roots, or after an `rfactor` the leaves that it had then.
 
-    Unless it is `closed`, as the steps of a reduction are, a leaf may hold other tensors' roots too.
+    Unless it is `closed`, as the steps of a reduction are, a leaf may hold others' roots too.
     """
 
     name: str

@@ -61,7 +61,7 @@ class Schedulable:
 
 
 class Intermediate(Schedulable):
-    """A cache, a partial reduction or a reduction inside an op. It is scheduled, but is no operand."""
+    """A cache, a partial reduction or a reduction inside an op. It cannot be an operand."""
 
     def __init__(self, ops: Operators, key: object) -> None:
         self._ops, self._key = ops, key

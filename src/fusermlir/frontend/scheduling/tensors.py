@@ -166,9 +166,9 @@ class Tensors:
             for axis in loops.leaves:
                 kind, *others = given.get(shared.find((loops, axis)), [ParallelType.vectorize])
                 repeats = kind is not ParallelType.unroll and kind in own.values()
-                if not others and kind is not ParallelType.vectorize:
-                    if loops.bound_to(kind) is None and not repeats:
-                        own[axis] = kind
+                free = loops.bound_to(kind) is None and not repeats
+                if free and not others and kind is not ParallelType.vectorize:
+                    own[axis] = kind
         return inherited
 
     def plan(self) -> Plan:

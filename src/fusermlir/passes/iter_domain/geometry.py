@@ -8,7 +8,7 @@ from xdsl.ir import OpResult, SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import describe
-from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
+from fusermlir.dialects.hardware import BLOCK, Binding, Space
 from fusermlir.dialects.iter_domain import binding_of, extent_of, name_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Condition, Expr, Facts, Guard, Index, at_least, var
@@ -30,11 +30,6 @@ def kept_axes(stage: fiter.Stage) -> tuple[SSAValue, ...]:
     if isinstance(stage, fiter.ReduceOp):
         return tuple(axis for axis in stage.axes if name_of(axis) not in stage.over.data)
     return stage.axes
-
-
-def sharers(space: Space) -> tuple[Binding, ...]:
-    """The hardware dimensions along which threads see the same memory."""
-    return {Space.REGISTER: (), Space.SHARED: BLOCK}.get(space, tuple(HARDWARE_IDS))
 
 
 def is_collective(stage: fiter.Stage) -> bool:
@@ -69,15 +64,15 @@ class Geometry:
         return self._frames[axes]
 
     def buffer_axes(self, stage: fiter.Stage) -> list[SSAValue]:
-        """What a stage's buffer holds: its unshared loops and, in memory, the threads that share it."""
+        """What a block's buffer for a stage holds: its unshared loops and, in memory, threads."""
         if stage.layout is not None:
             unknown = [name for name in stage.layout.data if name not in self.axes]
             if unknown:
                 raise refuse(stage, f"its layout names {unknown[0]}, which is no axis")
             return [self.axes[name] for name in stage.layout.data]
-        kept, space = kept_axes(stage), stage.space.data
-        sharing, unshared = sharers(space), stage.loops[stage.position.data :]
-        return [axis for axis in kept if axis in unshared or binding_of(axis) in sharing]
+        sharing = () if stage.space.data is Space.REGISTER else BLOCK
+        unshared = stage.loops[stage.position.data :]
+        return [a for a in kept_axes(stage) if a in unshared or binding_of(a) in sharing]
 
     def locate(self, reader: fiter.Stage, axes: Sequence[SSAValue]) -> Index:
         """Where along `axes`, which are a producer's, `reader` reads."""

@@ -110,6 +110,7 @@ class _KernelLowering:
         if isinstance(stage, fiter.ScanOp) and serial:
             first = stage.loops.index(serial[0])
             axes = [axis for axis in stage.loops[first:] if axis not in combined]
+            values.check_room(stage, axes, Space.REGISTER)
             with self._stack.ahead_of(first):
                 buffers = [values.allocate("carry", dtype_of(part), axes) for part in state]
                 self._reset(stage, buffers, axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -12,9 +13,21 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.iter_domain import Stage, binding_of, name_of
+from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_type, dtype_of
-from fusermlir.index import Expr, Guard, Index, below, conjoin, equal, maximum, product, var
-from fusermlir.passes.iter_domain.geometry import Geometry, kept_axes, refuse, sharers
+from fusermlir.index import (
+    Expr,
+    Guard,
+    Index,
+    below,
+    ceil_div,
+    conjoin,
+    equal,
+    maximum,
+    product,
+    var,
+)
+from fusermlir.passes.iter_domain.geometry import Geometry, kept_axes, refuse
 from fusermlir.passes.iter_domain.loop_stack import LoopStack
 from fusermlir.passes.loop.builder import Builder
 from fusermlir.scalars.combiners import COMBINERS
@@ -43,7 +56,7 @@ class StageValues:
         self.stack = LoopStack(self._bind_hardware(Builder(block, kernel.location)))
 
     def _bind_hardware(self, build: Builder) -> Block:
-        """One loop for each dimension, around everything. Axes bound to the same one are aliases."""
+        """A loop for each dimension, around everything. Axes bound to the same one are aliases."""
         used = list(dict.fromkeys(axis for stage in self._kernel.stages() for axis in stage.axes))
         for dimension in HARDWARE_IDS:
             axes = [axis for axis in used if binding_of(axis) is dimension]
@@ -71,8 +84,9 @@ class StageValues:
     def one_writer(self, stage: Stage, space: Space) -> Guard:
         """Of the threads that compute the same element and share `space`, picks the first."""
         bound = set(map(binding_of, kept_axes(stage)))
-        idle = (d for d in sharers(space) if d in self._ids and d not in bound)
-        return tuple(equal(self._ids[dimension], 0) for dimension in idle)
+        sharing = HARDWARE_IDS if isinstance(stage, fiter.StoreOp) else BLOCK
+        idle = (d for d in sharing if space is not Space.REGISTER and d in self._ids)
+        return tuple(equal(self._ids[dimension], 0) for dimension in idle if dimension not in bound)
 
     def guard(self, stage: Stage, writes: Space = Space.REGISTER) -> Guard:
         """Where a stage may touch memory."""
@@ -89,19 +103,24 @@ class StageValues:
     def define(self, value: SSAValue, scalar: SSAValue) -> None:
         self._scalars[value] = named(scalar, scalar.name_hint or value.name_hint)
 
-    def allocate(
-        self,
-        name: str | None,
-        dtype: DType,
-        axes: Sequence[SSAValue],
-        space: Space = Space.REGISTER,
-    ) -> SSAValue:
+    def allocate(self, name: str | None, dtype: DType, axes: Sequence[SSAValue]) -> SSAValue:
+        """Registers."""
         shape = [self.geometry.extent(axis) for axis in axes]
-        if space is not Space.GLOBAL:
-            return self.stack.build.alloc(name, dtype, shape, space)
-        workspace = host.AllocOp.make(
-            (), [buffer_type(dtype, shape)], location=self.stack.build.location
-        )
+        return self.stack.build.alloc(name, dtype, shape, Space.REGISTER)
+
+    def _blocks(self, space: Space) -> list[Binding]:
+        """In global memory each block has a part of its own, since none can wait for another."""
+        return [d for d in self._ids if d not in BLOCK] if space is Space.GLOBAL else []
+
+    def _workspace(self, name: str, dtype: DType, shape: list[Expr]) -> SSAValue:
+        # Each block's part starts where a wide access may.
+        unit = WIDEST_ACCESS // dtype.itemsize
+        if shape:
+            step = unit // math.gcd(self.geometry.facts.divisor(product(shape[1:])), unit)
+            shape = [ceil_div(shape[0], step) * step, *shape[1:]]
+        blocks = [self._launch[dimension] for dimension in self._blocks(Space.GLOBAL)]
+        kind = buffer_type(dtype, [*blocks, *shape])
+        workspace = host.AllocOp.make((), [kind], location=self.stack.build.location)
         self._program.block.insert_op_before(workspace, self._kernel)
         return named(workspace.result, name)
 
@@ -109,23 +128,36 @@ class StageValues:
         frame = self.geometry.frame(stage)
         return tuple(frame.derive(axis, frame.values, stage) for axis in axes)
 
+    def check_room(self, stage: Stage, axes: Sequence[SSAValue], space: Space) -> None:
+        extents, example = [self.geometry.extent(axis) for axis in axes], self._program.example()
+        count = product(extents)
+        if space is Space.REGISTER:
+            fits = not count.terms and count.offset <= _MOST_REGISTERS
+        else:
+            size = count.evaluate(example) * max(dtype_of(r).itemsize for r in stage.results)
+            fits = space is Space.GLOBAL or size <= self._program.target.data.shared_per_block
+        if not fits:
+            lengths = [(bool(extent.terms), extent.evaluate(example)) for extent in extents]
+            longest = name_of(axes[lengths.index(max(lengths))])
+            where = "registers" if space is Space.REGISTER else "shared memory"
+            complaint = f"{where} cannot hold {count} elements: inline it past axis {longest}"
+            raise refuse(stage, complaint)
+
     def buffers(self, stage: Stage) -> tuple[list[SSAValue], Index]:
-        """Allocate a stage's buffers, just inside the loops that it shares, and give its own slot."""
+        """Allocate a stage's buffers just inside the loops that it shares. Gives its slot too."""
         axes, space = self.geometry.buffer_axes(stage), stage.space.data
-        count = product(map(self.geometry.extent, axes))
-        if space is Space.REGISTER and (count.terms or count.offset > _MOST_REGISTERS):
-            longest = max(
-                axes, key=lambda axis: self.geometry.extent(axis).constant or _MOST_REGISTERS
-            )
-            raise refuse(
-                stage,
-                f"registers cannot hold {count} elements: inline it past axis {name_of(longest)}",
-            )
+        shape = [self.geometry.extent(axis) for axis in axes]
+        self.check_room(stage, axes, space)
         with self.stack.ahead_of(stage.position.data):
             for result in stage.results:
-                name = result.name_hint or _role(stage, result.index)
-                self._buffers[result] = self.allocate(name, dtype_of(result), axes, space)
-        return [self._buffers[result] for result in stage.results], self.slot(stage, axes)
+                name, dtype = result.name_hint or _role(stage, result.index), dtype_of(result)
+                self._buffers[result] = (
+                    self._workspace(name, dtype, shape)
+                    if space is Space.GLOBAL
+                    else self.stack.build.alloc(name, dtype, shape, space)
+                )
+        slot = (*map(self._ids.__getitem__, self._blocks(space)), *self.slot(stage, axes))
+        return [self._buffers[result] for result in stage.results], slot
 
     def write(self, stage: Stage, *scalars: SSAValue) -> None:
         """Keep what a stage computed at the current point."""
@@ -168,7 +200,20 @@ class StageValues:
         slot = self.geometry.locate(reader, axes)
         direct = producer.space.data is Space.REGISTER and slot == self.slot(producer, axes)
         valid = conjoin(self.geometry.frame(reader).validity, self.overhang(reader))
-        return self._buffers[value], slot, () if direct else valid
+        if producer.space.data is Space.REGISTER and not direct:
+            self._check_uniform(producer, reader, dict(zip(axes, slot, strict=True)))
+        blocks = map(self._ids.__getitem__, self._blocks(producer.space.data))
+        return self._buffers[value], (*blocks, *slot), () if direct else valid
+
+    def _check_uniform(self, producer: Stage, reader: Stage, slot: dict[SSAValue, Expr]) -> None:
+        ids = {name_of(axis) for axis in reader.axes if binding_of(axis).is_hardware}
+        for axis, index in slot.items():
+            if varying := sorted(ids & index.variables):
+                complaint = (
+                    f"its loop {name_of(axis)} is read at an index that depends on {varying[0]}, "
+                    "but registers cannot be indexed so: bind both alike or use shared memory"
+                )
+                raise refuse(producer, complaint)
 
     def _check_ownership(self, producer: Stage, reader: Stage) -> None:
         moved = isinstance(reader, fiter.CopyOp) and reader.substitutions.data
@@ -211,6 +256,5 @@ class StageValues:
         for lookup in getattr(stage, "lookups", ()):
             if self.stack.find(lookup) is None:
                 source = self.stack.levels[-1].known[lookup] = self.read(lookup, stage)
-                self.stack.build.add(
-                    loop.BindOp, [source], variable=name_of(lookup), extent=lookup.owner.extent.data
-                )
+                extent = lookup.owner.extent.data
+                self.stack.build.add(loop.BindOp, [source], variable=name_of(lookup), extent=extent)

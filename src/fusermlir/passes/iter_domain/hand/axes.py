@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.hardware import BLOCK, Binding
+from fusermlir.dialects.hardware import BLOCK, GRID, Binding
 from fusermlir.dialects.iter_domain import name_of, roots_of
 from fusermlir.dialects.target import WARP, Target
 from fusermlir.index import ONE, ZERO, Expr, at_least, const, dense_strides, dot
@@ -18,12 +18,7 @@ from fusermlir.passes.iter_domain.hand.marks import Sighting
 from fusermlir.passes.iter_domain.hand.plan import Axis, Merged, Root, Step
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
-_MOST = {
-    Binding.BLOCK_Z: 64,
-    Binding.GRID_X: 2**31 - 1,
-    Binding.GRID_Y: 65535,
-    Binding.GRID_Z: 65535,
-}
+_MOST = {Binding.BLOCK_Z: 64, **dict.fromkeys(GRID, 2**31 - 1)}  # a tall grid is folded later
 _LONGEST_UNROLL = 1024
 _NAMES = {Binding.LANES: "lane", Binding.UNROLL: "unrolled"}
 

@@ -149,12 +149,10 @@ class Placement:
         waiting = [reader]
         while waiting:
             for producer in (value.owner for value in waiting.pop().reads):
-                if isinstance(producer, Stage) and producer not in parts:
-                    if producer not in self._planned and not isinstance(
-                        producer, fiter.CombiningStage
-                    ):
-                        parts.add(producer)
-                        waiting.append(producer)
+                shared = producer in self._planned or isinstance(producer, fiter.CombiningStage)
+                if isinstance(producer, Stage) and not shared and producer not in parts:
+                    parts.add(producer)
+                    waiting.append(producer)
         copies: dict[SSAValue, SSAValue] = {}
         renamed: dict[str, Expr] = {}
         own = [part.clone(copies) for part in sorted(parts, key=self._order.__getitem__)]
