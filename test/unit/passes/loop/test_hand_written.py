@@ -1,4 +1,4 @@
-"""The hand-written `floop` examples give the right values. Small integers keep the sums exact."""
+"""The hand-written IR examples give the right values. Small integers keep the sums exact."""
 
 from pathlib import Path
 
@@ -41,3 +41,35 @@ def test_global_accumulation(shape, device):
     results = execute("global_accumulation", [x, columns, total], device)
     np.testing.assert_array_equal(results[0], expected)
     np.testing.assert_array_equal(results[1], expected_total)
+
+
+@pytest.mark.parametrize("shape", [(72, 40), (32, 64), (4, 4)])
+def test_transpose(shape, device):
+    x = numbers(*shape)
+    np.testing.assert_array_equal(execute("transpose", [x], device)[0], x.T)
+
+
+@pytest.mark.parametrize("shape", [(10, 200), (3, 256), (1, 4)])
+def test_two_directions(shape, device):
+    x = numbers(*shape)
+    rows, columns = execute("two_directions", [x], device)
+    np.testing.assert_array_equal(rows, x.sum(1))
+    np.testing.assert_array_equal(columns, x.sum(0))
+
+
+def test_odd_rows(device):
+    x = numbers(5, 1003) - 20 - np.arange(5, dtype=np.float32)[:, None]
+    x[range(4), [0, 1002, 1, 1001]] = -1  # in the ragged ends, and below what a masked lane holds
+    np.testing.assert_array_equal(execute("odd_rows", [x], device)[0], x - x.max(1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "wide", "barriers"),
+    [("transpose", "width 4", 1), ("two_directions", "width 4", 1), ("odd_rows", "ragged", 1)],
+)
+def test_wide_accesses_and_barriers_follow_from_the_schedule(name, wide, barriers):
+    program = load((EXAMPLES / f"{name}.mlir").read_text())
+    lines = program.ir("iter").splitlines()
+    accesses = [line for line in lines if "%x[" in line or "%y[" in line]
+    assert accesses and all(wide in line for line in accesses)
+    assert program.cuda.count("__syncthreads") == barriers
