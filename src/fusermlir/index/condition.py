@@ -15,6 +15,8 @@ class Relation(enum.Enum):
     EQ = "=="
     NE = "ne"  # MLIR's lexer has no `!=`
 
+    __hash__ = object.__hash__  # an enum's own is written in Python
+
 
 class Condition(NamedTuple):
     """`expr >= 0`, `expr == 0` or `expr != 0`. Build one with the functions below."""

@@ -118,7 +118,7 @@ class Expr:
 
     def substitute(self, values: Mapping[str, Expr]) -> Expr:
         """Replace variables, all at once."""
-        if self.variables.isdisjoint(values):
+        if values.keys().isdisjoint(self.variables):
             return self
 
         def replace(atom: Atom) -> Expr | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import chain, islice
 
 from fusermlir.index import intervals
 from fusermlir.index.condition import Condition, Guard, Relation, conjoin
@@ -12,6 +14,8 @@ from fusermlir.index.intervals import EVERYTHING, Interval
 from fusermlir.index.prover import Prover
 from fusermlir.index.simplifier import Simplifier
 from fusermlir.index.witnesses import Witness
+
+_MOST_RELATED = 32  # relations tried in one proof; only a program of very many kernels has more
 
 
 class Facts:
@@ -24,10 +28,11 @@ class Facts:
     """
 
     def __init__(self, example: Mapping[str, int] | None = None) -> None:
-        self.witnesses = Witness.at(example or {})
+        self.witnesses = [Witness(dict(example or {}))]
         self.extents: dict[str, Expr] = {}
         self.multiples: dict[str, int] = {}
-        self.relations: tuple[Condition, ...] = ()
+        self.relations: dict[Condition, None] = {}
+        self._related: dict[str, tuple[Condition, ...]] = {}  # the relations, by variable
         self._intervals: dict[Atom, Interval] = {}
         self._children: dict[object, Facts] = {}
         self._bounds: dict[Expr | Atom, Interval] = {}
@@ -35,10 +40,17 @@ class Facts:
         self._simplifier = Simplifier(self)
 
     def _copy(self) -> Facts:
+        """It shares what is known, so replace a table before changing it. Proofs start afresh."""
         child = Facts()
-        child.extents, child.multiples = dict(self.extents), dict(self.multiples)
-        child.relations, child._intervals = self.relations, dict(self._intervals)
+        child.extents, child.multiples = self.extents, self.multiples
+        child.relations, child._related = self.relations, self._related
+        child._intervals, child.witnesses = self._intervals, self.witnesses
         return child
+
+    @staticmethod
+    def given(example: Mapping[str, int], conditions: tuple[Condition, ...]) -> Facts:
+        """`Facts(example).assume(*conditions)`, for the many passes that begin with the same."""
+        return _learnt(tuple(example.items()), conditions)._copy()
 
     def with_range(self, name: str, extent: ExprLike) -> Facts:
         """These facts and `0 <= name < extent`."""
@@ -48,8 +60,8 @@ class Facts:
         key = tuple(ranges)
         if key not in self._children:
             child = self._children[key] = self._copy()
-            child.extents.update(key)
-            child.witnesses = [w for point in self.witnesses if (w := point.within(key))]
+            child.extents = self.extents | dict(key)
+            child.witnesses = [w for point in self.witnesses for w in point.within(key)]
         return self._children[key]
 
     def assume(self, *conditions: Condition) -> Facts:
@@ -58,6 +70,8 @@ class Facts:
             return self
         if conditions not in self._children:
             child = self._children[conditions] = self._copy()
+            child.multiples, child._intervals = dict(self.multiples), dict(self._intervals)
+            child.relations, child._related = dict(self.relations), dict(self._related)
             for condition in conditions:
                 child._learn(condition)
             child.witnesses = [w for w in self.witnesses if all(map(w.satisfies, conditions))]
@@ -72,7 +86,9 @@ class Facts:
                 self.multiples[name] = math.lcm(factor, self.multiples.get(name, 1))
                 return
         if relation is Relation.NE or len(expr.terms) != 1 or len(expr.terms[0][0]) != 1:
-            self.relations += (condition,)
+            self.relations[condition] = None
+            for name in expr.variables if relation is not Relation.NE else ():
+                self._related[name] = (*self._related.get(name, ()), condition)[:_MOST_RELATED]
             return
         (atom,), sign = expr.terms[0]
         limit = -expr.offset // sign
@@ -82,6 +98,11 @@ class Facts:
             max(low, limit) if exact or sign > 0 else low,
             min(high, limit) if exact or sign < 0 else high,
         )
+
+    def related(self, expr: Expr) -> Iterable[Condition]:
+        """The equations and inequalities among the relations that share a variable with `expr`."""
+        found = (self._related.get(name, ()) for name in sorted(expr.variables))
+        return islice(dict.fromkeys(chain.from_iterable(found)), _MOST_RELATED)
 
     def bounds(self, expr: Expr) -> Interval:
         """Numbers that `expr` lies between, inclusive."""
@@ -119,7 +140,7 @@ class Facts:
 
     def is_size(self, expr: Expr | Atom) -> bool:
         """Whether `expr` mentions no ranged variable."""
-        return expr.variables.isdisjoint(self.extents)
+        return self.extents.keys().isdisjoint(expr.variables)
 
     def divisor(self, expr: Expr) -> int:
         """A number that always divides `expr`, the largest found; 0 if `expr` is 0."""
@@ -168,3 +189,8 @@ class Facts:
             if verdict is None:
                 left.append(self._simplifier.condition(condition))
         return conjoin(left)
+
+
+@lru_cache(maxsize=8)
+def _learnt(example: tuple[tuple[str, int], ...], conditions: tuple[Condition, ...]) -> Facts:
+    return Facts(dict(example)).assume(*conditions)

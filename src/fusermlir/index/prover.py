@@ -40,9 +40,7 @@ class Prover:
         facts = self._facts
         if facts.bounds(expr)[0] >= 0:
             return True
-        for known, relation in facts.relations:
-            if relation is Relation.NE or not known.variables & expr.variables:
-                continue
+        for known, relation in facts.related(expr):
             if facts.bounds(expr - known)[0] >= 0:
                 return True
             if relation is Relation.EQ and facts.bounds(expr + known)[0] >= 0:

@@ -102,7 +102,7 @@ class Simplifier:
 
     def _respell(self, expr: Expr) -> Expr:
         """Turn `8*(n div 8)` back into `n`."""
-        if expr.variables.isdisjoint(self._facts.multiples):
+        if self._facts.multiples.keys().isdisjoint(expr.variables):
             return expr
         found = self._respelled.get(expr)
         if found is None:

@@ -4,7 +4,7 @@ them, and evaluating there is far cheaper than a search for a proof that fails."
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 
 from fusermlir.index.condition import Condition, Relation
 from fusermlir.index.expr import Atom, Expr
@@ -18,13 +18,9 @@ class _Unknown(Exception):
 
 
 class Witness:
-    def __init__(self, values: dict[str, int], kind: str) -> None:
+    def __init__(self, values: dict[str, int], kind: str | None = None) -> None:
         self._values, self._kind = values, kind
         self._atoms: dict[Atom, int] = {}
-
-    @staticmethod
-    def at(sizes: Mapping[str, int]) -> list[Witness]:
-        return [Witness(dict(sizes), kind) for kind in _KINDS]
 
     def value(self, expr: Expr) -> int | None:
         try:
@@ -38,17 +34,21 @@ class Witness:
             return value is not None and value >= 0
         return (value == 0) == (condition.relation is Relation.EQ)
 
-    def within(self, ranges: Iterable[tuple[str, Expr]]) -> Witness | None:
-        """This point with a value for each ranged variable, unless a range is empty here."""
-        point = Witness(dict(self._values), self._kind)
+    def within(self, ranges: Sequence[tuple[str, Expr]]) -> list[Witness]:
+        """This point with values for more ranged variables, unless a range is empty here."""
+        points = (self._extended(ranges, kind) for kind in ([self._kind] if self._kind else _KINDS))
+        return [point for point in points if point is not None]
+
+    def _extended(self, ranges: Sequence[tuple[str, Expr]], kind: str) -> Witness | None:
+        point = Witness(dict(self._values), kind)
         for name, extent in ranges:
             count = point.value(extent)
             if count is None or count < 1 or name in point._values:
                 return None
-            if self._kind in ("last", "first"):
-                point._values[name] = count - 1 if self._kind == "last" else 0
+            if kind in ("last", "first"):
+                point._values[name] = count - 1 if kind == "last" else 0
             else:
-                point._values[name] = zlib.crc32(f"{self._kind} {name}".encode()) % count
+                point._values[name] = zlib.crc32(f"{kind} {name}".encode()) % count
         return point
 
     def _of_sum(self, expr: Expr) -> int:

@@ -7,7 +7,7 @@ from fusermlir.index import Condition, Expr, Facts, Relation, at_least, equal
 
 
 def _is_looser(old: Condition, new: Condition) -> bool:
-    alike = old.relation is new.relation is Relation.GE and old.expr.terms == new.expr.terms
+    alike = old.expr.terms == new.expr.terms and old.relation is new.relation is Relation.GE
     return alike and old.expr.offset >= new.expr.offset
 
 

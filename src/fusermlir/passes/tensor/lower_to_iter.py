@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, OpResult, SSAValue
@@ -14,10 +14,12 @@ from fusermlir.dialects.base import Op, named
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type
 from fusermlir.errors import FusionError
-from fusermlir.index import ZERO, Expr, Guard, Index, at_least
+from fusermlir.index import ZERO, Condition, Expr, Guard, Index, at_least
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.names import Names
 from fusermlir.passes.tensor.index_walk import IndexWalk, Request, stretch
+
+_Key: TypeAlias = tuple[SSAValue, Index]
 
 
 class SegmentLowering:
@@ -33,7 +35,7 @@ class SegmentLowering:
             {op: number for number, op in enumerate(segment.block.ops)},
             Names([*program.example(), *self._roots]),
         )
-        self._values: dict[tuple[SSAValue, Index], SSAValue] = {}
+        self._values: dict[_Key, SSAValue] = {}
         self._spans: dict[SSAValue, frozenset[str]] = {}  # the roots that each value varies along
         self._lookups: dict[str, tuple[Request, Expr, LocationAttr]] = {}
         self._made: dict[object, Op] = {}
@@ -43,25 +45,26 @@ class SegmentLowering:
     def run(self) -> None:
         writes = [op for op in self._segment.block.ops if isinstance(op, tensor.WriteOp)]
         visited: list[Request] = []
+        needs: dict[_Key, list[Request]] = {}
 
         def enter(value: SSAValue, requests: list[Request]) -> list[Request]:
             visited.extend(reversed(requests))
             op = value.owner
             if isinstance(op, CombiningOp):
+                needs.update(dict.fromkeys((request[:2] for request in requests), self._state(op)))
                 return self._state(op)
             if isinstance(op, tensor.GatherOp):
                 for request in requests:
                     self._note_lookups(op, request)
-            return [operand for request in requests for operand in self._walk.operands(request)]
+            needs.update((request[:2], self._walk.operands(request)) for request in requests)
+            return [operand for request in requests for operand in needs[request[:2]]]
 
         sinks = {op: Request(op.value, op.at.data, op.guard.data) for op in writes}
         indices = [stretch(sink, index) for op, sink in sinks.items() for index in op.indices]
         self._walk.run([*sinks.values(), *indices], enter)
         for op, sink in sinks.items():
             self._note_lookups(op, sink)
-        self._requests = {request[:2]: request for request in reversed(visited)}
-        for request in self._requests.values():
-            self._value(request)
+        self._compute_all({request[:2]: request for request in reversed(visited)}, needs)
         for op, sink in sinks.items():
             self._stage(
                 iter_domain.StoreOp,
@@ -88,11 +91,20 @@ class SegmentLowering:
         return [stretch(Request(op.operands[0], op.at.data), operand) for operand in op.operands]
 
     def _value(self, request: Request) -> SSAValue:
-        """Operands come first, so this recurses only for an index that is defined after its use."""
-        key = request[:2]
-        if key not in self._values:
-            self._values[key] = self._compute(self._requests[key])
-        return self._values[key]
+        return self._values[request[:2]]
+
+    def _compute_all(self, requests: dict[_Key, Request], needs: dict[_Key, list[Request]]) -> None:
+        """In the order given, but for an index that is defined after the value it picks from."""
+        waiting = list(reversed(requests))
+        while waiting:
+            request = requests[key := waiting[-1]]
+            parts: list[Expr | Condition] = [*request.at, *request.guard]
+            picks = sorted(name for p in parts for name in p.variables if name in self._lookups)
+            first = [*needs[key], *(self._lookups[name][0] for name in picks)]
+            if missing := [other[:2] for other in first if other[:2] not in self._values]:
+                waiting += reversed(missing)
+            elif waiting.pop() not in self._values:
+                self._values[key] = self._compute(request)
 
     def _compute(self, request: Request) -> SSAValue:
         value, at, guard = request

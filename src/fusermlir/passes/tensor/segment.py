@@ -13,19 +13,17 @@ from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import buffer_of, buffer_type, shape_of, tensor_of
 from fusermlir.errors import FusionError
-from fusermlir.index import ONE, ZERO, dense_strides, equal, total
+from fusermlir.index import ONE, ZERO, dense_strides, equal
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.sizes import Sizes
-from fusermlir.passes.tensor.builder import Builder
 from fusermlir.passes.tensor.rewriting import view_base
 from fusermlir.passes.tensor.segmentation.groups import Anchor, Group, Grouper
 from fusermlir.passes.tensor.segmentation.host_plan import HostPlan
 from fusermlir.passes.tensor.segmentation.layouts import Layouts, as_view
+from fusermlir.passes.tensor.segmentation.long_cats import bundle_pieces
 
 # Their operands must be in memory before they run, and their results are in memory.
 _THROUGH_MEMORY = (tensor.LibraryOp, tensor.CutOp, tensor.ReinterpretOp)
-# Each element of a cat is tested against every piece.
-_MOST_PIECES = 32
 
 
 def _refuse_unless_concrete(op: Operation, sizes: Sizes) -> None:
@@ -45,20 +43,6 @@ def _refuse_unless_concrete(op: Operation, sizes: Sizes) -> None:
             raise FusionError(describe(op, f"{op.name}: {message}"))
 
 
-def _bundle_pieces(op: Operation) -> bool:
-    """Make a cat of very many pieces a cat of cats, each of which one kernel can take."""
-    if not isinstance(op, tensor.CatOp) or len(op.pieces) <= _MOST_PIECES:
-        return False
-    build, axis, shape = Builder(op), op.axis.data, shape_of(op.result)
-    pieces, bundles = list(op.pieces), []
-    for first in range(0, len(pieces), _MOST_PIECES):
-        bundle = pieces[first : first + _MOST_PIECES]
-        extents = (*shape[:axis], total(shape_of(p)[axis] for p in bundle), *shape[axis + 1 :])
-        bundles.append(build.make(tensor.CatOp, bundle, extents, axis=axis))
-    op.operands = bundles
-    return True
-
-
 class _Segmenter:
     """Works in rounds: first the library calls whose operands are ready, then kernels."""
 
@@ -66,7 +50,7 @@ class _Segmenter:
         self._program, self._sizes = program, Sizes(program)
         for op in program.block.ops:
             _refuse_unless_concrete(op, self._sizes)
-        self._assembled = {op for op in list(program.block.ops) if _bundle_pieces(op)}
+        self._assembled = {op for op in list(program.block.ops) if bundle_pieces(op)}
         self._ops = list(program.block.ops)
         order = {op: number for number, op in enumerate(self._ops)}
         self._layouts = Layouts(self._ops, self._sizes)
