@@ -65,6 +65,10 @@ def common_shape(shapes: Sequence[Index]) -> Index:
     return tuple(result)
 
 
+def _default_name(op: ft.InputOp) -> str:
+    return f"{'scalar' if op.scalar.data else 'in'}{op.position.data}"
+
+
 class Graph:
     """Its methods take SSA values, and promote nothing."""
 
@@ -78,6 +82,7 @@ class Graph:
         self.updated: list[SSAValue] = []
         self.outputs: list[SSAValue] = []
         self._symbols: dict[str, bool] = {}  # whether each may be negative
+        self._placed = 0
         self._facts = Facts()
         self._types: dict[Tensor, TensorType] = {}
         self._shared: dict[object, SSAValue] = {}
@@ -142,11 +147,30 @@ class Graph:
         if position == MAX_INPUTS:
             raise FusionError(f"a fusion may have at most {MAX_INPUTS} inputs")
         value = self.value(ft.InputOp, (), shape, dtype, position=position, **properties)
-        value.name_hint = f"{'scalar' if properties.get('scalar') else 'in'}{position}"
+        assert isinstance(value.owner, ft.InputOp)
+        value.name_hint = _default_name(value.owner)
         self.inputs.append(value)
         return value
 
+    def place_next(self, value: SSAValue) -> None:
+        """Renumbers the inputs, so that `value` follows those that were placed before it."""
+        if self.inputs.index(value) < self._placed:
+            raise FusionError(f"it is already input {self.inputs.index(value)}")
+        self.inputs.remove(value)
+        self.inputs.insert(self._placed, value)
+        self._placed += 1
+        for position, argument in enumerate(self.inputs):
+            op = argument.owner
+            assert isinstance(op, ft.InputOp)
+            unnamed = argument.name_hint == _default_name(op)
+            op.set(position=position)
+            if unnamed:
+                argument.name_hint = _default_name(op)
+
     def update(self, target: SSAValue, value: SSAValue) -> None:
+        """`target` is an input, or a cast of one."""
+        while isinstance(target.owner, ft.MapOp) and target.owner.function.data == "cast":
+            target = target.owner.operands[0]
         if not isinstance(target.owner, ft.InputOp) or target.owner.scalar.data:
             raise FusionError("only an input tensor in device memory can be updated in place")
         if target in self.updated:

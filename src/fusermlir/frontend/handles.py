@@ -78,6 +78,15 @@ class Handle:
 
     __hash__ = object.__hash__
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """Ops are methods too: `x.sum([1])`."""
+            if name.startswith("_") or not hasattr(self._ops, name):
+                raise AttributeError(f"a {type(self).__name__} has no attribute {name!r}")
+            op = getattr(self._ops, name)
+            return lambda *args, **kwargs: op(self, *args, **kwargs)
+
 
 class Tensor(Handle, Schedulable):
     def __init__(self, ops: Operators, value: SSAValue, *, reduced: bool = False) -> None:
@@ -104,15 +113,6 @@ class Tensor(Handle, Schedulable):
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype().name}{list(self._shape)})"
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            """Ops are methods too: `x.sum([1])`."""
-            if name.startswith("_") or not hasattr(self._ops, name):
-                raise AttributeError(f"a Tensor has no attribute {name!r}")
-            op = getattr(self._ops, name)
-            return lambda *args, **kwargs: op(self, *args, **kwargs)
 
 
 class Scalar(Handle):

@@ -17,7 +17,7 @@ from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.base import DTYPE_NAMES, HOST
 from fusermlir.scalars.dtypes import Kind, Number
 
-_OF_THE_DEFINITION = ("define_tensor", "define_scalar", "define_vector", "add_output")
+_OF_THE_DEFINITION = ("define_tensor", "define_scalar", "define_vector", "add_input", "add_output")
 _OPERANDS = ("arg", "lhs", "rhs", "condition")
 
 

@@ -43,7 +43,10 @@ def random_state_kept(inputs: Sequence[Any]) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         if "torch" in sys.modules:
             torch = sys.modules["torch"]
-            gpus = {x.device.index for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}
+            tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+            gpus = {x.device.index for x in tensors if x.is_cuda}
+            if not tensors and torch.cuda.is_available():  # the results are then on the GPU
+                gpus = {torch.cuda.current_device()}
             stack.enter_context(torch.random.fork_rng(sorted(gpus)))
         yield
 

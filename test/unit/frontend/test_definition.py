@@ -190,6 +190,20 @@ def test_validate_without_references_updates_once_and_draws_alike(device):
     assert x.eq(1).all()
 
 
+def test_validate_draws_alike_without_any_input(device):
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.normal(0.0, 1.0, [40]))
+    assert fd.validate([], device=device)[0].std() > 0
+
+
+def test_a_cast_of_an_input_stands_for_it_as_an_alias(device):
+    with FusionDefinition() as fd:
+        wide = fd.ops.cast(fd.define_tensor([-1], dtype=DataType.Half), DataType.Float)
+        fd.add_output(wide + 1, alias_input=wide)
+    (x,) = placed([torch.ones(5).half()], device)
+    assert fd.execute([x], device=device) == [] and x.eq(2).all()
+
+
 def test_repr_is_what_a_person_would_write():
     with FusionDefinition() as fd:
         x = fd.define_tensor(symbolic_sizes=[-1, 4], contiguous=[True, True])

@@ -6,7 +6,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 import torch
-from support.fusions import placed
+from support.fusions import placed, rebuilt, run
 
 import fusermlir
 from fusermlir import DataType, Fusion, FusionCache, FusionDefinition, FusionError, LRUCache
@@ -45,6 +45,8 @@ def attention(fd, x, *args, **kwargs):
             lambda fd, x: fd.ops.full([2, 1, 3], 1, DataType.Int),
         ),
         (lambda fd, x: x + fd.define_constant(val=2), lambda fd, x: x + 2),
+        (lambda fd, x: fd.Ops.cast(DataType.Half, x), lambda fd, x: x.cast(dtype=DataType.Half)),
+        (lambda fd, x: x * x.size(0).sqrt(), lambda fd, x: x * fd.ops.sqrt(2)),
         (lambda fd, x: fd.ops.triu(input=x), lambda fd, x: fd.ops.triu(x)),
         (lambda fd, x: fd.define_tensor(2), lambda fd, x: fd.define_tensor([-1, -1])),
         (
@@ -82,6 +84,19 @@ def test_the_earliest_api(device, capsys):
     fusion.print_ir()
     assert "ftensor.map mul" in capsys.readouterr().out
     assert fusion.execute([np.ones((2, 2), np.float32), 3.0], device=device)[0].sum() == 12
+
+
+def test_add_input_orders_the_arguments(device):
+    with FusionDefinition() as fd:
+        a, b, n = fd.define_tensor(1), fd.define_tensor(1), fd.define_scalar(DataType.Int)
+        fd.add_input(n)
+        fd.add_input(b)
+        with pytest.raises(FusionError, match="already input 1"):
+            fd.add_input(b)
+        fd.add_output(fd.ops.pad(a - b, [n, 0]))
+    for each in (fd, rebuilt(fd)):
+        (found,) = run(each, [1, torch.ones(2), torch.full((2,), 5.0)], device)
+        assert found.tolist() == [0, 4, 4]
 
 
 def test_a_subclass_supplies_its_definition(device):

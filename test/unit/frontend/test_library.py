@@ -31,7 +31,7 @@ def in_double(function):
     return reference
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int32, *FLOATS, *COMPLEX], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, *FLOATS, *COMPLEX], ids=str)
 def test_matmul_and_linear(dtype, device):
     rows = {
         "batched": (
@@ -50,6 +50,16 @@ def test_matmul_and_linear(dtype, device):
     table = {name: (build, in_double(reference)) for name, (build, reference) in rows.items()}
     a, w, v = sample(dtype, 2, 3, 4), sample(dtype, 4, 4, seed=1), sample(dtype, 4, seed=2)
     check_table(device, table, [a, w, v], [a[:, :0], w, v], slack=4)
+
+
+@pytest.mark.parametrize("op", ["matmul", "linear"])
+def test_torch_multiplies_integer_matrices_only_on_the_host(op, device):
+    x = torch.tensor([[1, 2], [2, -3]])
+    fd, _ = define(lambda ops, x: {"y": getattr(ops, op)(x, x)}, [x])
+    assert fd.execute([x], device=device)[0].equal(x @ x)
+    if device == "cuda":
+        with pytest.raises(FusionError, match=f"no {op} of torch.int64 on the GPU"):
+            fd.execute([x.cuda()])
 
 
 def test_work_around_a_library_call_is_generated(device):
@@ -81,6 +91,10 @@ def test_sorting(dtype, device):
         "falling": (
             lambda ops, x, k: ops.argsort(x, -1, True, True),
             lambda x, k: keys(x).argsort(dim=1, descending=True, stable=True),
+        ),
+        "0-d": (
+            lambda ops, x, k: ops.argsort(ops.max(x), -1),
+            lambda x, k: torch.tensor(0),
         ),
         "top": (lambda ops, x, k: ops.topk(x, k, sorted=True)[0], lambda x, k: best(x, k, 1, True)),
         "bottom": (

@@ -83,6 +83,10 @@ def _without_original_shape(keyword: str) -> Callable[..., Arguments]:
     return translate
 
 
+def _cast(*args: Any, **kwargs: Any) -> Arguments:
+    return (args[::-1] if args and isinstance(args[0], DataType) else args), kwargs
+
+
 def _add_output(*args: Any, **kwargs: Any) -> Arguments:
     if len(args) == 2 and isinstance(args[1], Sequence):
         return args[:1], {**kwargs, "stride_order": args[1]}
@@ -101,6 +105,7 @@ _FORMS: dict[str, Callable[..., Arguments]] = {
     **dict.fromkeys(("sum", "prod", "max", "min", "mean"), _reduction),
     "define_tensor": _define_tensor,
     "define_scalar": _define_scalar,
+    "cast": _cast,
     "add_output": _add_output,
     "reshape": _without_original_shape("new_shape"),
     "squeeze": _without_original_shape("dims"),

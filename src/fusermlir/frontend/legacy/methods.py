@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from fusermlir.errors import FusionError
+from fusermlir.frontend.recording import recorded
 
 if TYPE_CHECKING:
     from fusermlir.frontend.definition import FusionDefinition
@@ -98,10 +99,13 @@ class NvFuserMethods:
     def definition(self) -> None:
         """A subclass may record its fusion here instead of in a `with` block."""
 
+    @recorded
     def add_input(self, handle: Handle) -> None:
-        """Inputs are added as they are defined, so this only checks that `handle` is one."""
-        if getattr(handle, "_value", None) not in self._fd._graph.inputs:
-            raise FusionError(f"add_input: {handle} was not defined as an input of this fusion")
+        """Makes an input the next argument, ahead of those that have not been added."""
+        graph, value = self._fd._graph, getattr(handle, "_value", None)
+        if value is None or value not in graph.inputs:
+            raise FusionError(f"{handle} was not defined as an input of this fusion")
+        graph.place_next(value)
 
     def define_constant(self, *args: Any, **kwargs: Any) -> Scalar:
         return self._fd.define_scalar(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.frontend.handles import Extent, Handle, ScalarLike, Tensor
 from fusermlir.frontend.ops.family import Family, expect_kind
@@ -142,7 +141,4 @@ class LayerOps(Family):
         return self._affine((x - centre) * scale, weight, bias, [channel]), mean, invstd
 
     def _blend(self, running: Tensor, new: Tensor, momentum: Handle) -> None:
-        target = running._value
-        while isinstance(target.owner, ft.MapOp) and target.owner.function.data == "cast":
-            target = target.owner.operands[0]
-        self._graph.update(target, (running * (1 - momentum) + new * momentum)._value)
+        self._graph.update(running._value, (running * (1 - momentum) + new * momentum)._value)

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from fusermlir.errors import FusionError
 from fusermlir.runtime.arrays.base import DTYPE_NAMES
 from fusermlir.runtime.library.calls import Array, Calls, attention_scale
-from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.dtypes import DType, Kind
 
 _GENERATOR_LOCK = threading.Lock()
 _WORDS_PER_COUNT = 4
@@ -76,10 +77,16 @@ class TorchCalls(Calls):
         generator = torch.Generator(self.device).manual_seed(seed[0])
         return torch.rand(*shape, generator=generator, device=self.device)
 
+    def _refuse_integers_on_gpu(self, function: str, x: Array) -> None:
+        if x.is_cuda and self.dtype.kind < Kind.FLOAT:
+            raise FusionError(f"torch has no {function} of {x.dtype} on the GPU: cast to a float")
+
     def matmul(self, a: Array, b: Array) -> list[Array]:
+        self._refuse_integers_on_gpu("matmul", a)
         return [torch.matmul(a, b)] if self.dtype.itemsize > 1 else super().matmul(a, b)
 
     def linear(self, x: Array, weight: Array, bias: Array = None) -> list[Array]:
+        self._refuse_integers_on_gpu("linear", x)
         if self.dtype.itemsize == 1:
             return super().linear(x, weight, bias)
         return [torch.nn.functional.linear(x, weight, bias)]
