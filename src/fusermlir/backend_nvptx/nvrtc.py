@@ -12,6 +12,7 @@ from fusermlir.errors import FusionError
 _loading = threading.Lock()
 
 
+_FEW_BYTES = 64
 _REGISTERS = 1 << 16  # of a multiprocessor, from sm_80 on
 
 
@@ -39,8 +40,9 @@ def nvrtc_version() -> tuple[int, int]:
 def compile_cuda(source: str, arch: int, *, line_info: bool = False) -> Binary:
     """Compile for `sm_<arch>`. `line_info` lets profilers follow the source's `#line`s."""
     binary = _compile(source, arch, line_info)
-    bounds = re.search(r"__launch_bounds__\((\d+)\)", source)
-    if binary.spill_bytes and bounds:
+    bounds = re.search(r"__launch_bounds__\((\d+)(, \d+)?\)", source)
+    # A grid may be sized for the occupancy that it asks for, so that gives way less readily.
+    if bounds and binary.spill_bytes > (_FEW_BYTES if bounds[2] else 0):
         # Left to itself, the assembler spills to fit one more block. Ask for one fewer.
         blocks = _REGISTERS // (max(int(bounds[1]), 32) * (binary.registers + 16))
         looser = source.replace(

@@ -67,7 +67,7 @@ class Op(IRDLOperation):
 
     def expressions(self) -> Iterator[Expr]:
         """The index expressions in the op's properties."""
-        for attribute in self.properties.values():
+        for _, attribute in sorted(self.properties.items()):  # parsed, they come in another order
             if isinstance(attribute, Plain):
                 yield from attribute.mentions()
 
@@ -76,7 +76,7 @@ class Op(IRDLOperation):
 
     def rewrite_expressions(self, rewrite: Callable[[Expr], Expr]) -> None:
         """Apply `rewrite` to each index expression in the op's properties."""
-        for name, attribute in self.properties.items():
+        for name, attribute in sorted(self.properties.items()):
             if isinstance(attribute, Plain):
                 data = attribute.rewritten(rewrite)
                 if data is not attribute.data and data != attribute.data:

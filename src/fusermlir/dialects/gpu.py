@@ -136,8 +136,6 @@ class AllocOp(statements.Alloc):
         self.verify_space()
         placed = buffer_of(self.result).space is not Space.SHARED or self.offset is not None
         self.expect(placed, "shared memory needs an offset")
-        offset = ZERO if self.offset is None else self.offset.data
-        self.expect(offset.terms or not offset.offset % 16, f"offset {offset} is no multiple of 16")
 
 
 @irdl_op_definition
@@ -256,6 +254,8 @@ class ClusterWaitOp(Op):
 @irdl_op_definition
 class AwaitPreviousOp(Op):
     """Waits for the kernel before this one. A kernel that starts so is launched while that ends.
+
+    The kernel after it may then be launched in turn.
 
     ```mlir
     fgpu.await_previous

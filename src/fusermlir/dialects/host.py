@@ -71,7 +71,7 @@ class ProgramOp(Op):
         return {name: value.offset for name, value in self.sizes.data}
 
     def facts(self) -> Facts:
-        return Facts().assume(*self.assumed.data)
+        return Facts.given(self.example(), self.assumed.data)
 
     def verify_(self) -> None:
         example = self.example()

@@ -30,10 +30,10 @@ from fusermlir.dialects.attributes import (
 )
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, CacheHint, Scope, Space
-from fusermlir.dialects.host import Kernel
+from fusermlir.dialects.host import Kernel, program_of
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import BufferType, ScalarType, buffer_of, dtype_of, scalar_type
-from fusermlir.index import ONE, Expr, Index, dot
+from fusermlir.index import ONE, ZERO, Expr, Index, dot
 from fusermlir.scalars.dtypes import DType, Kind
 
 
@@ -70,16 +70,21 @@ class LaunchedKernel(Kernel):
         for op in self.body.walk():
             belongs = op.dialect_name() == self.dialect_name() or isinstance(op, scalar.OPS)
             self.expect(belongs, f"cannot hold {op.name}")
-        _verify_scopes(self.block, {*sizes, *(name for name, _ in self.hardware_ranges())})
+        bound = {*sizes, *(name for name, _ in self.hardware_ranges())}
+        _verify_scopes(self.block, bound, set(program_of(self).example()))
 
 
-def _verify_scopes(block: Block, outer: set[str]) -> None:
+def _verify_scopes(block: Block, outer: set[str], sizes: set[str]) -> None:
     bound = set(outer)
     for op in block.ops:
         if not isinstance(op, Op):
             continue
         unknown = sorted(op.variables() - bound)
         op.expect(not unknown, f"{', '.join(unknown)} is not bound here")
+        if isinstance(op, Alloc):
+            mentioned = frozenset[str]().union(*(e.variables for e in op.result.type.mentions()))
+            unknown = sorted(mentioned - bound - sizes)
+            op.expect(not unknown, f"{', '.join(unknown)} is not bound here")
         inner = bound
         if isinstance(op, For | Let | Bind):
             name = op.variable.data
@@ -87,7 +92,7 @@ def _verify_scopes(block: Block, outer: set[str]) -> None:
             inner = bound | {name}
             bound = bound if isinstance(op, For) else inner
         for region in op.regions:
-            _verify_scopes(region.block, inner)
+            _verify_scopes(region.block, inner, sizes)
 
 
 class For(Op):
@@ -144,6 +149,8 @@ class Alloc(Op):
                 not buffer.numel.terms, f"registers need a constant count, got {buffer.numel}"
             )
             self.expect(self.offset is None, "only shared memory has an offset")
+        offset = ZERO if self.offset is None else self.offset.data
+        self.expect(offset.terms or not offset.offset % 16, f"offset {offset} is no multiple of 16")
 
 
 class MemoryOp(Op):

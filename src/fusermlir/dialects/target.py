@@ -25,8 +25,8 @@ class Target:
         return f"sm_{self.arch}"
 
     def resident_clusters(self, size: int) -> int:
-        """How many fit at one block to a multiprocessor. None spans two groups of about 16."""
-        return self.sms // size if size <= 2 else max(self.sms // 16 * (16 // size), 1)
+        """How many fit at one block to a multiprocessor. None spans two groups of 16 to 18."""
+        return self.sms // size if size <= 2 else max(self.sms // 18 * (16 // size), 1)
 
     @property
     def overlaps_launches(self) -> bool:

@@ -52,7 +52,8 @@ def test_fusion_matches_function(name):
     inputs = workload.inputs("cpu")
     fd = define(workload, inputs)
     results = check(workload, inputs, lambda inputs: fd.execute(inputs, device="sim"))
-    assert [x.dtype for x in results] == [x.dtype for x in as_list(workload.function(*inputs))]
+    expected = as_list(workload.function(*(x.to("meta") for x in inputs)))
+    assert [x.dtype for x in results] == [x.dtype for x in expected]
     check(workload, inputs, define(workload, inputs, dynamic=True).evaluate)
 
 

@@ -40,7 +40,6 @@ class ChooseCacheHints(ProgramPass):
     level = "iter"
     loads: str = "last_use"
     stores: str = "last_use"
-    once: str = "none"
 
     def __post_init__(self) -> None:
         for hint in (self.loads, self.stores):
@@ -61,6 +60,5 @@ class ChooseCacheHints(ProgramPass):
                             self.loads if isinstance(access, fiter.LoadOp) else self.stores
                         )
                     )
-                elif isinstance(access, fiter.LoadOp):
-                    access.set(hint=CacheHint(self.once))
+
             loaded |= loads

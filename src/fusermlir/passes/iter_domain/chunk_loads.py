@@ -23,7 +23,6 @@ from fusermlir.index import (
     at_least,
     below,
     const,
-    differ,
     dot,
     var,
 )
@@ -32,7 +31,7 @@ from fusermlir.passes.iter_domain.stage_values import StageValues
 
 
 def may_overread(load: fiter.LoadOp, geometry: Geometry) -> bool:
-    """Whether neighbours in memory are elements too, stay as they are, and need not read as zero."""
+    """Whether neighbours in memory are elements too, stay as they are, and need not read as 0."""
     buffer, facts, kernel = buffer_of(load.buffer), geometry.facts, load.parent_op()
     assert isinstance(kernel, fiter.KernelOp)
     stores = (stage for stage in kernel.stages() if isinstance(stage, fiter.StoreOp))
@@ -106,12 +105,13 @@ def _load_chunk(
     if rest is ZERO:
         copy()
         return
-    # Only the buffer's last chunk can be partly outside it.
-    branch = build.add(loop.IfOp, guard=(differ(offset, count - rest),))
+    # The buffer's last chunk is partly outside it.
+    branch = build.add(loop.IfOp, guard=(below(offset + width - 1, count),))
     with stack.within(branch.then.block):
         copy()
     name = fiter.name_of(load.loops[-1])
     with stack.within(branch.otherwise.block), stack.loops([(name, const(width), Binding.UNROLL)]):
-        index, valid = (count - rest + var(name),), (*guard, below(var(name), rest))
-        element = build.add(loop.LoadOp, [load.buffer], index=index, flat=True, guard=valid).result
-        build.store(element, target, (place + var(name),), flat=True)
+        index = offset + var(name)
+        valid = (*guard, at_least(index, 0), below(index, count))
+        element = build.add(loop.LoadOp, [load.buffer], index=(index,), flat=True, guard=valid)
+        build.store(element.result, target, (place + var(name),), flat=True)

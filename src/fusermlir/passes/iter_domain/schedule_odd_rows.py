@@ -31,11 +31,11 @@ class ScheduleOddRows(Scheduler):
     """A block moves several rows at once, as one run of wide accesses, through shared memory.
 
     There a thread, or part of a warp, takes each row element by element. `longest` is the longest
-    such row, and `elements` how many a thread takes.
+    such row in vectors, and `elements` how many a thread takes.
     """
 
     name = "schedule-odd-rows"
-    longest: int = 1280
+    longest: int = 24  # from 257 elements on, a row's ragged ends cost less (softmax)
     elements: int = 32
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
@@ -50,7 +50,7 @@ class ScheduleOddRows(Scheduler):
             return
         if sizes.facts.divisor(length) % lanes == 0 or not _is_flat(structure, main, order):
             return
-        if sizes.at_least(length, self.longest + 1) or not sizes.at_least(
+        if sizes.at_least(length, self.longest * lanes + 1) or not sizes.at_least(
             structure.extent(order), target.sms << 13
         ):
             return

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.target import SECTOR, WARP, Target
+from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.structure import Structure
@@ -38,14 +38,23 @@ def rows_on_chip(
         plans = [(c, 512, 1, 1) for c in clusters] + [(clusters[-1], 512, 2, most)]
     else:
         plans = [(1, 512, liked, liked + 1)] * (not threads)
-        plans += [(c, threads or 256, liked, min(2 * liked, most)) for c in clusters]
+        # A row just past a power of two should not double its cluster.
+        widest = threads or (256 if reduction.vectors.left is None else 320)
+        plans += [(c, widest, liked, min(2 * liked, most)) for c in clusters]
         plans += [(clusters[-1], 512, liked, most)]
     for cluster, most_threads, wish, most_unroll in (
         *plans,
         (clusters[-1], 1024, liked, max(most // 2, 1)),
         (clusters[-1], 512, liked, 2 * most),
     ):
-        fit = best_fit(math.ceil(points / cluster), wish, most_unroll, most_threads, reduction.line)
+        fit = best_fit(
+            math.ceil(points / cluster),
+            wish,
+            most_unroll,
+            most_threads,
+            reduction.line,
+            0 if few else most,
+        )
         if fit is not None:
             return Tiling(
                 *fit, rows=max(_BLOCK // fit[0], 1) if fit[0] <= 2 * WARP else 1, cluster=cluster
@@ -61,7 +70,12 @@ def _columns_on_chip(reduction: Reduction, target: Target) -> Tiling | None:
     points = sizes.ceiling(reduction.reduced)
     most = max(min(128 // reduction.point_bytes, 64 // reduction.vectors.lanes, 16), 1)
     widest = power_of_two_from(sizes.capped(reduction.kept, 256))
-    for most_threads, span in ((256, 128), (256, 64), (512, 64), (512, SECTOR)):
+    # Narrow spans use memory so badly that a large tensor is better read twice.
+    large = sizes.at_least(
+        reduction.reduced * reduction.kept * reduction.point_bytes, target.l2 // 4
+    )
+    shapes = ((256, LINE), (256, 64), (512, 64), (512, SECTOR))
+    for most_threads, span in shapes[: 2 if large else None]:
         across = min(max(span // reduction.vector_bytes, 1), widest, WARP)
         for cluster in (1 << k for k in range(target.cluster.bit_length())):
             threads = power_of_two_from(points / cluster / most)
@@ -72,12 +86,22 @@ def _columns_on_chip(reduction: Reduction, target: Target) -> Tiling | None:
     return None
 
 
+def _ragged_occupancy(reduction: Reduction, tiling: Tiling, target: Target) -> int | None:
+    """Given the room, the assembler keeps the guards on a row's lanes in twice the registers."""
+    if reduction.vectors.left is None:
+        return None
+    registers = 44 + tiling.unroll * reduction.point_bytes // 4
+    threads = min(target.registers_per_sm // registers, target.threads_per_sm)
+    return min(max(threads // (tiling.threads * tiling.rows), 1), 16)
+
+
 @dataclass(frozen=True)
 class SchedulePersistent(Scheduler):
     """Read the inputs of a normalisation once, and keep them in registers across its reductions.
 
-    Short rows share a warp, and long ones spread over a cluster. A reduction over outer axes keeps a
-    few columns instead. `unroll` and `threads` override the vectors a thread holds and a block's size.
+    Short rows share a warp, and long ones spread over a cluster. A reduction over outer axes keeps
+    a few columns instead. `unroll`, `threads` and `occupancy` override the vectors that a thread
+    holds, a block's size, and the blocks on a multiprocessor.
     """
 
     name = "schedule-persistent"
@@ -100,6 +124,5 @@ class SchedulePersistent(Scheduler):
         if tiling is not None:
             reduction.write(schedule, tiling)
             what = "row" if reduction.inner else "column"
-            schedule.finish(
-                "persistent", f"a {what} stays in registers: {tiling}", self.occupancy or None
-            )
+            occupancy = self.occupancy or _ragged_occupancy(reduction, tiling, target)
+            schedule.finish("persistent", f"a {what} stays in registers: {tiling}", occupancy)

@@ -98,7 +98,9 @@ class SchedulePointwise(Scheduler):
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         vectors = _vectors(structure)
-        reuse, in_flight = _reuse(structure, vectors) or (None, 32)
+        rereads = _rereads_previous_kernel(structure, schedule.kernel)
+        # A second pass first waits for its statistics, which more loads a thread make up for.
+        reuse, in_flight = _reuse(structure, vectors) or (None, 128 if rereads else 32)
         unroll = self._unroll(structure, vectors, target, in_flight)
         outer: dict[SSAValue, list[SSAValue | None]] = {root: [root] for root in vectors.outer}
         item = phase = None
@@ -114,7 +116,6 @@ class SchedulePointwise(Scheduler):
                 vectors = vectors._replace(left=moved)
             outer[reuse][0], item = schedule.peel(outer[reuse][0], unroll, Binding.UNROLL, "k")
         chunks, lane = vectors.write(schedule, phase)
-        rereads = _rereads_previous_kernel(structure, schedule.kernel)
         count = _side_by_side(structure, vectors, target) if rereads else 0
         leading, following = (
             [*chain(*part)] for part in ([*outer.values()][:count], [*outer.values()][count:])

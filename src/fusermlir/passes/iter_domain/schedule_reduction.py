@@ -38,10 +38,13 @@ class ScheduleReduction(Scheduler):
         reduction = Reduction(structure, structure.directions[0], folds=True)
         wanted = min(64 // reduction.point_bytes, 32 // reduction.vectors.lanes, 16)
         unroll = self.unroll or max(wanted, 1)
-        if not self.unroll and self._resident_threads(reduction, target, unroll) <= 512:
-            unroll *= 2 if self._resident_threads(reduction, target, 2 * unroll) >= 512 else 1
+        if not self.unroll and self._resident_threads(reduction, target, unroll) < 1024:
+            fits = (
+                not reduction.inner and self._resident_threads(reduction, target, 2 * unroll) >= 512
+            )
+            unroll *= 2 if fits else 1
         tiling = (self._inner if reduction.inner else self._outer)(reduction, target, unroll)
-        occupancy = self._occupancy(reduction, target, tiling.threads * tiling.rows, unroll)
+        occupancy = self._occupancy(reduction, target, tiling.threads * tiling.rows, tiling.unroll)
         reduction.write(schedule, tiling)
         reason = f"streams over the {'inner' if reduction.inner else 'outer'} axes: {tiling}"
         schedule.finish(
@@ -67,7 +70,9 @@ class ScheduleReduction(Scheduler):
             )
             if fit is not None:
                 return Tiling(*fit, rows=max(128 // fit[0], 1) if fit[0] <= 2 * WARP else 1)
-        return self._share(reduction, target, self.threads, unroll, 1)
+        # Where lanes cost registers, more threads beat more loads for each (cross_entropy_50257).
+        costly = not self.unroll and reduction.registers(unroll) > 56 and unroll > 1
+        return self._share(reduction, target, self.threads, unroll // 2 if costly else unroll, 1)
 
     def _outer(self, reduction: Reduction, target: Target, unroll: int) -> Tiling:
         sizes = reduction.structure.sizes

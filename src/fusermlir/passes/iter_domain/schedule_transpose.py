@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
@@ -10,7 +11,8 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.target import LINE, WIDEST_ACCESS, Target
-from fusermlir.index import var
+from fusermlir.dialects.types import buffer_of
+from fusermlir.index import ZERO, const, var
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.structure import Access, Structure
@@ -19,11 +21,12 @@ from fusermlir.passes.iter_domain.scheduling.tiles import SHARED_BYTES, through_
 
 @dataclass
 class _Side:
-    """The accesses that agree on an innermost root, and the run of roots that is contiguous there."""
+    """The accesses that agree on an innermost root, and the run of roots contiguous there."""
 
     accesses: list[Access]
     run: list[SSAValue]
     tile: int = 0
+    aligned: int = 0  # the lanes that the start of every row allows
 
     @property
     def lanes(self) -> int:
@@ -58,6 +61,12 @@ def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
             if whole_tiles or taken or not structure.continues(side.accesses[0], root, side.run):
                 break
             side.run.insert(0, root)
+    for side in sides:
+        # Unaligned, neighbouring threads had better take neighbouring elements.
+        lead = side.accesses[0]
+        start = lead.offset.substitute({name_of(root): ZERO for root in side.run})
+        base = buffer_of(lead.stage.buffer).align // lead.itemsize
+        side.aligned = math.gcd(side.lanes, structure.sizes.facts.divisor(start), base)
     return sides[0], sides[1]
 
 
@@ -71,6 +80,9 @@ class ScheduleTranspose(Scheduler):
 
     name = "schedule-transpose"
     threads: int = 256
+    hx: int = 1
+    ay: int = 1
+    swap: bool = False
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         roots = sum(isinstance(op, fiter.AxisOp) for op in kernel.block.ops)
@@ -84,6 +96,8 @@ class ScheduleTranspose(Scheduler):
             return
         home, away = sides
         self._size_tiles(structure, home, away)
+        home.tile *= self.hx
+        away.tile *= self.ay
         (home_tiles, x), (away_tiles, y) = (self._cut(schedule, side) for side in sides)
         rest = [
             root
@@ -91,7 +105,9 @@ class ScheduleTranspose(Scheduler):
             if root not in home.run + away.run
         ]
         block = schedule.bind(
-            schedule.merge([*rest, away_tiles, home_tiles], "tile"), Binding.GRID_X, "block"
+            schedule.merge([*rest, *[away_tiles, home_tiles][:: -1 if self.swap else 1]], "tile"),
+            Binding.GRID_X,
+            "block",
         )
         threads = min(self.threads, max(power_of_two_from(home.tile * away.tile / 16), 32))
         layout = self._layout(schedule, x, y, home, away)
@@ -105,7 +121,7 @@ class ScheduleTranspose(Scheduler):
         at_home = [stage for stage in schedule.kernel.stages() if stage not in abroad]
         for stages, side, axes in ((at_home, home, (y, x)), (abroad, away, (x, y))):
             rest_of_tile, lane = schedule.peel(
-                schedule.merge(axes, "element"), side.lanes, Binding.LANES, "lane"
+                schedule.merge(axes, "element"), side.aligned, Binding.LANES, "lane"
             )
             rest_of_tile, thread = schedule.peel(rest_of_tile, threads, Binding.BLOCK_X, "thread")
             schedule.place(
@@ -146,10 +162,12 @@ class ScheduleTranspose(Scheduler):
     def _layout(
         schedule: Schedule, x: SSAValue, y: SSAValue, home: _Side, away: _Side
     ) -> tuple[str, ...]:
-        """Rows along the other side's innermost axis, their 16-byte chunks in a swizzled order."""
-        chunks = away.tile // away.lanes
-        if chunks < 2 or away.tile != power_of_two_from(away.tile):
+        """Rows along the other side's innermost axis, their chunks in a swizzled order."""
+        word = max(away.aligned, away.lanes // 4)  # what a thread moves, but at least a bank
+        if away.tile < 2 * word or away.tile % word:
             return name_of(x), name_of(y)
-        chunk, within = schedule.split(y, away.lanes, ("chunk", "word"))
-        swizzled = schedule.swizzle(chunk, var(name_of(x)) // home.lanes)
+        if away.tile != power_of_two_from(away.tile):
+            y = schedule.resize(y, ZERO, const(power_of_two_from(away.tile)), "padded")
+        chunk, within = schedule.split(y, word, ("chunk", "word"))
+        swizzled = schedule.swizzle(chunk, var(name_of(x)) // home.aligned)
         return name_of(x), name_of(swizzled), name_of(within)

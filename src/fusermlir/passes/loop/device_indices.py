@@ -11,6 +11,7 @@ from fusermlir.passes.names import Names
 from fusermlir.passes.sizes import Sizes
 
 _LIMIT = 2**31 - 1
+_SMALL = 1 << 20
 
 
 class Magnitudes:
@@ -30,10 +31,19 @@ class Magnitudes:
 
     def fit_32_bits(self) -> bool:
         sizes = self._sizes
-        largest: dict[object, Expr] = {}
-        for bound in sorted(self._bounds, key=lambda bound: (sizes.peek(bound), repr(bound))):
-            largest[bound.terms] = bound
-        return all(sizes.holds(below(bound, _LIMIT)) for bound in reversed(largest.values()))
+        bounds = sorted(
+            {sizes.facts.simplify(b) for b in self._bounds}, key=lambda b: (-sizes.peek(b), repr(b))
+        )
+        # One short condition on the sizes, where that will do, reads better than one for each.
+        names = sorted(frozenset[str]().union(*(bound.variables for bound in bounds)))
+        free = [name for name in names if sizes.facts.bounds(var(name))[1] > _SMALL]
+        if len(free) == 1 and all(sizes.peek(bound) < _LIMIT for bound in bounds):
+            size = var(free[0])
+            for limit in (1 << bits for bits in range(30, sizes.peek(size).bit_length() - 1, -1)):
+                facts = sizes.facts.assume(below(size, limit))
+                if all(facts.bounds(bound)[1] < _LIMIT for bound in bounds):
+                    return sizes.holds(below(size, limit))
+        return all(sizes.holds(below(bound, _LIMIT)) for bound in bounds)
 
     def _of_sum(self, expr: Expr, facts: Facts) -> Expr:
         terms = (

@@ -13,7 +13,7 @@ from fusermlir.passes.loop.scopes import scoped
 
 @dataclass(frozen=True)
 class FlattenIndices(ProgramPass):
-    """Give every access one offset. Axes that were merged and are contiguous lose their division."""
+    """Give every access one offset. Merged axes that are contiguous lose their division."""
 
     name = "flatten-indices"
     level = "loop"

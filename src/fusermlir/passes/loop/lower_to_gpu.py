@@ -155,12 +155,11 @@ class LowerToGpu(ProgramPass):
 
     name = "lower-to-gpu"
     level = "loop"
-    first: int = 1
 
     def run(self, program: host.ProgramOp) -> None:
         sizes = Sizes(program)
         for number, kernel in enumerate(kernels(program, loop.KernelOp)):
             lowered = _lower(kernel, sizes)
-            if number >= self.first and program.target.data.overlaps_launches:
+            if number and program.target.data.overlaps_launches:
                 _prepend(gpu.AwaitPreviousOp, lowered)
             Rewriter.replace_op(kernel, lowered)

@@ -18,8 +18,10 @@ from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.loop.builder import Builder
 from fusermlir.passes.loop.predication import fresh_name, names_in_use
 from fusermlir.passes.sizes import Sizes
+from fusermlir.scalars.dtypes import DType
 
 _FEWEST = 3  # two launches overlap well enough
+_MOST_KERNELS = 24  # run-time block counts make each one's start a longer sum
 _MOST_BUFFERS = 256  # half of the 4 KB that a launch can pass
 _MOST_OPS = 2000  # NVRTC's time grows faster than a kernel's length, and packs compile in parallel
 _EARLY_BYTES = 1 << 20  # the most that a kernel may allocate, if it is to overtake others
@@ -53,6 +55,7 @@ class _Launch:
 
     def has_room_for(self, other: _Launch) -> bool:
         few = len(self.touched) + len(other.touched) <= _MOST_BUFFERS
+        few &= len(self.kernels) < _MOST_KERNELS
         return self.shape == other.shape and few and self.ops + other.ops <= _MOST_OPS
 
     def conflicts_with(self, other: _Launch) -> bool:
@@ -104,7 +107,7 @@ def _dispatch(block: Block, kernels: Sequence[loop.KernelOp], starts: Sequence[E
         _dispatch(branch.otherwise.block, kernels[half:], starts[half:])
         return
     (kernel,), name = kernels, fresh_name("block", names_in_use(kernels[0]))
-    number = build.index(var(_BLOCK_ID) - starts[0])
+    number = build.index(var(_BLOCK_ID) - starts[0], DType.I32)
     build.add(loop.BindOp, [number], variable=name, extent=kernel.extent(Binding.GRID_X))
     for op in kernel.body.walk():
         assert isinstance(op, Op)

@@ -58,7 +58,10 @@ class _Values:
         if isinstance(op, loop.AllocOp):
             buffer = buffer_of(op.result)
             # Packing a lone element would save no register.
-            if buffer.dtype.is_narrow and buffer.space is Space.REGISTER and buffer.numel is ONE:
+            lone = buffer.numel is ONE and not any(
+                isinstance(use.operation, loop.CopyOp) for use in op.result.uses
+            )
+            if buffer.dtype.is_narrow and buffer.space is Space.REGISTER and lone:
                 self._exact[_widen_buffer(op.result)] = buffer.dtype
         elif isinstance(op, loop.StoreOp) and op.buffer in self._exact:
             op.operands[0] = self._rounded(op.value, self._exact[op.buffer], op)

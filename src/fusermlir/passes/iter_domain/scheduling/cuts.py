@@ -86,6 +86,22 @@ def separate_directions(schedule: Schedule, structure: Structure) -> None:
     prune(schedule.kernel)
 
 
+def _worth_loading(store: fiter.StoreOp) -> bool:
+    """Whether it stores all of a value, in fewer bytes than computing that again would load."""
+    producer = store.value.owner
+    partial = store.guard.data or store.lookups or store.accumulate.data
+    if partial or not isinstance(producer, fiter.MapOp) or producer.axes != store.axes:
+        return False
+    if not isinstance(store.buffer.owner, host.AllocOp):
+        return False
+    behind: set[object] = {producer}
+    for stage in reversed(list(producer.parent.ops if producer.parent else ())):
+        if stage in behind and isinstance(stage, Stage) and stage.axes == store.axes:
+            behind.update(value.owner for value in stage.reads)
+    loads = {s.buffer for s in behind if isinstance(s, fiter.LoadOp) and s.axes == store.axes}
+    return sum(dtype_of(buffer).itemsize for buffer in loads) > dtype_of(store.value).itemsize
+
+
 def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots) -> None:
     """The first reductions and their epilogue stay. What needs them reads its inputs again."""
     reduced = set(structure.directions[0])
@@ -114,6 +130,14 @@ def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots)
     )
     for value in passed:
         _hand_over(schedule, second, value, copies[value], order)
+    for store in schedule.kernel.stages():
+        if isinstance(store, fiter.StoreOp) and store.value not in passed and _worth_loading(store):
+            copy = copies[store.value]
+            assert isinstance(copy.owner, Stage)
+            load = second.add(
+                fiter.LoadOp, [store.buffer], copy.owner.axes, copy.owner, index=store.index.data
+            )
+            copy.replace_all_uses_with(load.result)
     prune(schedule.kernel)
     prune(second.kernel)
 

@@ -38,7 +38,7 @@ class Access:
         return min(self.strides, key=self.strides.__getitem__, default=None)
 
     def coefficient(self, root: SSAValue) -> Expr | None:
-        """The stride along `root`, if the offset is linear in it and no guard or lookup minds it."""
+        """The stride along `root`, if the offset is linear in it and no guard or lookup cares."""
         name = name_of(root)
         minded = any(name in condition.variables for condition in self.stage.guard.data)
         if minded or any(root in lookup.owner.axes for lookup in self.stage.lookups):  # type: ignore[union-attr]

@@ -50,11 +50,12 @@ def whole_warps(threads: float) -> int:
 
 
 def best_fit(
-    points: int, unroll: int, most_unroll: int, most_threads: int, line: int = 1
+    points: int, unroll: int, most_unroll: int, most_threads: int, line: int = 1, deep: int = 0
 ) -> tuple[int, int] | None:
     """Threads, and points for each, that cover `points` with little waste and near `unroll`.
 
     `line` threads span a cache line: with fewer, a warp's access touches too many (softmax_64).
+    Up to two warps may take as many as `deep` points a thread.
     """
 
     def cost(fit: tuple[int, int]) -> float:
@@ -62,7 +63,8 @@ def best_fit(
         scattered = max(math.log2(line / threads), 0)
         return threads * count / points + 0.12 * abs(math.log2(count / unroll)) + 0.15 * scattered
 
-    fits = [(whole_warps(points / count), count) for count in range(1, most_unroll + 1)]
+    fits = [(whole_warps(points / count), count) for count in range(1, max(most_unroll, deep) + 1)]
+    fits = [fit for fit in fits if fit[1] <= most_unroll or fit[0] <= 2 * WARP]
     return min((fit for fit in fits if fit[0] <= most_threads), key=cost, default=None)
 
 
@@ -102,11 +104,8 @@ class Reduction:
         along = tuple(root for root in self.order if (root in reduced) == self.inner)
         # What is summed down a column must stay with one thread, so rows may not move then.
         self.vectors = choose_vectors(structure, main, along, moving=moving and self.inner)
-        if (
-            folds
-            and not self.inner
-            and structure.sizes.at_least(structure.extent(self.order), 1 << 22)
-        ):
+        narrow = folds and not self.inner and self.vectors.lanes * main.itemsize < 8
+        if narrow and structure.sizes.at_least(structure.extent(self.order), 1 << 22):
             periodic = in_periods(structure, main, self._across[-1], *self.vectors[:2])
             self.vectors = periodic or self.vectors
         count = product([structure.extent(self.vectors.outer), self.vectors.chunks])

@@ -46,7 +46,7 @@ class Vectors(NamedTuple):
 def in_periods(
     structure: Structure, main: Access, root: SSAValue, outer: Roots, run: Roots
 ) -> Vectors | None:
-    """Vectors that run on into the next rows along `root`, if rows are odd and follow each other."""
+    """Vectors that run on into the next rows along `root`, if rows are odd and adjacent."""
     length, lanes = structure.extent(run), structure.lanes()
     period = lanes // math.gcd(lanes, structure.sizes.facts.divisor(length))
     aligned = buffer_of(main.stage.buffer).align >= lanes * main.itemsize
@@ -68,10 +68,12 @@ def choose_vectors(
     outer, run = roots[:-1], roots[-1:]
     while outer and structure.continues(main, outer[-1], run):
         length = structure.extent(run)
-        if not all(structure.continues(access, outer[-1], run) for access in structure.accesses):
-            # Merging costs the others their wide accesses, so it is only for short, odd rows.
-            if facts.divisor(length) % lanes == 0 or sizes.at_least(length, _LONG_ROW * lanes):
-                break
+        free = all(structure.continues(access, outer[-1], run) for access in structure.accesses)
+        # If merging costs the others their wide accesses, it is only for short, odd rows.
+        if not free and (
+            facts.divisor(length) % lanes == 0 or sizes.at_least(length, _LONG_ROW * lanes)
+        ):
+            break
         outer, run = outer[:-1], outer[-1:] + run
     length = structure.extent(run)
     inside = {name_of(root): ZERO for root in run}
