@@ -13,7 +13,7 @@ from fusermlir.scalars.dtypes import DType, Kind
 _DOMAINS = {
     "{}": (
         "neg abs relu sigmoid silu tanh erf atan asinh gelu sign ceil floor round trunc frac set "
-        "neg abs relu tanh isnan isfinite isinf isposinf isneginf logical_not"
+        "neg abs relu tanh isnan isfinite isinf isposinf isneginf logical_not signbit isreal"
     ),
     "ops.clamp({}, -4.0, 4.0)": "exp exp exp2 expm1 sin cos sinh cosh erfc",
     "ops.abs({}) + 1.5": "log log2 log10 log1p sqrt rsqrt reciprocal acosh lgamma",
@@ -24,10 +24,14 @@ _UNARY = [(name, domain) for domain, names in _DOMAINS.items() for name in names
 _BINARY = (
     *("ops.add({}, {})", "ops.sub({}, {})", "ops.mul({}, {})") * 4,
     *("ops.maximum({}, {})", "ops.minimum({}, {})", "ops.logical_and({}, {})"),
+    *("ops.logical_or({}, {})", "ops.add_alpha({}, {}, 2)", "ops.sub_alpha({}, {}, 3)"),
     *(f"ops.{test}({{}}, {{}})" for test in ("eq", "ne", "lt", "le", "gt", "ge")),
 )
 _FLOAT_BINARY = (
-    *(f"ops.{f}({{}}, ops.abs({{}}) + 1.0)" for f in ("div", "div", "fmod", "remainder", "atan2")),
+    *(
+        f"ops.{f}({{}}, ops.abs({{}}) + 1.0)"
+        for f in ("div", "truediv", "fmod", "remainder", "atan2")
+    ),
     *("ops.pow(ops.abs({}) + 0.5, ops.tanh({}))", "ops.lerp({}, {}, 0.25)"),
     *("ops.addcmul({0}, {0}, {1}, 0.5)", "ops.threshold({}, 0.5, -1.0) + {}"),
 )
@@ -92,6 +96,8 @@ def through_complex(draft: Draft, x: Value) -> None:
     z = draft.emit(form.format(z, w), x.shape)
     if x.rank and draft.chance(0.3):
         z = draft.emit(f"ops.sum({z}, [{x.rank - 1}])", x.shape[:-1])
+    if draft.chance(0.2):
+        z = draft.emit(f"{z} * {draft.scalar(1j, 0.5 - 2j)[0]}", z.shape)
     if draft.chance(0.7):
         draft.emit(f"ops.{draft.pick('real', 'imag', 'abs')}({z})", z.shape)
 
@@ -101,6 +107,7 @@ def generated(draft: Draft, x: Value) -> None:
     forms = [
         f"ops.full({x}.shape(), 3, {DATA_TYPES[x.dtype]!r})",
         f"ops.uniform(-1.0, 1.0, {x}.shape(), rng_seed=7, rng_offset={len(draft.values)})",
+        f"ops.normal(0.0, 1.0, {x}.shape(), rng_seed=5, rng_offset={len(draft.values)})",
     ]
     if x.rank:
         forms += [f"ops.iota({x}.size(-1), 2, 3)", f"ops.iota({x}.size(-1)) % 5"]
@@ -144,6 +151,9 @@ def moments(draft: Draft, x: Value) -> None:
         return
     x, axes, keep = draft.floating(x), _axes(draft, x), draft.chance(0.6)
     correction = int(draft.chance(0.5) and all(min(x.shape[axis]) > 1 for axis in axes))
+    if draft.chance(0.15):
+        draft.emit(f"ops.var({x}, {axes}, {correction}, {keep})", _reduced(draft, x, axes, keep))
+        return
     call = f"ops.var_mean({x}, {axes}, {correction}, {keep})"
     variance, mean = (draft.emit(f"{call}[{i}]", _reduced(draft, x, axes, keep)) for i in (0, 1))
     if keep:
@@ -160,26 +170,6 @@ def softmax(draft: Draft, x: Value) -> None:
     draft.emit(f"ops.{name}({x}, {_axes(draft, x)})", x.shape)
 
 
-def norm(draft: Draft, x: Value) -> None:
-    if not x.rank:
-        return
-    x = x if x.dtype.kind is Kind.FLOAT else draft.floating(x)
-    weight = draft.input(x.shape[-1:], x.dtype) if draft.chance(0.7) else None
-    name = draft.pick("layer_norm", "rms_norm")
-    draft.emit(f"ops.{name}({x}, weight={weight}, eps=0.125)", x.shape)
-
-
-def norm_gradient(draft: Draft, x: Value) -> None:
-    """Reductions in both directions over one tensor."""
-    if x.rank < 2:
-        return
-    x, outer = draft.floating(x), list(range(x.rank - 1))
-    gradient = draft.floating(draft.input(x.shape))
-    both = draft.emit(f"{x} * {gradient}", x.shape)
-    draft.emit(f"ops.sum({both}, {outer})", x.shape[-1:])
-    draft.emit(f"{gradient} - {x} * ops.sum({both}, [-1], keepdim=True) * 0.125", x.shape)
-
-
 def scan(draft: Draft, x: Value) -> None:
     if x.rank:
         name = draft.pick("cumsum", "cumsum", "cummax", "cummin", "cumprod")
@@ -189,5 +179,5 @@ def scan(draft: Draft, x: Value) -> None:
 
 MOVES = {
     **{unary: 10, binary: 16, with_scalar: 4, select: 3, cast: 5, through_complex: 1},
-    **{generated: 2, reduce: 12, moments: 3, softmax: 3, norm: 2, norm_gradient: 2, scan: 2},
+    **{generated: 2, reduce: 12, moments: 3, softmax: 3, scan: 2},
 }

@@ -9,28 +9,31 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from fusermlir.fuzz.generator import DEFAULT_BUDGET, generate
-from fusermlir.fuzz.trial import Failure, Outcome, Settings, device_works, try_seed
+from fusermlir.fuzz.generator import DEFAULT_BUDGET
+from fusermlir.fuzz.trial import Failure, Outcome, Settings, case_of, device_works, try_seed
 
 _PATIENCE = 120  # seconds for one seed, besides shrinking, before its worker counts as lost
+_BY_HAND = 600  # elements; a loop that a random schedule leaves unbound is serial
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    budget = min(options.elements, _BY_HAND) if options.hand else options.elements
     settings = Settings(
-        options.device, options.elements, options.shrink_seconds, assemble=options.assemble
+        options.device, budget, options.shrink_seconds, assemble=options.assemble, hand=options.hand
     )
     seeds = range(options.seed, options.seed + options.count)
     if options.show:
-        print("\n".join(generate(seed, settings.budget).script(settings.device) for seed in seeds))
+        print("\n".join(case_of(seed, settings).script(settings.device) for seed in seeds))
         return 0
     deadline = time.monotonic() + options.seconds
     timely = itertools.takewhile(lambda _: time.monotonic() < deadline, seeds)
     failures: dict[str, list[int]] = {}
     schedulers: Counter[str] = Counter()
-    count = elements = undecided = 0
+    count = elements = undecided = refused = 0
     for seed, outcome in _outcomes(timely, settings, options.jobs):
         count += 1
+        refused += outcome.refused
         elements += outcome.elements
         undecided += outcome.undecided
         schedulers.update(outcome.schedulers)
@@ -43,6 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             path.write_text(outcome.script, encoding="utf-8")
             print(f"  saved as {path}", flush=True)
     print(f"{count} fusions on {settings.device}: {sum(map(len, failures.values()))} failed")
+    if settings.hand:
+        print(f"{refused} of their schedules were refused")
     print(f"{elements} elements compared, of which rounding left {undecided} undecided")
     print("kernels:", ", ".join(f"{n} {name}" for name, n in schedulers.most_common()) or "none")
     for kind, failed in failures.items():
@@ -73,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--elements", type=at_least(256), default=DEFAULT_BUDGET, help="the size of large tensors")
     add("--shrink-seconds", type=float, default=Settings.shrink_seconds, help="for each failure")
     add("--assemble", action="store_true", help="put each kernel through NVRTC, also on sim")
+    add("--hand", action="store_true", help="schedule small fusions by hand, at random")
     add("--out", type=Path, default=Path("fuzz-failures"), help="where scripts are saved")
     add("--show", action="store_true", help="print the fusions as scripts, and run nothing")
     return parser

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from fusermlir.frontend.data_types import DATA_TYPES, DataType
 from fusermlir.frontend.definition import FusionDefinition
 from fusermlir.fuzz.inputs import Input
+from fusermlir.fuzz.schedules import draw_schedule
 from fusermlir.scalars.dtypes import DType, Number
 
 Extent: TypeAlias = tuple[int, ...]  # its value in each call
@@ -55,6 +56,8 @@ class Case:
     outputs: tuple[str, ...]  # each is the arguments of an `add_output`
     calls: int
     torch: bool
+    sms: int | None = None
+    hand: int | None = None  # the seed of a hand schedule
 
     def pruned(self) -> Case:
         """Without the values that no output needs."""
@@ -79,17 +82,25 @@ class Case:
         scope: dict[str, Any] = {"FusionDefinition": FusionDefinition, "DataType": DataType}
         exec(compile(self._definition(), "<fusion>", "exec"), scope)
         fd: FusionDefinition = scope["fd"]
+        if self.hand is not None:
+            draw_schedule(fd, self.hand)
         return fd
 
     def script(self, device: str) -> str:
         options = f'device="{device}"' + ", torch=True" * self.torch
+        options += f", sms={self.sms}" * (self.sms is not None)
         calls = (
             "".join(["inputs = [\n", *(f"    {given!r},\n" for given in self.arguments(call))])
             + f"]\ncheck(fd, inputs, {options})"
             for call in range(self.calls)
         )
-        imports = (
-            "from fusermlir import DataType, FusionDefinition\n"
-            "from fusermlir.fuzz import Input, check"
-        )
-        return "\n\n".join([imports, self._definition(), *calls]) + "\n"
+        names, parts = "DataType, FusionDefinition", [self._definition()]
+        if self.hand is not None:
+            names += ", MemoryType, ParallelType"
+            try:
+                parts.append("\n".join(draw_schedule(replace(self, hand=None).define(), self.hand)))
+            except Exception:  # drawing the schedule is what fails
+                parts.append("from fusermlir.fuzz.schedules import draw_schedule")
+                parts.append(f"draw_schedule(fd, {self.hand})")
+        imports = f"from fusermlir import {names}\nfrom fusermlir.fuzz import Input, check"
+        return "\n\n".join([imports, *parts, *calls]) + "\n"

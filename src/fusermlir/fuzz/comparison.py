@@ -1,6 +1,7 @@
 """One call of a fusion, compared with the tensor evaluator."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from fusermlir.frontend.data_types import data_type_of, element_type
 from fusermlir.frontend.definition import FusionDefinition
 from fusermlir.fuzz.inputs import Arrays, Input
 from fusermlir.fuzz.tolerance import distance, radii
+from fusermlir.runtime.placement import target_for
+from fusermlir.runtime.program import Kernel
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType, Number
 from fusermlir.scalars.numpy_types import Array
@@ -28,10 +31,11 @@ class Refused(FusionError):
 
 
 class Tally(NamedTuple):
-    """The elements compared, and how many of them had no finite tolerance."""
+    """The elements compared, and how many of them had no finite tolerance, and what ran."""
 
     elements: int
     undecided: int
+    kernels: Sequence[Kernel]
 
 
 def check(
@@ -40,12 +44,14 @@ def check(
     *,
     device: str = "sim",
     torch: bool = False,
+    sms: int | None = None,
     passes: Sequence[ModulePass] | None = None,
 ) -> Tally:
     """Runs `fd` on `device`, and raises `Mismatch` unless it does what the evaluator does.
 
     That covers the results, the inputs that it updates, and all other memory of the inputs.
-    `torch` passes torch tensors in place of NumPy arrays. `passes` replaces the pipeline.
+    `torch` passes torch tensors in place of NumPy arrays. With `sms` it is scheduled for a GPU of
+    that many multiprocessors. `passes` replaces the pipeline.
     """
     program = next(programs(fd.module()))
     try:
@@ -56,7 +62,9 @@ def check(
     except FusionError as error:
         raise Refused(str(error)) from error
     call = _Call(Arrays(torch=torch, device=device), inputs)
-    runner = fd if passes is None else fd.compile(call.arguments, passes=passes)
+    target = None if sms is None else replace(target_for(()), sms=sms)
+    compiled = fd.compile(call.arguments, target=target, passes=passes)
+    runner = fd if passes is None and sms is None else compiled
     call.finish(runner.execute(call.arguments, device=device))
 
     if len(call.results) != len(reference.results):
@@ -76,7 +84,8 @@ def check(
     for position, memory in call.memories.items():
         if memory.tobytes() != reference.memories[position].tobytes():
             raise Mismatch(f"wrong write: the memory of input {position} changed where it must not")
-    return Tally(sum(r.size for r in allowed), sum(int(np.isinf(r).sum()) for r in allowed))
+    undecided = sum(int(np.isinf(r).sum()) for r in allowed)
+    return Tally(sum(r.size for r in allowed), undecided, compiled.kernels)
 
 
 class _Call:

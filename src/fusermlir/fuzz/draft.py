@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from fusermlir.frontend.data_types import DATA_TYPES, DataType, element_type
@@ -45,6 +46,7 @@ class Draft:
         self.calls = self.pick(1, 1, 2, 3)
         self.torch = self.chance(0.6) and has_torch
         self.values: list[Value] = []
+        self.updated: set[str] = set()
         # Each fusion has a temperament, so that plain ones and thoroughly odd ones both occur.
         self._static = self.pick(0, 0, 0.5, 1, 1)
         self._awkward = self.pick(0, 0, 0.15, 0.4)
@@ -97,12 +99,20 @@ class Draft:
             while elements(tuple(shape)) > self.budget // 8:
                 shape.pop()
             return tuple(shape)
+        if self.chance(0.2):
+            return self._images()
         batch = [self.pick(1, 2, 3, 4)] if self.chance(0.3) else []
         room = self.budget // math.prod(batch)
-        short = self.pick(1, 2, 3, self.pick(*_SMALL), self._large(math.isqrt(room)))
+        short = self.pick(1, 2, 3, self.pick(*_SMALL), *[self._large(math.isqrt(room))] * 2)
         long = self._large(room // short)
         sizes = self.pick([short, long], [short, long], [long, short], [long, short], [long])
         sizes[(at := self.pick(0, 0, 1, 2)) : at] = batch
+        return tuple(map(self.varying, sizes))
+
+    def _images(self) -> Shape:
+        side, channels = self.pick(3, 7, 8, 14, 16), self.pick(3, 8, 20, 32, 64)
+        batch = self._large(max(self.budget // (channels * side * side), 2))
+        sizes = self.pick([batch, channels, side, side], [batch, side, side, channels])
         return tuple(map(self.varying, sizes))
 
     def _add(self, value: Value) -> Value:
@@ -130,7 +140,7 @@ class Draft:
             number = self.pick(*numbers)
             return repr(number), (number,) * self.calls
         given = tuple(self.pick(*numbers) for _ in range(self.calls))
-        dtype = DType.I64 if isinstance(numbers[0], int) else DType.F64
+        dtype = {int: DType.I64, float: DType.F64, complex: DType.C128}[type(numbers[0])]
         return self._add(Value(f"s{len(self.values)}", dtype, arguments=given)).name, given
 
     def input(
@@ -161,6 +171,16 @@ class Draft:
             layout = self._layout(len(shape), distinct) if self.chance(0.4) else layout
         static = tuple(len(set(n)) == 1 and self.chance(self._static) for n in shape)
         return self._add(Value(f"t{len(self.values)}", dtype, shape, "", tuple(arguments), static))
+
+    def update(self, target: Value) -> None:
+        """`target` is to be written in place, so each of its elements gets memory of its own."""
+        self.updated.add(target.name)
+        arguments = tuple(
+            replace(given, expanded=(), overlapping=False)
+            for given in target.arguments
+            if isinstance(given, Input)
+        )
+        self.values[self.values.index(target)] = replace(target, arguments=arguments)
 
     def _layout(self, rank: int, distinct: bool) -> dict[str, Any]:
         quirks: dict[str, Any] = {

@@ -2,18 +2,20 @@
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import replace
 
-from fusermlir.fuzz import arithmetic, movement
+from fusermlir.fuzz import arithmetic, layers, movement
 from fusermlir.fuzz.case import VALUE_NAME, Case, Value
 from fusermlir.fuzz.draft import Draft
-from fusermlir.fuzz.inputs import Input
 from fusermlir.scalars.dtypes import Kind
 
 # Enough for a row that no block can hold, and for a reduction split over blocks.
 DEFAULT_BUDGET = 300_000
 
-_MOVES: dict[Callable[[Draft, Value], None], int] = {**arithmetic.MOVES, **movement.MOVES}
+_MOVES: dict[Callable[[Draft, Value], None], int] = {
+    **arithmetic.MOVES,
+    **movement.MOVES,
+    **layers.MOVES,
+}
 
 
 def generate(seed: int, budget: int = DEFAULT_BUDGET) -> Case:
@@ -22,13 +24,15 @@ def generate(seed: int, budget: int = DEFAULT_BUDGET) -> Case:
     draft.input(draft.any_shape())
     # Leaving moves out makes the others meet more often than they would in an even mix.
     moves = [move for move in _MOVES if draft.chance(0.6)] or list(_MOVES)
-    length = draft.pick(1, 2, 2, 3, 3, 4, 5, 6, 8, 12)
+    length = draft.pick(1, 2, 2, 3, 3, 4, 5, 6, 8, 12, 20)
     for move in draft.random.choices(moves, [_MOVES[move] for move in moves], k=length):
         if draft.chance(0.03):
             draft.input(draft.any_shape())
         move(draft, draft.recent(draft.real_tensors()))
     outputs = _outputs(draft)
-    return Case(tuple(draft.values), tuple(outputs), draft.calls, draft.torch)
+    # A GPU of few multiprocessors is filled by small tensors, and so gets the schedules of large.
+    sms = draft.pick(None, None, 8)
+    return Case(tuple(draft.values), tuple(outputs), draft.calls, draft.torch, sms)
 
 
 def _outputs(draft: Draft) -> list[str]:
@@ -38,13 +42,18 @@ def _outputs(draft: Draft) -> list[str]:
     while draft.chance(0.2):
         chosen.append(draft.pick(*tensors))
     outputs = []
-    updatable = [value for value in draft.real_tensors() if value.arguments]
+    updatable = [
+        value
+        for value in draft.real_tensors()
+        if value.arguments and value.name not in draft.updated
+    ]
+    in_place = draft.pick(0.1, 0.1, 0.9)
     for value in chosen:
         targets = [target for target in updatable if target.shape == value.shape]
-        if targets and value.dtype.kind is not Kind.COMPLEX and draft.chance(0.2):
+        if targets and value.dtype.kind is not Kind.COMPLEX and draft.chance(in_place):
             target = draft.pick(*targets)
             updatable.remove(target)
-            _give_each_element_its_own_memory(draft, target)
+            draft.update(target)
             outputs.append(f"{draft.cast(value, target.dtype)}, alias_input={target}")
             if draft.chance(0.7):
                 continue
@@ -52,12 +61,3 @@ def _outputs(draft: Draft) -> list[str]:
         ordered = value.rank > 1 and draft.chance(0.1)
         outputs.append(value.name + f", stride_order={draft.shuffled(value.rank)}" * ordered)
     return outputs
-
-
-def _give_each_element_its_own_memory(draft: Draft, target: Value) -> None:
-    arguments = tuple(
-        replace(given, expanded=(), overlapping=False)
-        for given in target.arguments
-        if isinstance(given, Input)
-    )
-    draft.values[draft.values.index(target)] = replace(target, arguments=arguments)

@@ -46,6 +46,20 @@ def squeeze(draft: Draft, x: Value) -> None:
         draft.emit(f"ops.squeeze({x}, [{axis}])", _with(x.shape, axis))
 
 
+def select(draft: Draft, x: Value) -> None:
+    if x.rank and (least := min(x.shape[axis := _axis(draft, x)])):
+        position, _ = draft.scalar(0, -1, least // 2)
+        draft.emit(f"ops.select({x}, {position}, {axis})", _with(x.shape, axis))
+
+
+def expand(draft: Draft, x: Value) -> None:
+    count = draft.pick(2, 3, 8)
+    shape = tuple(draft.fixed(count) if n == draft.fixed(1) else n for n in x.shape)
+    if shape != x.shape and _fits(draft, shape):
+        sizes = (count if n == draft.fixed(1) else -1 for n in x.shape)
+        draft.emit(f"ops.expand({x}, {_listed(sizes)})", shape)
+
+
 def permute(draft: Draft, x: Value) -> None:
     if x.rank > 1:
         order = draft.shuffled(x.rank)
@@ -75,7 +89,7 @@ def reshape(draft: Draft, x: Value) -> None:
         draft.emit(f"ops.reshape({x}, {_listed(sizes)})", tuple(shape))
 
 
-def _sliced(x: Value, axis: int, start: object, end: object, step: int = 1) -> str:
+def sliced(x: Value, axis: int, start: object, end: object, step: int = 1) -> str:
     starts, ends, steps = ["0"] * x.rank, _sizes(x), [1] * x.rank
     starts[axis], ends[axis], steps[axis] = str(start), str(end), step
     return f"ops.slice({x}, {_listed(starts)}, {_listed(ends)}{f', {steps}' * (step > 1)})"
@@ -94,7 +108,7 @@ def cut_out(draft: Draft, x: Value) -> None:
         drop = min(draft.pick(0, 0, 1, 4), min(extent) - max(starts))
         end, ends = f"{x}.size({axis}) - {drop}", tuple(n - drop for n in extent)
     kept = tuple(len(range(n)[a:b:step]) for n, a, b in zip(extent, starts, ends, strict=True))
-    draft.emit(_sliced(x, axis, start, end, step), _with(x.shape, axis, kept))
+    draft.emit(sliced(x, axis, start, end, step), _with(x.shape, axis, kept))
 
 
 def pad(draft: Draft, x: Value) -> None:
@@ -113,7 +127,7 @@ def cat(draft: Draft, x: Value) -> None:
     if not x.rank:
         return
     axis, pieces = _axis(draft, x), [x]
-    for _ in range(draft.pick(1, 1, 2, 3)):
+    for _ in range(draft.pick(10, 34) if draft.chance(0.05) else draft.pick(1, 1, 2, 3)):
         rest = _with(x.shape, axis)
         alike = [
             y for y in draft.real_tensors() if (y.rank, _with(y.shape, axis)) == (x.rank, rest)
@@ -141,14 +155,14 @@ def rejoin(draft: Draft, x: Value) -> None:
         low = tuple(n // 2 for n in x.shape[axis])
         high = tuple(n - n // 2 for n in x.shape[axis])
         halves = [
-            draft.emit(_sliced(x, axis, 0, f"{size} / 2"), _with(x.shape, axis, low)),
-            draft.emit(_sliced(x, axis, f"{size} / 2", size), _with(x.shape, axis, high)),
+            draft.emit(sliced(x, axis, 0, f"{size} / 2"), _with(x.shape, axis, low)),
+            draft.emit(sliced(x, axis, f"{size} / 2", size), _with(x.shape, axis, high)),
         ]
         moved = draft.emit(f"ops.cat({_listed(halves[:: draft.pick(1, -1, -1)])}, {axis})", x.shape)
     draft.emit(f"{x} {draft.pick('+', '*')} {moved}", x.shape)
 
 
-def _index(draft: Draft, shape: Shape, extent: Extent, distinct: bool = False) -> Value:
+def indices(draft: Draft, shape: Shape, extent: Extent, distinct: bool = False) -> Value:
     dtype = draft.pick(DType.I64, DType.I64, DType.I32)
     return draft.input(shape, dtype, below=extent, distinct=distinct)
 
@@ -166,7 +180,7 @@ def gather(draft: Draft, x: Value) -> None:
     count = _count(draft, x.shape[axis])
     if _fits(draft, shape := _with(x.shape, axis, count)):
         name = draft.pick("gather", "take_along_axis", "index_select", "index_select")
-        index = _index(draft, (count,) if name == "index_select" else shape, x.shape[axis])
+        index = indices(draft, (count,) if name == "index_select" else shape, x.shape[axis])
         draft.emit(f"ops.{name}({x}, {index}, {axis})", shape)
 
 
@@ -176,7 +190,7 @@ def scatter(draft: Draft, x: Value) -> None:
     axis = draft.random.randrange(x.rank)
     count = tuple(map(min, _count(draft, x.shape[axis]), x.shape[axis]))
     # Of repeated indices any one may win, so there would be no one right answer.
-    index = _index(draft, (count,), x.shape[axis], distinct=True)
+    index = indices(draft, (count,), x.shape[axis], distinct=True)
     source = draft.cast(draft.input(_with(x.shape, axis, count)), x.dtype)
     spread = f"ops.broadcast_in_dim({index}, {source}.shape(), [{axis}])"
     draft.emit(f"ops.scatter({x}, {spread}, {source}, {axis})", x.shape)
@@ -187,7 +201,7 @@ def scatter_add(draft: Draft, x: Value) -> None:
         return
     rows = tuple(max(n, 1) for n in draft.small_extent())
     if _fits(draft, shape := _with(x.shape, 0, rows)):
-        base, index = draft.cast(draft.input(shape), x.dtype), _index(draft, x.shape[:1], rows)
+        base, index = draft.cast(draft.input(shape), x.dtype), indices(draft, x.shape[:1], rows)
         draft.emit(f"ops.index_put_accumulate({base}, {index}, {x})", shape)
 
 
@@ -197,5 +211,5 @@ def boundary(draft: Draft, x: Value) -> None:
 
 MOVES = {
     **{broadcast: 4, squeeze: 3, permute: 6, reshape: 6, cut_out: 5, pad: 4, cat: 4, rejoin: 3},
-    **{gather: 3, scatter: 1, scatter_add: 1, boundary: 1},
+    **{select: 1, expand: 1, gather: 3, scatter: 1, scatter_add: 1, boundary: 1},
 }

@@ -106,6 +106,7 @@ def _smaller(case: Case) -> Iterator[Case]:
 
 def _plainer(case: Case) -> Iterator[Case]:
     yield replace(case, torch=False)
+    yield replace(case, sms=None)
     for value in case.values:
         tensors = [given for given in value.arguments if isinstance(given, Input)]
         if not tensors:

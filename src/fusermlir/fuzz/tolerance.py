@@ -37,7 +37,7 @@ _FUNCTION_ULPS = 8  # CUDA documents up to 6 for the functions that we call
 
 def radii(program: ProgramOp, arguments: Sequence[Any], sizes: Mapping[str, int]) -> list[Array]:
     """The radius of the value in each `ftensor.output` and `ftensor.update`, in their order."""
-    evaluator = Evaluator(arguments, sizes, None)
+    evaluator = Evaluator(arguments, sizes, _multiply)
     known: dict[SSAValue, Array] = {}
     found = []
     with np.errstate(all="ignore"):
@@ -53,6 +53,13 @@ def radii(program: ProgramOp, arguments: Sequence[Any], sizes: Mapping[str, int]
                     shape = evaluator.values[result].shape
                     known[result] = np.broadcast_to(np.where(unknown, np.inf, radius), shape)
     return found
+
+
+def _multiply(function: str, options: object, operands: list[Array], *_: object) -> list[Array]:
+    if function not in ("matmul", "linear") or len(operands) != 2 or operands[0].itemsize < 4:
+        raise FusionError(f"no error bound is known for this {function}")
+    a, b = operands
+    return [np.asarray(a @ (b.T if function == "linear" else b))]
 
 
 def distance(a: Array, b: Array) -> Array:
@@ -99,6 +106,8 @@ class _Step:
                 return [sum(spread[1:], self._apply([spread[0], *self._operands[1:]]))]
             case tensor.ScatterOp():
                 return [self._scattered(op)]
+            case tensor.LibraryOp():
+                return [self._product(op.function.data)]
             case tensor.ViewOp() | tensor.PadOp() | tensor.CatOp() | tensor.CutOp():
                 return [self._apply(spread)]
         raise FusionError(f"no error bound is known for {op.name}")
@@ -199,6 +208,14 @@ class _Step:
         deviation = np.nan_to_num(np.abs(x - np.expand_dims(mean, axes)))
         spread = fold("sum", slack * (2 * deviation + slack)) + loss * np.nan_to_num(m2)
         return [drift, spread, np.zeros(())]
+
+    def _product(self, function: str) -> Array:
+        sizes = [np.abs(reductions.precise(x)) for x in self._operands]
+        widest = [x + r for x, r in zip(sizes, self._spread, strict=True)]
+        (near,), (far,) = _multiply(function, {}, sizes), _multiply(function, {}, widest)
+        # The library rounds for both sides of the comparison, each in its own order.
+        loss = 2 * (_growth(sizes[0].shape[-1]) + 1) * float(np.finfo(self._results[0].dtype).eps)
+        return np.asarray(far - near + loss * far)
 
     def _scattered(self, op: tensor.ScatterOp) -> Array:
         (updates, base, *indices), spread = self._operands, self._spread[:2]

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from xdsl.passes import ModulePass
@@ -15,8 +15,9 @@ from fusermlir.frontend.data_types import DataType
 from fusermlir.fuzz.case import Case, Value
 from fusermlir.fuzz.comparison import check
 from fusermlir.fuzz.generator import DEFAULT_BUDGET, generate
-from fusermlir.fuzz.inputs import Arrays, Input
+from fusermlir.fuzz.inputs import Input
 from fusermlir.fuzz.shrinker import shrink
+from fusermlir.passes.iter_domain.geometry import ScheduleRefused
 from fusermlir.runtime.program import Kernel
 from fusermlir.scalars.dtypes import DType
 
@@ -28,6 +29,7 @@ class Settings:
     shrink_seconds: float = 20
     patience: float = 30  # seconds for one fusion
     assemble: bool = False  # also put each kernel through NVRTC
+    hand: bool = False  # draw a hand schedule for each fusion
     passes: Sequence[ModulePass] | None = None
 
 
@@ -40,6 +42,7 @@ class Failure(NamedTuple):
 class Outcome:
     failure: Failure | None = None
     script: str = ""
+    refused: bool = False  # its hand schedule is not legal
     elements: int = 0
     undecided: int = 0
     schedulers: list[str] = field(default_factory=list)
@@ -78,12 +81,17 @@ def _traits(kernel: Kernel) -> str:
 def _run(case: Case, settings: Settings, outcome: Outcome) -> None:
     fd = case.define()
     for inputs in map(case.arguments, range(case.calls)):
-        tally = check(fd, inputs, device=settings.device, torch=case.torch, passes=settings.passes)
+        tally = check(
+            fd,
+            inputs,
+            device=settings.device,
+            torch=case.torch,
+            sms=case.sms,
+            passes=settings.passes,
+        )
         outcome.elements += tally.elements
         outcome.undecided += tally.undecided
-        arrays = Arrays(torch=case.torch, device=settings.device)
-        arguments = [arrays.place(x)[1] if isinstance(x, Input) else x for x in inputs]
-        for kernel in fd.compile(arguments, passes=settings.passes).kernels:
+        for kernel in tally.kernels:
             outcome.schedulers.append(_traits(kernel))
             if settings.assemble:
                 kernel.cubin  # noqa: B018  # reading it runs NVRTC
@@ -95,13 +103,21 @@ def run(case: Case, settings: Settings) -> Outcome:
         with _within(settings.patience):
             _run(case, settings, outcome)
     except Exception as error:  # of any kind: a crash is a finding
-        outcome.failure = _failure(error)
+        if isinstance(error, ScheduleRefused) and case.hand is not None:
+            outcome.refused = True
+        else:
+            outcome.failure = _failure(error)
     return outcome
+
+
+def case_of(seed: int, settings: Settings) -> Case:
+    case = generate(seed, settings.budget)
+    return replace(case, sms=None, hand=seed) if settings.hand else case
 
 
 def try_seed(seed: int, settings: Settings) -> Outcome:
     try:
-        case = generate(seed, settings.budget)
+        case = case_of(seed, settings)
     except Exception as error:  # the frontend refused a valid op
         return Outcome(_failure(error))
     outcome = run(case, settings)

@@ -1,4 +1,4 @@
-"""What each combiner means, by its textbook formula and in double precision.
+"""What each combiner means, by its textbook formula and in a wider type.
 
 Kernels merge states pair by pair. Nothing here does, so a wrong merge cannot agree with it.
 """
@@ -17,13 +17,13 @@ _NOWHERE = np.iinfo(np.int64).max
 
 def reduce(combiner: str, state: Sequence[Array], axes: Axes) -> list[Array]:
     """The parts of `state` all have the full shape."""
-    results = _FORMULAS[combiner](axes, *map(precise, state))
+    results = _FORMULAS[combiner](axes, *map(_wider, state))
     return [np.squeeze(r, axes).astype(s.dtype) for r, s in zip(results, state, strict=True)]
 
 
 def scan(combiner: str, state: Sequence[Array], axis: int) -> list[Array]:
     if combiner in _UFUNCS:
-        values = precise(state[0])
+        values = _wider(state[0])
         return [_UFUNCS[combiner].accumulate(values, axis, values.dtype).astype(state[0].dtype)]
     results = [np.empty(part.shape, part.dtype) for part in state]
     for last in range(state[0].shape[axis]):
@@ -36,6 +36,13 @@ def scan(combiner: str, state: Sequence[Array], axis: int) -> list[Array]:
 def precise(values: Array) -> Array:
     inexact = values.dtype.kind in "fc"
     return values.astype(np.promote_types(values.dtype, np.float64)) if inexact else values
+
+
+def _wider(values: Array) -> Array:
+    """NumPy adds along an outer axis one by one, so doubles too need more digits than they have."""
+    if values.dtype in (np.float64, np.complex128):
+        return values.astype(np.promote_types(values.dtype, np.longdouble))
+    return precise(values)
 
 
 def _identity(combiner: str, values: Array) -> float:
