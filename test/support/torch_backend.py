@@ -40,7 +40,8 @@ def assert_like_eager(function, *inputs, run=None, left=(), tolerance=None, **op
     """Results with their strides, gradients, and inputs afterwards; and what stayed with torch."""
     parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
     expected = _run(function, inputs, parameters)
-    found = _run(run or compiled(function, fullgraph=True, **options), inputs, parameters)
+    run = compiled(function, fullgraph=True, **options) if run is None else run
+    found = _run(run, inputs, parameters)
     limits = {"rtol": tolerance, "atol": tolerance}
     torch.testing.assert_close(found, expected, equal_nan=True, **limits)
     for ours, theirs in zip(found[0], expected[0], strict=True):

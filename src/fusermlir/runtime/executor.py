@@ -67,11 +67,14 @@ class Executor(Dispatcher):
             Compilation(source, chosen, observation.sizes, tuple(passes)), observation.sizes
         )
 
-    def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs by the tensor evaluator, which runs no pass: the reference for `execute`."""
+    def evaluate(self, inputs: Sequence[Any], *, device: Any = SIMULATOR) -> list[Any]:
+        """The outputs by the tensor evaluator, which runs no pass: the reference for `execute`.
+
+        `device` only decides where the results of a call with no array are.
+        """
         from fusermlir.simulator import evaluate
 
-        arguments, (library, home, _) = self._admit(inputs, SIMULATOR)
+        arguments, (library, home, _) = self._admit(inputs, device)
         sizes = self._signature.bind(arguments, layouts=False)
         return run_on_host(
             evaluate, self._program, arguments, sizes, (library, home), self._updated

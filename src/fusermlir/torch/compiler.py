@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from fusermlir.torch.cuda_graphs import Run
 from fusermlir.torch.decompositions import decomposition_table
 from fusermlir.torch.graph import Graph, Layout, Node
 from fusermlir.torch.joint import rewrite_joint_graph
-from fusermlir.torch.launches import compile_regions
+from fusermlir.torch.launches import Uncompiled, compile_regions
 from fusermlir.torch.options import Options
 from fusermlir.torch.padding import pad_products
 from fusermlir.torch.partition import partition
@@ -37,7 +38,7 @@ class Compiler:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._visible: int | None = None
-        self._saved: dict[str, Layout] = {}  # activations kept in another layout than traced
+        self._saved: dict[str, Layout] = {}  # of the activations that the forward graph keeps
         # AOTAutograd's, if the backward graph can take missing gradients.
         self._metadata: Any = None
         self._captured_on: int | None = None
@@ -62,13 +63,12 @@ class Compiler:
         return min_cut_rematerialization_partition(joint, inputs, **options)
 
     def _forward(self, module: fx.GraphModule, kind: str) -> Run:
-        graph = read_graph(module, self._visible)
-        traced = [(x.name, x.layout) if isinstance(x, Node) else None for x in graph.outputs]
         metadata: Any = TracingContext.get().fw_metadata
-        run = self._compile(graph, module, kind, metadata.static_input_indices, {})
-        for before, after in list(zip(traced, graph.outputs, strict=True))[graph.visible :]:
-            if before and before[1] and not before[1].is_like(after.tensor):
-                self._saved[before[0]] = after.tensor
+        run, graph = self._compile(module, kind, metadata.static_input_indices)
+        traced = module.graph.output_node().args[0]
+        for before, after in list(zip(traced, graph.outputs, strict=True))[graph.visible :]:  # type: ignore[arg-type]
+            if isinstance(after, Node) and after.layout:
+                self._saved[before.name] = after.layout
         if kind == "forward" and not self._options.cuda_graphs and _is_plain(metadata, graph):
             self._metadata = metadata
         return _boxed(run)
@@ -81,46 +81,57 @@ class Compiler:
         def run(inputs: list[Any]) -> list[Any]:
             zeros = tuple(at for at in tangents if inputs[at] is None)
             if zeros not in variants:
-                graph = read_graph(module, None, zeros)
-                arrived = {
-                    x: x.tensor.dense_in(saved.order)
-                    for x in graph.inputs
-                    if (saved := self._saved.get(x.name))
-                }
                 in_place = range(tangents[0] if tangents else len(names))
                 static = in_place if self._captured_on is not None else None
-                variants[zeros] = self._compile(graph, module, "backward", static, arrived)
+                variants[zeros], _ = self._compile(module, "backward", static, zeros)
             return variants[zeros](inputs)
 
         return _boxed(run)
 
     def _compile(
         self,
-        graph: Graph,
         module: fx.GraphModule,
         kind: str,
         static: Sequence[int] | None,
-        arrived: Mapping[Node, Layout],
-    ) -> Run:
+        zeros: Sequence[int] = (),
+    ) -> tuple[Run, Graph]:
         """`static` are the inputs whose addresses stay the same, if a CUDA graph may be used."""
-        options = self._options
-        simplify(graph)
-        if options.channels_last:
-            choose_layouts(graph, arrived)
-        if options.pad_matmuls:
-            pad_products(graph)
-        draw_random_states(graph)
-        steps = partition(graph)
-        regions = [step for step in steps if isinstance(step, Region)]
-        with unset_fake_temporarily():
-            launches, distinct = compile_regions(graph, regions, f"the {kind} graph")
-        run, notes = write_sequence(graph, steps, launches), []
-        if options.cuda_graphs:
+        barred: set[str] = set()
+        while True:
+            graph = read_graph(module, None if kind == "backward" else self._visible, zeros, barred)
+            self._rewrite(graph, self._arrived(graph) if kind == "backward" else {})
+            steps = partition(graph)
+            regions = [step for step in steps if isinstance(step, Region)]
+            try:
+                with unset_fake_temporarily():
+                    launches, distinct = compile_regions(graph, regions, f"the {kind} graph")
+                break
+            except Uncompiled as failure:
+                barred |= _given_up(failure, barred)
+        run, notes = write_sequence(graph, steps, launches), list[str]()
+        if self._options.cuda_graphs:
             run, notes = self._capture(run, graph, module, kind, static)
         recorded = report.record(kind, steps, distinct, notes)
-        if options.report:
+        if self._options.report:
             print(recorded, file=sys.stderr)
-        return run
+        return run, graph
+
+    def _arrived(self, graph: Graph) -> dict[Node, Layout]:
+        """The inputs that the forward graph saved in another layout than torch traced."""
+        saved = ((x, self._saved.get(x.name)) for x in graph.inputs if x.layout)
+        return {
+            x: x.tensor.dense_in(layout.order)
+            for x, layout in saved
+            if layout and not layout.is_like(x.tensor)
+        }
+
+    def _rewrite(self, graph: Graph, arrived: Mapping[Node, Layout]) -> None:
+        simplify(graph)
+        if self._options.channels_last:
+            choose_layouts(graph, arrived)
+        if self._options.pad_matmuls:
+            pad_products(graph)
+        draw_random_states(graph)
 
     def _capture(
         self,
@@ -139,6 +150,16 @@ class Compiler:
         if device is not None:
             run = cuda_graphs.uncaptured_backward(run, device)
         return run, [f"not run as a CUDA graph: {obstacle}"]
+
+
+def _given_up(failure: Uncompiled, barred: set[str]) -> set[str]:
+    """Warns of each bug, and names the nodes that torch is to run instead."""
+    names = {node.name for region in failure.bugs for node in region.nodes if node.is_fused}
+    if names <= barred:  # they are nodes of our own making
+        raise next(iter(failure.bugs.values())) from None
+    for bug in dict.fromkeys(failure.bugs.values()):
+        warnings.warn(f"fusermlir leaves a region to torch, because of a {bug}", stacklevel=1)
+    return names
 
 
 def _is_plain(metadata: Any, graph: Graph) -> bool:

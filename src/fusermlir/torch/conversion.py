@@ -22,6 +22,8 @@ from fusermlir.torch.graph import Layout, Node, Role, map_leaves
 from fusermlir.torch.lowerings import lowering_of
 from fusermlir.torch.values import Result, Value, element_type, wrap
 
+IN_PLACE = "it changes a part of a tensor in place"
+
 _MATRIX_WORK = ("mm", "conv", "attention", "dot", "mv")
 _refusals: BoundedCache[Hashable, str] = BoundedCache(1 << 14)
 
@@ -71,9 +73,12 @@ class Region:
 
     def convert(self) -> ModuleOp:
         builder = Builder(self._title())
-        values = {node: _declare(builder, node, self.is_scalar(node)) for node in self.inputs}
-        for name in self.symbols:
-            builder.input(DType.I64, (), scalar=True, equals=var(name))
+        values = {
+            node: _declare(builder, node, at, self.is_scalar(node))
+            for at, node in enumerate(self.inputs)
+        }
+        for at, name in enumerate(self.symbols, len(self.inputs)):
+            builder.value(ft.InputOp, (), (), DType.I64, position=at, scalar=True, equals=var(name))
         # What leaves the region is used as it is stored, so every user sees one value.
         stored = set(self.outputs)
         for node in self.nodes:
@@ -112,7 +117,7 @@ def refusal(node: Node) -> str | None:
             return "a library does this best"
         if node.op.startswith(("_c10d", "c10d", "_dtensor")):
             return "it is a collective"
-        return "it has no lowering"
+        return IN_PLACE if node.op == "index_put_" else "it has no lowering"
     known = node.layout is not None or (node.parts and all(node.parts))
     if not known or not all(used.layout for used in node.inputs):
         return "a size or a number is known only once it runs"
@@ -139,7 +144,8 @@ def _try(node: Node, dense: bool) -> str:
     except TypeError:
         return "this overload has no lowering"
     try:
-        _lower(builder, node, {used: _declare(builder, used, False) for used in node.inputs})
+        inputs = {used: _declare(builder, used, at, False) for at, used in enumerate(node.inputs)}
+        _lower(builder, node, inputs)
     except FusionError as error:
         return str(error)
     return ""
@@ -149,9 +155,12 @@ def random_state_layout(device: torch.device) -> Layout:
     return Layout(torch.int64, device, (const(2),), (2,), (1,))
 
 
-def _declare(builder: Builder, node: Node, scalar: bool) -> Any:
-    dtype = element_type(node.tensor.dtype)
-    return wrap(builder, builder.input(dtype, node.tensor.shape, scalar=scalar))
+def _declare(builder: Builder, node: Node, position: int, scalar: bool) -> Any:
+    """Not by `Builder.input`, whose limit an optimizer's step for a large model would pass."""
+    dtype, shape = element_type(node.tensor.dtype), node.tensor.shape
+    value = builder.value(ft.InputOp, (), shape, dtype, position=position, scalar=scalar)
+    value.name_hint = f"in{position}"
+    return wrap(builder, value)
 
 
 def _lower(builder: Builder, node: Node, values: dict[Node, Any]) -> Any:

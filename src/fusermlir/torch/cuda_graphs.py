@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusermlir.torch.graph import Graph, Role
+from fusermlir.torch.conversion import IN_PLACE
+from fusermlir.torch.graph import Graph, Node, Role
 
 Run = Callable[[list[Any]], list[Any]]
 
@@ -22,12 +23,15 @@ def obstacle(graph: Graph, static: Sequence[int]) -> str | None:
     if len(devices) != 1 or devices.pop().type != "cuda":
         return "not all of its tensors are on one GPU"
     for node in graph.nodes:
-        if node.mutates or (node.reason and not node.layouts):
+        if (node.mutates and node.reason != IN_PLACE) or (node.reason and not node.layouts):
             return f"{node.op} changes a tensor, or needs the host"
-    fixed = {graph.inputs[position] for position in static}
-    if any(node.role is Role.UPDATE and node.args[0] not in fixed for node in graph.nodes):
+    if not _updated(graph) <= {graph.inputs[position] for position in static}:
         return "it changes an input that is no parameter or buffer"
     return None
+
+
+def _updated(graph: Graph) -> set[Node]:
+    return {node.args[0].base for node in graph.nodes if node.role is Role.UPDATE or node.mutates}
 
 
 def device_of(graph: Graph) -> int:
@@ -40,7 +44,7 @@ def capture(
     from torch._inductor.cudagraph_trees import cudagraphify_impl
     from torch._inductor.cudagraph_utils import get_placeholder_info
 
-    updated = {node.args[0] for node in graph.nodes if node.role is Role.UPDATE}
+    updated = _updated(graph)
     constants = (node.target for node in graph.nodes if node.role is Role.INPUT)
     options = {
         "device_index": device_of(graph),

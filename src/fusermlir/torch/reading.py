@@ -11,9 +11,10 @@ import torch
 from torch import fx
 
 from fusermlir.index import Expr, total
-from fusermlir.torch.conversion import refusal
+from fusermlir.torch.conversion import IN_PLACE, refusal
 from fusermlir.torch.graph import Graph, Layout, Node, Role, is_part, map_leaves, nodes_in
 from fusermlir.torch.lowerings import lowering_of
+from fusermlir.torch.partial_updates import update_parts_in_place
 from fusermlir.torch.strided_views import rewrite_strided_views, shows_strides
 from fusermlir.torch.symbols import Symbols
 
@@ -24,14 +25,21 @@ _TORCH = os.path.dirname(torch.__file__)
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
 # Their results have the strides of the part of a tensor that they replace.
 _KEEP_GAPS = ("copy", "slice_scatter", "select_scatter")
+_BARRED = "the compiler failed on its region"
 
 
-def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[int] = ()) -> Graph:
-    """`zeros` are the positions of inputs that are zero throughout, and that will not be passed."""
+def read_graph(
+    module: fx.GraphModule, visible: int | None, zeros: Collection[int], barred: Collection[str]
+) -> Graph:
+    """`zeros` are the positions of inputs that are zero throughout, and that will not be passed.
+
+    `barred` names the nodes that the compiler has failed on.
+    """
     rewrite_strided_views(module.graph)
+    update_parts_in_place(module.graph)
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     examples = [None if at in zeros else n.meta.get("val") for at, n in enumerate(placeholders)]
-    reader = _Reader(module, Symbols(examples))
+    reader = _Reader(module, Symbols(examples), barred)
     for position, placeholder in enumerate(placeholders):
         reader.read_input(placeholder, position in zeros)
     for node in module.graph.nodes:
@@ -46,8 +54,9 @@ def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[in
 
 
 class _Reader:
-    def __init__(self, module: fx.GraphModule, symbols: Symbols) -> None:
+    def __init__(self, module: fx.GraphModule, symbols: Symbols, barred: Collection[str]) -> None:
         self._module = module
+        self._barred = barred
         self._values: dict[fx.Node, Any] = {}
         self.symbols = symbols
         self.inputs: list[Node] = []
@@ -90,7 +99,8 @@ class _Reader:
             node.line = _user_line(source.meta.get("stack_trace") or "")
             if isinstance(example, list | tuple):
                 node.parts = tuple(map(self.symbols.layout, example))
-            if node.op in _KEEP_GAPS and node.layout and not shows_strides(source):
+            hides_gaps = node.op in _KEEP_GAPS and node.name not in self._barred
+            if hides_gaps and node.layout and not shows_strides(source):
                 node.layout = node.layout.dense_in(node.layout.order)
             self._add(node)
         self._values[source] = node
@@ -106,7 +116,7 @@ class _Reader:
         elif not _is_bookkeeping(node):
             lowering = lowering_of(node.target)
             reason = _misplaced(node, self.on_gpu) if lowering else None
-            reason = reason or refusal(node)
+            reason = _BARRED if node.name in self._barred else reason or refusal(node)
             if lowering and not reason:
                 node.role = lowering.role
             elif not getattr(node.target, "is_view", False):
@@ -149,23 +159,21 @@ def _misplaced(node: Node, on_gpu: bool) -> str | None:
 
 def _fuse_updates(graph: Graph, on_gpu: bool) -> None:
     """Functionalisation ends a graph with a `copy_` for each input that the user's code changed."""
-    copies = [node for node in graph.nodes if node.target is aten.copy_.default]
-    if not copies:
-        return
+    inputs, used_later = set(graph.inputs), set[Node]()
     # Where torch aliases or changes an input by itself, the order of reads is not ours to see.
     hidden = {
         used.base
         for node in graph.nodes
-        if node.role is Role.TORCH and node.target is not aten.copy_.default
-        if node.mutates or getattr(node.target, "is_view", False)
+        if node.role is Role.TORCH and (node.mutates or getattr(node.target, "is_view", False))
+        if node.target is not aten.copy_.default or node.args[0] not in inputs
         for used in node.inputs
     }
-    inputs, used_later = set(graph.inputs), set[Node]()
     for node in reversed(graph.nodes):
-        if node.target is aten.copy_.default:
+        if node.target is aten.copy_.default and node.reason != _BARRED:
             target = node.args[0]
             if target not in inputs or target in hidden or {node, target} & used_later:
-                node.reason = "other ops see the memory that it changes"
+                whole = target in inputs
+                node.reason = "other ops see the memory that it changes" if whole else IN_PLACE
                 used_later.update(used.base for used in node.inputs)
                 continue
             as_copy = node.derive(Role.CHEAP, aten.copy.default, *node.args, layout=node.layout)

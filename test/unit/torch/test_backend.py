@@ -2,6 +2,7 @@
 
 import copy
 import io
+import tempfile
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.torch_backend import assert_like_eager, compiled, torch_device, unf
 from support.torch_models import ConvNet, Transformer
 from torch.utils.checkpoint import checkpoint
 
+from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
 from fusermlir.torch import progress, reports
 
 
@@ -170,6 +172,73 @@ def test_ops_without_a_lowering_stay_with_torch(place, capsys):
     printed = capsys.readouterr().err
     assert f"sort: it has no lowering (first at {__file__}:" in printed
     assert "abs: torch.complex64 is not fused" in printed
+
+
+def test_a_compiler_bug_is_a_warning_and_costs_one_region(place, monkeypatch, tmp_path):
+    def crash(self, program):
+        assert "erfinv" not in program.title.data
+
+    def f(x):
+        return (x.mul_(0.1).erfinv() @ x).tanh()
+
+    monkeypatch.setattr(ScheduleScan, "run", crash)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.warns(UserWarning, match="compiler bug in schedule-scan.*fuser-opt"):
+        assert_like_eager(f, torch.randn(4, 4, device=place), left=["copy_", "erfinv", "mul"])
+    assert reports()[0].regions == (("tanh",),)
+    assert len(list(tmp_path.glob("*.mlir"))) == 1
+
+
+@pytest.mark.parametrize("reads_old_value", [False, True])
+def test_a_part_of_a_large_input_changes_without_a_copy(place, reads_old_value):
+    def f(keys, values, new, at):
+        old = keys[:, 3] * 2 if reads_old_value else 0
+        keys.index_copy_(1, at, new + 1)
+        values[:, 3:4] = new * 2
+        return keys[:, :5] + values[:, :5], old + new
+
+    keys, values = (torch.randn(2, 1 << 10, 136, device=place) for _ in range(2))
+    inputs = keys, values, torch.randn(2, 1, 136, device=place), torch.tensor([3], device=place)
+    assert_like_eager(f, *inputs, left=["copy_"] if reads_old_value else ["copy_", "index_put_"])
+
+
+def _causal(length, device):
+    positions = torch.arange(length, device=device)
+    return positions[:, None] >= positions
+
+
+def _changed_in_place(length, device):
+    mask = _causal(length, device)
+    mask[-1, 0] = False
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("make", "dropped"),
+    [
+        (_causal, True),
+        (lambda n, device: torch.full((1, 1, n, n), -torch.inf, device=device).triu(1), True),
+        (lambda n, device: torch.ones(1, n, dtype=torch.bool, device=device), True),
+        (lambda n, device: _causal(n, device).t().contiguous(), False),
+        (lambda n, device: _causal(n, device).float(), False),
+        (lambda n, device: _causal(n, device) | (torch.rand(n, n, device=device) > 2), False),
+        (_changed_in_place, False),
+    ],
+)
+def test_a_mask_is_dropped_only_if_it_is_known(place, make, dropped):
+    def f(x):
+        return F.scaled_dot_product_attention(x, x, x, make(x.shape[2], x.device)).relu()
+
+    assert_like_eager(f, torch.randn(2, 8, 2, 8, device=place).transpose(1, 2), tolerance=1e-5)
+    assert (reports()[0].regions == (("relu",),)) == dropped
+
+
+def test_equal_gradients_have_memory_of_their_own(place):
+    biases = [torch.zeros(4, device=place, requires_grad=True) for _ in range(2)]
+    x = torch.randn(3, 4, device=place)
+    compiled(lambda a, b: (x + a + b).sin().sum())(*biases).backward()
+    biases[0].grad.zero_()
+    torch.testing.assert_close(biases[1].grad, x.cos().sum(0))
 
 
 def test_sizes_that_depend_on_data(place):

@@ -22,6 +22,18 @@ def test_ddp_and_fsdp(tmp_path):
             rank.kill()
 
 
+class _Layer(nn.Linear):
+    """Dynamo compiles no frame of torch's own modules."""
+
+    def forward(self, x):
+        return nn.functional.gelu(super().forward(x))
+
+
+class _Model(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x))
+
+
 def _run_rank(store, rank):
     from torch.distributed._functional_collectives import all_reduce
     from torch.distributed.device_mesh import init_device_mesh
@@ -31,7 +43,7 @@ def _run_rank(store, rank):
 
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=240), 2, rank)
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(2)))
+    model = _Model(_Layer(8, 8), _Layer(8, 8))
     batches = torch.randn(2, 4, 8)
     replicated, sharded = copy.deepcopy(model), copy.deepcopy(model)
     (model(batches).square().sum() / 2).backward()

@@ -119,6 +119,12 @@ def test_indexing(randn):
     assert_like_eager(f, x, torch.tensor([2, 0, 1, 2], device=x.device))
 
 
+def test_gradient_of_a_few_rows_of_a_large_table(randn):
+    table = randn(40, 8, dtype=torch.bfloat16, grad=True)
+    ids = torch.tensor([[39, 0, 7], [7, 2, 7]], device=table.device)
+    assert_like_eager(lambda table: F.embedding(ids, table, padding_idx=2), table, tolerance=0.02)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_cross_entropy(randn, reduction):
     def f(x, labels, weight):
