@@ -61,8 +61,10 @@ def _pairs(op: Operation) -> Iterator[_Pair]:
     elif isinstance(op, ft.ReshapeOp):
         own = _coordinates(op.result)
         for a, index in enumerate(op.source_index(own)):
-            if index is not ZERO and index in own:
-                yield (op.source, a), (op.result, own.index(index))
+            for b, coordinate in enumerate(own):
+                alike = index is coordinate or shape_of(op.source)[a] is shape_of(op.result)[b]
+                if alike and index.variables == {coordinate.name}:
+                    yield (op.source, a), (op.result, b)
     elif isinstance(op, ft.GatherOp | ft.ScatterOp):
         indexed, domain = (op.result, op.updates) if isinstance(op, ft.ScatterOp) else _ends(op)
         yield from _alike(op.indices, domain)

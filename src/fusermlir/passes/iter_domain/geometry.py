@@ -74,6 +74,22 @@ class Geometry:
         unshared = stage.loops[stage.position.data :]
         return [a for a in kept_axes(stage) if a in unshared or binding_of(a) in sharing]
 
+    def check_layout(self, stage: fiter.Stage) -> None:
+        """Refuse a layout in which two elements that are alive at once would have one slot."""
+        sharing = () if stage.space.data is Space.REGISTER else BLOCK
+        known = {*self.buffer_axes(stage), *stage.loops[: stage.position.data]}
+        known.update(
+            a for a in stage.axes if binding_of(a).is_hardware and binding_of(a) not in sharing
+        )
+        known.update(axis for axis in self.axes.values() if self.extent(axis) is ONE)
+        for op in reversed(self.transforms):
+            known.update(op.operands if known.issuperset(op.results) else ())
+        for op in self.transforms:
+            known.update(op.results if op.operands and known.issuperset(op.operands) else ())
+        for axis in kept_axes(stage):
+            if axis not in known:
+                raise refuse(stage, f"its layout does not tell apart the steps of {name_of(axis)}")
+
     def locate(self, reader: fiter.Stage, axes: Sequence[SSAValue]) -> Index:
         """Where along `axes`, which are a producer's, `reader` reads."""
         frame = self.frame(reader)

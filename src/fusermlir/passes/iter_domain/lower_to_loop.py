@@ -1,7 +1,7 @@
 """The one lowering from stages to loops, for automatic and hand-written schedules alike.
 
-It walks the stages in order with a stack of loops: open those that a stage lacks, emit it, and close
-down to the deepest position of any stage that has readers still to come.
+It walks the stages in order with a stack of loops: open those that a stage lacks, emit it, and
+close down to the deepest position of any stage that has readers still to come.
 """
 
 from __future__ import annotations

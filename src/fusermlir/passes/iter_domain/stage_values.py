@@ -148,6 +148,8 @@ class StageValues:
         axes, space = self.geometry.buffer_axes(stage), stage.space.data
         shape = [self.geometry.extent(axis) for axis in axes]
         self.check_room(stage, axes, space)
+        if stage.layout is not None:
+            self.geometry.check_layout(stage)
         with self.stack.ahead_of(stage.position.data):
             for result in stage.results:
                 name, dtype = result.name_hint or _role(stage, result.index), dtype_of(result)
@@ -198,12 +200,20 @@ class StageValues:
                 break
         axes = self.geometry.buffer_axes(producer)
         slot = self.geometry.locate(reader, axes)
-        direct = producer.space.data is Space.REGISTER and slot == self.slot(producer, axes)
+        direct = producer.space.data is Space.REGISTER and (
+            slot == self.slot(producer, axes) or self._only_renames(producer, reader, slot)
+        )
         valid = conjoin(self.geometry.frame(reader).validity, self.overhang(reader))
         if producer.space.data is Space.REGISTER and not direct:
             self._check_uniform(producer, reader, dict(zip(axes, slot, strict=True)))
         blocks = map(self._ids.__getitem__, self._blocks(producer.space.data))
         return self._buffers[value], (*blocks, *slot), () if direct else valid
+
+    def _only_renames(self, producer: Stage, reader: Stage, slot: Index) -> bool:
+        """Whether the slot is of the reader's own loops, which are as long as the producer's."""
+        extents = {var(name_of(axis)): self.geometry.extent(axis) for axis in reader.loops}
+        wanted = map(self.geometry.extent, self.geometry.buffer_axes(producer))
+        return producer.layout is None and list(map(extents.get, slot)) == list(wanted)
 
     def _check_uniform(self, producer: Stage, reader: Stage, slot: dict[SSAValue, Expr]) -> None:
         ids = {name_of(axis) for axis in reader.axes if binding_of(axis).is_hardware}

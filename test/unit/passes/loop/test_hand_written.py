@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fusermlir import FusionError
 from fusermlir.runtime import load
 
 EXAMPLES = Path(__file__).parents[4] / "examples" / "ir"
@@ -73,3 +74,9 @@ def test_wide_accesses_and_barriers_follow_from_the_schedule(name, wide, barrier
     accesses = [line for line in lines if "%x[" in line or "%y[" in line]
     assert accesses and all(wide in line for line in accesses)
     assert program.cuda.count("__syncthreads") == barriers
+
+
+def test_a_layout_must_have_room_for_all_that_is_alive():
+    text = (EXAMPLES / "transpose.mlir").read_text().replace("[i, spread, word]", "[i, spread]")
+    with pytest.raises(FusionError, match="%tile: its layout does not tell apart the steps of"):
+        load(text).execute([numbers(72, 40)], device="sim")

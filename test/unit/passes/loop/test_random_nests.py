@@ -1,6 +1,7 @@
 """Random loop nests compute the same before and after each loop pass."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -12,10 +13,13 @@ from fusermlir.dialects.loop import BarrierOp, ForOp, KernelOp
 from fusermlir.dialects.text import parse_module
 from fusermlir.passes.loop.hoist_loads import HoistLoads
 from fusermlir.passes.loop.insert_syncs import InsertSyncs
+from fusermlir.passes.loop.lower_to_gpu import LowerToGpu
 from fusermlir.passes.loop.mask_thread_extents import MaskThreadExtents
 from fusermlir.passes.loop.registerize import Registerize
 from fusermlir.passes.loop.remove_redundant_syncs import RemoveRedundantSyncs
 from fusermlir.passes.loop.reuse_buffers import ReuseBuffers
+from fusermlir.pipeline import default_passes
+from fusermlir.runtime import load
 
 IN_ANY_ORDER = [
     *(MaskThreadExtents(), Registerize(), HoistLoads()),
@@ -51,6 +55,21 @@ class Nest:
 @pytest.mark.parametrize("seed", [*range(20), 229, 249, 340])
 def test_passes_keep_the_result_in_any_order(seed):
     Nest(seed).apply(random.Random(seed).sample(IN_ANY_ORDER, len(IN_ANY_ORDER)))
+
+
+@pytest.mark.parametrize("seed", range(20, 28))
+def test_each_pass_of_the_pipeline_keeps_the_result(seed):
+    Nest(seed).apply(step for step in default_passes("loop") if not isinstance(step, LowerToGpu))
+
+
+@pytest.mark.parametrize("seed", range(30, 38))
+def test_the_lowered_kernel_computes_the_same(seed, device):
+    """The nest's sizes are bound by no input, so they become numbers."""
+    nest, (text, inputs) = Nest(seed), random_nest(seed)
+    text = re.sub(r" sizes .* \{", " {", text, count=1)
+    for name, size in nest.program.example().items():
+        text = re.sub(rf"\b{name}\b", str(size), text)
+    nest.check(load(text).execute(inputs, device=device), "the whole pipeline")
 
 
 @pytest.mark.parametrize("seed", [452, 550])

@@ -96,7 +96,8 @@ class Axes:
         if isinstance(axis, Root):
             return roots.get(axis.number)
         if isinstance(axis, Merged):
-            return self._schedule.merge([self._make(part, roots) for part in axis])
+            # Two roots of the plan may be one in the kernel, as for a diagonal.
+            return self._schedule.merge(dict.fromkeys(self._make(part, roots) for part in axis))
         source = self._make(axis.source, roots)
         if source is None:
             return None

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.iter_domain import Stage, binding_of
+from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.iter_domain import Stage, binding_of, extent_of
 from fusermlir.index import Facts
 from fusermlir.passes.iter_domain.hand.axes import Loop, refusal
 from fusermlir.passes.iter_domain.hand.plan import Step
@@ -47,6 +48,11 @@ def inline(kernel: fiter.KernelOp, stages: Mapping[Stage, Placed], facts: Facts)
         for stage, placed in capped.items():
             stage.set(limit=_limit(stage, placed))
         inline_most(kernel, facts)
+    for stage in stages:
+        held = stage.loops[stage.position.data :]
+        endless = any(facts.simplify(extent_of(axis)).terms for axis in held)
+        if endless and _is_stored(stage) and not isinstance(stage, fiter.CombiningStage):
+            stage.set(space=Space.GLOBAL)  # where its other readers expect an output to be
     nests = {stage.loops for stage in kernel.stages()}
     for stage, placed in capped.items():
         if placed.step.strict:

@@ -117,6 +117,8 @@ class Placement:
             if step.kind == "compute":
                 stage.operands = [*state, self._schedule.nest(_axes(loops))]
                 stage.set(over=over)
+                for result in stage.results:
+                    result.name_hint = result.name_hint or f"{step.name}_state"
             else:
                 state = self._partial(stage, state, step, loops, over)
 

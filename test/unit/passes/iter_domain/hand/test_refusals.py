@@ -159,6 +159,16 @@ def test_scans(complaint, change):
         fd.compile([X])
 
 
+def test_blocks_past_the_end_would_leave_no_partial_result():
+    with FusionDefinition() as fd:
+        fd.add_output(total := fd.ops.sum(fd.define_tensor([6, 40]), [1], name="total"))
+        total.split(1, 16)
+        total.merge(1)
+        bind(total, P.serial, P.grid_x)
+    with pytest.raises(FusionError, match=r"total, axis 1: .* both halves of a split"):
+        fd.compile([X])
+
+
 def test_complex_numbers():
     with FusionDefinition() as fd:
         fd.add_output(y := -fd.define_tensor([4], dtype=DataType.ComplexFloat))

@@ -234,3 +234,74 @@ def test_without_a_schedule_one_thread_does_all():
     x = numbers(3, 7)
     np.testing.assert_array_equal(fd.manual_execute([x], device="sim")[0], x.cumsum(1))
     assert fd.compile([x]).kernels[0].scheduler != "hand"
+
+
+def test_an_output_that_others_read_again_is_kept_in_global_memory(device):
+    with FusionDefinition() as fd:
+        shifted = fd.define_tensor([-1]) + 1
+        fd.add_output(shifted)
+        fd.add_output(fd.define_tensor([-1, -1]) * shifted)
+        fd.sched.inline_most()
+    fd.manual_validate([numbers(9), numbers(4, 9)], device=device)
+
+
+def test_an_axis_that_a_reshape_leaves_alone_keeps_its_schedule(device):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([2, 1, 3])
+        flat = fd.ops.reshape(x, [2, 3])
+        fd.add_output(fd.ops.sum(fd.ops.cat([fd.ops.pad(flat, [1, 2]), flat], 1), [1]))
+        fd.sched.transform_like(x)
+        bind(x, P.grid_x, P.serial, P.block_x)
+        fd.sched.parallelize_like(x)
+    fd.manual_validate([numbers(2, 1, 3)], device=device)
+    assert launch(fd, [numbers(2, 1, 3)]) == ((2, 1, 1), (9, 1, 1))
+
+
+def test_a_gather_and_an_update_in_place(device):
+    with FusionDefinition() as fd:
+        table, ids = fd.define_tensor([-1, -1]), fd.define_tensor([-1], dtype=DataType.Int)
+        state = fd.define_tensor([-1, -1])
+        new = state + fd.ops.index_select(table, ids, 0)
+        fd.add_output(new, alias_input=state)
+        new.split(1, 32)
+        fd.sched.transform_like(new)
+        bind(new, P.grid_x, P.serial, P.block_x)
+        fd.sched.inline_most()
+    inputs = [numbers(7, 50), np.array([6, 0, 0]), numbers(3, 50)]
+    fd.manual_execute(inputs, device=device)
+    np.testing.assert_array_equal(inputs[2], numbers(3, 50) + numbers(7, 50)[[6, 0, 0]])
+    assert len(fd.compile(inputs).kernels) == 1
+
+
+def test_a_scan_in_steps(device):
+    with FusionDefinition() as fd:
+        fd.add_output(y := fd.ops.cumsum(fd.define_tensor([-1, -1]), 0))
+        y.split(0, 4)
+        bind(y, P.serial, P.unroll, P.block_x)
+    x = numbers(10, 7)
+    np.testing.assert_array_equal(fd.manual_execute([x], device=device)[0], x.cumsum(0))
+
+
+def test_each_block_has_its_own_copy_of_a_global_cache(device):
+    """The cache does not vary with the block, but no block can wait for another to write it."""
+    with FusionDefinition() as fd:
+        x, bias = fd.define_tensor([3, 6]), fd.define_tensor([6])
+        fd.add_output(y := x + bias)
+        cache = bias.cache_after()
+        cache.set_memory_type(MemoryType.global_)
+        cache.split(0, 2)
+        bind(cache, P.block_x, P.vectorize)
+        bind(y, P.grid_x, P.block_x)
+    fd.manual_validate([numbers(3, 6), numbers(6)], device=device)
+
+
+def test_a_tensor_that_is_read_at_two_indices():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([6, 6])
+        twice = x + x
+        fd.add_output(y := twice + fd.ops.permute(twice, [1, 0]))
+        y.merge(0)
+        fd.sched.transform_like(y)
+        bind(y, P.block_x)
+        fd.sched.inline_most()
+    fd.manual_validate([numbers(6, 6)], device="sim")
