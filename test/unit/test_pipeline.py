@@ -13,7 +13,7 @@ from xdsl.passes import PassPipeline
 
 from fusermlir import DataType, FusionDefinition, FusionError
 from fusermlir.dialects.scalar import ApplyOp
-from fusermlir.dialects.text import make_context, print_module
+from fusermlir.dialects.text import make_context, parse_module, print_module
 from fusermlir.passes.base import LEVELS, ProgramPass
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
 from fusermlir.passes.registry import all_passes
@@ -64,6 +64,10 @@ def column_scan(ops, x):
     return [ops.cumsum(x, 0)]
 
 
+def unrelated(ops, *tensors):
+    return [ops.exp(x) for x in tensors]
+
+
 def around_a_matmul(ops, a, b):
     return [ops.relu(ops.matmul(ops.exp(a), b))]
 
@@ -73,8 +77,10 @@ FUSIONS = [
     ("pointwise", bias_gelu, [(4096, 1000), (1000,)]),
     ("pointwise", bias_gelu, [(512, 4099), (4099,)]),
     ("pointwise", around_a_matmul, [(64, 32), (32, 48)]),
+    ("pointwise", unrelated, [(1000,), (2000,), (300, 12)]),
     ("persistent", layer_norm, [(4096, 768)]),
     ("persistent", softmax, [(256, 50257)]),
+    ("odd_rows", softmax, [(65536, 49)]),
     ("reduction", softmax, [(4, 1 << 22)]),
     ("reduction", row_sum, [(4096, 4096)]),
     ("reduction", column_sum, [(16384, 1024)]),
@@ -125,6 +131,16 @@ def test_every_level_compiles_on_to_the_same_cuda(tmp_path, scheduler, build, sh
         assert set(re.findall(r"\b(ftensor|fiter|floop|fgpu)\.", text)) == {dialect}
         path.write_text(text)
         assert fuser_opt(path, "-p", "fuser-pipeline", "--emit=cuda").output() == program.cuda
+
+
+@pytest.mark.parametrize(("build", "shape"), [(softmax, (256, 50257)), (column_sum, (16384, 1024))])
+def test_each_pass_does_the_same_to_ir_that_was_printed_and_parsed(build, shape):
+    module = compiled(build, [shape]).source
+    for step in default_passes():
+        parsed = parse_module(print_module(module))
+        for each in (module, parsed):
+            step.apply(make_context(), each)
+        assert print_module(parsed) == print_module(module), step.name
 
 
 def test_the_list_above_reaches_every_scheduler():

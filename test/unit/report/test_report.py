@@ -132,6 +132,17 @@ def test_the_parts_of_a_cut_segment_keep_its_colour_and_have_their_own_schedules
     assert ["tanh" in text for _, text in sections] == [False, False, True]
 
 
+def test_packed_kernels_share_a_colour_and_show_all_their_schedules(tmp_path):
+    with FusionDefinition() as fd:
+        for size in (1000, 2000, 3000):
+            fd.add_output(fd.ops.exp(fd.define_tensor([size])))
+    fd.compile([np.empty(n, np.float32) for n in (1000, 2000, 3000)]).report(tmp_path / "r.html")
+    page = Page(tmp_path / "r.html")
+    ((_, text),) = page.find("section")
+    assert re.findall(r"fiter\.axis (\d+)", text) == ["1000", "2000", "3000"]
+    assert [found["class"] for found, text in page.find("g") if "exp" in text] == ["node k0"] * 3
+
+
 def test_text_stays_text_and_only_programs_are_quoted(tmp_path):
     (tmp_path / "keys").write_text("hunter2\n")
     load(SCALE.replace("SECRETS", str(tmp_path / "keys"))).report(tmp_path / "report.html")

@@ -92,3 +92,25 @@ fuser.program lined_up {
     %a = fiter.load %x[row, col] in %all
   }
 }
+
+// -----
+
+// Eight narrow elements that start between aligned addresses come from the two chunks around them.
+// CHECK-LABEL: fiter.kernel skewed
+// CHECK:         %shifted = {{.*}} in %all width 8 skewed{{$}}
+// CHECK-NEXT:    %strided = {{.*}} in %all{{$}}
+// CHECK-NEXT:    fiter.store {{.*}} in %all{{$}}
+fuser.program skewed {
+  %x = fuser.input 0 : bf16[512] global
+  %y = fuser.alloc : bf16[512] global
+  fiter.kernel skewed by hand {
+    %i = fiter.axis 256
+    %chunk, %part = fiter.split %i by 8
+    %t = fiter.parallelize %chunk block.x
+    %v = fiter.parallelize %part lanes
+    %all = fiter.nest (%t, %v)
+    %shifted = fiter.load %x[i + 3] in %all
+    %strided = fiter.load %x[i*2] in %all
+    fiter.store %shifted to %y[i + 3] in %all
+  }
+}

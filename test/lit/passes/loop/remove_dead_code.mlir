@@ -61,3 +61,36 @@ fuser.program kept {
     floop.fault %bad "too small"
   }
 }
+
+// -----
+
+// A register just stored is not loaded again, unless the store rounds, is guarded or is overtaken.
+// CHECK-LABEL: floop.kernel forwarded
+// CHECK-NOT:     %plain
+// CHECK:         %rounded = floop.load %narrow[]
+// CHECK:         %maybe = floop.load %guarded[]
+// CHECK:         %merged = floop.load %total[]
+// CHECK-NEXT:    fuser.apply fma(%a, %rounded, %maybe)
+fuser.program forwarded {
+  %x = fuser.input 0 : f32[32] global
+  floop.kernel forwarded launch (block.x = 32) {
+    %a = floop.load %x[tx] : f32
+    %plain = floop.alloc : f32[] register
+    floop.store %a to %plain[]
+    %same = floop.load %plain[] : f32
+    %narrow = floop.alloc : bf16[] register
+    floop.store %a to %narrow[]
+    %rounded = floop.load %narrow[] : f32
+    %guarded = floop.alloc : f32[] register
+    floop.store %rounded to %guarded[]
+    floop.store %a to %guarded[] if (tx < 8)
+    %maybe = floop.load %guarded[] : f32
+    %total = floop.alloc : f32[] register
+    floop.store %a to %total[]
+    floop.reduce sum(%total) over [block.x]
+    %merged = floop.load %total[] : f32
+    %s = fuser.apply fma(%same, %rounded, %maybe) : f32
+    %y = fuser.apply add(%s, %merged) : f32
+    floop.store %y to %x[tx]
+  }
+}
