@@ -40,10 +40,12 @@ class _Printer:
         # Leading operands go by position, and the rest by keyword, as people write them.
         parameters = list(inspect.signature(call.method).parameters.values())[1:]
         given = dict(zip((p.name for p in parameters), call.args, strict=False)) | call.kwargs
+        by_position = {p.name for p in parameters if p.kind is not p.KEYWORD_ONLY}
         arguments, leading = [], True
         for keyword in (*(p.name for p in parameters), "name"):
             argument = given.get(keyword)
-            leading = leading and (isinstance(argument, Handle) or keyword in _OPERANDS)
+            is_operand = isinstance(argument, Handle) or keyword in _OPERANDS
+            leading = leading and is_operand and keyword in by_position
             if keyword in given:
                 arguments.append(("" if leading else f"{keyword}=") + self._text(argument))
         text = f"fd.{'' if name in _OF_THE_DEFINITION else 'ops.'}{name}({', '.join(arguments)})"

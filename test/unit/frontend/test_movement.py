@@ -267,6 +267,8 @@ def test_every_dtype_accumulates(dtype, device):
         )
     }
     x, i = awkward_grid(dtype, 4, 4), torch.tensor([2, -4, 0, 3])
+    if dtype is torch.float8_e8m0fnu:  # its least value is subnormal, which atomic adds flush
+        x = x.float().clamp(min=2.0**-126).to(dtype)
     check_table(device, table, [x, i], [x[:0], i[:0]])
 
 

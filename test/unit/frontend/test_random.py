@@ -66,6 +66,20 @@ def test_explicit_seeds_key_on_the_logical_element(device):
         assert not run(fd, key, device)[0].equal(flat)
 
 
+@pytest.mark.parametrize("op", ["rand_like", "randn_like"])
+def test_a_seed_given_at_run_time_draws_what_the_constant_does(op, device):
+    def build(ops, x, seed, offset):
+        draw = getattr(ops, op)
+        return {
+            "input": draw(x, rng_seed=seed, rng_offset=offset),
+            "constant": draw(x, rng_seed=-7, rng_offset=2),
+        }
+
+    inputs = [torch.zeros(5, 9), -7, 2]
+    given, constant = run(define(build, inputs)[0], inputs, device)
+    assert given.equal(constant) and given.std() > 0
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_dropout(dtype, device):
     def build(ops, x, p):
