@@ -21,20 +21,21 @@ class Buffers:
         self.identifiers: dict[SSAValue, str] = {}
         self.helpers: dict[str, str] = {}
         self._indices = indices
-        self._overlapped = isinstance(kernel.block.first_op, gpu.AwaitPreviousOp)
+        # The assembler moves non-coherent loads across waits: above the wait for the kernel before,
+        # which still writes, or a prefetch below its step's barrier (layer_norm_backward_4096).
+        self._ordered = isinstance(kernel.block.first_op, gpu.AwaitPreviousOp)
         self._written: set[SSAValue] = set()
         self._copied: set[SSAValue] = set()
         self._reads: Counter[SSAValue] = Counter()
         for op in kernel.body.walk():
             if isinstance(op, MemoryOp):
                 self._written.update(storage_of(a.buffer) for a in op.accesses() if a.writes)
+            self._ordered |= isinstance(op, gpu.BarrierOp) and isinstance(op.parent_op(), gpu.ForOp)
             if isinstance(op, gpu.CopyOp):
                 self._copied.update(op.operands)
 
     def _read_only(self, value: SSAValue) -> bool:
-        # The kernel before an overlapped one still writes while this runs, and the compiler would
-        # move a non-coherent load above the wait.
-        unwritten = storage_of(value) not in self._written and not self._overlapped
+        unwritten = storage_of(value) not in self._written and not self._ordered
         return unwritten and buffer_of(value).space is Space.GLOBAL
 
     def _packed(self, value: SSAValue) -> bool:

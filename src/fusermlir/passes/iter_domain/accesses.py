@@ -123,12 +123,15 @@ class AccessLowering:
             if not stage.ragged.data:
                 self._copy(stage, source.moved(first), target.moved(first), _moved(guard, first))
                 return
-            whole = facts.simplify_guard(conjoin(_moved(guard, first), _moved(guard, last)))
+            # What holds for all lanes alike stays a predicate, so that most branches can fold.
+            alike = tuple(condition for condition in guard if name not in condition.variables)
+            varying = tuple(condition for condition in guard if condition not in alike)
+            whole = facts.simplify_guard(conjoin(_moved(varying, first), _moved(varying, last)))
             branch = self._build.add(
                 loop.IfOp, guard=whole if whole is not None else (below(0, 0),)
             )
             with self._stack.within(branch.then.block):
-                self._copy(stage, source.moved(first), target.moved(first), ())
+                self._copy(stage, source.moved(first), target.moved(first), alike)
             each = {name: start + var(name)}
             with (
                 self._stack.within(branch.otherwise.block),

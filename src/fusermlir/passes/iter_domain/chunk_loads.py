@@ -6,6 +6,7 @@ A row of odd length then needs no load of single elements, which would hold up t
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -64,51 +65,35 @@ def load_chunks(
     values: StageValues, load: fiter.LoadOp, at: Index, target: SSAValue, slot: Index, guard: Guard
 ) -> None:
     """Load `load.width` elements from `at` on, as far as they are inside the buffer."""
-    build, width = values.stack.build, load.width.data
-    offset = values.geometry.facts.simplify(dot(at, buffer_of(load.buffer).strides))
-    place = dot(slot, buffer_of(target).strides)
-    if not load.skewed.data:
-        _load_chunk(values, load, offset, target, place, guard)
-        return
-    window = build.alloc("window", dtype_of(target), [const(2 * width)], Space.REGISTER)
-    for half in (0, width):
-        _load_chunk(values, load, offset // width * width + half, window, const(half), guard)
-    ends = {"source_index": (offset % width,), "target_index": (place,)}
-    build.add(loop.CopyOp, [window, target], width=width, flat=True, **ends)
-
-
-def _load_chunk(
-    values: StageValues,
-    load: fiter.LoadOp,
-    offset: Expr,
-    target: SSAValue,
-    place: Expr,
-    guard: Guard,
-) -> None:
     stack, build, width = values.stack, values.stack.build, load.width.data
-    count = buffer_of(load.buffer).numel
-    rest = values.geometry.facts.simplify(count % width)
+    facts, count = values.geometry.facts, buffer_of(load.buffer).numel
+    offset = facts.simplify(dot(at, buffer_of(load.buffer).strides))
+    place = dot(slot, buffer_of(target).strides)
+    first = offset // width * width if load.skewed.data else offset
+    starts = [first, first + width] if load.skewed.data else [first]
 
-    def copy() -> None:
-        inside = (*guard, at_least(offset, 0), below(offset + width - 1, count))
-        ends = {"source_index": (offset,), "target_index": (place,)}
-        build.add(
-            loop.CopyOp,
-            [load.buffer, target],
-            width=width,
-            flat=True,
-            hint=load.hint.data,
-            guard=inside,
-            **ends,
-        )
+    def copy(source: SSAValue, start: Expr, into: SSAValue, to: Expr, **more: Any) -> None:
+        ends = {"source_index": (start,), "target_index": (to,)}
+        build.add(loop.CopyOp, [source, into], width=width, flat=True, **ends, **more)
 
-    if rest is ZERO:
-        copy()
-        return
+    def chunk(start: Expr, into: SSAValue, to: Expr) -> None:
+        inside = (*guard, at_least(start, 0), below(start + width - 1, count))
+        copy(load.buffer, start, into, to, hint=load.hint.data, guard=inside)
+
+    def wide() -> None:
+        if not load.skewed.data:
+            return chunk(first, target, place)
+        window = build.alloc("window", dtype_of(target), [const(2 * width)], Space.REGISTER)
+        for start in starts:
+            chunk(start, window, start - first)
+        copy(window, offset % width, target, place)
+
+    if facts.simplify(count % width) is ZERO:
+        return wide()
     # The buffer's last chunk is partly outside it.
-    branch = build.add(loop.IfOp, guard=(below(offset + width - 1, count),))
+    branch = build.add(loop.IfOp, guard=(below(starts[-1] + width - 1, count),))
     with stack.within(branch.then.block):
-        copy()
+        wide()
     name = fiter.name_of(load.loops[-1])
     with stack.within(branch.otherwise.block), stack.loops([(name, const(width), Binding.UNROLL)]):
         index = offset + var(name)

@@ -20,7 +20,9 @@ def _resident_threads(reduction: Reduction, unroll: int, target: Target) -> int:
     """A thread holds its columns' sums, this row and the next."""
     reductions = reduction.structure.reductions
     sums = sum(len(stage.results) for stage in reductions if stage.combined != reduction.direction)
-    registers = 24 + unroll * (reduction.point_bytes // 2 + reduction.vectors.lanes * (sums + 2))
+    lanes = reduction.vectors.lanes
+    unpacked = 2 * lanes if reduction.vector_bytes < 4 * lanes else lanes // 2
+    registers = 24 + unroll * (reduction.point_bytes // 2 + lanes * sums + unpacked)
     threads = target.registers_per_sm // registers // 128 * 128
     return 0 if registers > 232 else min(threads, target.threads_per_block)
 
@@ -36,7 +38,8 @@ def _best_fit(
         scattered = max(math.log2(reduction.line / 2 / threads), 0)
         # Few vectors a thread mean many barriers and shuffles for each.
         strange = abs(math.log2(unroll * reduction.vector_bytes / 32))
-        return threads * unroll / points + idle + 0.15 * scattered + 0.06 * strange
+        lonely = threads * rows < 384  # too few warps to hide the arithmetic's latency
+        return threads * unroll / points + idle + 0.15 * scattered + 0.06 * strange + 0.1 * lonely
 
     shapes = ((whole_warps(points / unroll), unroll) for unroll in unrolls)
     fits = [(t, u, _resident_threads(reduction, u, target) // t) for t, u in shapes]

@@ -35,12 +35,10 @@ def rows_on_chip(
 
     clusters = [1 << k for k in range(target.cluster.bit_length())]
     if few:  # latency decides, so the row goes to as many threads as are worth a barrier
-        plans = [(c, 512, 1, 1) for c in clusters] + [(clusters[-1], 512, 2, most)]
+        plans = [(c, 512, 1, 2 if c == 1 else 1) for c in clusters] + [(clusters[-1], 512, 2, most)]
     else:
         plans = [(1, 512, liked, liked + 1)] * (not threads)
-        # A row just past a power of two should not double its cluster.
-        widest = threads or (256 if reduction.vectors.left is None else 320)
-        plans += [(c, widest, liked, min(2 * liked, most)) for c in clusters]
+        plans += [(c, threads or 256, liked, min(2 * liked, most)) for c in clusters]
         plans += [(clusters[-1], 512, liked, most)]
     for cluster, most_threads, wish, most_unroll in (
         *plans,

@@ -100,7 +100,12 @@ class SchedulePointwise(Scheduler):
         vectors = _vectors(structure)
         rereads = _rereads_previous_kernel(structure, schedule.kernel)
         # A second pass first waits for its statistics, which more loads a thread make up for.
-        reuse, in_flight = _reuse(structure, vectors) or (None, 128 if rereads else 32)
+        deep = (
+            rereads
+            and bool(vectors.run)
+            and all(a in structure.heavy for a in _varying_loads(structure, vectors))
+        )
+        reuse, in_flight = _reuse(structure, vectors) or (None, 128 if deep else 32)
         unroll = self._unroll(structure, vectors, target, in_flight)
         outer: dict[SSAValue, list[SSAValue | None]] = {root: [root] for root in vectors.outer}
         item = phase = None

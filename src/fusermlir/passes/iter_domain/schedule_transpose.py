@@ -82,7 +82,7 @@ class ScheduleTranspose(Scheduler):
     threads: int = 256
     hx: int = 1
     ay: int = 1
-    swap: bool = False
+    per: int = 16
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         roots = sum(isinstance(op, fiter.AxisOp) for op in kernel.block.ops)
@@ -105,11 +105,11 @@ class ScheduleTranspose(Scheduler):
             if root not in home.run + away.run
         ]
         block = schedule.bind(
-            schedule.merge([*rest, *[away_tiles, home_tiles][:: -1 if self.swap else 1]], "tile"),
+            schedule.merge([*rest, away_tiles, home_tiles], "tile"),
             Binding.GRID_X,
             "block",
         )
-        threads = min(self.threads, max(power_of_two_from(home.tile * away.tile / 16), 32))
+        threads = min(self.threads, max(power_of_two_from(home.tile * away.tile / self.per), 32))
         layout = self._layout(schedule, x, y, home, away)
 
         abroad: list[fiter.Stage] = []
@@ -137,7 +137,7 @@ class ScheduleTranspose(Scheduler):
 
     @staticmethod
     def _size_tiles(structure: Structure, home: _Side, away: _Side) -> None:
-        home.tile = min(LINE // WIDEST_ACCESS * home.lanes, 64)
+        home.tile = min(2 * LINE // WIDEST_ACCESS * home.lanes, 64)
         away.tile = max(LINE // WIDEST_ACCESS * away.lanes, 64 if away.lanes > 2 else 32)
         area = home.tile * away.tile
         for small, other in ((home, away), (away, home)):

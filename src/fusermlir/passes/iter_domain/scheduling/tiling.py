@@ -150,12 +150,14 @@ class Reduction:
         rows, phase = list(self._across), None
         if self.vectors.period > 1:
             rows[-1], phase = schedule.split(rows[-1], self.vectors.period, ("rest", "phase"))
-        chunks, lane = self.vectors.write(schedule, phase)
+        vectors, capacity = self.vectors, const(tiling.threads * tiling.unroll * tiling.cluster)
+        if vectors.left is not None and not vectors.outer and not tiling.streams:
+            vectors = vectors._replace(chunks=capacity)  # one resize, so one guard
+        chunks, lane = vectors.write(schedule, phase)
         along = schedule.merge([*self.vectors.outer, chunks], "vector")
         across = schedule.merge(rows, "point")
         reduced, kept = (along, across) if self.inner else (across, along)
         ours, theirs = (Binding.BLOCK_X, Binding.BLOCK_Y)[:: 1 if self.inner else -1]
-        capacity = const(tiling.threads * tiling.unroll * tiling.cluster)
         if reduced is not None and not tiling.streams and fiter.extent_of(reduced) is not capacity:
             reduced = schedule.resize(reduced, ZERO, capacity, "padded")
         reduced, thread = schedule.peel(reduced, tiling.threads, ours, "thread")
