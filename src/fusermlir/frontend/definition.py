@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from xdsl.dialects.builtin import ModuleOp
@@ -293,33 +292,34 @@ class FusionDefinition(NvFuserMethods):
         self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **options: Any
     ) -> list[Any]:
         """Executes, and raises `FusionError` unless the outputs match, by default, `evaluate`'s."""
-        return self._validate(partial(self.execute, **options), inputs, reference_outputs)
+        return self._validate(self.execute, inputs, reference_outputs, options)
 
     def manual_validate(
         self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None, **options: Any
     ) -> list[Any]:
         """`validate`, for `manual_execute`."""
-        return self._validate(partial(self.manual_execute, **options), inputs, reference_outputs)
+        return self._validate(self.manual_execute, inputs, reference_outputs, options)
 
     def _validate(
         self,
-        execute: Callable[[Sequence[Any]], list[Any]],
+        execute: Callable[..., list[Any]],
         inputs: Sequence[Any],
         reference_outputs: Sequence[Any] | None,
+        options: dict[str, Any],
     ) -> list[Any]:
         from fusermlir.frontend import validation
 
         inputs, graph = _flattened(inputs), self._defined()
         tolerances = validation.tolerances(graph.module(), inputs)
-        if reference_outputs is not None:
-            outputs = execute(inputs)
+        if reference_outputs is not None and len(reference_outputs):
+            outputs = execute(inputs, **options)
             validation.compare(outputs, reference_outputs, *tolerances)
             return outputs
         updated = [graph.inputs.index(value) for value in graph.updated]
         copies = [validation.copied(x) if at in updated else x for at, x in enumerate(inputs)]
         with validation.random_state_kept(inputs):
-            references = self.evaluate(copies)
-        outputs = execute(inputs)
+            references = self._automatic().evaluate(copies, device=options.get("device"))
+        outputs = execute(inputs, **options)
         found, wanted = ([arrays[at] for at in updated] for arrays in (inputs, copies))
         validation.compare(outputs + found, references + wanted, *tolerances)
         return outputs

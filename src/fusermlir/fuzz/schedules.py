@@ -56,7 +56,8 @@ class _Draw:
     def _bind(self, tensor: int, often: float) -> None:
         axes = self._axes(tensor)
         for number, axis in enumerate(axes):
-            kinds = _BLOCKS if not axis.startswith("reduce") or self._chance(0.3) else ()
+            across_blocks = not axis.startswith("reduce") or self._chance(0.3)
+            kinds: tuple[str, ...] = _BLOCKS if across_blocks else ()
             if axis.removeprefix("reduce ").isdigit():
                 kinds = (*_THREADS, "unroll", "vectorize" if number == len(axes) - 1 else "serial")
             elif self._chance(0.3):

@@ -161,7 +161,8 @@ class Loops:
         # After an rfactor the reference has lost one half of a split.
         lost = [a.sibling for a in made if isinstance(a, Part) and a.sibling not in made]
         offered = [*reference.leaves, *(axis for axis in lost if axis not in self.bases)]
-        reached, taken = set(self.bases), []
+        reached = set(self.bases)
+        taken: list[Axis] = []
         while len(more := [a for a in offered if self._made_of(a) & reached]) > len(taken):
             taken, reached = more, reached.union(*map(self._made_of, more))
         for number, leaf in enumerate(taken):

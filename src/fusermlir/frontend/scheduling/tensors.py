@@ -47,11 +47,10 @@ class Tensors:
         self._module = module
         self._ops = ops = list(next(iter(programs(module))).block.ops)
         values = [result for op in ops for result in op.results]
-        for value in values:
-            if dtype_of(value).kind is Kind.COMPLEX:
-                raise ScheduleRefused(
-                    describe(value.op, "complex numbers cannot be scheduled by hand")
-                )
+        for result in values:
+            if dtype_of(result).kind is Kind.COMPLEX:
+                complaint = "complex numbers cannot be scheduled by hand"
+                raise ScheduleRefused(describe(result.op, complaint))
         stored = (v for op in ops if isinstance(op, _BOUNDARIES) for v in op.operands)
         seen = dict.fromkeys((*given, *stored))
         self._fresh = Names().fresh

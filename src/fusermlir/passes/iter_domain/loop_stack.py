@@ -1,4 +1,4 @@
-"""The loops that are open while a kernel's stages are lowered, and a builder of what goes in them."""
+"""The loops that are open while a kernel's stages are lowered, and a builder for their bodies."""
 
 from __future__ import annotations
 

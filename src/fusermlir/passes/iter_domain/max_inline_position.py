@@ -126,7 +126,7 @@ class _Nesting:
         return True
 
     def _sorted(self, loop_of: dict[Stage, list[Stage]]) -> list[list[Stage]]:
-        """Producers first, and all that can precede a collective before it, so they share a barrier."""
+        """Producers first, and all that can precede a collective before it, to share a barrier."""
         loops = {id(loop): loop for loop in loop_of.values()}
         later: defaultdict[int, list[int]] = defaultdict(list)
         needs = dict.fromkeys(loops, 0)
@@ -173,8 +173,7 @@ class _SetPosition(RewritePattern):
 def inline_most(kernel: fiter.KernelOp, facts: Facts) -> None:
     nesting = _Nesting(kernel.stages(), facts)
     for stage in nesting.order:
-        stage.detach()
-        kernel.block.add_op(stage)
+        kernel.block.add_op(kernel.block.detach_op(stage))
     PatternRewriteWalker(_SetPosition(nesting), apply_recursively=False).rewrite_region(kernel.body)
 
 
@@ -182,8 +181,8 @@ def inline_most(kernel: fiter.KernelOp, facts: Facts) -> None:
 class MaxInlinePosition(ProgramPass):
     """Give each stage the deepest legal position in its readers' loops, which sizes its buffer.
 
-    No reader of a reduction lands in a loop that it reduces, no load or store shares a `lanes` loop,
-    and a stage's `limit` is respected. What must outlive a reduction so stays outside its loops.
+    No reader of a reduction lands in a loop that it reduces, no load or store shares a `lanes`
+    loop, and a stage's `limit` is respected. What must outlive a reduction so stays outside.
     """
 
     name = "max-inline-position"

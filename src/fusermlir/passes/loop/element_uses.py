@@ -7,7 +7,17 @@ from typing import NamedTuple
 from xdsl.ir import Block, Operation
 
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.loop import BarrierOp, BindOp, CopyOp, ForOp, IfOp, LetOp, LoadOp, StoreOp
+from fusermlir.dialects.loop import (
+    AllocOp,
+    BarrierOp,
+    BindOp,
+    CopyOp,
+    ForOp,
+    IfOp,
+    LetOp,
+    LoadOp,
+    StoreOp,
+)
 from fusermlir.dialects.statements import Access
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ONE, Expr, Facts, Guard
@@ -76,9 +86,11 @@ def _nest(op: ForOp | IfOp, facts: Facts) -> Statement:
         if not use.movable:
             return use
         known = all(hidden.isdisjoint(index.variables) for index in use.access.index)
+        alloc = use.access.buffer.owner
+        exists = not (isinstance(alloc, AllocOp) and op.is_ancestor(alloc))
         return use._replace(
             outer_guard=tuple(c for c in use.outer_guard if hidden.isdisjoint(c.variables)),
-            movable=known and same_thread,
+            movable=known and exists and same_thread,
             conditional=use.conditional or conditional,
             in_loop=use.in_loop or repeats,
         )

@@ -131,3 +131,18 @@ fuser.program untouched sizes (n = 9) assume (n >= 0) {
     }
   }
 }
+
+// -----
+
+// Nothing leaves the loop in which its buffer is allocated.
+// CHECK-LABEL: floop.kernel scoped
+// CHECK-NOT:     register
+fuser.program scoped {
+  floop.kernel scoped launch (block.x = 32) {
+    %one = fuser.constant 1.0 : f32
+    floop.for k < 4 serial {
+      %a = floop.alloc : f32[32] shared
+      floop.store %one to %a[tx]
+    }
+  }
+}

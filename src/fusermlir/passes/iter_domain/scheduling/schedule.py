@@ -190,7 +190,7 @@ class Schedule:
         return partial
 
     def go_over_twice(self, stage: fiter.ReduceOp) -> None:
-        """Replace a tuple reduction over unrolled loops by plain ones, where its combiner says how."""
+        """Replace a tuple reduction over unrolled loops by plain ones, if its combiner can."""
         two_pass = COMBINERS[stage.combiner.data].two_pass
         if two_pass is None or not all(fiter.binding_of(a).is_unrolled for a in stage.combined):
             return
