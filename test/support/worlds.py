@@ -36,6 +36,7 @@ class World:
         self.random = random.Random(seed)
         self._sampler = np.random.default_rng(seed)
         self.facts, self.story = Facts(), [f"seed {seed}"]
+        self.steps = []  # the calls that made `facts`
         values = (-5, -1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 33, 48)
         grid = np.array(list(itertools.product(values, repeat=len(SIZES))))
         self.points = dict(zip(SIZES, grid.T, strict=True))
@@ -73,6 +74,7 @@ class World:
         if (kept := self.values(condition)).any():
             self.points = {name: column[kept] for name, column in self.points.items()}
             self.facts = self.facts.assume(condition)
+            self.steps.append(("assume", condition))
             self.story.append(str(condition))
 
     def _count(self, name):
@@ -92,6 +94,7 @@ class World:
             own = np.clip((share * counts[rows]).astype(np.int64), 0, counts[rows] - 1)
         self.points = {other: column[rows] for other, column in self.points.items()} | {name: own}
         self.facts = self.facts.with_range(name, extent)
+        self.steps.append(("with_range", name, extent))
         self._ranged.append((var(name), extent))
         self.story.append(f"0 <= {name} < {extent}")
 

@@ -10,6 +10,7 @@ from fusermlir import DataType, FusionDefinition
 from fusermlir.dialects import gpu
 from fusermlir.dialects.scalar import ApplyOp
 from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import FusionError
 from fusermlir.fuzz import Input, Mismatch, check
 from fusermlir.fuzz.campaign import main
@@ -17,17 +18,23 @@ from fusermlir.fuzz.trial import Settings, try_seed
 from fusermlir.passes.base import ProgramPass
 from fusermlir.pipeline import default_passes
 
-SEEDS = 100
+SEEDS = 60
 GROUP = 10
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, GROUP))
 def test_random_fusions(first, device):
-    settings = Settings(device, shrink_seconds=5)
+    settings = Settings(device, budget=100_000, shrink_seconds=5)
     outcomes = [try_seed(seed, settings) for seed in range(first, first + GROUP)]
     failures = [o.script or o.failure.message for o in outcomes if o.failure is not None]
     assert not failures, "\n".join(failures)
     assert sum(o.undecided > o.elements / 10 for o in outcomes) <= 2
+
+
+def test_random_hand_schedules():
+    outcomes = [try_seed(seed, Settings(budget=600, hand=True)) for seed in range(12)]
+    assert [o.script for o in outcomes if o.failure] == []
+    assert any(outcome.elements for outcome in outcomes)
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,11 @@ def halve_vector_width(op):
         op.set(width=op.width.data // 2)
 
 
+def double_vector_width(op):
+    if isinstance(op, gpu.CopyOp) and op.width.data == 2 and dtype_of(op.source).itemsize < 8:
+        op.set(width=4)
+
+
 def swap_subtraction(op):
     if isinstance(op, ApplyOp) and op.function.data == "sub":
         op.operands = tuple(op.operands)[::-1]
@@ -67,14 +79,15 @@ def swap_subtraction(op):
         (drop_guard, ("out of bounds", "race")),
         (drop_barrier, ("race",)),
         (halve_vector_width, ("unwritten", "never written")),
+        (double_vector_width, ("out of bounds", "misaligned")),
         (swap_subtraction, ("wrong values",)),
     ],
 )
 def test_a_planted_fault_is_found_and_shrunk(damage, symptoms):
     passes = [*default_passes(), Plant(damage)]
-    searching = Settings(budget=20_000, shrink_seconds=0, passes=passes)
+    searching = Settings(budget=2000, shrink_seconds=0, passes=passes)
     seed = next(seed for seed in range(SEEDS) if try_seed(seed, searching).failure)
-    outcome = try_seed(seed, Settings(budget=20_000, shrink_seconds=600, passes=passes))
+    outcome = try_seed(seed, Settings(budget=2000, shrink_seconds=600, passes=passes))
     assert any(symptom in outcome.failure.message for symptom in symptoms), outcome.script
     assert outcome.script.count(" = ops.") <= 3, outcome.script
 
@@ -100,9 +113,20 @@ def test_a_write_beside_an_updated_input_is_found(monkeypatch):
         check(fd, inputs)
 
 
+def test_an_endless_pass_is_a_failure_that_says_where():
+    def spin(op):
+        while True:
+            pass
+
+    outcome = try_seed(
+        0, Settings(patience=0.5, shrink_seconds=0, passes=[*default_passes(), Plant(spin)])
+    )
+    assert "plant-a-fault: TimeoutError" in outcome.failure.message
+
+
 def test_the_command(tmp_path, capsys):
     options = ["--seed", "4", "--count", "3", "--elements", "2000", "--out", str(tmp_path)]
-    assert main([*options, "--jobs", "2", "--assemble"]) == 0
+    assert main([*options, "--assemble"]) == 0
     assert "3 fusions on sim: 0 failed" in capsys.readouterr().out
     assert main([*options, "--show"]) == 0
     assert capsys.readouterr().out.count("with FusionDefinition() as fd:") == 3

@@ -31,7 +31,8 @@ def test_cases_are_varied():
         ops.sum ops.var_mean ops.softmax ops.layer_norm ops.cumsum ops.argmax ops.slice ops.pad
         ops.cat ops.reshape ops.permute ops.broadcast_in_dim ops.gather ops.scatter ops.complex
         ops.index_put_accumulate ops.uniform alias_input stride_order define_scalar BFloat16
-        Float8_e4m3fn UInt8 expanded= overlapping= flipped= offset= nans="""
+        Float8_e4m3fn UInt8 expanded= overlapping= flipped= offset= nans= ops.matmul
+        ops.batch_norm ops.embedding_fwd ops.dropout ops.select ops.expand sms="""
     assert [word for word in words.split() if word not in scripts] == []
     shapes = [value.shape for case in cases for value in case.values if value.arguments]
     extents = Counter(n for shape in shapes for axis in shape for n in axis)

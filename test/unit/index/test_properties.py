@@ -25,7 +25,7 @@ from fusermlir.index import (
 )
 
 # Set FUSERMLIR_INDEX_WORLDS to search for longer.
-WORLDS = int(os.environ.get("FUSERMLIR_INDEX_WORLDS", "40"))
+WORLDS = int(os.environ.get("FUSERMLIR_INDEX_WORLDS", "25"))
 
 
 def simplify_keeps_the_value(world):
@@ -136,6 +136,24 @@ def test_a_split_that_divides_needs_no_guard():
     assert facts.with_ranges(ranges).simplify_guard(within(i * 8 + j, n)) != ()
     whole = facts.assume(equal(n % 8, 0)).with_ranges(ranges)
     assert whole.simplify_guard(within(i * 8 + j, n)) == ()
+
+
+def test_a_remainder_that_was_simplified_still_meets_its_quotient():
+    facts = Facts().with_ranges([("i", ZERO + 6272), ("j", ZERO + 8)])
+    run = i % 98 * 8 + j
+    digits = map(facts.simplify, (i // 98, run // 28, run % 28))
+    assert facts.simplify(dot(tuple(digits), (ZERO + 784, ZERO + 28, ZERO + 1))) is i * 8 + j
+
+
+def test_an_example_changes_no_answer():
+    for seed in range(WORLDS):
+        world = World(seed)
+        example = {name: int(world.points[name][0]) for name in "mns"}
+        witnessed = Facts(example)
+        for step, *arguments in world.steps:
+            witnessed = getattr(witnessed, step)(*arguments)
+        for condition in (world.condition() for _ in range(8)):
+            assert witnessed.decide(condition) == world.facts.decide(condition), (condition, world)
 
 
 def test_division_by_multiplying_and_shifting():

@@ -15,7 +15,15 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import InputOp, LibraryOp, MapOp, OutputOp, TensorOp, ViewOp
+from fusermlir.dialects.tensor import (
+    ConstantOp,
+    InputOp,
+    LibraryOp,
+    MapOp,
+    OutputOp,
+    TensorOp,
+    ViewOp,
+)
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import shape_of, tensor_of
 from fusermlir.index import Condition, Facts
@@ -111,13 +119,15 @@ def outputs_kept_apart(program: ProgramOp) -> Iterator[None]:
     bases = {op: view_base(op.value) for op in program.block.ops if isinstance(op, OutputOp)}
     computed = {op for op, base in bases.items() if isinstance(base.owner, MapOp | CombiningOp)}
     yield
-    owners: dict[SSAValue, SSAValue] = {}
+    owners: dict[SSAValue, object] = {}
     for output, before in bases.items():
         value, now = output.value, view_base(output.value)
         if isinstance(now.owner, InputOp):
             shares = output in computed
         else:
-            shares = owners.setdefault(now, before) is not before
+            # Equal constants are one value from the start.
+            owner = output if isinstance(before.owner, ConstantOp) else before
+            shares = owners.setdefault(now, owner) is not owner
         if shares:
             copy = Builder(output).make(MapOp, [value], shape_of(value), function="cast")
             output.operands[0] = copy

@@ -230,9 +230,9 @@ class Grouper:
             return True
         if self._layouts.order(anchor.value) != self._layouts.order(twin.value):
             return False
-        if mine is None:
+        if mine is None or theirs is None:
             return touches and not group.combining
-        related = self._families.head(anchor.value) is self._families.head(twin.value)
+        related = self._families.head(mine.results[0]) is self._families.head(theirs.results[0])
         return related and len(group.reads) < MOST_RECOMPUTED_SOURCES
 
     def _own_coordinates(self, anchor: Anchor) -> Index:

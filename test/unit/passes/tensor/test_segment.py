@@ -1,0 +1,141 @@
+"""Common layers take no more kernels, and no more passes over their data, than they must."""
+
+from dataclasses import replace
+
+import pytest
+from support.built import (
+    accesses,
+    checked,
+    compiled,
+    floats,
+    part,
+    passes_over,
+    rotated,
+)
+
+from fusermlir import DataType
+from fusermlir.fuzz import Input
+
+both_ways = pytest.mark.parametrize("static", [True, False], ids=["static", "run-time"])
+
+
+def norm_backward(ops, grad, x, weight):
+    scaled = grad * weight
+    dx = scaled - x * ops.mean(scaled * x, [2], keepdim=True) - ops.mean(scaled, [2], keepdim=True)
+    flat = ops.reshape(dx, [-1, x.size(2)])
+    return flat, ops.sum(grad * x, [0, 1]), ops.sum(grad, [0, 1]), ops.sum(flat, [0])
+
+
+def softmax_backward(ops, grad, y):
+    return y * (grad - ops.sum(grad * y, [-1], keepdim=True))
+
+
+def rotary_backward(ops, grad, cos, sin):
+    return grad * cos - rotated(ops, grad * sin)
+
+
+def group_norm(ops, x, weight):
+    groups = ops.reshape(x, [x.size(0), 4, -1])
+    variance, mean = ops.var_mean(groups, [2], 0, True)
+    scale = ops.rsqrt(variance + 1e-5)
+    return ops.reshape((groups - mean) * scale, x.shape()) * weight, mean, scale
+
+
+def norm_with_its_largest(ops, x):
+    y = ops.rms_norm(x)
+    return y, ops.max(ops.abs(y))
+
+
+def product_of_norms(ops, x, y):
+    return ops.rms_norm(x) * ops.rms_norm(y)
+
+
+def cross_entropy(ops, logits, labels):
+    counted = ops.ne(labels, 0)
+    picked = ops.where(counted, ops.gather(ops.log_softmax(logits), labels, 1), 0.0)
+    return -ops.sum(picked) / ops.sum(counted)
+
+
+def cross_entropy_backward(ops, logits, labels):
+    hot = ops.scatter(ops.full(logits.shape(), 0.0, DataType.Float), labels, -1.0, 1)
+    return hot - ops.softmax(logits) * ops.sum(hot, [1], keepdim=True)
+
+
+def split_heads(ops, x, bias):
+    thirds = (part(ops, x + bias, 1, 64 * n, 64 * n + 64) for n in range(3))
+    return [ops.permute(ops.reshape(y, [x.size(0), 4, 16]), [1, 0, 2]) * 0.5 for y in thirds]
+
+
+LABELS = Input(DataType.Int, (24, 1), below=256)
+# The inputs, of which the first is read once, and the most kernels.
+LAYERS = {
+    norm_backward: ([floats(3, 24, 256), floats(3, 24, 256, coarse=True), floats(256)], 2),
+    softmax_backward: ([floats(24, 256), floats(24, 256, coarse=True)], 1),
+    rotary_backward: ([floats(24, 4, 64), floats(4, 64), floats(4, 64, coarse=True)], 1),
+    group_norm: ([floats(24, 16, 6, 4), floats(16, 1, 1)], 1),
+    norm_with_its_largest: ([floats(24, 256)], 2),
+    product_of_norms: ([floats(24, 256), floats(24, 256, coarse=True)], 1),
+    cross_entropy: ([floats(24, 256), LABELS], 2),
+    cross_entropy_backward: ([floats(24, 256), LABELS], 1),
+    split_heads: ([floats(24, 192), floats(192)], 1),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.__name__)
+def test_a_layer_reads_its_input_once(layer, static, device):
+    inputs, most = LAYERS[layer]
+    large = [replace(x, shape=tuple(24_000 if n == 24 else n for n in x.shape)) for x in inputs]
+    small = checked(layer, *inputs, static=static, device=device)
+    for program in (small, compiled(layer, *large, static=static)):
+        assert len(program.kernels) <= most
+        assert passes_over(program, "in0") == 1
+
+
+@both_ways
+def test_a_group_norm_keeps_wide_loads_with_channels_last(static, device):
+    x = floats(2, 16, 6, 4, order=(0, 2, 3, 1))
+    program = checked(group_norm, x, floats(16, 1, 1), static=static, device=device)
+    assert [load.width for load in accesses(program) if load.buffer == "in0"] == [4]
+
+
+@pytest.mark.parametrize(("batch", "kernels"), [(2, 1), (64, 2)])
+def test_a_costly_table_gets_a_kernel_if_it_is_used_often(batch, kernels):
+    def fusion(ops, x, angle):
+        return x * ops.cos(angle) + rotated(ops, x) * ops.sin(angle)
+
+    program = compiled(fusion, floats(batch, 1024, 64), floats(1024, 64))
+    assert len(program.kernels) == kernels
+    assert passes_over(program, "in1") == 1
+
+
+def test_every_later_kernel_says_why_it_is_apart():
+    def fusion(ops, x, y):
+        return ops.sum(y, [0]), ops.relu(ops.matmul(-x, x))
+
+    program = compiled(fusion, floats(8, 8), floats(5, 7))
+    assert [kernel.cut for kernel in program.kernels] == [
+        None,
+        "it shares no data with the kernels before",
+        "it reads the result of matmul",
+    ]
+
+
+@pytest.mark.parametrize(
+    "x", [floats(2, 2), floats(5, 4), floats(12, 40), floats(12, 40, order=(1, 0))], ids=str
+)
+@both_ways
+def test_reductions_across_the_result_of_one_along(x, static, device):
+    def fusion(ops, x):
+        centred = x - ops.sum(x, [0], keepdim=True)
+        return ops.sum(ops.softmax(centred, 0), [1]), ops.softmax(centred, 1)
+
+    checked(fusion, x, static=static, device=device)
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "argmin", "var"])
+def test_a_whole_reduction_shares_the_pass_of_one_over_rows(name, device):
+    def fusion(ops, x):
+        return ops.sum(x, [2]), getattr(ops, name)(x, [0, 2])
+
+    assert passes_over(checked(fusion, floats(5, 3, 40), device=device), "in0") == 1
