@@ -253,3 +253,21 @@ fuser.program bad {
     floop.scan sum(%r) over [block.y]
   }
 }
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    // expected-error @below {{typo is not bound here}}
+    %tile = floop.alloc : f32[typo, 32] shared
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    // expected-error @below {{offset 1 is no multiple of 16}}
+    %tile = floop.alloc at 1 : f32[32] shared
+  }
+}

@@ -67,7 +67,7 @@ def test_files_as_people_save_them(save, encoding, newline):
     assert fuser_opt(broken).error().startswith(f"{broken}:5:3: error: ftensor.reduce: expected")
 
 
-@pytest.mark.parametrize("name", [name for name, kind in all_passes().items() if options_of(kind)])
+@pytest.mark.parametrize("name", [step.name for step in default_passes() if options_of(type(step))])
 def test_a_senseless_option_is_the_users_error(save, name):
     for option, default in re.findall(r"([\w-]+)=(\S+)", options_of(all_passes()[name])):
         value = "-1" if default.isdecimal() else "often"

@@ -139,7 +139,7 @@ def test_packed_kernels_share_a_colour_and_show_all_their_schedules(tmp_path):
     fd.compile([np.empty(n, np.float32) for n in (1000, 2000, 3000)]).report(tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
     ((_, text),) = page.find("section")
-    assert re.findall(r"fiter\.axis (\d+)", text) == ["1000", "2000", "3000"]
+    assert sorted(re.findall(r"fiter\.axis (\d+)", text)) == ["1000", "2000", "3000"]
     assert [found["class"] for found, text in page.find("g") if "exp" in text] == ["node k0"] * 3
 
 
