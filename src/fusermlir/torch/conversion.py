@@ -39,7 +39,7 @@ class Region:
 
     def is_scalar(self, node: Node) -> bool:
         """Whether an input is passed by value."""
-        return node.tensor.device != self.device
+        return node.is_number or node.tensor.device != self.device
 
     @cached_property
     def _sizes(self) -> list[Expr]:

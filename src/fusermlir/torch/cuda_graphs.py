@@ -18,12 +18,12 @@ Run = Callable[[list[Any]], list[Any]]
 
 def obstacle(graph: Graph, static: Sequence[int]) -> str | None:
     """Why the graph cannot be captured, if it cannot."""
-    nodes = (*graph.inputs, *graph.nodes)
-    devices = {layout.device for node in nodes for layout in node.layouts}
+    devices = _devices(graph)
     if len(devices) != 1 or devices.pop().type != "cuda":
         return "not all of its tensors are on one GPU"
     for node in graph.nodes:
-        if (node.mutates and node.reason != IN_PLACE) or (node.reason and not node.layouts):
+        on_host = node.reason and (node.is_number or not node.layouts)
+        if on_host or (node.mutates and node.reason != IN_PLACE):
             return f"{node.op} changes a tensor, or needs the host"
     if not _updated(graph) <= {graph.inputs[position] for position in static}:
         return "it changes an input that is no parameter or buffer"
@@ -34,8 +34,13 @@ def _updated(graph: Graph) -> set[Node]:
     return {node.args[0].base for node in graph.nodes if node.role is Role.UPDATE or node.mutates}
 
 
+def _devices(graph: Graph) -> set[torch.device]:
+    tensors = (node for node in (*graph.inputs, *graph.nodes) if not node.is_number)
+    return {layout.device for node in tensors for layout in node.layouts}
+
+
 def device_of(graph: Graph) -> int:
-    return next(x.device.index for node in (*graph.inputs, *graph.nodes) for x in node.layouts)
+    return _devices(graph).pop().index
 
 
 def capture(

@@ -67,6 +67,7 @@ class Node:
     parts: tuple[Layout | None, ...] = ()  # of an op with several results
     line: tuple[str, int] | None = None  # in the user's code
     reason: str | None = None  # why an op that works on tensors stays with torch
+    is_number: bool = False  # a float that Python computes; its layout is a host scalar's
 
     def __repr__(self) -> str:
         return self.name

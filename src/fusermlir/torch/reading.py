@@ -25,6 +25,7 @@ _TORCH = os.path.dirname(torch.__file__)
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
 # Their results have the strides of the part of a tensor that they replace.
 _KEEP_GAPS = ("copy", "slice_scatter", "select_scatter")
+_NUMBER = Layout(torch.float64, torch.device("cpu"), (), (), ())
 _BARRED = "the compiler failed on its region"
 
 
@@ -97,6 +98,8 @@ class _Reader:
         else:
             node.args, node.kwargs = self.arguments((source.args, source.kwargs))
             node.line = _user_line(source.meta.get("stack_trace") or "")
+            if isinstance(example, torch.SymFloat):
+                node.layout, node.is_number = _NUMBER, True
             if isinstance(example, list | tuple):
                 node.parts = tuple(map(self.symbols.layout, example))
             hides_gaps = node.op in _KEEP_GAPS and node.name not in self._barred

@@ -117,7 +117,10 @@ class _Writer:
         self._lines.append(_Line(f"{self._define(node)} = {text}", [node], node.inputs))
 
     def region(self, region: Region, launch: Launch) -> None:
-        arguments = [self._text(x) + ".item()" * region.is_scalar(x) for x in region.inputs]
+        arguments = [
+            self._text(x) + ".item()" * (region.is_scalar(x) and not x.is_number)
+            for x in region.inputs
+        ]
         arguments += [self._text(var(name)) for name in region.symbols]
         function = self._source.constant(launch.general, "general")
         if launch.bound:

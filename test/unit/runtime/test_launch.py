@@ -1,8 +1,10 @@
 """The launch path, on the simulator, against the fake driver, and on a GPU."""
 
 import gc
+import sys
 import threading
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +15,7 @@ from support import launch_programs as programs
 
 from fusermlir.dialects.text import parse_module
 from fusermlir.errors import FusionError
-from fusermlir.runtime import Executor, load, prepare_all
+from fusermlir.runtime import Executor, dispatch, load, prepare_all
 from fusermlir.runtime.arrays import dlpack, dlpack_arrays
 from fusermlir.runtime.dispatch import Dispatcher
 
@@ -216,6 +218,22 @@ def shaped(launch, shared=4):
         }}
         fuser.return ()
     }}""")
+
+
+def test_calls_leak_nothing(fake_torch, monkeypatch):
+    monkeypatch.setattr(dispatch, "_SHAPES_REMEMBERED", 8)
+    fake_torch.launches = deque(maxlen=1)
+    program, x = load(programs.THRICE), torch.ones(2000)
+
+    def blocks_after(counts):
+        for count in counts:  # each shape is new, and is then repeated
+            program.execute([x[:count]])
+            program.execute([x[:count]])
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    warm = blocks_after(range(1, 300))
+    assert blocks_after(range(300, 900)) - warm < 200  # of 1200 calls
 
 
 def test_launch_limits(fake):

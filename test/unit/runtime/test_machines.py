@@ -1,11 +1,13 @@
 """Machines that cannot run a kernel say why, and what to do."""
 
+import sys
+
 import numpy as np
 import pytest
 from support import launch_programs as programs
 from support.fake_driver import real
 
-from fusermlir.backend_nvptx import driver
+from fusermlir.backend_nvptx import driver, nvrtc
 from fusermlir.dialects.target import TARGETS
 from fusermlir.errors import FusionError
 from fusermlir.runtime import load, placement
@@ -56,6 +58,16 @@ def test_failures_name_a_remedy_and_pass(call, status, remedy, fake):
     fake.failing.clear()
     assert negated() == [-1] * 3
     assert fake.contexts.stack == [0]
+
+
+def test_without_nvrtc_the_remedy_is_named(fake, nvrtc_runs):
+    nvrtc._load.cache_clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+        with pytest.raises(FusionError, match=r"NVRTC.*could not be loaded.*pip install"):
+            negated()
+        assert negated(device="sim") == [-1] * 3
+    assert negated() == [-1] * 3
 
 
 def test_an_old_driver(fake):

@@ -77,6 +77,20 @@ def test_dynamic_shapes(place):
     assert [graph.kind for graph in reports()] == ["forward", "backward"]
 
 
+def test_running_statistics_with_a_dynamic_batch(place):
+    def f(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    run = compiled(f, dynamic=True)
+    for rows in (3, 6):
+        inputs = (
+            torch.randn(rows, 4, device=place),
+            *(torch.rand(4, device=place) for _ in range(2)),
+        )
+        assert_like_eager(f, *inputs, run=run, tolerance=1e-5)
+    assert [len(graph.regions) for graph in reports()] == [1]
+
+
 def test_inputs_change_after_every_read(place):
     def f(x, y, counter):
         old = x * 2
