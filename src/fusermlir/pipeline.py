@@ -43,6 +43,7 @@ from fusermlir.passes.loop.reuse_buffers import ReuseBuffers
 from fusermlir.passes.loop.simplify_predicates import SimplifyPredicates
 from fusermlir.passes.loop.unswitch import Unswitch
 from fusermlir.passes.loop.widen_floats import WidenFloats
+from fusermlir.passes.loop.widen_gathers import WidenGathers
 from fusermlir.passes.tensor.concretize_broadcasts import ConcretizeBroadcasts
 from fusermlir.passes.tensor.lower_to_iter import LowerToIter
 from fusermlir.passes.tensor.nest_reductions import NestReductions
@@ -89,6 +90,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     ExpandCollectives(),
     FlattenIndices(),
     SimplifyPredicates(),
+    WidenGathers(),
     Registerize(),
     ExpandComposites(),
     WidenFloats(),

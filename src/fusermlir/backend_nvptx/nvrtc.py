@@ -86,7 +86,8 @@ def _load() -> tuple[Any, tuple[int, int]]:
         raise FusionError(
             "NVRTC, which compiles the kernels, could not be loaded. On Linux or Windows, install "
             "it with: pip install cuda-python 'cuda-toolkit[nvrtc]' (beside a CUDA 12 build of "
-            f"torch: pip install 'fusermlir[cu12]'). The cause: {error}"
+            f"torch: pip install 'cuda-python<13' 'cuda-toolkit[nvrtc]<13'). "
+            f"The cause: {error}"
         ) from error
     return nvrtc, (major, minor)
 

@@ -28,7 +28,7 @@ from fusermlir.dialects.attributes import (
     Value,
     Values,
 )
-from fusermlir.dialects.base import Op
+from fusermlir.dialects.base import BrokenRule, Op
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, CacheHint, Scope, Space
 from fusermlir.dialects.host import Kernel, program_of
 from fusermlir.dialects.target import WIDEST_ACCESS
@@ -72,6 +72,17 @@ class LaunchedKernel(Kernel):
             self.expect(belongs, f"cannot hold {op.name}")
         bound = {*sizes, *(name for name, _ in self.hardware_ranges())}
         _verify_scopes(self.block, bound, set(program_of(self).example()))
+        _verify_definitions(self.block, self.parent, set())
+
+
+def _verify_definitions(block: Block, host: Block | None, outer: set[SSAValue]) -> None:
+    defined = set(outer)
+    for op in block.ops:
+        if not all(v in defined or v.owner.parent is host for v in op.operands):
+            raise BrokenRule(op, "uses a value that is not defined here")
+        for region in op.regions:
+            _verify_definitions(region.block, host, defined)
+        defined.update(op.results)
 
 
 def _verify_scopes(block: Block, outer: set[str], sizes: set[str]) -> None:

@@ -13,7 +13,7 @@ from xdsl.parser import AttrParser
 from fusermlir.dialects.attributes import Int, Plain, SpaceAttr, Values, listed
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.target import WIDEST_ACCESS
-from fusermlir.index import Expr, Index, dense_strides, product
+from fusermlir.index import Expr, Facts, Index, dense_strides, dot, product
 from fusermlir.scalars.dtypes import DTYPES, DType
 
 _MAX_RANK = 64
@@ -84,6 +84,11 @@ class Buffer(NamedTuple):
     @property
     def numel(self) -> Expr:
         return product(self.shape)
+
+    def is_dense(self, facts: Facts) -> bool:
+        """Whether its offsets are just those from 0 up to `numel`."""
+        last = dot([extent - 1 for extent in self.shape], self.strides)
+        return all(map(facts.nonnegative, self.strides)) and facts.same(last + 1, self.numel)
 
 
 @irdl_attr_definition

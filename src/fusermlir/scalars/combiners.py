@@ -11,7 +11,7 @@ from fusermlir.scalars.dtypes import DType, Number
 from fusermlir.scalars.emit import Emit, V
 
 Merge = Callable[[Emit[Any], Sequence[Any], Sequence[Any]], tuple[Any, ...]]
-Reduce = Callable[[str, Any], Any]
+Reduce = Callable[[str, Any, str], Any]  # a plain combiner, a value, and a name for the result
 TwoPass = Callable[[Emit[Any], Reduce, Sequence[Any]], tuple[Any, ...]]
 
 
@@ -46,11 +46,11 @@ def _merge_moments(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[V, ..
 
 def _two_pass_moments(emit: Emit[V], reduce: Reduce, state: Sequence[V]) -> tuple[V, ...]:
     means, m2s, counts = state
-    count = reduce("sum", counts)
-    mean = _share(emit, reduce("sum", emit("mul", means, counts)), count)
+    count = reduce("sum", counts, "count")
+    mean = _share(emit, reduce("sum", emit("mul", means, counts), "total"), count)
     delta = emit("sub", means, mean)
     spread = emit("add", emit("mul", emit("mul", delta, counts), delta), m2s)
-    return mean, reduce("sum", spread), count
+    return mean, reduce("sum", spread, "m2"), count
 
 
 def _finite_or_zero(emit: Emit[V], peak: V) -> V:
@@ -70,8 +70,8 @@ def _merge_exponentials(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[
 
 
 def _two_pass_exponentials(emit: Emit[V], reduce: Reduce, state: Sequence[V]) -> tuple[V, ...]:
-    peak = reduce("max", state[0])
-    return peak, reduce("sum", _rescale(emit, state, _finite_or_zero(emit, peak)))
+    peak = reduce("max", state[0], "max")
+    return peak, reduce("sum", _rescale(emit, state, _finite_or_zero(emit, peak)), "sum")
 
 
 def _merge_best(better: str) -> Merge:

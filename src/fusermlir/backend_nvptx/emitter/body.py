@@ -52,6 +52,7 @@ class Body:
         self.faults = 0
         self._names, self._indices, self._buffers = names, indices, buffers
         self._values: dict[SSAValue, str] = {}
+        self._declaring: set[Operation] = set()
         self._depth = 0
 
     def print_block(self, block: Block) -> None:
@@ -78,13 +79,39 @@ class Body:
     def _define(self, op: Operation, foldable: bool) -> None:
         result = op.results[0]
         text = self._expression(op)
-        if not isinstance(op, scalar.ConstantOp) and not (
-            foldable and len(text) <= _LONGEST_FOLDED
-        ):
+        plain = isinstance(op, scalar.ConstantOp) or self._is_alias(op)
+        if not plain and not (foldable and len(text) <= _LONGEST_FOLDED):
             name = self._names.claim(hint_of(result, _role(op)))
             self._line(f"{c_type(dtype_of(result))} {name} = {text};", op)
             text = name
         self._values[result] = text
+
+    def _is_alias(self, op: Operation) -> bool:
+        """Whether `op` reads a variable that keeps its value until the last use of that."""
+        if (
+            not isinstance(op, gpu.LoadOp)
+            or op.guard.data
+            or not self._buffers.is_variable(op.buffer)
+        ):
+            return False
+        assert op.parent is not None
+        find = op.parent.find_ancestor_op_in_block
+        users = [user for use in op.result.uses if (user := find(use.operation))]
+        writers = (
+            use.operation for use in op.buffer.uses if not isinstance(use.operation, gpu.LoadOp)
+        )
+        for writer in filter(None, map(find, writers)):
+            late = (writer.is_before_in_block(u) or (u is writer and u.regions) for u in users)
+            if op.is_before_in_block(writer) and any(late):
+                return False
+        return True
+
+    def _first_store(self, alloc: gpu.AllocOp) -> gpu.StoreOp | None:
+        """The store that can declare a variable, if nothing touches that before."""
+        op = alloc.next_op if self._buffers.is_variable(alloc.result) else None
+        while op is not None and not any(alloc.result in inner.operands for inner in op.walk()):
+            op = op.next_op
+        return op if isinstance(op, gpu.StoreOp) and not op.guard.data else None
 
     def _expression(self, op: Operation) -> str:
         dtype = dtype_of(op.results[0])
@@ -111,7 +138,8 @@ class Body:
         indices = self._indices
         match op:
             case gpu.StoreOp():
-                self._line(self._buffers.store(op, self._values[op.value]), op)
+                kind = f"{c_type(dtype_of(op.buffer))} " if op in self._declaring else ""
+                self._line(kind + self._buffers.store(op, self._values[op.value]), op)
             case gpu.CopyOp():
                 self._line(self._buffers.copy(op), op)
             case gpu.AllocOp():
@@ -119,7 +147,10 @@ class Body:
                 self._buffers.identifiers[op.result] = self._names.claim(
                     hint_of(op.result, default)
                 )
-                self._line(self._buffers.declaration(op, self.shared_memory), op)
+                if (store := self._first_store(op)) is not None:
+                    self._declaring.add(store)
+                else:
+                    self._line(self._buffers.declaration(op, self.shared_memory), op)
             case gpu.ForOp():
                 self._loop(op)
             case gpu.IfOp():

@@ -49,12 +49,12 @@ class Buffers:
             self.helpers[name] = helper.definition()
         return f"{name}({', '.join(filter(None, arguments))})"
 
-    def _is_variable(self, value: SSAValue) -> bool:
+    def is_variable(self, value: SSAValue) -> bool:
         buffer = buffer_of(value)
         return buffer.space is Space.REGISTER and buffer.numel is ONE and not self._packed(value)
 
     def _element(self, value: SSAValue, offset: Expr) -> str:
-        if self._is_variable(value):
+        if self.is_variable(value):
             return self.identifiers[value]
         return f"{self.identifiers[value]}[{self._indices.text(offset)}]"
 
@@ -78,7 +78,7 @@ class Buffers:
             words = -(-count * buffer.dtype.itemsize // 4)
             return f"u32 {name}[{words}] = {{}};  // {count} x {buffer.dtype}"
         return (
-            f"{element} {name};" if self._is_variable(op.result) else f"{element} {name}[{count}];"
+            f"{element} {name};" if self.is_variable(op.result) else f"{element} {name}[{count}];"
         )
 
     def load(self, op: gpu.LoadOp) -> str:

@@ -103,7 +103,7 @@ def _known_ranges(kernel: KernelOp, indices: Indices) -> list[str]:
     if not any(condition.variables & lanes for guard in guards for condition in guard):
         return []
     facts = program_of(kernel).facts()
-    ranges = {
+    ranges: dict[str, tuple[float, float]] = {
         HARDWARE_IDS[d]: (0, facts.bounds(n)[1] - 1) for d, n in kernel.launch.data if d not in GRID
     }
     ranges.update((name, facts.bounds(value)) for name, value in kernel.arguments.data)

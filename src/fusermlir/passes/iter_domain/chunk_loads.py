@@ -41,8 +41,7 @@ def may_overread(load: fiter.LoadOp, geometry: Geometry) -> bool:
     own = geometry.frame(load).resolve_guard(load.guard.data, load)
     if any(fiter.name_of(load.loops[-1]) in condition.variables for condition in own):
         return False
-    last = dot([extent - 1 for extent in buffer.shape], buffer.strides)
-    return all(map(facts.nonnegative, buffer.strides)) and facts.same(last + 1, buffer.numel)
+    return buffer.is_dense(facts)
 
 
 def any_lane(guard: Guard, first: Mapping[str, Expr], last: Mapping[str, Expr]) -> Guard:
@@ -73,7 +72,7 @@ def load_chunks(
     starts = [first, first + width] if load.skewed.data else [first]
 
     def copy(source: SSAValue, start: Expr, into: SSAValue, to: Expr, **more: Any) -> None:
-        ends = {"source_index": (start,), "target_index": (to,)}
+        ends: dict[str, Any] = {"source_index": (start,), "target_index": (to,)}
         build.add(loop.CopyOp, [source, into], width=width, flat=True, **ends, **more)
 
     def chunk(start: Expr, into: SSAValue, to: Expr) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -24,7 +25,7 @@ def _scan_by_levels(schedule: Schedule, scan: fiter.ScanOp) -> None:
     axes = list(scan.axes)
     result: list[SSAValue] | None = None
     for axis in reversed(scan.combined):
-        properties = {"combiner": combiner, "over": (name_of(axis),)}
+        properties: dict[str, Any] = {"combiner": combiner, "over": (name_of(axis),)}
         exclusive = result is not None or fiter.binding_of(axis).is_hardware
         before = schedule.add(
             fiter.ScanOp, state, axes, scan, exclusive=exclusive, **properties

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
-from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from fusermlir.dialects import loop, scalar
 from fusermlir.dialects.base import Op, named
@@ -37,6 +37,13 @@ class Builder:
         op = kind.make(operands, types, location=self.location, **properties)
         self.block.add_op(op)
         return op
+
+    def insert_before(self, anchor: Operation) -> None:
+        """Move all that was built."""
+        assert anchor.parent is not None
+        anchor.parent.insert_ops_before(
+            [self.block.detach_op(op) for op in list(self.block.ops)], anchor
+        )
 
     def __call__(self, function: str, *operands: SSAValue) -> SSAValue:
         dtype = FUNCTIONS[function].result_dtype([dtype_of(operand) for operand in operands])

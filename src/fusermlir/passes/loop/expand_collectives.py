@@ -76,13 +76,13 @@ class _Expansion:
         across = Binding.CLUSTER_X in self._op.dimensions.data
         rank = hardware_digit(self._kernel, Binding.CLUSTER_X) if across else _ALONE
         with self._each_element() as at:
-            self._butterfly(self._combiner, self._state, at, lane.count.offset)
-        published = group.count * warp.count * rank.count * buffer_of(self._state[0]).numel
-        if rank.count is not ONE and not published.terms and published.offset <= _MOST_PUBLISHED:
-            yield from self._exchange(joined([warp, rank]), lane, rank.count)
+            self._butterfly(self._combiner, self._state, at, lane.extent.offset)
+        published = group.extent * warp.extent * rank.extent * buffer_of(self._state[0]).numel
+        if rank.extent is not ONE and not published.terms and published.offset <= _MOST_PUBLISHED:
+            yield from self._exchange(joined([warp, rank]), lane, rank.extent)
             return
-        yield from self._exchange(warp, lane, ONE, last=rank.count is ONE)
-        yield from self._exchange(rank, joined([lane, warp]), rank.count)
+        yield from self._exchange(warp, lane, ONE, last=rank.extent is ONE)
+        yield from self._exchange(rank, joined([lane, warp]), rank.extent)
 
     @contextmanager
     def _each_element(self) -> Iterator[Index]:
@@ -100,40 +100,43 @@ class _Expansion:
         moved = (self._build.add(loop.ShuffleOp, [v], mode=mode, lane=lane).result for v in values)
         return [named(value, "other") for value in moved]
 
-    def _butterfly(self, combiner: Combiner, buffers: State, at: Index, lanes: int) -> None:
+    def _butterfly(
+        self, combiner: Combiner, buffers: State, at: Index, lanes: int, level: str = "warp"
+    ) -> None:
         """Leave the merge of `lanes` neighbours in each of them, the same to the bit."""
         build = self._build
         if lanes == 1:
             return
         if combiner.two_pass is not None:
 
-            def reduce(name: str, value: SSAValue) -> SSAValue:
-                held = build.alloc(f"lanes_{name}", dtype_of(value), (), Space.REGISTER)
+            def reduce(name: str, value: SSAValue, role: str) -> SSAValue:
+                held = build.alloc(f"{level}_{role}", dtype_of(value), (), Space.REGISTER)
                 build.store(value, held, ())
                 self._butterfly(COMBINERS[name], [held], (), lanes)
                 return build.load(held, ())
 
-            self._store(combiner.two_pass(build, reduce, self._load(buffers, at)), buffers, at)
+            merged = combiner.two_pass(build, reduce, self._load(buffers, at))
+            for value, role in zip(merged, combiner.state, strict=True):
+                named(value, None if isinstance(value.owner, loop.LoadOp) else f"{level}_{role}")
+            self._store(merged, buffers, at)
             return
-        with build.unrolled(self._level, lanes.bit_length() - 1) as level:
+        with build.unrolled(self._level, lanes.bit_length() - 1) as bit:
             mine = self._load(buffers, at)
-            theirs = self._shuffle(mine, Shuffle.XOR, call("pow2", level) * self._threads.stride)
+            theirs = self._shuffle(mine, Shuffle.XOR, call("pow2", bit) * self._threads.stride)
             self._store(combiner.merge(build, mine, theirs), buffers, at)
 
     def _slots(self, parts: Expr) -> State:
         """Shared memory for `parts` results of each group. A loop's steps take turns with two."""
         top = Builder(Block(), self._op.location)
         shape = [const(2)] * len(self._parity()) + [n for _, n in self._elements]
-        shape += self._ordered(parts, self._threads.group.count)
+        shape += self._ordered(parts, self._threads.group.extent)
         slots = [
             top.alloc(f"{part.name_hint or role}_parts", dtype_of(part), shape, Space.SHARED)
             for part, role in zip(self._state, self._combiner.state, strict=True)
         ]
         first = self._kernel.block.first_op
         assert first is not None
-        self._kernel.block.insert_ops_before(
-            [top.block.detach_op(op) for op in list(top.block.ops)], first
-        )
+        top.insert_before(first)
         return slots
 
     def _parity(self) -> Index:
@@ -153,15 +156,15 @@ class _Expansion:
         self, part: Digit, twin: Digit, peers: Expr, *, last: bool = True
     ) -> Iterator[None]:
         """Merge the `part`s through shared memory. `twin` counts the threads that hold each."""
-        if part.count is ONE:
+        if part.extent is ONE:
             return
-        build, slots = self._build, self._slots(part.count)
-        twin = twin if not twin.count.terms else Digit(twin.at * peers, ONE)
+        build, slots = self._build, self._slots(part.extent)
+        twin = twin if not twin.extent.terms else Digit(twin.at * peers, ONE)
         with (
             self._each_element() as at,
-            build.unrolled(self._turn, ceil_div(peers, twin.count)) as turn,
+            build.unrolled(self._turn, ceil_div(peers, twin.extent)) as turn,
         ):
-            peer = turn * twin.count + twin.at
+            peer = turn * twin.extent + twin.at
             for value, slot in zip(self._load(self._state, at), slots, strict=True):
                 if peers is ONE:
                     build.store(value, slot, self._slot(at, part.at), (equal(twin.at, 0),))
@@ -170,21 +173,23 @@ class _Expansion:
                         value, slot, self._slot(at, part.at), (below(peer, peers),), peer=peer
                     )
         yield
-        count, lane = part.count.constant, self._threads.lane
+        count, lane = part.extent.constant, self._threads.lane
         few = count is None or (count <= _READ_IN_TURN and len(slots) == 1)
-        lanes = 1 if few or not count else min(lane.count.offset, 1 << (count - 1).bit_length())
+        lanes = 1 if few or not count else min(lane.extent.offset, 1 << (count - 1).bit_length())
         outer, threads = build.block, self._threads
-        whole_warps = lanes == 1 or threads.stride * lane.count.offset == WARP
+        whole_warps = lanes == 1 or threads.stride * lane.extent.offset == WARP
         if (
             last
             and whole_warps
-            and threads.warp.count is not ONE
+            and threads.warp.extent is not ONE
             and only_first_thread_uses(self._op)
         ):
             build.block = build.add(loop.IfOp, guard=(equal(threads.warp.at, 0),)).then.block
         with self._each_element() as at:
-            self._gather(slots, self._state, at, lane.at % lanes, lanes, part.count, part.count)
-            self._butterfly(self._combiner, self._state, at, lanes)
+            self._gather(slots, self._state, at, lane.at % lanes, lanes, part.extent, part.extent)
+            self._butterfly(
+                self._combiner, self._state, at, lanes, "block" if peers is ONE else "cluster"
+            )
         build.block = outer
 
     def _gather(
@@ -217,19 +222,19 @@ class _Expansion:
     def _scan(self) -> Iterator[None]:
         build, state, merge = self._build, self._state, self._combiner.merge
         lane, _, warp, _ = self._threads
-        slots = self._slots(warp.count) if warp.count is not ONE else ()
+        slots = self._slots(warp.extent) if warp.extent is not ONE else ()
         with self._each_element() as at:
-            with build.unrolled(self._level, lane.count.offset.bit_length() - 1) as level:
+            with build.unrolled(self._level, lane.extent.offset.bit_length() - 1) as level:
                 mine, distance = self._load(state, at), call("pow2", level)
                 merged = merge(build, self._shuffle(mine, Shuffle.UP, distance), mine)
                 self._store(merged, state, at, (at_least(lane.at, distance),))
             inclusive = self._load(state, at)
             if slots:
                 self._store(
-                    inclusive, slots, self._slot(at, warp.at), (equal(lane.at, lane.count - 1),)
+                    inclusive, slots, self._slot(at, warp.at), (equal(lane.at, lane.extent - 1),)
                 )
             before = (
-                self._shuffle(inclusive, Shuffle.UP, ONE) if lane.count is not ONE else inclusive
+                self._shuffle(inclusive, Shuffle.UP, ONE) if lane.extent is not ONE else inclusive
             )
             self._store(self._or_identity(before, (at_least(lane.at, 1),)), state, at)
         if slots:
@@ -238,7 +243,7 @@ class _Expansion:
                 build.alloc("earlier", dtype_of(v), shape_of(v), Space.REGISTER) for v in state
             ]
             with self._each_element() as at:
-                self._gather(slots, earlier, at, ZERO, 1, warp.count - 1, warp.at)
+                self._gather(slots, earlier, at, ZERO, 1, warp.extent - 1, warp.at)
                 self._store(merge(build, self._load(earlier, at), self._load(state, at)), state, at)
 
 
@@ -277,6 +282,6 @@ class ExpandCollectives(ProgramPass):
                 code, block = Block(), run[0].parent
                 assert block is not None
                 list(zip_longest(*(_Expansion(op, kernel, facts, code).steps() for op in run)))
-                block.insert_ops_before([code.detach_op(op) for op in list(code.ops)], run[0])
+                Builder(code).insert_before(run[0])
                 for op in run:
                     block.erase_op(op)

@@ -58,8 +58,8 @@ def _forward(block: Block) -> set[SSAValue]:
         if isinstance(op, StoreOp | CopyOp | Collective):
             changed = set(op.operands if isinstance(op, Collective) else op.operands[1:])
         written |= changed
-        for buffer in changed:
-            stored.pop(buffer, None)
+        for registers in changed:
+            stored.pop(registers, None)
         if isinstance(op, StoreOp) and not op.guard.data:
             buffer = buffer_of(op.buffer)
             if buffer.space is Space.REGISTER and not buffer.dtype.is_narrow:  # or it rounds

@@ -16,17 +16,17 @@ from fusermlir.index import ONE, ZERO, Expr, Facts, const, equal, var
 
 
 class Digit(NamedTuple):
-    """A thread's index among `count`."""
+    """A thread's index among `extent`."""
 
     at: Expr
-    count: Expr
+    extent: Expr
 
 
 def joined(digits: Iterable[Digit]) -> Digit:
     """One index for several, the first fastest."""
     at, count = ZERO, ONE
     for digit in digits:
-        at, count = at + digit.at * count, count * digit.count
+        at, count = at + digit.at * count, count * digit.extent
     return Digit(at, count)
 
 
@@ -70,7 +70,7 @@ def only_first_thread_uses(collective: Collective) -> bool:
     if not isinstance(kernel, KernelOp):
         return False
     digits = (hardware_digit(kernel, d) for d in collective.dimensions.data if d in BLOCK)
-    first = {equal(digit.at, 0) for digit in digits if digit.count is not ONE}
+    first = {equal(digit.at, 0) for digit in digits if digit.extent is not ONE}
     later = set(dropwhile(lambda op: op is not collective, kernel.body.walk())) - {collective}
     waiting, seen = list(collective.state), set(collective.state)
     while waiting:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Binding, Space
@@ -79,9 +79,8 @@ def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
     )
     if not costly or len(ops) > _LONGEST_BODY:
         return
-    inner: dict[str, Expr] = {}
-    for op in sorted(loops, key=lambda op: op.extent.data.offset):
-        inner[op.variable.data] = op.extent.data
+    longest_last = sorted(loops, key=lambda op: op.extent.data.offset)
+    inner = {op.variable.data: op.extent.data for op in longest_last}
     facts = program.facts().with_ranges(inner.items())
     points, hidden = _sample_points(ranges, program.example()), bound_names(body.ops)
     usual: dict[Condition, Condition] = {}
@@ -94,7 +93,7 @@ def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
     if costly.isdisjoint(usual):
         return
     branch = loop.IfOp.make(location=ops[0].location, guard=conjoin(usual.values()))
-    copies: dict = {}  # type: ignore[type-arg]
+    copies: dict[SSAValue, SSAValue] = {}
     for op in list(body.ops):
         branch.then.block.add_op(op.clone(copies))
         branch.otherwise.block.add_op(body.detach_op(op))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
 
 from fusermlir.dialects import host
 from fusermlir.dialects import iter_domain as fiter
@@ -30,9 +31,7 @@ def _divide(
     kernel.parent.insert_op_after(second, kernel)
     for original, copy in zip(kernel.stages(), second.stages(), strict=True):
         if isinstance(original, fiter.StoreOp):
-            unwanted = original if later(original) else copy
-            unwanted.detach()
-            unwanted.erase()
+            Rewriter.erase_op(original if later(original) else copy)
     return Schedule(second, first.sizes), copies
 
 

@@ -195,14 +195,17 @@ class Schedule:
         if two_pass is None or not all(fiter.binding_of(a).is_unrolled for a in stage.combined):
             return
 
-        def reduce(combiner: str, value: SSAValue) -> SSAValue:
-            return self.add(
-                fiter.ReduceOp, [value], stage.axes, stage, combiner=combiner, over=stage.over.data
-            ).results[0]
+        def reduce(combiner: str, value: SSAValue, role: str) -> SSAValue:
+            over = stage.over.data
+            made = self.add(
+                fiter.ReduceOp, [value], stage.axes, stage, combiner=combiner, over=over
+            )
+            return named(made.results[0], f"thread_{role}")
 
         results = two_pass(StageEmitter(self, stage), reduce, list(stage.inputs))
-        for old, new in zip(stage.results, results, strict=True):
-            old.replace_all_uses_with(new)
+        roles = COMBINERS[stage.combiner.data].state
+        for old, new, role in zip(stage.results, results, roles, strict=True):
+            old.replace_all_uses_with(named(new, old.name_hint or f"thread_{role}"))
         self.kernel.block.erase_op(stage)
 
     def finish(self, scheduler: str, reason: str, occupancy: int | None = None) -> None:
