@@ -73,7 +73,7 @@ def _fewer_ops(case: Case) -> Iterator[Case]:
         if value.code:
             earlier = case.values[: case.values.index(value)]
             # Ops that undo each other can only go together.
-            alike = [v.name for v in earlier if v.shape == value.shape and not v.is_scalar]
+            alike = [v.name for v in earlier if (v.shape, v.dtype) == (value.shape, value.dtype)]
             for operand in dict.fromkeys([*VALUE_NAME.findall(value.code), *alike[:2]]):
                 yield bypassing(value.name, operand)
             shapes = (tuple(n[call] for n in value.shape) for call in range(case.calls))

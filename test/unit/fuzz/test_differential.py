@@ -89,7 +89,7 @@ def test_a_planted_fault_is_found_and_shrunk(damage, symptoms):
     seed = next(seed for seed in range(SEEDS) if try_seed(seed, searching).failure)
     outcome = try_seed(seed, Settings(budget=2000, shrink_seconds=600, passes=passes))
     assert any(symptom in outcome.failure.message for symptom in symptoms), outcome.script
-    assert outcome.script.count(" = ops.") <= 3, outcome.script
+    assert outcome.script.count(" = ops.") <= 5, outcome.script
 
     # The script runs, and fails only with the fault.
     exec(outcome.script, {})

@@ -109,6 +109,22 @@ def test_a_costly_table_gets_a_kernel_if_it_is_used_often(batch, kernels):
     assert passes_over(program, "in1") == 1
 
 
+def test_a_shared_scalar_places_no_tensor_in_the_kernel_of_another():
+    shapes = [(5000, 768), (768, 2304), (2304,), (3072, 768), (768,)]
+    given = [floats(), *(floats(*shape) for shape in shapes)]
+    program = compiled(lambda ops, scale, *xs: [x * scale for x in xs], *given)
+    assert len({load.kernel for load in accesses(program)}) == len(shapes)
+
+
+@both_ways
+def test_queries_and_fewer_keys_share_their_rotary_tables(static):
+    def fusion(ops, query, key, cos):
+        return [x * cos + rotated(ops, x) for x in (query, key)]
+
+    given = floats(8, 32, 512, 64), floats(8, 8, 512, 64), floats(512, 64)
+    assert len(compiled(fusion, *given, static=static).kernels) == 1
+
+
 def test_every_later_kernel_says_why_it_is_apart():
     def fusion(ops, x, y):
         return ops.sum(y, [0]), ops.relu(ops.matmul(-x, x))

@@ -93,6 +93,12 @@ class Group:
         return [anchor.combines for anchor in self.anchors if anchor.combines]
 
 
+def _is_perfect(placement: Placement, group: Group) -> bool:
+    """Whether it is the kernel's own iteration space, axis for axis."""
+    names = [i.name for i in placement.at if i is not ZERO]
+    return not placement.guard and names == list(group.roots)
+
+
 class _Refused(Exception):
     """An anchor cannot join a kernel. With `value`, it could if that were in memory."""
 
@@ -282,13 +288,27 @@ class Grouper:
         for value, mine, _ in [c for c in contacts if c.value in group.has][:6]:
             for theirs in list(group.has[value])[:3]:
                 placement = placer.through(own, shape, shape_of(value), mine, theirs)
-                if placement is not None and placement not in tried:
+                if placement is None or placement in tried:
+                    continue
+                if self._guides(value, mine, anchor) or _is_perfect(placement, group):
                     tried.append(placement)
                     try:
                         return self._join(anchor, placement, group)
                     except _Refused as error:
                         refusal = error
         raise refusal
+
+    def _guides(self, shared: SSAValue, at: Index, anchor: Anchor) -> bool:
+        """Whether a value that the anchor reads `at` says enough about where the anchor belongs.
+
+        A scalar does not, nor does a small value that leaves the innermost axis to be guessed.
+        """
+        own = self._own_coordinates(anchor)
+        varying = [own[axis] for axis in self._layouts.order(anchor.value) if own[axis] is not ZERO]
+        if not varying or any(varying[-1].variables <= i.variables for i in at):
+            return True
+        small = self.bytes_of(anchor.value) <= max(SMALL_BYTES, 16 * self._weight(shared))
+        return small and any(i is not ZERO for i in at)
 
     def _join(self, anchor: Anchor, placement: Placement, group: Group) -> None:
         direction = self._direction(anchor, placement, group)

@@ -1,0 +1,80 @@
+"""Spreads a long scan over the whole GPU, where its rows alone would leave most of it idle."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp
+from fusermlir.dialects.types import dtype_of, shape_of, tensor_type
+from fusermlir.index import ONE, ZERO, Expr, Index, ceil_div, const, equal, product
+from fusermlir.passes.base import ProgramPass
+from fusermlir.passes.sizes import Sizes
+from fusermlir.passes.tensor.builder import Builder
+from fusermlir.passes.tensor.rewriting import Replacement, Rules, is_segmented, sweep
+from fusermlir.scalars.combiners import COMBINERS
+
+_LEAST_CHUNKS = 16  # a block does this many in less time than two more launches take
+
+
+def _with(shape: Index, axis: int, *extents: Expr) -> Index:
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def _scan(state: list[SSAValue], axis: int, like: ScanOp, build: Builder) -> list[SSAValue]:
+    types = [tensor_type(dtype_of(value), shape_of(state[0])) for value in state]
+    made = ScanOp.make(state, types, combiner=like.combiner.data, axes=(axis,))
+    return list(build.insert(made).results)
+
+
+def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSAValue]:
+    axis, domain, combiner = op.axes.data[0], op.domain, COMBINERS[op.combiner.data]
+    identity, origin = combiner.identity(dtype_of(op.operands[0])), (ZERO,) * len(domain)
+    whole = sizes.holds(equal(domain[axis] % chunk, 0))
+    count = sizes.facts.simplify(ceil_div(domain[axis], chunk))
+    padded = domain if whole else _with(domain, axis, count * chunk)
+
+    def moved(state: list[SSAValue], shift: Expr, shape: Index) -> list[SSAValue]:
+        before = _with(origin, axis, shift)
+        return [
+            build.make(PadOp, [value, build.constant(fill, value)], shape, before=before)
+            for value, fill in zip(state, identity, strict=True)
+        ]
+
+    state = [build.stretch(value, domain) for value in op.operands]
+    state = state if whole else moved(state, ZERO, padded)
+    state = [build.make(ReshapeOp, [v], _with(domain, axis, count, const(chunk))) for v in state]
+    totals = _scan(list(build.reduce(op.combiner.data, state, [axis + 1])), axis, op, build)
+    earlier = [
+        build.make(ReshapeOp, [value], _with(domain, axis, count, ONE))
+        for value in moved(totals, ONE, _with(domain, axis, count))
+    ]
+    merged = combiner.merge(build, earlier, _scan(state, axis + 1, op, build))
+    flat = [build.make(ReshapeOp, [value], padded) for value in merged]
+    return flat if whole else [build.slice(value, origin, domain) for value in flat]
+
+
+@dataclass(frozen=True)
+class SplitScans(ProgramPass):
+    """Scan a few long rows in chunks: each chunk's total, a scan of those, and then each chunk.
+
+    That reads the data twice, so a scan with enough rows to fill the GPU is left alone.
+    """
+
+    name = "split-scans"
+    level: ClassVar[str] = "tensor"
+    chunk: int = 8192
+
+    def run(self, program: ProgramOp) -> None:
+        if any(isinstance(op, ScanOp) for op in program.block.ops) and not is_segmented(program):
+            rule = partial(self._split, Sizes(program), program.target.data.sms)
+            sweep(program, Rules(program, {ScanOp: [rule]}), revisit=False)
+
+    def _split(self, sizes: Sizes, sms: int, op: ScanOp, build: Builder) -> Replacement:
+        axis = op.axes.data[0]
+        rows = product(_with(op.domain, axis))
+        if not sizes.at_least(op.domain[axis], _LEAST_CHUNKS * self.chunk):
+            return None
+        return None if sizes.at_least(rows, sms // 2) else _in_chunks(op, self.chunk, sizes, build)
