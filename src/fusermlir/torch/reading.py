@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fusermlir.index import Expr, total
 from fusermlir.torch.conversion import IN_PLACE, refusal
@@ -25,6 +26,7 @@ _TORCH = os.path.dirname(torch.__file__)
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
 # Their results have the strides of the part of a tensor that they replace.
 _KEEP_GAPS = ("copy", "slice_scatter", "select_scatter")
+_TAKE_LITERALS = (aten.fill.Tensor, aten.index_put.default, aten.where.self, aten._to_copy.default)
 _NUMBER = Layout(torch.float64, torch.device("cpu"), (), (), ())
 _BARRED = "the compiler failed on its region"
 
@@ -105,6 +107,8 @@ class _Reader:
             hides_gaps = node.op in _KEEP_GAPS and node.name not in self._barred
             if hides_gaps and node.layout and not shows_strides(source):
                 node.layout = node.layout.dense_in(node.layout.order)
+            if node.target is aten.lift_fresh_copy.default:
+                _read_literal(node, source)
             self._add(node)
         self._values[source] = node
 
@@ -126,6 +130,20 @@ class _Reader:
                 node.reason = reason
         self.nodes.append(node)
         return node
+
+
+def _read_literal(node: Node, source: fx.Node) -> None:
+    """The 7 of `x[0] = 7` is traced as a host tensor. Make it where its users are, as a number."""
+    constant, results = node.args[0].target, [user.meta.get("val") for user in source.users]
+    devices = {x.device if isinstance(x, torch.Tensor) else None for x in results}
+    if type(constant) is not torch.Tensor or constant.ndim or len(devices) != 1:
+        return
+    device = devices.pop()
+    if device and constant.is_cpu and all(user.target in _TAKE_LITERALS for user in source.users):
+        with unset_fake_temporarily():
+            node.target, node.args = aten.full.default, ([], constant.item())
+        node.kwargs = {"dtype": constant.dtype, "device": device}
+        node.layout = node.tensor._replace(device=device)
 
 
 def _read_piece(node: Node, split: Node) -> None:

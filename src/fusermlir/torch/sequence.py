@@ -26,6 +26,7 @@ _FASTER: dict[Any, Any] = {
     aten.mm.default: torch.mm,
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
+    aten.convolution.default: torch.convolution,
 }
 
 

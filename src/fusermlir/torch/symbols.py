@@ -58,6 +58,8 @@ class Symbols:
     def _convert_afresh(self, expr: Any) -> Expr | None:
         if expr.is_Integer:
             return const(int(expr))
+        if type(expr).__name__ in ("TruncToInt", "FloorToInt"):
+            return self._whole_multiple(expr.args[0])
         name, operands = type(expr).__name__, [self._convert(arg) for arg in expr.args]
         known = [operand for operand in operands if operand is not None]
         if len(known) < len(operands):
@@ -65,6 +67,12 @@ class Symbols:
         if name in ("Pow", "PowByNatural") and (known[1].constant or 0) > 0:
             return product([known[0]] * known[1].offset)
         return _FUNCTIONS[name](*known) if name in _FUNCTIONS else None
+
+    def _whole_multiple(self, real: Any) -> Expr | None:
+        """Upsampling multiplies a size by a float, such as 2.0."""
+        factor, rest = real.as_coeff_Mul()
+        size = self._convert(rest.args[0]) if type(rest).__name__ == "ToFloat" else None
+        return size * int(factor) if size is not None and float(factor).is_integer() else None
 
     def layout(self, value: Any) -> Layout | None:
         if not _is_strided(value):

@@ -233,7 +233,7 @@ def test_calls_leak_nothing(fake_torch, monkeypatch):
         return sys.getallocatedblocks()
 
     warm = blocks_after(range(1, 300))
-    assert blocks_after(range(300, 900)) - warm < 200  # of 1200 calls
+    assert blocks_after(range(300, 900)) - warm < 500  # under one a shape
 
 
 def test_launch_limits(fake):

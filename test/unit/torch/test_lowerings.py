@@ -161,8 +161,10 @@ def test_average_pool(randn):
     assert_like_eager(f, randn(2, 2, 8, 6, grad=True))
 
 
-def test_nearest_upsampling(randn):
-    assert_like_eager(lambda x: F.interpolate(x, scale_factor=2), randn(2, 2, 3, 4, grad=True))
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_nearest_upsampling(randn, dynamic):
+    x = randn(2, 2, 3, 4, grad=True)
+    assert_like_eager(lambda x: F.interpolate(x, scale_factor=2), x, dynamic=dynamic)
 
 
 def test_dropout(randn):
