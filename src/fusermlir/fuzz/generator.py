@@ -35,6 +35,11 @@ def generate(seed: int, budget: int = DEFAULT_BUDGET) -> Case:
     return Case(tuple(draft.values), tuple(outputs), draft.calls, draft.torch, sms)
 
 
+def _can_replace(value: Value, target: Value) -> bool:
+    alike = (value.dtype.kind is Kind.COMPLEX) == (target.dtype.kind is Kind.COMPLEX)
+    return alike and value.shape == target.shape
+
+
 def _outputs(draft: Draft) -> list[str]:
     used = {name for value in draft.values for name in VALUE_NAME.findall(value.code)}
     tensors = draft.tensors()
@@ -42,15 +47,11 @@ def _outputs(draft: Draft) -> list[str]:
     while draft.chance(0.2):
         chosen.append(draft.pick(*tensors))
     outputs = []
-    updatable = [
-        value
-        for value in draft.real_tensors()
-        if value.arguments and value.name not in draft.updated
-    ]
+    updatable = [value for value in tensors if value.arguments and value.name not in draft.updated]
     in_place = draft.pick(0.1, 0.1, 0.9)
     for value in chosen:
-        targets = [target for target in updatable if target.shape == value.shape]
-        if targets and value.dtype.kind is not Kind.COMPLEX and draft.chance(in_place):
+        targets = [target for target in updatable if _can_replace(value, target)]
+        if targets and draft.chance(in_place):
             target = draft.pick(*targets)
             updatable.remove(target)
             draft.update(target)

@@ -93,8 +93,8 @@ def _run(case: Case, settings: Settings, outcome: Outcome) -> None:
         outcome.undecided += tally.undecided
         for kernel in tally.kernels:
             outcome.schedulers.append(_traits(kernel))
-            if settings.assemble:
-                kernel.cubin  # noqa: B018  # reading it runs NVRTC
+            # Reading these runs NVRTC, or at least the emitter.
+            _ = kernel.cubin if settings.assemble else kernel.cuda
 
 
 def run(case: Case, settings: Settings) -> Outcome:

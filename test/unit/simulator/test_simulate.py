@@ -247,3 +247,21 @@ def test_layer_norm_of_a_million_elements():
     x = numpy_types.decode(raw, DType.BF16).astype(np.float64)
     expected = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
     assert_allclose(numpy_types.decode(result, DType.BF16), expected, rtol=2**-8, atol=1e-6)
+
+
+def shift_registers(offset):
+    return run(
+        f"""%r = fgpu.alloc : f32[8] register
+        %s = fgpu.alloc : f32[4] register
+        fgpu.copy %x[0] to %r[0] width 4
+        fgpu.copy %x[4] to %r[4] width 4
+        fgpu.copy %r[{offset}] to %s[0] width 4
+        %v = fgpu.load %s[1] : f32
+        fgpu.store %v to %y[tx]"""
+    )
+
+
+def test_a_copy_between_registers_may_start_elsewhere_in_each_thread():
+    assert shift_registers("tx mod 5").tolist() == [1 + tx % 5 for tx in range(64)]
+    with pytest.raises(SimulationError, match="out of bounds: offsets 5 to 8"):
+        shift_registers("tx mod 6")

@@ -76,7 +76,7 @@ def _sees_the_old_value(reader: Operation, store: fiter.StoreOp, kernel: fiter.K
 
 def _keep_in_place(store: fiter.StoreOp, kernel: fiter.KernelOp) -> bool:
     """Whether every read sees the old value, if need be once only the writing thread does it."""
-    readers = _readers(store.buffer)
+    readers = _readers(host.storage_of(store.buffer))
     if not all(_sees_the_old_value(reader, store, kernel) for reader in readers):
         return False
     loads = [r for r in readers if isinstance(r, fiter.LoadOp) and r.parent_op() is kernel]
@@ -135,7 +135,8 @@ class ProtectInputs(ProgramPass):
                 if not isinstance(store, fiter.StoreOp):
                     continue
                 target = store.buffer
-                if isinstance(target.owner, host.InputOp) and not _keep_in_place(store, kernel):
+                updates = isinstance(host.storage_of(target).owner, host.InputOp)
+                if updates and not _keep_in_place(store, kernel):
                     workspace = _workspace_like(store, Sizes(program))
                     program.block.insert_op_before(workspace, kernel)
                     store.operands[1] = named(workspace.result, "updated")

@@ -74,7 +74,9 @@ class _Segmenter:
                 self._note(op)
         returned = [self._output(op) for op in outputs]
         rounds = range(max([*self._anchors, *self._calls], default=0) + 1)
-        steps = [step for number in rounds for step in (*self._calls[number], *self._group(number))]
+        steps: list[Operation | Group] = []
+        for number in rounds:
+            steps += [*self._calls[number], *self._group(number)]
         self._build(steps)
         self._plan.add(host.ReturnOp.make(returned))
         for op in reversed(self._ops):

@@ -155,3 +155,20 @@ def test_a_whole_reduction_shares_the_pass_of_one_over_rows(name, device):
         return ops.sum(x, [2]), getattr(ops, name)(x, [0, 2])
 
     assert passes_over(checked(fusion, floats(5, 3, 40), device=device), "in0") == 1
+
+
+COPIES = {
+    "into another layout": (lambda ops, z, w: ops.stride_order(w, [0, 1]), None),
+    "for a second output": (lambda ops, z, w: (z * w, z * w, z * 1.0), None),
+    "of a result in place": (lambda ops, z, w: (z * w, z), 0),
+    "of an input in place": (lambda ops, z, w: (w, ops.abs(z)), 0),
+    "transposed in place": (lambda ops, z, w: ops.permute(z, [1, 0]), 0),
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+@pytest.mark.parametrize("dtype", [DataType.ComplexFloat, DataType.ComplexDouble], ids=str)
+def test_complex_numbers_are_copied_by_their_parts(name, dtype, device):
+    fusion, into = COPIES[name]
+    given = Input(dtype, (6, 6), gap=1), Input(dtype, (6, 6), seed=1)
+    assert "__global__" in checked(fusion, *given, into=into, device=device).cuda

@@ -93,6 +93,11 @@ class Group:
         return [anchor.combines for anchor in self.anchors if anchor.combines]
 
 
+def _parameters(read: SSAValue) -> int:
+    """What a tensor's strides count as in stages, so that a full kernel passes under 32 KB."""
+    return len(shape_of(read)) // 8
+
+
 def _is_perfect(placement: Placement, group: Group) -> bool:
     """Whether it is the kernel's own iteration space, axis for axis."""
     names = [i.name for i in placement.at if i is not ZERO]
@@ -330,7 +335,7 @@ class Grouper:
 
         anchor.placement, group.reused = placement, reused
         group.anchors.append(anchor)
-        group.stages += len(steps)
+        group.stages += len(steps) + sum(map(_parameters, reads))
         group.reads.update(dict.fromkeys(reads))
         self._assigned.add(anchor)
         twins = self._twins.setdefault(shape_of(anchor.value), [])
@@ -375,16 +380,19 @@ class Grouper:
         walk = self._walk(group.roots)
         steps: list[tuple[Request, list[Request]]] = []
         reads: list[SSAValue] = []
+        had_stages = group.stages
 
         def enter(value: SSAValue, requests: list[Request]) -> list[Request]:
+            nonlocal had_stages
             had = group.has.get(value, {})
             requests = [request for request in requests if request.at not in had]
             if value in group.reads or (not had and self._is_read(value, group, anchor)):
                 reads.append(value)
+                had_stages += _parameters(value)
                 steps.extend((request, []) for request in requests)
                 return []
             if requests:
-                self._check_budget(value, requests, len(had), group.stages + len(steps))
+                self._check_budget(value, requests, len(had), had_stages + len(steps))
                 if not had and value is not anchor.value and self._is_table(requests[0], group):
                     raise _Refused("it reads a table that is costly to compute", value)
             needs = [(request, walk.operands(request)) for request in requests]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
@@ -11,10 +11,20 @@ from fusermlir.dialects import host, tensor
 from fusermlir.dialects.base import named
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of, buffer_type, dtype_of, shape_of, tensor_of
-from fusermlir.index import ONE, Expr, Index, const, dense_strides, dot
+from fusermlir.index import ONE, Expr, Guard, Index, const, dense_strides, dot
 from fusermlir.passes.sizes import Sizes
 from fusermlir.passes.tensor.segmentation.groups import Anchor, Group
 from fusermlir.passes.tensor.segmentation.roots import refine
+from fusermlir.scalars.dtypes import DType, Kind
+
+
+def _part_of(buffer: SSAValue, part: int) -> SSAValue:
+    """The real or the imaginary parts of a complex buffer."""
+    dtype, shape, strides, space, _ = buffer_of(buffer)
+    real = DType.F32 if dtype is DType.C64 else DType.F64
+    kind = buffer_type(real, shape, space, tuple(stride * 2 for stride in strides), real.itemsize)
+    view = host.ViewOp.make([buffer], [kind], offset=const(part))
+    return named(view.result, ("real", "imag")[part])
 
 
 class HostPlan:
@@ -83,6 +93,8 @@ class HostPlan:
         clones: dict[SSAValue, SSAValue] = {}
         for value in self.needed(group, [a for a in anchors if not a.combines]):
             op = value.op
+            if dtype_of(value).kind is Kind.COMPLEX:
+                continue
             if value in group.reads:
                 block.add_op(read := tensor.ReadOp.make([sources[value]], location=op.location))
                 clones[value] = named(read.result, value.name_hint)
@@ -93,6 +105,9 @@ class HostPlan:
         for anchor, target in anchors.items():
             if target is not None:
                 guard = facts.simplify_guard(c.substitute(values) for c in anchor.placement.guard)
+                if dtype_of(target).kind is Kind.COMPLEX:
+                    block.add_ops(self._copy(anchor.value, sources, target, placed(anchor), guard))
+                    continue
                 operands = [clones[sink.value] for sink in anchor.sinks(anchor.placement)]
                 write = tensor.WriteOp.make(
                     [operands[0], target, *operands[1:]],
@@ -104,6 +119,26 @@ class HostPlan:
                     write.set(axes=anchor.op.axes.data, accumulate=anchor.op.accumulate.data)
                 block.add_op(write)
         return segment
+
+    def _copy(
+        self,
+        value: SSAValue,
+        sources: Mapping[SSAValue, SSAValue],
+        target: SSAValue,
+        at: Index,
+        guard: Guard | None,
+    ) -> Iterator[Operation]:
+        """Complex numbers are only ever copied here. No kernel knows them, so it goes by parts."""
+        assert isinstance(value, OpResult)
+        location = value.op.location
+        while value not in sources:
+            assert isinstance(value, OpResult)
+            value = value.op.operands[0]  # a cast that only asks for a copy
+        for part in (0, 1):
+            read = tensor.ReadOp.make([_part_of(sources[value], part)], location=location)
+            yield read
+            operands = [read.result, _part_of(target, part)]
+            yield tensor.WriteOp.make(operands, location=location, at=at, guard=guard)
 
     def needed(self, group: Group, writes: list[Anchor]) -> list[OpResult]:
         """The values that a kernel computes or reads for these writes, producers first."""
