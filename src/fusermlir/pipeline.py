@@ -53,6 +53,7 @@ from fusermlir.passes.tensor.remove_empty import RemoveEmpty
 from fusermlir.passes.tensor.segment import Segment
 from fusermlir.passes.tensor.simplify_tensors import SimplifyTensors
 from fusermlir.passes.tensor.split_complex import SplitComplex
+from fusermlir.passes.tensor.split_scans import SplitScans
 from fusermlir.passes.tensor.welford_variance import WelfordVariance
 
 __all__ = ["FuserPipeline", "default_passes", "passes_for", "passes_until"]
@@ -67,6 +68,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     WelfordVariance(),
     RelaxPrecision(),
     NestReductions(),
+    SplitScans(),
     Segment(),
     LowerToIter(),
     # fiter: how to loop. The first scheduler that takes a kernel has it; a cut passes its parts on.
