@@ -1,5 +1,9 @@
-"""The one exception that users see."""
+"""The exceptions that users see."""
 
 
 class FusionError(RuntimeError):
     """A fusion, its arguments or its schedule is wrong, or it cannot run on this machine."""
+
+
+class ScheduleRefused(FusionError):
+    """A schedule is illegal, or cannot be expressed."""

@@ -3,9 +3,9 @@
 from random import Random
 
 from fusermlir import DataType, FusionDefinition
+from fusermlir.errors import ScheduleRefused
 from fusermlir.fuzz import Input, check
 from fusermlir.fuzz.schedules import draw_schedule
-from fusermlir.passes.iter_domain.geometry import ScheduleRefused
 
 FUSIONS = {}
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from random import Random
 from typing import Any
 
+from fusermlir.errors import ScheduleRefused
 from fusermlir.frontend.definition import FusionDefinition
 from fusermlir.frontend.scheduling.enums import MemoryType, ParallelType
-from fusermlir.passes.iter_domain.geometry import ScheduleRefused
 
 _FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 16, 32, 33, 64)
 _THREADS = ("block_x", "block_x", "block_y", "block_z")
@@ -53,11 +53,11 @@ class _Draw:
             axis, factor = random.randrange(count), random.choice(_FACTORS)
             self._call(f"tv[{tensor}].split({axis}, {factor}, {self._chance(0.75)})")
 
-    def _bind(self, tensor: int, often: float) -> None:
+    def _bind(self, tensor: int, often: float, blocks: tuple[str, ...] = _BLOCKS) -> None:
         axes = self._axes(tensor)
         for number, axis in enumerate(axes):
             across_blocks = not axis.startswith("reduce") or self._chance(0.3)
-            kinds: tuple[str, ...] = _BLOCKS if across_blocks else ()
+            kinds: tuple[str, ...] = blocks if across_blocks else ()
             if axis.removeprefix("reduce ").isdigit():
                 kinds = (*_THREADS, "unroll", "vectorize" if number == len(axes) - 1 else "serial")
             elif self._chance(0.3):
@@ -85,11 +85,28 @@ class _Draw:
         else:
             self._transform(tensor) if choice == 2 else self._bind(tensor, 0.5)
         if self._chance(0.6):
-            memory = "shared" if self._chance(0.8) else "global_"
-            self._call(f"tv[{tensor}].set_memory_type(MemoryType.{memory})")
+            self._put_in_memory(tensor)
 
-    def run(self) -> None:
-        """Most are made as people make them, from one tensor's schedule, or few would be legal."""
+    def _put_in_memory(self, tensor: int) -> None:
+        memory = "shared" if self._chance(0.8) else "global_"
+        self._call(f"tv[{tensor}].set_memory_type(MemoryType.{memory})")
+
+    def each_its_own(self) -> None:
+        """Within one block, tensors that meet in memory may be scheduled in any way at all."""
+        while self._chance(0.5):
+            self._cache()
+        for tensor in range(len(self._scope["tv"])):
+            for _ in range(self._random.randrange(3)):
+                self._transform(tensor)
+            self._bind(tensor, 0.6, blocks=())
+            self._rfactor(tensor)
+        for tensor in range(len(self._scope["tv"])):
+            self._put_in_memory(tensor)
+        if self._chance(0.5):
+            self._call("fd.sched.inline_most()")
+
+    def all_like_one(self) -> None:
+        """As people make them, with a few tensors astray."""
         while self._chance(0.5):
             self._cache()
         tensors = range(len(self._scope["tv"]))
@@ -120,5 +137,8 @@ def draw_schedule(fd: FusionDefinition, seed: int) -> list[str]:
     Here or when `fd` is run, `ScheduleRefused` is no failure.
     """
     draw = _Draw(fd, seed)
-    draw.run()
+    if seed % 4 == 1:
+        draw.each_its_own()
+    else:
+        draw.all_like_one()
     return draw.lines

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusermlir.dialects.hardware import Space
-from fusermlir.errors import FusionError
+from fusermlir.errors import FusionError, ScheduleRefused
 from fusermlir.frontend.graph import Graph
 from fusermlir.frontend.handles import Scalar, Tensor
 from fusermlir.frontend.recording import Recorder, _users_line
@@ -15,7 +15,6 @@ from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, Memory
 from fusermlir.frontend.scheduling.loops import Loops
 from fusermlir.frontend.scheduling.methods import Intermediate, Schedulable
 from fusermlir.frontend.scheduling.tensors import Tensors
-from fusermlir.passes.iter_domain.geometry import ScheduleRefused
 from fusermlir.passes.iter_domain.hand.plan import Axis, Merged, Root
 
 if TYPE_CHECKING:
@@ -34,6 +33,11 @@ class SchedulingRecorder(Recorder):
 def _expect(argument: object, kind: type) -> None:
     if not isinstance(argument, kind):
         raise TypeError(f"expected a {kind.__name__}, got {argument!r}")
+
+
+def _either(tensor: Schedulable | None, reference_tv: Schedulable | None) -> Schedulable | None:
+    """The two spellings name the parameter differently. Not `or`: a comparison may be false."""
+    return reference_tv if tensor is None else tensor
 
 
 def _text(axis: Axis) -> str:
@@ -197,7 +201,8 @@ class SchedulingCalls:
                 raise loops.refusal(None, f"MemoryType.{memory_type.name} is not supported")
             if space is not Space.GLOBAL and (loops.kind == "input" or tensors.is_output(loops)):
                 raise loops.refusal(None, "inputs and outputs are in global memory; cache it first")
-            loops.space = space
+            if not tensors.is_only_returned(loops):  # or it needs no buffer but the output
+                loops.space = space
 
         self._apply("set_memory_type", change)
 
@@ -209,7 +214,7 @@ class SchedulingCalls:
         reference_tv: Schedulable | None = None,
     ) -> None:
         """Gives others the splits, merges and order of this tensor, on the axes that they have."""
-        key, keys = self._key(tensor or reference_tv), list(map(self._key, selected_tensors))
+        key, keys = self._key(_either(tensor, reference_tv)), list(map(self._key, selected_tensors))
 
         def change(tensors: Tensors) -> None:
             for loops in [tensors[k] for k in keys] or tensors:
@@ -242,7 +247,7 @@ class SchedulingCalls:
             for axis, kind in wanted.items():
                 loops.parallelize(loops.leaves.index(axis), kind)
 
-        self._spread("parallelize_like", tensor or reference_tv, selected_tensors, change)
+        self._spread("parallelize_like", _either(tensor, reference_tv), selected_tensors, change)
 
     def inline_at(
         self,
@@ -265,7 +270,7 @@ class SchedulingCalls:
             if loops.kind != "input" and loops.inline is not None and count > loops.inline:
                 loops.inline, loops.strict = count, not best_effort
 
-        self._spread("inline_at", tensor or reference_tv, selected_tensors, change)
+        self._spread("inline_at", _either(tensor, reference_tv), selected_tensors, change)
 
     def inline_most(self, selected_tensors: Sequence[Schedulable] = ()) -> None:
         """Tensors share as many loops with their readers as is legal."""
@@ -282,7 +287,9 @@ class SchedulingCalls:
         """All that can be scheduled, producers first. So too the reductions inside `softmax`."""
         tensors = self._tensors()
         given = {tensors[x._value]: x for x in reversed(self._given())}
-        return [given.get(t) or Intermediate(self._ops, tensors.key_of(t)) for t in tensors]
+        return [
+            given[t] if t in given else Intermediate(self._ops, tensors.key_of(t)) for t in tensors
+        ]
 
     def is_reduction(self, tensor: Schedulable) -> bool:
         return bool(self._tensors()[self._key(tensor)].reduces)

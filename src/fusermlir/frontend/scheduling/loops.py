@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fusermlir.dialects.hardware import Binding, Space
+from fusermlir.errors import ScheduleRefused
 from fusermlir.frontend.scheduling.enums import ParallelType
 from fusermlir.frontend.scheduling.roots import Roots
-from fusermlir.passes.iter_domain.geometry import ScheduleRefused
 from fusermlir.passes.iter_domain.hand.plan import (
     Axis,
     Kind,

@@ -15,11 +15,11 @@ from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import programs
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import dtype_of, shape_of
+from fusermlir.errors import ScheduleRefused
 from fusermlir.frontend.scheduling.enums import ParallelType
 from fusermlir.frontend.scheduling.loops import Loops
 from fusermlir.frontend.scheduling.roots import DisjointSets, Roots
 from fusermlir.index import ONE
-from fusermlir.passes.iter_domain.geometry import ScheduleRefused
 from fusermlir.passes.iter_domain.hand.plan import Axis, Chain, Named, Plan, Root
 from fusermlir.passes.names import Names
 from fusermlir.scalars.dtypes import Kind
@@ -104,9 +104,15 @@ class Tensors:
         return next(key for key, found in self._keys.items() if found is loops)
 
     def is_output(self, loops: Loops) -> bool:
+        return any(isinstance(op, ft.OutputOp) for op in self._readers(loops))
+
+    def is_only_returned(self, loops: Loops) -> bool:
+        return {type(op) for op in self._readers(loops)} == {ft.OutputOp}
+
+    def _readers(self, loops: Loops) -> list[Operation]:
         chain = self._owners[loops]
-        readers = (use.operation for value in chain.values for use in value.uses)
-        return loops is chain.steps[-1] and any(isinstance(op, ft.OutputOp) for op in readers)
+        values = chain.values if loops is chain.steps[-1] else []
+        return [use.operation for value in values for use in value.uses]
 
     def rfactor(self, loops: Loops, axes: Sequence[int], key: object) -> None:
         partial, chain = (

@@ -60,6 +60,8 @@ class _Nesting:
         )
         if shared is None or [axis for axis in theirs if axis in own] != list(own):
             return
+        if not set(stage.axes) <= {*readers[0].axes, *theirs}:
+            return  # bound otherwise, it may already run through such a loop's axis
         room = math.prod(facts.simplify(extent_of(a)).constant or math.inf for a in own[shared:])
         wider = theirs[: theirs.index(own[-1]) + 1]
         if room > _LARGEST_BUFFER and all(self.loops[r][: len(wider)] == wider for r in readers):

@@ -9,11 +9,13 @@ from functools import reduce
 
 from xdsl.ir import Operation
 
+from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import Scope, Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import AllocOp, ForOp, IfOp, KernelOp, StoreOp
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of
+from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ZERO, Expr, Facts, ceil_div, maximum, total
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.divergence import diverges
@@ -128,6 +130,14 @@ def _lay_out(program: ProgramOp, kernel: KernelOp, allocs: Sequence[AllocOp]) ->
         if not (reused and tenant in large):
             tenant.start, floor = floor, floor + tenant.size
         tenant.alloc.set(offset=tenant.start)
+    most = program.target.data.shared_per_block
+    if sizes.peek(floor) > most:
+        largest = max(allocs, key=lambda op: sizes.peek(bytes_spanned(op.result, facts)))
+        complaint = (
+            f"kernel {kernel.title.data} needs {sizes.peek(floor)} bytes of shared memory, but a "
+            f"block has {most}; the largest buffer is %{largest.result.name_hint or 'unnamed'}"
+        )
+        raise ScheduleRefused(describe(largest, complaint))
     if reused:
         synchronize(program, kernel)  # the next tenant must wait for the last one's readers
 

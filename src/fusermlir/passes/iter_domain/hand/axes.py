@@ -12,8 +12,8 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import BLOCK, GRID, Binding
 from fusermlir.dialects.iter_domain import name_of, roots_of
 from fusermlir.dialects.target import WARP, Target
+from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ONE, ZERO, Expr, at_least, const, dense_strides, dot
-from fusermlir.passes.iter_domain.geometry import ScheduleRefused
 from fusermlir.passes.iter_domain.hand.marks import Sighting
 from fusermlir.passes.iter_domain.hand.plan import Axis, Merged, Root, Step
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule

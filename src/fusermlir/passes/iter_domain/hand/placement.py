@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import GRID, Binding, Space
 from fusermlir.dialects.iter_domain import Stage, binding_of, name_of, roots_of
 from fusermlir.dialects.target import Target
@@ -136,12 +137,10 @@ class Placement:
             made = [
                 add(fiter.ReduceOp, state, axes, whole, combiner=whole.combiner.data, over=over)
             ]
-            state, axes = list(made[0].results), list(kept_axes(made[0]))
+            state, axes = [named(v, step.name) for v in made[0].results], list(kept_axes(made[0]))
         if not made or step.space != Space.REGISTER:
             made = [add(fiter.CopyOp, [v], axes, whole, space=Space(step.space)) for v in state]
-            state = [copy.results[0] for copy in made]
-        for value in state:
-            value.name_hint = step.name
+            state = [named(copy.results[0], step.name) for copy in made]
         self._placed.update(dict.fromkeys(made, Placed(step, loops)))
         return state
 

@@ -93,6 +93,12 @@ def oversized_tile(t):
     t.held.set_memory_type(MemoryType.shared)
 
 
+def two_tiles(t):
+    for tensor in (t.x.cache_after(), t.held):
+        tensor.split(1, 6000)
+        tensor.set_memory_type(MemoryType.shared)
+
+
 def different_threads(t):
     bind(t.held, P.block_x)
     bind(t.y, P.serial, P.block_x)
@@ -103,6 +109,7 @@ WHEN_COMPILED = {
     "held: .* along axis grid_x, but blocks cannot exchange": lambda t: bind(t.held, P.grid_x),
     "held: its loop col .* depends on block_x": lambda t: bind(t.y, P.serial, P.block_x),
     "held: shared memory cannot hold 600000 .* axis col_inner": oversized_tile,
+    "needs 288000 bytes of shared memory, .* largest buffer is %x_cache": two_tiles,
     "total, axis 1: blocks cannot wait": lambda t: everywhere(t, P.serial, P.grid_x),
     "total_partial, axis 1: only the last step": partial_across_blocks,
     "y, axis 2: a block of 512 x 6 x 1 has more": oversized_block,

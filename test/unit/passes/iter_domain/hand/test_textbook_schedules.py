@@ -305,3 +305,29 @@ def test_a_tensor_that_is_read_at_two_indices():
         bind(y, P.block_x)
         fd.sched.inline_most()
     fd.manual_validate([numbers(6, 6)], device="sim")
+
+
+def test_the_reference_by_either_name():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1])
+        fd.add_output(y := x == 2)  # which Python takes for False
+        y.split(0, 8)
+        fd.sched.transform_like(y)
+        bind(y, P.grid_x, P.block_x)
+        fd.sched.parallelize_like(reference_tv=y, pos=1)
+    assert fd.sched.to_string(x) == "in0[i0/8 grid_x, 8]"
+    assert [id(tensor) for tensor in fd.sched.tensors()] == [id(x), id(y)]
+
+
+def test_a_cache_that_threads_fill_is_read_in_a_serial_loop(device):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([5, 200])
+        fd.add_output(y := -x)
+        cache = x.cache_after()
+        cache.set_memory_type(MemoryType.shared)
+        y.set_memory_type(MemoryType.global_)
+        bind(cache, P.block_x)
+        bind(y, P.unroll)
+        fd.sched.inline_most()
+    fd.manual_validate([numbers(5, 200)], device=device)
+    assert fd.compile([numbers(5, 200)]).ir("gpu").count("fuser.alloc") == 1
