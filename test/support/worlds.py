@@ -145,6 +145,7 @@ class World:
                     call("xor", x, self.expr(0)),
                     call("pow2", x % 5),
                     broadcast_extent(d, 1) + x,
+                    call("sealed", d - 2) * x,
                     call(self.pick("udiv", "umod"), maximum(x, 0), d),
                     x * var(self.pick(*COUNTERS)),
                 )

@@ -18,6 +18,10 @@ from fusermlir.index.witnesses import Witness
 _MOST_RELATED = 32  # relations tried in one proof; only a program of very many kernels has more
 
 
+def _keys(expr: Expr) -> list[str]:
+    return sorted(expr.variables)[:_MOST_RELATED]
+
+
 class Facts:
     """An immutable set of facts, with the proofs made from it memoised.
 
@@ -87,7 +91,7 @@ class Facts:
                 return
         if relation is Relation.NE or len(expr.terms) != 1 or len(expr.terms[0][0]) != 1:
             self.relations[condition] = None
-            for name in expr.variables if relation is not Relation.NE else ():
+            for name in _keys(expr) if relation is not Relation.NE else ():
                 self._related[name] = (*self._related.get(name, ()), condition)[:_MOST_RELATED]
             return
         (atom,), sign = expr.terms[0]
@@ -101,7 +105,7 @@ class Facts:
 
     def related(self, expr: Expr) -> Iterable[Condition]:
         """The equations and inequalities among the relations that share a variable with `expr`."""
-        found = (self._related.get(name, ()) for name in sorted(expr.variables))
+        found = (self._related.get(name, ()) for name in _keys(expr))
         return islice(dict.fromkeys(chain.from_iterable(found)), _MOST_RELATED)
 
     def bounds(self, expr: Expr) -> Interval:
@@ -125,7 +129,9 @@ class Facts:
         found = self._bounds.get(atom)
         if found is None:
             low, high = self._intervals.get(atom, EVERYTHING)
-            if atom.args:
+            if atom.is_call("sealed"):
+                derived: Interval = (0, math.inf)
+            elif atom.args:
                 derived = intervals.of_call(atom.name, [self.bounds(arg) for arg in atom.args])
             elif atom.name in self.extents:
                 derived = (0, max(self.bounds(self.extents[atom.name])[1] - 1, 0))

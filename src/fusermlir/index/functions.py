@@ -44,6 +44,8 @@ FUNCTIONS: dict[str, Function] = {
     "pow2": Function(1, lambda k: 1 << k),
     # The extent that axes of these extents stretch to: the first that is not 1.
     "broadcast": Function(None, _broadcast),
+    # A count that the algebra does not look into, so that a long sum costs it no more than a name.
+    "sealed": Function(1, lambda count: count * (count > 0)),
     # Division and modulo of a number known not to be negative, which a GPU does faster.
     "udiv": Function(2, _div),
     "umod": Function(2, _mod),

@@ -119,7 +119,7 @@ class Simplifier:
                     shared = math.gcd(coefficient, step)
                     factors.append(size // (step // shared))
                     coefficient //= shared
-                elif atom.args:
+                elif atom.args and atom.name != "sealed":
                     factors.append(call(atom.name, *map(self._respell, atom.args)))
                 else:
                     factors.append(atom.expr)
@@ -154,7 +154,7 @@ class Simplifier:
         if not atom.args:
             step = facts.multiples.get(atom.name, 1)
             return var(atom.name) // step * step
-        if self._is_exact_quotient(atom):
+        if self._is_exact_quotient(atom) or atom.name == "sealed":
             return atom.expr
         args = [self._normalize(arg) for arg in atom.args]
         if atom.is_call("div", "mod"):

@@ -13,14 +13,14 @@ from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import buffer_of, buffer_type, shape_of, tensor_of
 from fusermlir.errors import FusionError
-from fusermlir.index import ONE, ZERO, dense_strides, equal
+from fusermlir.index import ONE, ZERO, Index, dense_strides, equal
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.sizes import Sizes
 from fusermlir.passes.tensor.rewriting import view_base
 from fusermlir.passes.tensor.segmentation.groups import Anchor, Group, Grouper
 from fusermlir.passes.tensor.segmentation.host_plan import HostPlan
 from fusermlir.passes.tensor.segmentation.layouts import Layouts, as_view
-from fusermlir.passes.tensor.segmentation.long_cats import bundle_pieces
+from fusermlir.passes.tensor.segmentation.long_cats import bundle_pieces, shortened
 
 # Their operands must be in memory before they run, and their results are in memory.
 _THROUGH_MEMORY = (tensor.LibraryOp, tensor.CutOp, tensor.ReinterpretOp)
@@ -119,10 +119,11 @@ class _Segmenter:
     def _assemble(self, op: Operation) -> SSAValue:
         """The buffer of a cat whose pieces are each written to their own part of it."""
         assert isinstance(op, tensor.CatOp)
-        whole, axis, start = self._allocate(op.result), op.axis.data, ZERO
+        axis, start, facts = op.axis.data, ZERO, self._sizes.facts
+        whole = self._allocate(op.result, tuple(shortened(n, facts) for n in shape_of(op.result)))
         strides = buffer_of(whole).strides
         for piece in op.pieces:
-            part = self._plan.view(piece, whole, start * strides[axis], strides)
+            part = self._plan.view(piece, whole, shortened(start, facts) * strides[axis], strides)
             self._write(Anchor(piece, op), part, self._ready[piece])
             start += shape_of(piece)[axis]
         return whole
@@ -155,9 +156,9 @@ class _Segmenter:
             ]
         return number, buffers
 
-    def _allocate(self, value: SSAValue) -> SSAValue:
+    def _allocate(self, value: SSAValue, spelled: Index | None = None) -> SSAValue:
         order = self._orders.get(value) or self._layouts.order(value)
-        return self._plan.allocate(value, list(order), self._returned.get(value, "temp"))
+        return self._plan.allocate(value, list(order), self._returned.get(value, "temp"), spelled)
 
     def _write(self, anchor: Anchor, target: SSAValue, number: int) -> None:
         if not self._sizes.holds(equal(tensor_of(anchor.value).numel, 0)):

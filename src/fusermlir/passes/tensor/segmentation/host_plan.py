@@ -52,10 +52,13 @@ class HostPlan:
         self.add(made)
         return named(made.result, op.result.name_hint or f"in{op.position.data}")
 
-    def allocate(self, value: SSAValue, order: list[int], name: str) -> SSAValue:
+    def allocate(
+        self, value: SSAValue, order: list[int], name: str, spelled: Index | None = None
+    ) -> SSAValue:
+        """`spelled` is the shape as the strides are to spell it."""
         assert isinstance(value, OpResult)
         dtype, shape = tensor_of(value)
-        kind = buffer_type(dtype, shape, strides=dense_strides(shape, order))
+        kind = buffer_type(dtype, shape, strides=dense_strides(spelled or shape, order))
         made = host.AllocOp.make((), [kind], location=value.op.location)
         return named(made.result, value.name_hint or name)
 

@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects.tensor import CatOp
 from fusermlir.dialects.types import shape_of
-from fusermlir.index import ZERO, Expr, total
+from fusermlir.index import ZERO, Expr, Facts, call, total
 from fusermlir.passes.tensor.builder import Builder
 
 _MOST_PIECES = 32
@@ -26,6 +26,14 @@ def _bundles(op: CatOp) -> list[list[SSAValue]]:
         bundles[-1].append(piece)
         length += shape_of(piece)[op.axis.data]
     return bundles
+
+
+def shortened(count: Expr, facts: Facts) -> Expr:
+    """A sum of many extents as one atom, times what is known to divide it."""
+    if len(count.terms) <= _MOST_SYMBOLS:
+        return count
+    factor = facts.divisor(count)
+    return call("sealed", facts.simplify(count // factor)) * factor
 
 
 def bundle_pieces(op: Operation) -> bool:
