@@ -19,9 +19,11 @@ _SECONDS_SAVED_A_MULTIPLY = 2 / 160e12 - 2 / 640e12
 _SECONDS_A_BYTE = 1 / 3e12
 _SECONDS_A_LAUNCH = 5e-6
 
+Padded = dict[tuple[Node, tuple[int, ...]], Node]  # by the matrix, and its extra rows and columns
+
 
 def pad_products(graph: Graph) -> None:
-    padded: dict[tuple[Node, tuple[int, ...]], Node] = {}
+    padded: Padded = {}
 
     def pad(x: Node, extra: Sequence[int], new: list[Node]) -> Node:
         """`x` with `extra` zeros after each of its last axes."""
@@ -65,7 +67,26 @@ def pad_products(graph: Graph) -> None:
         return new
 
     graph.rewrite(rewrite)
+    graph.rewrite(lambda node: _sum_padded_columns(node, padded))
     graph.remove_unused()
+
+
+def _sum_padded_columns(total: Node, padded: Padded) -> list[Node] | None:
+    """A bias's gradient, from the padded matrix: so one kernel can write that and sum it."""
+    if total.target is not aten.sum.dim_IntList or not total.is_fused:
+        return None
+    x, dims = total.args[:2]
+    wide = next((wide for (y, extra), wide in padded.items() if y is x and not extra[0]), None)
+    if wide is None or len(x.tensor.sizes) != 2 or list(dims or ()) != [0]:
+        return None
+    columns = x.tensor.sizes[1]
+    layout = _grown(total, [wide.tensor.sizes[1] - columns])
+    sums = total.derive(Role.COSTLY, total.target, wide, *total.args[1:], layout=layout)
+    sums.kwargs = total.kwargs
+    part = total.tensor._replace(strides=layout.strides)
+    cropped = total.derive(Role.VIEW, aten.slice.Tensor, sums, -1, 0, columns, layout=part)
+    copy = total.derive(Role.CHEAP, aten.clone.default, cropped, layout=total.tensor)
+    return [wide, sums, cropped, copy]
 
 
 def _extra(node: Node) -> tuple[int, int, int] | None:

@@ -12,7 +12,7 @@ from support.torch_models import ConvNet, Transformer
 from torch.utils.checkpoint import checkpoint
 
 from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
-from fusermlir.torch import progress, reports
+from fusermlir.torch import padding, progress, reports
 
 
 @pytest.fixture
@@ -62,6 +62,16 @@ def test_convolutional_model(place, layout):
     twin(images), twin(images)
     assert_like_eager(model, images, tolerance=2e-4)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())  # running statistics
+
+
+def test_misaligned_products_are_padded(place, monkeypatch):
+    monkeypatch.setattr(padding, "_SECONDS_SAVED_A_MULTIPLY", 1.0)  # as if they were large
+    layer = torch.nn.Linear(12, 21).to(place, torch.bfloat16)
+    x = torch.randn(2, 5, 12, device=place, dtype=torch.bfloat16, requires_grad=True)
+    inputs = x, layer.weight, layer.bias
+    assert_like_eager(lambda *inputs: F.linear(*inputs).tanh(), *inputs, tolerance=0.03)
+    for graph in reports():
+        assert any("constant_pad_nd" in ops for ops in graph.regions)
 
 
 def test_dynamic_shapes(place):

@@ -167,6 +167,11 @@ def test_nearest_upsampling(randn, dynamic):
     assert_like_eager(lambda x: F.interpolate(x, scale_factor=2), x, dynamic=dynamic)
 
 
+def test_global_pooling_of_channels_last_images(randn):
+    x = randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert_like_eager(lambda x: F.adaptive_avg_pool2d(x, 1).flatten(1), x)
+
+
 def test_dropout(randn):
     run = compiled(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)))
     x = (randn(64, 64).abs() + 1).requires_grad_()
