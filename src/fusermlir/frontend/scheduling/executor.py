@@ -12,11 +12,14 @@ from fusermlir.frontend.execution import WatchedExecutor
 from fusermlir.frontend.scheduling.tensors import Tensors
 from fusermlir.passes.iter_domain.apply_hand_schedule import ApplyHandSchedule
 from fusermlir.passes.tensor.lower_to_iter import LowerToIter
-from fusermlir.pipeline import default_passes
+from fusermlir.pipeline import default_passes, passes_until
 from fusermlir.runtime import Program
 
-# These replace and merge the tensors that a schedule refers to.
-_REWRITES = ("simplify-tensors", "online-softmax", "welford-variance", "relax-precision")
+# Our other tensor passes replace and merge the tensors that a schedule refers to.
+_HARMLESS = {"concretize-broadcasts", "remove-empty", "segment", "lower-to-iter"}
+_REWRITES = {
+    step.name for step in passes_until("iter") if step not in default_passes("iter")
+} - _HARMLESS
 
 
 class HandExecutor(WatchedExecutor):
