@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from xdsl.passes import ModulePass
 
+from fusermlir.errors import ScheduleRefused
 from fusermlir.frontend.data_types import DataType
 from fusermlir.fuzz.case import Case, Value
 from fusermlir.fuzz.comparison import check
 from fusermlir.fuzz.generator import DEFAULT_BUDGET, generate
 from fusermlir.fuzz.inputs import Input
 from fusermlir.fuzz.shrinker import shrink
-from fusermlir.passes.iter_domain.geometry import ScheduleRefused
 from fusermlir.runtime.program import Kernel
 from fusermlir.scalars.dtypes import DType
 

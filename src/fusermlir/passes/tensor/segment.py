@@ -17,7 +17,8 @@ from fusermlir.index import ONE, ZERO, Index, dense_strides, equal
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.sizes import Sizes
 from fusermlir.passes.tensor.rewriting import view_base
-from fusermlir.passes.tensor.segmentation.groups import Anchor, Group, Grouper
+from fusermlir.passes.tensor.segmentation.anchors import Anchor, Group
+from fusermlir.passes.tensor.segmentation.groups import Grouper
 from fusermlir.passes.tensor.segmentation.host_plan import HostPlan
 from fusermlir.passes.tensor.segmentation.layouts import Layouts, as_view
 from fusermlir.passes.tensor.segmentation.long_cats import bundle_pieces, shortened
@@ -162,6 +163,9 @@ class _Segmenter:
 
     def _write(self, anchor: Anchor, target: SSAValue, number: int) -> None:
         if not self._sizes.holds(equal(tensor_of(anchor.value).numel, 0)):
+            _, shape, strides, _, _ = buffer_of(target)
+            units = (a for a, n in enumerate(shape) if n is not ONE and strides[a] is ONE)
+            anchor.innermost = None if anchor.scatters else next(units, None)
             self._targets[anchor] = target
             self._anchors[number].append(anchor)
 

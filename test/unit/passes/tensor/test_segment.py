@@ -1,5 +1,6 @@
 """Common layers take no more kernels, and no more passes over their data, than they must."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from support.built import (
     checked,
     compiled,
     floats,
+    halves,
     part,
     passes_over,
     rotated,
@@ -123,6 +125,31 @@ def test_queries_and_fewer_keys_share_their_rotary_tables(static):
 
     given = floats(8, 32, 512, 64), floats(8, 8, 512, 64), floats(512, 64)
     assert len(compiled(fusion, *given, static=static).kernels) == 1
+
+
+def test_a_transposing_write_keeps_out_of_a_reduction():
+    def fusion(ops, x):
+        return ops.stride_order(ops.permute(x, [1, 0]), [1, 0]), ops.sum(x, [1])
+
+    program = compiled(fusion, floats(2048, 1024))
+    assert [kernel.scheduler for kernel in program.kernels] == ["reduction", "transpose"]
+
+
+@pytest.mark.parametrize(("count", "passed"), [(1, ""), (8, "f16")])
+def test_what_passes_between_kernels_is_narrow_or_nothing(count, passed):
+    def fusion(ops, *xs):
+        y = ops.cast(ops.cast(sum(xs[1:], xs[0]), DataType.Half), DataType.Float)
+        return ops.sum(y, [1]), ops.pad(y, [0, 8])
+
+    program = compiled(fusion, *[halves(512, 1024)] * count, *[floats(512, 1)] * 7)
+    assert "".join(re.findall(r"%temp\w* = fuser.alloc : (\w+)", program.ir("iter"))) == passed
+
+
+def test_a_pooled_result_keeps_out_of_the_kernel_of_its_statistics():
+    def fusion(ops, x):
+        return part(ops, x - ops.mean(x, [0], keepdim=True), 0, 0, x.size(0), 4)
+
+    assert compiled(fusion, floats(65536, 64)).kernels[-1].grid[0] * 128 * 4 <= 16384 * 64
 
 
 def test_every_later_kernel_says_why_it_is_apart():

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from xdsl.ir import Operation, SSAValue
 
@@ -21,9 +20,12 @@ from fusermlir.index import ONE, ZERO, Expr, Index, product, var
 from fusermlir.passes.names import Names
 from fusermlir.passes.sizes import Sizes
 from fusermlir.passes.tensor.families import Families
-from fusermlir.passes.tensor.index_walk import IndexWalk, Request, stretch
+from fusermlir.passes.tensor.index_walk import IndexWalk, Request
+from fusermlir.passes.tensor.matching import arguments_of
 from fusermlir.passes.tensor.rewriting import view_base
+from fusermlir.passes.tensor.segmentation.anchors import Anchor, Direction, Group
 from fusermlir.passes.tensor.segmentation.layouts import Layouts, too_long
+from fusermlir.passes.tensor.segmentation.origins import MOST_RECOMPUTED_SOURCES, Origin, Origins
 from fusermlir.passes.tensor.segmentation.placement import Placement, Placer, mentioned
 
 # The recomputation budget. A 3 x 3 window of a computed value stays under it.
@@ -31,71 +33,25 @@ MOST_COPIES = 12
 # NVRTC's time grows faster than a kernel's length.
 MOST_STAGES = 600
 MOST_REDUCTIONS = 16
-# Beyond these, a value that another kernel has is written there and read here.
-MOST_RECOMPUTED_OPS = 64
-MOST_RECOMPUTED_SOURCES = 6
 # Work on less than this takes no longer than its launch, so it joins any kernel of its shape.
 SMALL_BYTES = 1 << 20
 MOST_TWINS = 16
-# Dozens of instructions each. A table of them, as of rotary angles, is worth a kernel of its own if
-# it is used this often, by a kernel of this many points.
-_COSTLY = frozenset(
-    (
-        *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "pow", "lgamma"),
-        *("sinh", "cosh", "asinh", "acosh", "atanh", "erfinv", "erfcinv"),
-    )
-)
+# A table of costly values, as of rotary angles, is worth a kernel of its own if it is used this
+# often, by a kernel of this many points.
 _TABLE_USES = 8
 _TABLE_POINTS = 1 << 21
-
-
-@dataclass(eq=False)
-class Anchor:
-    """Combines `value` (`op` is a reduction or scan), or writes it, for `op` or later kernels."""
-
-    value: SSAValue
-    op: Operation | None = None
-    scatters: bool = False
-    placement: Placement = field(default=Placement(()))
-
-    @property
-    def combines(self) -> CombiningOp | None:
-        return self.op if isinstance(self.op, CombiningOp) else None
-
-    def sinks(self, placement: Placement) -> list[Request]:
-        request = Request(self.value, *placement)
-        others: list[SSAValue] = []
-        if self.combines is not None:
-            others = list(self.combines.operands[1:])
-        elif self.scatters and isinstance(self.op, tensor.ScatterOp):
-            others = list(self.op.indices)
-        return [request, *(stretch(request, operand) for operand in others)]
-
-
-Direction = frozenset[str]  # the roots that a reduction runs over
-
-
-@dataclass(eq=False)
-class Group:
-    roots: dict[str, Expr]
-    number: int
-    cut: str | None = None
-    anchors: list[Anchor] = field(default_factory=list)
-    # Each value it has, at each index, with the directions of the reductions that lead to it.
-    has: dict[SSAValue, dict[Index, frozenset[Direction]]] = field(default_factory=dict)
-    reads: dict[SSAValue, None] = field(default_factory=dict)
-    directions: set[Direction] = field(default_factory=set)
-    reused: set[Direction] = field(default_factory=set)  # whose results meet their own roots again
-    stages: int = 0
-
-    @property
-    def combining(self) -> list[CombiningOp]:
-        return [anchor.combines for anchor in self.anchors if anchor.combines]
 
 
 def _parameters(read: SSAValue) -> int:
     """What a tensor's strides count as in stages, so that a full kernel passes under 32 KB."""
     return len(shape_of(read)) // 8
+
+
+def _is_free(value: SSAValue) -> bool:
+    """Whether it is a view or a widening, so that its source is the better one to pass on."""
+    if sources := arguments_of(value, "cast"):
+        return dtype_of(sources[0]).itemsize < dtype_of(value).itemsize
+    return isinstance(value.owner, tensor.ViewOp)
 
 
 def _is_perfect(placement: Placement, group: Group) -> bool:
@@ -109,16 +65,6 @@ class _Refused(Exception):
 
     def __init__(self, reason: str, value: SSAValue | None = None) -> None:
         self.reason, self.value = reason, value
-
-
-@dataclass(frozen=True)
-class _Origin:
-    """What computing a value from memory and from reductions' results takes."""
-
-    sources: tuple[SSAValue, ...] | None  # None: too many to list
-    ops: int
-    reduction: Operation | None  # the last one that it depends on
-    costly: bool = False
 
 
 class Grouper:
@@ -135,7 +81,7 @@ class Grouper:
         )
         self._twins: dict[Index, list[tuple[Group, Anchor]]] = {}  # by their shape
         self._names = Names(sizes.symbols)
-        self._origins: dict[SSAValue, _Origin] = {}
+        self._origins = Origins(order, sizes)
         self._holders: dict[SSAValue, list[Group]] = {}
         self._first_open = 0
         self.groups: list[Group] = []
@@ -150,30 +96,9 @@ class Grouper:
         done, self._first_open = self.groups[self._first_open :], len(self.groups)
         return done
 
-    def bytes_of(self, value: SSAValue) -> int:
-        return self._sizes.peek(tensor_of(value).numel) * dtype_of(value).itemsize
-
     def note(self, op: Operation) -> None:
         """Tell of each op, in order."""
-        for result in op.results:
-            if isinstance(op, CombiningOp):
-                self._origins[result] = _Origin((result,), 0, op)
-            elif result in self.in_memory:
-                self._origins[result] = _Origin((result,), 0, None)
-            else:
-                parts = [self._origins[operand] for operand in op.operands]
-                sources = tuple(dict.fromkeys(s for part in parts for s in part.sources or ()))
-                listed = len(sources) <= MOST_RECOMPUTED_SOURCES and all(
-                    part.sources is not None for part in parts
-                )
-                reductions = [part.reduction for part in parts if part.reduction is not None]
-                self._origins[result] = _Origin(
-                    sources if listed else None,
-                    1 + max((part.ops for part in parts), default=0),
-                    max(reductions, key=self._order.__getitem__, default=None),
-                    any(part.costly for part in parts)
-                    or (isinstance(op, tensor.MapOp) and op.function.data in _COSTLY),
-                )
+        self._origins.note(op, not self.in_memory.isdisjoint(op.results))
 
     def assign(self, first: Anchor) -> None:
         waiting = [first]
@@ -194,8 +119,11 @@ class Grouper:
         contacts = self._contacts(anchor)
         shared: dict[Group, int] = {}
         for contact in contacts:
-            for group in self._holders[contact.value][-2:]:
-                shared[group] = shared.get(group, 0) + self.bytes_of(contact.value)
+            holders, size = self._holders[contact.value], self._origins.bytes_of(contact.value)
+            for group in dict.fromkeys([holders[0], *holders[-2:]]):
+                # Beside the kernel that computes a value, it may not have to be passed on at all.
+                computes = contact.value not in group.reads
+                shared[group] = shared.get(group, 0) + size * (1 + computes)
         for group in sorted(shared, key=lambda group: (-shared[group], -group.number))[:4]:
             try:
                 return self._join_through(contacts, anchor, group)
@@ -237,7 +165,7 @@ class Grouper:
             return False
         if isinstance(anchor.op, tensor.UpdateOp) and group is not self.groups[-1]:
             return False  # a kernel in between may need the old value
-        if self.bytes_of(anchor.value) <= SMALL_BYTES:
+        if self._origins.bytes_of(anchor.value) <= SMALL_BYTES:
             return True
         if self._layouts.order(anchor.value) != self._layouts.order(twin.value):
             return False
@@ -276,13 +204,7 @@ class Grouper:
             return []
 
         walk.run(anchor.sinks(Placement(own)), enter)
-        return sorted(found, key=lambda contact: -self._weight(contact.value))
-
-    def _weight(self, value: SSAValue) -> int:
-        """A broadcast says no more about where to place than what it was made from."""
-        sources = self._origins[value].sources
-        largest = max(map(self.bytes_of, sources), default=0) if sources is not None else None
-        return self.bytes_of(value) if largest is None else largest
+        return sorted(found, key=lambda contact: -self._origins.weight(contact.value))
 
     def _join_through(self, contacts: list[Request], anchor: Anchor, group: Group) -> None:
         if group.number < self._first_open:
@@ -295,7 +217,7 @@ class Grouper:
                 placement = placer.through(own, shape, shape_of(value), mine, theirs)
                 if placement is None or placement in tried:
                     continue
-                if self._guides(value, mine, anchor) or _is_perfect(placement, group):
+                if self._pays(anchor, placement, group, Request(value, mine)):
                     tried.append(placement)
                     try:
                         return self._join(anchor, placement, group)
@@ -303,20 +225,27 @@ class Grouper:
                         refusal = error
         raise refusal
 
-    def _guides(self, shared: SSAValue, at: Index, anchor: Anchor) -> bool:
-        """Whether a value that the anchor reads `at` says enough about where the anchor belongs.
+    def _pays(self, anchor: Anchor, placement: Placement, group: Group, shared: Request) -> bool:
+        """Whether sharing a value is worth the place that it gives the anchor.
 
-        A scalar does not, nor does a small value that leaves the innermost axis to be guessed.
+        A small one saves next to nothing. It must not leave the innermost axis to a guess, nor
+        make a reduction carry work of another size.
         """
         own = self._own_coordinates(anchor)
         varying = [own[axis] for axis in self._layouts.order(anchor.value) if own[axis] is not ZERO]
-        if not varying or any(varying[-1].variables <= i.variables for i in at):
+        if not varying or _is_perfect(placement, group):
             return True
-        small = self.bytes_of(anchor.value) <= max(SMALL_BYTES, 16 * self._weight(shared))
-        return small and any(i is not ZERO for i in at)
+        if self._origins.bytes_of(anchor.value) <= max(
+            SMALL_BYTES, 16 * self._origins.weight(shared.value)
+        ):
+            return any(i is not ZERO for i in shared.at)
+        innermost = any(varying[-1].variables <= i.variables for i in shared.at)
+        return innermost and not (placement.guard and group.combining)
 
     def _join(self, anchor: Anchor, placement: Placement, group: Group) -> None:
         direction = self._direction(anchor, placement, group)
+        if self._crosses(anchor, placement, group):
+            raise _Refused("it writes across the order in which the kernel before reduces")
         steps, reads = self._explore(anchor, placement, group)
         new: dict[tuple[SSAValue, Index], frozenset[Direction]] = {}
 
@@ -352,6 +281,21 @@ class Grouper:
             if value not in group.has and self._origins[value].sources != ():
                 self._holders.setdefault(value, []).append(group)
             group.has.setdefault(value, {})[at] = directions
+
+    def _crosses(self, anchor: Anchor, placement: Placement, group: Group) -> bool:
+        """Whether a large write would transpose, which a kernel that reduces cannot do well."""
+        main = next((other for other in group.anchors if other.combines), None)
+        if (
+            main is None
+            or anchor.innermost is None
+            or self._origins.bytes_of(anchor.value) <= SMALL_BYTES
+        ):
+            return False
+        along = [main.placement.at[axis] for axis in self._layouts.order(main.value)]
+        read = [i for i in along if i is not ZERO][-1:]
+        written = mentioned([placement.at[anchor.innermost]], group.roots)
+        whole = len(mentioned(placement.at, group.roots)) == len(group.roots)
+        return whole and set(written).isdisjoint(mentioned(read, group.roots))
 
     def _direction(self, anchor: Anchor, placement: Placement, group: Group) -> Direction | None:
         """The roots that the anchor reduces, if the kernel's schedulers can take that on."""
@@ -433,7 +377,7 @@ class Grouper:
             return True
         origin, writer = self._origins[value], self.writers.get(value)
         must = isinstance(value.owner, CombiningOp) or value in self._forced
-        if writer is None and (must or not isinstance(value.owner, tensor.ViewOp)):
+        if writer is None and (must or not _is_free(value)):
             if (
                 value is anchor.value
                 and anchor.combines is None
@@ -444,18 +388,12 @@ class Grouper:
             if source is not None and source is not group and source.number < group.number:
                 writer = self._write_in(source, value)
         if writer is not None and writer.number < group.number:
-            return must or origin.reduction is not None or self._costs_more(origin, value, 1)
+            return must or origin.reduction is not None or self._origins.costs_more(value, 1)
         if must and isinstance(value.owner, CombiningOp):
             raise _Refused("it needs a reduction that a later kernel computes")
         return False
 
-    def _costs_more(self, origin: _Origin, value: SSAValue, passes: int) -> bool:
-        """Whether recomputing costs more than moving the value's bytes `passes` times."""
-        if origin.sources is None or origin.ops > MOST_RECOMPUTED_OPS:
-            return True
-        return sum(map(self.bytes_of, origin.sources)) > passes * self.bytes_of(value)
-
-    def _better_source(self, value: SSAValue, origin: _Origin, group: Group) -> Group | None:
+    def _better_source(self, value: SSAValue, origin: Origin, group: Group) -> Group | None:
         """The kernel that should write `value` for others, if one should."""
         if origin.reduction is not None:
             result = origin.reduction.results[0]
@@ -463,7 +401,7 @@ class Grouper:
             if count <= self._sizes.peek(tensor_of(result).numel):
                 # A reduction's epilogue is computed once, beside it, and not by every reader.
                 return self._holders[result][0]
-        if value in self._holders and self._costs_more(origin, value, 2 - (value in self.wanted)):
+        if value in self._holders and self._origins.costs_more(value, 2 - (value in self.wanted)):
             return self._holders[value][0]
         return None
 

@@ -13,7 +13,7 @@ from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of, buffer_type, dtype_of, shape_of, tensor_of
 from fusermlir.index import ONE, Expr, Guard, Index, const, dense_strides, dot
 from fusermlir.passes.sizes import Sizes
-from fusermlir.passes.tensor.segmentation.groups import Anchor, Group
+from fusermlir.passes.tensor.segmentation.anchors import Anchor, Group
 from fusermlir.passes.tensor.segmentation.roots import refine
 from fusermlir.scalars.dtypes import DType, Kind
 
