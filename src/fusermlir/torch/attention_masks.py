@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,6 +29,8 @@ def drop_known_masks(module: fx.GraphModule) -> None:
         given = dict(zip(_PARAMETERS, call.args, strict=False)) | call.kwargs
         mask = given.get("attn_mask")
         if mask not in constants or given.get("is_causal", False) is not False:
+            continue
+        if not isinstance(_example(call), FakeTensor):  # a subclass chooses its own kernel
             continue
         if mask not in causal:
             causal[mask] = _is_causal(_evaluate(module, mask))
@@ -51,15 +53,15 @@ def _constants(graph: fx.Graph) -> set[fx.Node]:
 
     def memory(node: Any) -> StorageWeakRef | None:
         x = _example(node)
-        plain = isinstance(x, Tensor) and x.layout is torch.strided and torch._C._has_storage(x)
-        return StorageWeakRef(x.untyped_storage()) if plain else None
+        plain = isinstance(x, FakeTensor) and x.layout is torch.strided
+        return StorageWeakRef(x.untyped_storage()) if plain else None  # type: ignore[no-untyped-call]
 
     # Dynamo does not run every assignment, so the version counter misses some.
     assignments = graph.find_nodes(op="call_function", target=operator.setitem)
     assigned = {None, *(memory(node.args[0]) for node in assignments)}
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        if node.op.startswith("call_") and found.issuperset(node.all_input_nodes):
+        if node.op in ("call_function", "call_method") and found.issuperset(node.all_input_nodes):
             x = _example(node)
             if memory(node) not in assigned and not x.is_inference() and not x._version:
                 found.add(node)
@@ -70,7 +72,7 @@ class _Unknown(Exception):
     """An op may give another result the next time."""
 
 
-class _OnlyRepeatable(TorchDispatchMode):
+class _OnlyRepeatable(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         lowering = lowering_of(op)
         if (lowering is None or lowering.random) and op_name(op) != "lift_fresh":

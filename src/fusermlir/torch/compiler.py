@@ -65,8 +65,8 @@ class Compiler:
     def _forward(self, module: fx.GraphModule, kind: str) -> Run:
         metadata: Any = TracingContext.get().fw_metadata
         run, graph = self._compile(module, kind, metadata.static_input_indices)
-        traced = module.graph.output_node().args[0]
-        for before, after in list(zip(traced, graph.outputs, strict=True))[graph.visible :]:  # type: ignore[arg-type]
+        traced: Any = module.graph.output_node().args[0]
+        for before, after in list(zip(traced, graph.outputs, strict=True))[graph.visible :]:
             if isinstance(after, Node) and after.layout:
                 self._saved[before.name] = after.layout
         if kind == "forward" and not self._options.cuda_graphs and _is_plain(metadata, graph):

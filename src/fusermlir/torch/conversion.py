@@ -192,7 +192,7 @@ def _frozen(value: Any, nodes: dict[Node, Any]) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple(_frozen(item, nodes) for item in value)
     # 1, 1.0 and True are equal, as are 0.0 and -0.0.
-    return repr(value) if isinstance(value, int | float) else value  # type: ignore[no-any-return]
+    return repr(value) if isinstance(value, int | float) else value
 
 
 @cache

@@ -65,7 +65,7 @@ def capture(
     def captured(inputs: list[Any]) -> list[Any]:
         nonlocal replay
         if replay is None:  # the trees tell integers from tensors by looking at real inputs
-            replay = cudagraphify_impl(run, inputs, static, **options)  # type: ignore[arg-type]
+            replay = cudagraphify_impl(run, inputs, static, **options)
         return replay(inputs)  # type: ignore[no-any-return]
 
     return captured

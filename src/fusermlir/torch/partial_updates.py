@@ -59,7 +59,7 @@ def _copy_into_view(graph: fx.Graph, scatter: Any, target: Any) -> None:
     op, (_, source, *place) = _VIEWS[scatter.target], scatter.args
     with graph.inserting_before(scatter):
         view = graph.call_function(op, (target, *place), scatter.kwargs)
-    args, kwargs = fx.node.map_arg((view.args, view.kwargs), lambda node: node.meta["val"])  # type: ignore[misc]
+    args, kwargs = fx.node.map_arg((view.args, view.kwargs), lambda node: node.meta["val"])
     with target.meta["val"].fake_mode:
         scatter.meta["val"] = op(*args, **kwargs)
     view.meta.update(scatter.meta)

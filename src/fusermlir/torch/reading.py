@@ -190,14 +190,14 @@ def _fuse_updates(graph: Graph, on_gpu: bool) -> None:
         for used in node.inputs
     }
     for node in reversed(graph.nodes):
-        if node.target is aten.copy_.default and node.reason != _BARRED:
+        if node.target is aten.copy_.default and node.layout and node.reason != _BARRED:
             target = node.args[0]
             if target not in inputs or target in hidden or {node, target} & used_later:
                 whole = target in inputs
                 node.reason = "other ops see the memory that it changes" if whole else IN_PLACE
                 used_later.update(used.base for used in node.inputs)
                 continue
-            as_copy = node.derive(Role.CHEAP, aten.copy.default, *node.args, layout=node.layout)
+            as_copy = node.derive(Role.CHEAP, aten.copy.default, *node.args, layout=node.tensor)
             node.reason = _misplaced(as_copy, on_gpu) or refusal(as_copy) or _overlaps(target)
             if node.reason is None:
                 node.role = Role.UPDATE

@@ -42,7 +42,7 @@ def rewrite_strided_views(graph: fx.Graph) -> None:
 def _reshapes(base: Any, size: Any, stride: Any, storage_offset: Any = None) -> bool:
     """Whether these sizes and strides take all of `base`, in its own order."""
     x = base.meta["val"]
-    size, stride, offset = fx.node.map_arg((size, stride, storage_offset), lambda n: n.meta["val"])  # type: ignore[misc]
+    size, stride, offset = fx.node.map_arg((size, stride, storage_offset), lambda n: n.meta["val"])
     counts = [_row_major_count(size, stride), _row_major_count(x.shape, x.stride())]
     if any(count is None for count in counts):
         return False

@@ -301,6 +301,21 @@ def test_cuda_graphs(place):
 
 
 @pytest.mark.gpu
+def test_a_cache_changes_in_a_cuda_graph():
+    def f(cache, new, at):
+        cache.index_copy_(0, at, new * 2)
+        return cache.sum(0)
+
+    cache, twin = (torch.zeros(1 << 12, 128, device="cuda") for _ in range(2))
+    torch._dynamo.mark_static_address(cache)
+    run = compiled(f, mode="reduce-overhead")
+    for step in range(4):
+        new, at = torch.randn(1, 128, device="cuda"), torch.tensor([step], device="cuda")
+        torch.testing.assert_close(run(cache, new, at), f(twin, new, at))
+    assert (unfused(), reports()[0].notes) == (["index_put_"], ("run as a CUDA graph",))
+
+
+@pytest.mark.gpu
 def test_host_tensors_beside_gpu_ones():
     def f(x, scale):
         return x * (scale + 1), torch.arange(5, device=x.device) * 2
