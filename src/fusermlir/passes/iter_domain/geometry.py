@@ -10,7 +10,7 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import BLOCK, Binding, Space
 from fusermlir.dialects.iter_domain import binding_of, extent_of, name_of
-from fusermlir.errors import ScheduleRefused as ScheduleRefused
+from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ONE, ZERO, Condition, Expr, Facts, Guard, Index, at_least, var
 
 NEVER: Guard = (at_least(-1, 0),)
