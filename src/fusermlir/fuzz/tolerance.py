@@ -30,6 +30,7 @@ _EXACT = (
     *("frac", "mod", "fmod"),
 )
 _ARITHMETIC: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+_PERIODIC = ("frac", "mod", "fmod", "remainder", "sin", "cos")
 # These take their extremes at a jump within an interval, not at its ends.
 _SAWTOOTH = ("frac", "mod", "fmod", "remainder", "atan2")
 _FUNCTION_ULPS = 8  # CUDA documents up to 6 for the functions that we call
@@ -135,6 +136,11 @@ class _Step:
             # A fast function scales its argument first, and may flush a subnormal result.
             spread = [r + 2 * _ulp(x) for x, r in zip(operands, spread, strict=True)]
             rounding = _FUNCTION_ULPS * _ulp(result) + float(np.finfo(result.dtype).tiny)
+        if function in _PERIODIC and result.dtype.kind == "f":
+            # The ends of an interval as long as the period tell nothing of its middle.
+            period, drift = (np.abs(operands[1]), spread[1]) if len(operands) == 2 else (1.0, 0.0)
+            reach = spread[0] + np.abs(operands[0]) / period * drift
+            rounding = rounding + np.where(4 * reach >= period, np.inf, 0.0)
         return np.asarray(self._moved(spread) * (2 if function in _SAWTOOTH else 1) + rounding)
 
     @staticmethod

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_type
+from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, ceil_div, const, equal, product
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.sizes import Sizes
@@ -66,6 +67,10 @@ class SplitScans(ProgramPass):
     name = "split-scans"
     level: ClassVar[str] = "tensor"
     chunk: int = 8192
+
+    def __post_init__(self) -> None:
+        if self.chunk < 2:
+            raise FusionError(f"{self.name}: chunk must be at least 2, got {self.chunk}")
 
     def run(self, program: ProgramOp) -> None:
         if any(isinstance(op, ScanOp) for op in program.block.ops) and not is_segmented(program):

@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 from support.built import (
     accesses,
+    arrays,
     checked,
     compiled,
     floats,
+    fuse,
     halves,
     part,
     passes_over,
@@ -17,6 +19,7 @@ from support.built import (
 
 from fusermlir import DataType
 from fusermlir.fuzz import Input
+from fusermlir.pipeline import default_passes
 
 both_ways = pytest.mark.parametrize("static", [True, False], ids=["static", "run-time"])
 
@@ -150,6 +153,25 @@ def test_a_pooled_result_keeps_out_of_the_kernel_of_its_statistics():
         return part(ops, x - ops.mean(x, [0], keepdim=True), 0, 0, x.size(0), 4)
 
     assert compiled(fusion, floats(65536, 64)).kernels[-1].grid[0] * 128 * 4 <= 16384 * 64
+
+
+UNREAD = {
+    "an input": lambda ops, y: y,
+    "a reduction": lambda ops, y: ops.sum(y, [1], keepdim=True),
+    "a product": lambda ops, y: ops.matmul(y, y),
+}
+
+
+@pytest.mark.parametrize("name", UNREAD)
+@pytest.mark.parametrize("dtype", [DataType.Float, DataType.Bool], ids=str)
+def test_a_piece_that_no_point_asks_for_is_left_out(name, dtype):
+    def fusion(ops, x, y):
+        pieces = [ops.cast(piece, dtype) for piece in (x, UNREAD[name](ops, y))]
+        return part(ops, ops.logical_not(ops.cat(pieces, 1)), 1, 0, 3)
+
+    given = floats(4, 6), floats(4, 4)
+    assert {load.buffer for load in accesses(checked(fusion, *given))} == {"in0"}
+    fuse(fusion, given).compile(arrays(given), passes=default_passes())  # this verifies the IR
 
 
 def test_every_later_kernel_says_why_it_is_apart():

@@ -101,6 +101,10 @@ class HostPlan:
             if value in group.reads:
                 block.add_op(read := tensor.ReadOp.make([sources[value]], location=op.location))
                 clones[value] = named(read.result, value.name_hint)
+            elif value not in group.has:  # a piece of a cat or pad that no point asks for
+                zero = tensor.ConstantOp.make((), [value.type], location=op.location, value=0)
+                block.add_op(zero)
+                clones[value] = zero.result
             elif value not in clones:
                 block.add_op(clone := op.clone(clones))
                 if isinstance(clone, tensor.ReduceOp | tensor.ScanOp):
@@ -152,7 +156,7 @@ class HostPlan:
             assert isinstance(value, OpResult)
             if value not in found:
                 found[value] = None
-                if value not in group.reads:
+                if value in group.has and value not in group.reads:
                     waiting.extend(value.op.operands)
         return sorted(found, key=lambda value: (self._order[value.op], value.index))
 
