@@ -2,7 +2,8 @@
 
 The formulas avoid needless overflow and cancellation, and keep the sign of zero that chooses the
 side of a branch cut. Those for inverse functions and `tanh` are Kahan's ("Branch Cuts for Complex
-Elementary Functions", 1987), and the quotient is Smith's.
+Elementary Functions", 1987), and the quotient is Smith's. Parts that are infinite or NaN give what
+C's Annex G asks for.
 """
 
 from __future__ import annotations
@@ -104,6 +105,20 @@ def _is_zero(z: Complex) -> Real:
     return z.re.equals(0) & z.im.equals(0)
 
 
+def _is_infinite(z: Complex) -> Real:
+    return z.re.apply("isinf") | z.im.apply("isinf")
+
+
+def _lacks_angle(z: Complex) -> Real:
+    """Whether the imaginary part has no sine or cosine."""
+    return (z.im - z.im).apply("isnan")
+
+
+def _keeping_infinity(z: Complex, size: Real) -> Real:
+    """`size * cos(z.im)`, which stays infinite with `z.re` whatever the angle."""
+    return _where(z.re.apply("isinf") & _lacks_angle(z), size, size * z.im.apply("cos"))
+
+
 def _keeping_zero(small: Real, large: Real) -> Real:
     """The product, which is zero with `small` even if `large` has overflowed."""
     return _where(small.equals(0), small * large.like(1).apply("copysign", large), small * large)
@@ -128,9 +143,9 @@ def _exp(z: Complex) -> Complex:
     large = z.re > 80
     size = _where(large, z.re * 0.5, z.re).apply("exp")
     rest = _where(large, size, size.like(1))
-    angle = _where(z.re.equals(-math.inf) & z.im.apply("isinf"), 0, z.im)
+    angle = _where(z.re.equals(-math.inf) & _lacks_angle(z), 0, z.im)
     imaginary = _where(angle.equals(0), angle, angle.apply("sin") * size * rest)
-    return Complex(angle.apply("cos") * size * rest, imaginary)
+    return Complex(_keeping_infinity(Complex(z.re, angle), size) * rest, imaginary)
 
 
 def _expm1(z: Complex) -> Complex:
@@ -190,13 +205,14 @@ def _pow(z: Complex, w: Complex) -> Complex:
 
 
 def _sinh(z: Complex) -> Complex:
-    real = z.re.apply("sinh") * z.im.apply("cos")
+    real = _where(z.re.equals(0) & _lacks_angle(z), z.re, _keeping_infinity(z, z.re.apply("sinh")))
     return Complex(real, _keeping_zero(z.im.apply("sin"), z.re.apply("cosh")))
 
 
 def _cosh(z: Complex) -> Complex:
-    real = z.re.apply("cosh") * z.im.apply("cos")
-    return Complex(real, _keeping_zero(z.im.apply("sin"), z.re.apply("sinh")))
+    sine = _where(z.re.equals(0) & _lacks_angle(z), 0, z.im.apply("sin"))
+    real = _keeping_infinity(z, z.re.apply("cosh"))
+    return Complex(real, _keeping_zero(sine, z.re.apply("sinh")))
 
 
 def _tanh(z: Complex) -> Complex:
@@ -205,7 +221,10 @@ def _tanh(z: Complex) -> Complex:
     size = secant2 * sinh * sinh + 1
     near = Complex(secant2 * z.re.apply("cosh") * sinh / size, tan / size)
     tail = tan / secant2 * 4 * (abs(z.re) * -2).apply("exp")
-    return _choose(abs(z.re) > 20, Complex(z.re.like(1).apply("copysign", z.re), tail), near)
+    near = Complex(_where(z.re.equals(0), z.re, near.re), _where(z.im.equals(0), z.im, near.im))
+    tail = _where(z.re.apply("isinf") & _lacks_angle(z), 0, tail)
+    one = _where(z.re.apply("isinf") | z.im.apply("isfinite"), 1, z.re.like(math.nan))
+    return _choose(abs(z.re) > 20, Complex(one.apply("copysign", z.re), tail), near)
 
 
 def _roots_around_one(z: Complex) -> tuple[Complex, Complex]:
@@ -215,17 +234,22 @@ def _roots_around_one(z: Complex) -> tuple[Complex, Complex]:
 def _asin(z: Complex) -> Complex:
     a, b = _roots_around_one(z)
     real = z.re.apply("atan2", a.re * b.re - a.im * b.im)
-    return Complex(real, (a.re * b.im - a.im * b.re).apply("asinh"))
+    finite = Complex(_where(z.re.equals(0), z.re, real), (a.re * b.im - a.im * b.re).apply("asinh"))
+    far = Complex(z.re.apply("atan2", abs(z.im)), z.re.like(math.inf).apply("copysign", z.im))
+    return _choose(_is_infinite(z), far, finite)
 
 
 def _acos(z: Complex) -> Complex:
     a, b = _roots_around_one(z)
-    return Complex(a.re.apply("atan2", b.re) * 2, (b.re * a.im - b.im * a.re).apply("asinh"))
+    real = _where(z.re.equals(0), math.pi / 2, a.re.apply("atan2", b.re) * 2)
+    finite = Complex(real, (b.re * a.im - b.im * a.re).apply("asinh"))
+    far = Complex(abs(z.im).apply("atan2", z.re), z.re.like(math.inf).apply("copysign", -z.im))
+    return _choose(_is_infinite(z), far, finite)
 
 
 def _acosh(z: Complex) -> Complex:
-    a, b = _sqrt(Complex(z.re - 1, z.im)), _sqrt(Complex(z.re + 1, z.im))
-    return Complex((a.re * b.re + a.im * b.im).apply("asinh"), a.im.apply("atan2", b.re) * 2)
+    angle, size = _acos(z)
+    return Complex(abs(size), angle.apply("copysign", z.im))
 
 
 def _atanh(z: Complex) -> Complex:
@@ -233,7 +257,9 @@ def _atanh(z: Complex) -> Complex:
     distance = (1 - x).apply("hypot", y)
     real = (x / distance * 4 / distance).apply("log1p") * 0.25
     imaginary = y.apply("atan2", ((1 - x) * (x + 1) - y * y) * 0.5) * 0.5
-    return Complex(real.apply("copysign", z.re), imaginary)
+    real = _where(_is_infinite(z) | x.equals(0), 0, real)
+    quarter_turn = _where(y.apply("isnan"), y, y.like(math.pi / 2).apply("copysign", y))
+    return Complex(real.apply("copysign", z.re), _where(_is_infinite(z), quarter_turn, imaginary))
 
 
 COMPLEX_FUNCTIONS: dict[str, Callable[..., Complex | Real]] = {
@@ -251,7 +277,7 @@ COMPLEX_FUNCTIONS: dict[str, Callable[..., Complex | Real]] = {
     "eq": lambda z, w: z.re.equals(w.re) & z.im.equals(w.im),
     "ne": lambda z, w: z.re.apply("ne", w.re) | z.im.apply("ne", w.im),
     "isfinite": lambda z: z.re.apply("isfinite") & z.im.apply("isfinite"),
-    "isinf": lambda z: z.re.apply("isinf") | z.im.apply("isinf"),
+    "isinf": _is_infinite,
     "isnan": lambda z: z.re.apply("isnan") | z.im.apply("isnan"),
     "isreal": lambda z: z.im.equals(0),
     "exp": _exp,
