@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from xdsl.rewriter import InsertPoint
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import Binding, Scope, Space
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.loop import BarrierOp, Collective, ForOp, IfOp, KernelOp
+from fusermlir.dialects.loop import BarrierOp, Collective, CopyOp, ForOp, IfOp, KernelOp, StoreOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import ProgramPass, kernels
@@ -28,6 +29,7 @@ from fusermlir.passes.loop.memory_sites import (
     all_touches,
     memory_effects,
     outline,
+    storage_key,
 )
 from fusermlir.passes.loop.predication import dissolve
 
@@ -161,14 +163,22 @@ def _remove_obstacle(control: ForOp | IfOp) -> None:
 
 
 def _communicates(storage: SSAValue | None, effects: set[Effect]) -> bool:
-    """Global memory that is only stored to has one writer for each element, or says it has not."""
+    """A schedule gives each element of global memory one writer, or says that it has not."""
     shared = storage is None or buffer_of(storage).space is Space.SHARED
     return shared or (len(effects) > 1 and bool(effects & {Effect.READ, Effect.ACCUMULATE}))
+
+
+def _stored_twice(kernel: KernelOp) -> set[SSAValue | None]:
+    stores = (op for op in kernel.body.walk() if isinstance(op, StoreOp | CopyOp))
+    memory = (op.operands[1] for op in stores if buffer_of(op.operands[1]).space is Space.GLOBAL)
+    return {storage for storage, count in Counter(map(storage_key, memory)).items() if count > 1}
 
 
 def synchronize(program: ProgramOp, kernel: KernelOp) -> None:
     """Give `kernel` the barriers that it lacks."""
     storages = {s for s, effects in memory_effects(kernel).items() if _communicates(s, effects)}
+    if kernel.scheduler is None:  # a person may clear a buffer, and then store to a part of it
+        storages |= _stored_twice(kernel)
     if storages:
         _Synchronizer(program, kernel, storages).run()
 

@@ -265,3 +265,35 @@ fuser.program tree {
     }
   }
 }
+
+// -----
+
+// Nothing reads the buffer, but the second store must come after another thread's first.
+// CHECK-LABEL: floop.kernel overwritten
+// CHECK:         floop.store %zero
+// CHECK:         floop.barrier block
+// CHECK-NEXT:    floop.store %one
+fuser.program overwritten {
+  %y = fuser.alloc : f32[32] global
+  floop.kernel overwritten launch (block.x = 32) {
+    %zero = fuser.constant 0.0 : f32
+    %one = fuser.constant 1.0 : f32
+    floop.store %zero to %y[tx]
+    floop.store %one to %y[tx*2] if (tx < 16)
+  }
+}
+
+// -----
+
+// Stores to different elements, or to a thread's own, need none.
+// CHECK-LABEL: floop.kernel halves
+// CHECK-NOT:     floop.barrier
+fuser.program halves {
+  %y = fuser.alloc : f32[64] global
+  floop.kernel halves launch (block.x = 32) {
+    %zero = fuser.constant 0.0 : f32
+    floop.store %zero to %y[tx]
+    floop.store %zero to %y[63 - tx]
+    floop.store %zero to %y[tx]
+  }
+}

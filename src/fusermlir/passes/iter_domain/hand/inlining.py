@@ -57,6 +57,21 @@ def inline(kernel: fiter.KernelOp, stages: Mapping[Stage, Placed], facts: Facts)
     for stage, placed in capped.items():
         if placed.step.strict:
             _check_reached(stage, placed, nests)
+    for stage, placed in stages.items():
+        _check_registers(stage, placed, facts)
+
+
+def _check_registers(stage: Stage, placed: Placed, facts: Facts) -> None:
+    """The lowering would refuse this too, but it does not know the user's numbers for the axes."""
+    held = stage.loops[stage.position.data :] if stage.space.data is Space.REGISTER else ()
+    for number, axis, reduced in reversed(placed.loops):
+        extent = facts.simplify(extent_of(axis))
+        if axis in held and not reduced and extent.terms:
+            complaint = (
+                f"registers cannot hold an axis whose extent, {extent}, varies: "
+                "inline the tensor past it, bind it, or use shared memory"
+            )
+            raise refusal(placed.step, number, complaint)
 
 
 def _check_reached(stage: Stage, placed: Placed, nests: set[tuple[SSAValue, ...]]) -> None:

@@ -135,7 +135,7 @@ def test_best_effort_settles_for_less():
 def test_sizes_that_vary():
     t = centred((-1, -1))
     t.sched.inline_most()
-    with pytest.raises(FusionError, match=r"held: registers cannot hold n1 .* past axis col"):
+    with pytest.raises(FusionError, match=r"held, axis 1: registers cannot hold .* n1, varies"):
         t.fd.compile([X])
     everywhere(t, P.grid_x, P.unroll)
     with pytest.raises(FusionError, match=r"axis 1: its extent is n1, but to unroll"):
