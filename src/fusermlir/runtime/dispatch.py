@@ -48,11 +48,9 @@ class Dispatcher(ABC):
 
         `device` is "sim" for the simulator, or the GPU on which host arrays are to run.
         """
-        if faults.pages:
-            faults.check()
-        shortcuts = self._shortcuts
-        if shortcuts is not None and (run := shortcuts.find(inputs, device)) is not None:
-            return run(inputs)
+        if self._shortcuts is not None:
+            return self._shortcuts.execute(inputs, device=device)
+        faults.check()
         return self._execute(inputs, device)
 
     def _admit(self, inputs: Sequence[Any], device: Any) -> tuple[list[Any], Placement]:
@@ -73,7 +71,9 @@ class Dispatcher(ABC):
         allocator = arrays.allocator(library, gpu, home == HOST)
         run = self._runner(arguments, allocator)
         if home != HOST and library.name == "torch" and _pass_as_they_are(inputs, arguments):
-            self._shortcuts = self._shortcuts or Shortcuts(self._signature, _SHAPES_REMEMBERED)
+            if self._shortcuts is None:
+                self._shortcuts = Shortcuts(self._signature, _SHAPES_REMEMBERED, self._execute)
+                self.execute = self._shortcuts.execute  # type: ignore[method-assign]  # a call fewer
             self._shortcuts.add(inputs, device, self._guarded(run, arguments, device))
         results = allocator.execute(run, arguments, self._updated)
         if home == HOST:

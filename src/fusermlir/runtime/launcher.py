@@ -6,7 +6,7 @@ The code has two stages. The outer one runs once for a set of sizes, and the inn
         size0 = sizes["n0"]
         shape1, strides2 = (size0, 64), (64, 1)
         launch3 = configure((size0, 1, 1), (64, 1, 1), 0)
-        def launch_all(inputs):
+        def run(inputs):
             stream = streams[current_stream()]
             slots, pointers = thread.table
             array0 = inputs[0]
@@ -147,13 +147,11 @@ class _Writer:
             self._body += [f"del array{number:d}" for number in dead]
         self._body.append(f"return [{', '.join(map(self._result, plan.results))}]")
         body = [
-            "def launch_all(inputs):",
+            "def run(inputs, entered=False):",
+            "    if not (is_current() or entered):",
+            "        with current():",
+            "            return run(inputs, True)",
             *indented(self._body),
-            "def run(inputs):",
-            "    if is_current():",
-            "        return launch_all(inputs)",
-            "    with current():",
-            "        return launch_all(inputs)",
             "return run",
         ]
         factory: Callable[[Mapping[str, int]], Run] = self._source.define(

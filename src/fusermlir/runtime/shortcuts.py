@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from fusermlir.dialects.target import WIDEST_ACCESS
+from fusermlir.runtime import faults
 from fusermlir.runtime.arrays.base import Run
 from fusermlir.runtime.bounded import BoundedCache
 from fusermlir.runtime.python_source import PythonSource, tuple_text
@@ -34,10 +35,12 @@ def _tensor_guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
 class Shortcuts:
     """Its keys hold all that the general path looks at, save for overlap.
 
-    `find(inputs, device)` gives a launcher or None. It tries the latest hit before it builds a key.
+    `execute` tries the latest hit, then a key, and then the `general` path.
     """
 
-    def __init__(self, signature: Signature, capacity: int) -> None:
+    def __init__(
+        self, signature: Signature, capacity: int, general: Callable[[Any, Any], list[Any]]
+    ) -> None:
         self._entries: BoundedCache[Hashable, _Entry] = BoundedCache(capacity)
         self._tensors = [p.position for p in signature.parameters if not p.scalar]
         rest, metadata = ["type(inputs)", "device"], []
@@ -59,23 +62,30 @@ class Shortcuts:
         tensors = tuple_text(f"x{position:d}" for position in self._tensors)
         keys = [unpack, f"return {tuple_text(rest)}, {tuple_text(metadata)}"]
         self._key = PythonSource().define("inputs, device", keys)
-        find = [
+        body = [
             "global latest",
+            "if pages:",
+            "    check_faults()",
             "try:",
             f"    {unpack}",
             f"    rest = {tuple_text(rest)}",
             "    alike, expected, run = latest",
-            f"    if alike is not None and rest == expected and alike{tensors}:",
-            "        return run",
-            f"    entry = get((rest, {tuple_text(metadata)}))",
+            f"    if not (rest == expected and alike and alike{tensors}):",
+            f"        entry = get((rest, {tuple_text(metadata)}))",
+            "        run = entry and entry.run",
+            "        latest = entry or latest",
             "except Exception:  # not torch tensors, or wrong ones: the general path knows which",
-            "    return None",
-            "if entry is not None:",
-            "    latest = entry",
-            "    return entry.run",
+            "    run = None",
+            "return run(inputs) if run else general(inputs, device)",
         ]
-        self.find: Callable[[Sequence[Any], Any], Run | None] = PythonSource().define(
-            "inputs, device", find, get=self._entries.get, latest=(None, None, None)
+        self.execute: Callable[..., list[Any]] = PythonSource().define(
+            "inputs, *, device=None",
+            body,
+            pages=faults.pages,
+            check_faults=faults.check,
+            get=self._entries.get,
+            latest=(None, None, None),
+            general=general,
         )
 
     def add(self, inputs: Sequence[Any], device: Any, run: Run) -> None:

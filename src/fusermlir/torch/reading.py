@@ -26,7 +26,13 @@ _TORCH = os.path.dirname(torch.__file__)
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
 # Their results have the strides of the part of a tensor that they replace.
 _KEEP_GAPS = ("copy", "slice_scatter", "select_scatter")
-_TAKE_LITERALS = (aten.fill.Tensor, aten.index_put.default, aten.where.self, aten._to_copy.default)
+_TAKE_LITERALS = (
+    aten.copy.default,
+    aten.fill.Tensor,
+    aten.index_put.default,
+    aten.where.self,
+    aten._to_copy.default,
+)
 _NUMBER = Layout(torch.float64, torch.device("cpu"), (), (), ())
 _BARRED = "the compiler failed on its region"
 

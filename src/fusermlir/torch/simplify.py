@@ -33,7 +33,7 @@ def simplify(graph: Graph) -> None:
 
 def _sum_of_scatter(total: Node) -> list[Node] | None:
     """A row of zeros with one element put in sums to that element: cross entropy's gradient."""
-    scatter, dims = total.args[0], total.args[1] if len(total.args) > 1 else ()
+    scatter, dims, *_ = (*total.args, None)
     if scatter.op in ("_to_copy", "prims.convert_element_type") and scatter.is_fused:
         exact = torch.promote_types(scatter.args[0].tensor.dtype, scatter.tensor.dtype)
         scatter = scatter.args[0] if exact is scatter.tensor.dtype else scatter

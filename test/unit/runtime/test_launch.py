@@ -123,7 +123,7 @@ def test_host_arrays_keep_their_alignment_and_are_freed(fake):
 def test_a_second_call_takes_the_shortcut_on_the_current_stream(fake_torch, monkeypatch):
     program, x = load(programs.THRICE), torch.nn.Parameter(torch.ones(300))
     program.execute([x])
-    monkeypatch.delattr(Dispatcher, "_execute")
+    monkeypatch.delattr(Dispatcher, "_admit")
     fake_torch.stream = 77
     assert program.execute([x])[0].tolist() == [-1] * 300
     assert [launch[:6] for launch in fake_torch.launches[3:]] == [

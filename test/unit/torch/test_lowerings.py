@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
 
+from fusermlir.torch import reports
 from fusermlir.torch.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
 
 
@@ -161,10 +162,16 @@ def test_average_pool(randn):
     assert_like_eager(f, randn(2, 2, 8, 6, grad=True))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_nearest_upsampling(randn, dynamic):
-    x = randn(2, 2, 3, 4, grad=True)
-    assert_like_eager(lambda x: F.interpolate(x, scale_factor=2), x, dynamic=dynamic)
+def test_nearest_upsampling(randn):
+    assert_like_eager(lambda x: F.interpolate(x, scale_factor=2), randn(2, 2, 3, 4, grad=True))
+
+
+def test_upsampling_of_dynamic_sizes(randn):
+    run = compiled(lambda x: F.interpolate(x, scale_factor=2), dynamic=True)
+    for x in (randn(2, 3, 4, 5), randn(3, 2, 7, 6)):
+        assert torch.equal(run(x), F.interpolate(x, scale_factor=2))
+    (graph,) = reports()
+    assert [ops[-1] for ops in graph.regions] == ["_unsafe_index"]
 
 
 def test_global_pooling_of_channels_last_images(randn):
