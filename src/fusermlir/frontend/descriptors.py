@@ -41,8 +41,8 @@ def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[boo
 
 def declaration(sizes: Sequence[int], strides: Sequence[int], static: bool) -> dict[str, Any]:
     """`define_tensor`'s keywords for a tensor with these sizes and strides."""
-    if any(size < 0 for size in sizes):
-        raise FusionError(f"sizes cannot be negative, got {list(sizes)}")
+    if any(size < -1 for size in sizes):
+        raise FusionError(f"a size must be -1 or more, got {list(sizes)}")
     contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
     keywords = {"shape": [n if static or n == 1 else -1 for n in sizes], "contiguity": contiguity}
     if stride_order != sorted(stride_order, reverse=True):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from xdsl.dialects.builtin import LocationAttr, ModuleOp
@@ -15,6 +16,7 @@ from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import label, literal
 from fusermlir.index import (
     ONE,
+    ZERO,
     Condition,
     Expr,
     Facts,
@@ -65,6 +67,25 @@ def common_shape(shapes: Sequence[Index]) -> Index:
     return tuple(result)
 
 
+def _sources_of_axis(value: SSAValue, axis: int) -> list[tuple[SSAValue, int]] | None:
+    """The operands' axes that alone make `value` vary along `axis`; None if more can."""
+    op = value.owner
+    if isinstance(op, ft.BroadcastOp):
+        return [(op.source, op.axes.data.index(axis))] if axis in op.axes.data else []
+    if isinstance(op, ft.PermuteOp):
+        return [(op.source, op.axes.data[axis])]
+    if isinstance(op, ft.SqueezeOp | ft.ReduceOp):
+        kept = [a for a in range(len(shape_of(op.operands[0]))) if a not in op.axes.data]
+        return [(operand, kept[axis]) for operand in op.operands if shape_of(operand)]
+    if isinstance(op, ft.MapOp | ft.CutOp | ft.SliceOp):
+        return [(operand, axis) for operand in op.operands if shape_of(operand)]
+    return None
+
+
+def _is_kept(value: SSAValue) -> bool:
+    return value.owner.parent is not None
+
+
 def _default_name(op: ft.InputOp) -> str:
     return f"{'scalar' if op.scalar.data else 'in'}{op.position.data}"
 
@@ -86,21 +107,37 @@ class Graph:
         self._facts = Facts()
         self._types: dict[Tensor, TensorType] = {}
         self._shared: dict[object, SSAValue] = {}
-        self._generator_state: SSAValue | None = None
         self._random_streams = 0
 
     def module(self) -> ModuleOp:
         self._program.set(sizes=tuple((name, const(2)) for name in self._symbols))
         return self._module
 
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """What fails within leaves no op behind, since even an unused one makes demands."""
+        block = self._program.block
+        last = block.last_op
+        try:
+            yield
+        except BaseException:
+            while (op := block.last_op) is not None and op is not last:
+                if isinstance(op, ft.UpdateOp):
+                    self.updated.pop()
+                block.erase_op(op, safe_erase=False)  # the op that was refused may use it
+            self.inputs = list(filter(_is_kept, self.inputs))
+            self._shared = {key: value for key, value in self._shared.items() if _is_kept(value)}
+            raise
+
     def symbol(self, *, signed: bool = False) -> Expr:
         name = f"n{len(self._symbols)}"
         self._symbols[name] = signed
         return var(name)
 
-    def is_input(self, expr: Expr) -> bool:
-        """Whether `expr` is just an integer that the caller passes."""
-        return expr.name is not None and self._symbols[expr.name]
+    def is_from_integer_inputs(self, expr: Expr) -> bool:
+        """Whether it is a plain sum or product with such an input, and so may be negative."""
+        plain = all(atom.name for atom in expr.atoms())
+        return plain and any(self._symbols[name] for name in expr.variables)
 
     def facts_about(self, *exprs: Expr) -> Facts:
         """All that is known before the arguments come: no extent of theirs is negative."""
@@ -229,6 +266,10 @@ class Graph:
             )
         return self._shared[key]
 
+    def copy(self, value: SSAValue) -> SSAValue:
+        """It costs nothing inside a kernel, and as an output it has memory of its own."""
+        return self.value(ft.MapOp, (value,), shape_of(value), function="cast")
+
     def apply(self, function: str, *operands: SSAValue) -> SSAValue:
         """One of `FUNCTIONS`, on operands whose last axes line up."""
         dtypes = [dtype_of(operand) for operand in operands]
@@ -253,6 +294,37 @@ class Graph:
             return value
         return self.value(ft.BroadcastOp, (value,), shape, axes=tuple(axes))
 
+    def corner(self, value: SSAValue, shape: Index) -> SSAValue:
+        """The part of `value` that has this shape and starts at its first element."""
+        if shape == shape_of(value):
+            return value
+        start, step = (ZERO,) * len(shape), (ONE,) * len(shape)
+        return self.value(ft.SliceOp, (value,), shape, start=start, step=step)
+
+    def select(self, value: SSAValue, axis: int, position: Expr) -> SSAValue:
+        """One position of an axis, which the result lacks."""
+        shape = list(shape_of(value))
+        start = tuple(position if at == axis else ZERO for at in range(len(shape)))
+        shape[axis] = ONE
+        one = self.value(ft.SliceOp, (value,), shape, start=start, step=(ONE,) * len(shape))
+        del shape[axis]
+        return self.value(ft.SqueezeOp, (one,), shape, axes=(axis,))
+
+    def is_expanded(self, value: SSAValue, axis: int) -> bool:
+        """Whether the definition shows that `value` only repeats itself along `axis`."""
+        pending = [(value, axis)]
+        seen = set(pending)
+        while pending:
+            value, axis = pending.pop()
+            if shape_of(value)[axis] is ONE or axis in self.expanded_axes.get(value, ()):
+                continue
+            sources = _sources_of_axis(value, axis)
+            if sources is None:
+                return False
+            pending += [source for source in sources if source not in seen]
+            seen.update(sources)
+        return True
+
     def reduce(
         self, combiner: str, states: Sequence[SSAValue], axes: Sequence[int]
     ) -> Sequence[SSAValue]:
@@ -264,18 +336,13 @@ class Graph:
 
     def random_stream(self) -> tuple[SSAValue, SSAValue]:
         """A seed and a stream, drawn afresh on each call, that no other op of the fusion has."""
-        if self._generator_state is None:
-            self._generator_state = self.value(
-                ft.LibraryOp, (), (const(2),), DType.I64, function="rng_state"
-            )
-        seed, stream = (self._element(self._generator_state, at) for at in range(2))
+        key = "rng_state"
+        if key not in self._shared:
+            self._shared[key] = self.value(ft.LibraryOp, (), (const(2),), DType.I64, function=key)
+        seed, stream = (self.select(self._shared[key], 0, const(at)) for at in range(2))
         if self._random_streams:
             # Far from the streams of later calls, which count up by one.
             apart = self.constant(self._random_streams << 46, DType.I64)
             stream = self.apply("add", stream, apart)
         self._random_streams += 1
         return seed, stream
-
-    def _element(self, vector: SSAValue, at: int) -> SSAValue:
-        one = self.value(ft.SliceOp, (vector,), (ONE,), start=(const(at),), step=(ONE,))
-        return self.value(ft.SqueezeOp, (one,), (), axes=(0,))

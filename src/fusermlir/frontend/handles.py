@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects.types import tensor_of
+from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DATA_TYPES, DataType
 from fusermlir.frontend.promotion import Tier
 from fusermlir.frontend.scheduling.methods import Schedulable
@@ -157,6 +158,8 @@ class Vector(list[Scalar]):
         return len(self)
 
     def at(self, index: int) -> Scalar:
+        if not -len(self) <= index < len(self):
+            raise FusionError(f"index {index} is out of range for a vector of {len(self)}")
         return self[index]
 
 

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -52,8 +52,8 @@ def _users_line() -> tuple[str, int]:
 
 
 def _snapshot(argument: Any) -> Any:
-    """The user may change a list after the call."""
-    return list(argument) if isinstance(argument, list | tuple | range) else argument
+    """The user may change a list after the call, and an iterator can be read only once."""
+    return list(argument) if isinstance(argument, list | tuple | range | Iterator) else argument
 
 
 class Recorder:
@@ -75,20 +75,21 @@ class Recorder:
             if len(self.calls) == MAX_OPS:
                 raise FusionError(f"a fusion may have at most {MAX_OPS} ops")
             name = kwargs.pop("name", None)
-            args, kwargs = respell(method.__name__, args, kwargs)
-            result = method(owner, *args, **kwargs)
+            kwargs = {keyword: _snapshot(argument) for keyword, argument in kwargs.items()}
+            args, kwargs = respell(method.__name__, tuple(map(_snapshot, args)), kwargs)
+            with self.graph.all_or_nothing():
+                result = method(owner, *args, **kwargs)
         except (FusionError, VerifyException) as error:
             complaint = re.sub(r"^ftensor\.\w+: ", "", str(error))
             raise FusionError(f"{method.__name__}: {complaint} (at {filename}:{line})") from None
         finally:
             self.busy = False
-        kwargs = {keyword: _snapshot(argument) for keyword, argument in kwargs.items()}
         if name is not None:
             kwargs["name"] = name
             value = getattr(result[0] if isinstance(result, tuple) else result, "_value", None)
             if value is not None:
                 value.name_hint = identifier(name)
-        self.calls.append(Call(method, tuple(map(_snapshot, args)), kwargs, _snapshot(result)))
+        self.calls.append(Call(method, args, kwargs, _snapshot(result)))
         return result
 
 

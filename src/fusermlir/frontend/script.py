@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.frontend.data_types import type_of_number
 from fusermlir.frontend.handles import Handle, Scalar, Tensor
 from fusermlir.frontend.recording import Call
 from fusermlir.runtime import arrays
-from fusermlir.runtime.arrays.base import DTYPE_NAMES, HOST
-from fusermlir.scalars.dtypes import Kind, Number
+from fusermlir.runtime.arrays.base import DTYPE_NAMES, HOST, row_major
+from fusermlir.scalars.dtypes import DType, Kind, Number
 
 _OF_THE_DEFINITION = ("define_tensor", "define_scalar", "define_vector", "add_input", "add_output")
 _OPERANDS = ("arg", "lhs", "rhs", "condition")
@@ -96,19 +97,24 @@ def _input_source(value: Any) -> str:
         return _number(value)
     argument = arrays.describe(value)
     dtype, shape, strides = argument.layout
-    strides = tuple(map(abs, strides))  # torch has no negative ones
-    span = 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
     device = "cpu" if argument.device == HOST else f"cuda:{argument.device}"
     where = f"dtype=torch.{DTYPE_NAMES[dtype]}, device='{device}'"
+    # Code is compiled for the alignment too.
+    offset = argument.align // dtype.itemsize if argument.align < WIDEST_ACCESS and shape else 0
+    # `make_tensor` lacks these types.
+    is_rare = dtype is DType.U64 or (dtype.kind is Kind.FLOAT and dtype.itemsize == 1)
+    if not offset and not is_rare and argument.layout.has_strides(row_major(shape)):
+        bounds = ", low=0, high=2" if dtype.kind is Kind.INTEGER else ""
+        return f"torch.testing.make_tensor({tuple(shape)}, {where}{bounds})"
+    strides = tuple(map(abs, strides))  # torch has no negative ones
+    span = 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
     if dtype.kind <= Kind.INTEGER:
-        values = f"torch.randint(0, 2, ({span},), {where})"
-    elif dtype.itemsize == 1:
-        values = f"torch.randn({span}).to({where})"
-    elif span == math.prod(shape) and list(strides) == sorted(strides, reverse=True):
-        return f"torch.testing.make_tensor({tuple(shape)}, {where})"
+        values = f"torch.randint(0, 2, ({offset + span},), {where})"
+    elif is_rare:
+        values = f"torch.randn({offset + span}).to({where})"
     else:
-        values = f"torch.randn({span}, {where})"
-    return f"{values}.as_strided({tuple(shape)}, {strides})"
+        values = f"torch.randn({offset + span}, {where})"
+    return f"{values}.as_strided({tuple(shape)}, {strides}{f', {offset}' if offset else ''})"
 
 
 def repro_script(calls: Sequence[Call], inputs: Sequence[Any] | None) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 
 from fusermlir.dialects import tensor as ft
 from fusermlir.dialects.types import dtype_of, shape_of
@@ -56,22 +57,35 @@ def copied(array: Any) -> Any:
     return argument.library.copy(argument)
 
 
-def tolerances(module: ModuleOp, inputs: Sequence[Any]) -> tuple[float, float]:
-    """Relative and absolute: by the coarsest float computed, and the longest sum."""
+def _terms(op: Operation, sizes: dict[str, int]) -> int:
+    """At most how many numbers `op` adds up for one element."""
+    if isinstance(op, ft.ReduceOp | ft.ScanOp):
+        return int(product(op.domain[axis] for axis in op.axes.data).evaluate(sizes))
+    if isinstance(op, ft.LibraryOp | ft.ScatterOp) and op.operands:
+        return max((n.evaluate(sizes) for n in shape_of(op.operands[0])), default=1)
+    return 1
+
+
+def tolerances(module: ModuleOp, inputs: Sequence[Any]) -> tuple[list[float], list[float]]:
+    """Relative and absolute, for each output and then each update.
+
+    They follow from the coarsest float and the longest sum on the way to that result.
+    """
     program = only_program(module)
     signature = Signature.of(program)
     sizes = signature.bind(signature.accept(inputs), layouts=False)
-    computed = [op for op in program.block.ops if not isinstance(op, ft.InputOp)]
-    dtypes = [dtype_of(value) for op in computed for value in op.results]
-    relative = max((_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
-    terms = 1
-    for op in computed:
-        if isinstance(op, ft.ReduceOp | ft.ScanOp):
-            terms = max(terms, product(op.domain[a] for a in op.axes.data).evaluate(sizes))
-        elif isinstance(op, ft.LibraryOp | ft.ScatterOp) and op.operands:
-            terms = max([terms, *(n.evaluate(sizes) for n in shape_of(op.operands[0]))])
+    found: dict[object, tuple[float, int]] = {}
+    for op in program.block.ops:
+        before = [found[value.owner] for value in op.operands]
+        rounded = () if isinstance(op, ft.InputOp) else op.results
+        own = (_TOLERANCES.get(dtype_of(value), 0.0) for value in rounded)
+        coarsest = max((*own, *(relative for relative, _ in before)), default=0.0)
+        found[op] = coarsest, max((_terms(op, sizes), *(terms for _, terms in before)))
+    kinds = (ft.OutputOp, ft.UpdateOp)
+    results = [found[op] for kind in kinds for op in program.block.ops if isinstance(op, kind)]
     # Sums are formed in at least Float.
-    return relative, max(relative, min(relative, _TOLERANCES[DType.F32]) * math.sqrt(terms))
+    absolute = [max(r, min(r, _TOLERANCES[DType.F32]) * math.sqrt(terms)) for r, terms in results]
+    return [relative for relative, _ in results], absolute
 
 
 def _values(array: Any) -> Array:
@@ -80,7 +94,7 @@ def _values(array: Any) -> Array:
 
 
 def compare(
-    outputs: Sequence[Any], references: Sequence[Any], relative: float, absolute: float
+    outputs: Sequence[Any], references: Sequence[Any], relative: list[float], absolute: list[float]
 ) -> None:
     if len(outputs) != len(references):
         raise FusionError(f"the fusion gave {len(outputs)} outputs, expected {len(references)}")
@@ -90,7 +104,7 @@ def compare(
             shapes = f"{list(found.shape)}, expected {list(wanted.shape)}"
             raise FusionError(f"output {number} has shape {shapes}")
         if found.dtype.kind in "fc":
-            right = np.isclose(found, wanted, relative, absolute, equal_nan=True)
+            right = np.isclose(found, wanted, relative[number], absolute[number], equal_nan=True)
         else:
             right = found == wanted
         if not np.all(right):

@@ -51,6 +51,22 @@ def test_names_reach_the_ir_as_plain_words():
         (lambda fd, x: fd.ops.cat([x, fd.define_tensor([2, 4])]), "piece 1 has extent 4 on axis 1"),
         (lambda fd, x: fd.ops.cat([x, x > 0]), "one dtype and rank"),
         (lambda fd, x: fd.ops.cat([]), "at least one tensor"),
+        (
+            lambda fd, x: fd.ops.cat([x.pad([0, 1]), x.pad([3, 0])], 1, True),
+            "padded piece 0 has extent 4, not 6",
+        ),
+        (
+            lambda fd, x: fd.ops.cat([x.pad([3, 0]), x.pad([0, 3])], 1, True),
+            "piece 0 starts at 3 on axis 1, not 0",
+        ),
+        (
+            lambda fd, x: fd.ops.index_select(x, x.cast(DataType.Int), 1),
+            "must be broadcast on axis 0, got extent 2",
+        ),
+        (lambda fd, x: fd.ops.at(x.shape(), 2), "index 2 is out of range for a vector of 2"),
+        (lambda fd, x: fd.ops.var(x, [0], float("nan")), "correction cannot be"),
+        (lambda fd, x: fd.ops.uniform(0, 1j, [2]), "maxval must be .* got ComplexDouble"),
+        (lambda fd, x: fd.define_tensor(-2), "rank must be from 0 to 32"),
         (lambda fd, x: fd.ops.slice(x, [0, -1], [2, 3]), "constant start cannot be negative"),
         (lambda fd, x: fd.ops.slice(x, [0, 2], [2, 1]), "lie before the starts"),
         (lambda fd, x: fd.ops.slice(x, [0], [2]), "rank 2 needs as many"),
@@ -109,6 +125,7 @@ def test_a_certain_mistake_is_refused_where_it_is_made(mistake, complaint):
         lambda fd, x: fd.ops.add(x, torch.ones(1)),
         lambda fd, x: fd.ops.cast(x, torch.half),
         lambda fd, x: fd.ops.clamp(x, x, x),
+        lambda fd, x: fd.ops.embedding_fwd(x.cast(DataType.Int), x, "0"),
         lambda fd, x: fd.ops.sum(x, dims=[0], axes=[1]),
         lambda fd, x: fd.execute([], unheard_of=True),
     ],
@@ -116,6 +133,29 @@ def test_a_certain_mistake_is_refused_where_it_is_made(mistake, complaint):
 def test_an_unmatched_signature_is_a_type_error(mistake):
     with FusionDefinition() as fd, pytest.raises(TypeError):
         mistake(fd, fd.define_tensor([2, 3]))
+
+
+def test_a_refused_op_leaves_nothing_behind():
+    def defined(with_mistakes):
+        with FusionDefinition() as fd:
+            x, stats = fd.define_tensor([-1, -1]), fd.define_tensor([-1])
+            if with_mistakes:
+                with pytest.raises(TypeError):
+                    fd.ops.layer_norm(x, [3], weight=1.0)
+                with pytest.raises(FusionError, match="already updated"):
+                    fd.ops.batch_norm(x, None, None, stats, stats, 0.1, 1e-5, True)
+            fd.add_output(stats * 0.1, alias_input=stats)
+        return str(fd.module())
+
+    assert defined(True) == defined(False)
+
+
+def test_lists_may_come_as_iterators_and_arrays():
+    with FusionDefinition() as fd:
+        x = fd.ops.reshape(fd.define_tensor([8]), map(int, "222"))
+        fd.add_output(fd.ops.sum(x, dims=np.array([0, 2])))
+    assert "new_shape=[2, 2, 2]" in repr(fd) and "dims=[0, 2]" in repr(fd)
+    assert fd.evaluate([np.arange(8, dtype=np.float32)])[0].tolist() == [10, 18]
 
 
 def test_the_number_of_ops_is_limited(monkeypatch):
@@ -180,6 +220,17 @@ def test_validate(device):
             fd.validate([x], wrong, device=device)
 
 
+def test_a_coarse_output_loosens_no_other():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1])
+        fd.add_output(x.cast(DataType.BFloat16))
+        fd.add_output(x * 2)
+    x = torch.ones(4)
+    fd.validate([x], [x * 1.005, x * 2], device="sim")
+    with pytest.raises(FusionError, match="output 1 differs"):
+        fd.validate([x], [x, x * 2.01], device="sim")
+
+
 def test_validate_without_references_updates_once_and_draws_alike(device):
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1])
@@ -239,6 +290,29 @@ def test_a_repro_script_runs_on_inputs_laid_out_alike(device):
     assert scope["inputs"][3] == 2.5 and repr(scope["fd"]) == repr(fd)
     for made, given in zip(scope["inputs"][:3], inputs, strict=False):
         assert (made.shape, made.stride(), made.dtype) == (given.shape, given.stride(), given.dtype)
+
+
+@pytest.mark.filterwarnings("ignore:.*simulator")
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.ones(9).as_strided((3, 3), (2, 2)),
+        torch.ones(10)[1:].view(3, 3),
+        torch.ones(3).expand(2, 3),
+        torch.ones(3, dtype=torch.bool),
+        torch.ones(3).to(torch.float8_e5m2),
+        torch.ones(3).to(torch.uint64),
+    ],
+    ids=["overlapping", "misaligned", "expanded", "bool", "fp8", "uint64"],
+)
+def test_a_repro_script_keeps_an_awkward_input(x):
+    with FusionDefinition() as fd:
+        fd.add_output(fd.from_pytorch(x))
+    scope = {}
+    exec(fd.repro_script_for([x]), scope)
+    (made,) = scope["inputs"]
+    assert (made.shape, made.stride(), made.dtype) == (x.shape, x.stride(), x.dtype)
+    assert made.data_ptr() % 16 == x.data_ptr() % 16
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,18 @@ def attention(fd, x, *args, **kwargs):
         (lambda fd, x: fd.ops.triu(input=x), lambda fd, x: fd.ops.triu(x)),
         (lambda fd, x: fd.define_tensor(2), lambda fd, x: fd.define_tensor([-1, -1])),
         (
+            lambda fd, x: fd.define_tensor(1, DataType.Int),
+            lambda fd, x: fd.define_tensor([-1], dtype=DataType.Int),
+        ),
+        (
+            lambda fd, x: fd.define_tensor(1, contiguous=[True], stride_order=None),
+            lambda fd, x: fd.define_tensor(sizes=[-1], strides=[1]),
+        ),
+        (
+            lambda fd, x: fd.define_tensor([], [], DataType.Half, True, False),
+            lambda fd, x: fd.define_tensor([], dtype=DataType.Half),
+        ),
+        (
             lambda fd, x: fd.define_tensor([3, 1], [1, 1], DataType.Half),
             lambda fd, x: fd.define_tensor([-1, 1], [True, None], DataType.Half),
         ),
@@ -127,6 +139,28 @@ def test_getters_follow_the_last_call(device):
     assert "__global__" in fd.last_cuda_code()
     assert "fiter." in fd.last_scheduled_fusion_ir() == fd.fec.get_scheduled_ir([x[::2]])
     assert "ftensor.map mul" in fd.fusion_ir() == fd.fusion.print_math()
+
+
+def test_getters_may_override_a_hand_schedule():
+    class InOneThread(FusionDefinition):
+        def definition(self):
+            self.doubled = self.define_tensor([-1]) * 2
+            self.add_output(self.doubled)
+
+        def schedule(self):
+            self.sched.split(self.doubled, 0, 3)
+
+    fd, inputs, automatic = InOneThread(), [torch.ones(64)], {"override_user_schedule": True}
+    wanted = scaling(2).cuda_code_for(inputs)
+    assert fd.cuda_code_for(inputs, **automatic) == wanted != fd.cuda_code_for(inputs)
+    fd.execute(inputs, device="sim", **automatic)
+    fd.execute(inputs, device="sim")
+    assert fd.last_scheduled_fusion_ir(**automatic) != fd.last_scheduled_fusion_ir()
+
+
+def test_a_vector_refuses_a_position_it_lacks():
+    with FusionDefinition() as fd, pytest.raises(FusionError, match="out of range"):
+        fd.define_vector(2).at(-3)
 
 
 def test_lru_cache_shares_code_and_forgets_the_least_recent():

@@ -62,6 +62,12 @@ def test_torch_multiplies_integer_matrices_only_on_the_host(op, device):
             fd.execute([x.cuda()])
 
 
+def test_a_bias_may_be_a_host_scalar(device):
+    table = {"linear": (lambda ops, *xs: ops.linear(*xs), torch.nn.functional.linear)}
+    x, weight = sample(torch.float32, 2, 4), sample(torch.float32, 3, 4, seed=1)
+    check_table(device, table, [x, weight, torch.tensor(1.5)], slack=4)
+
+
 def test_work_around_a_library_call_is_generated(device):
     def build(ops, a, b):
         return {"y": ops.relu(ops.matmul(ops.sin(a) * 2, b) + 1)}

@@ -13,6 +13,7 @@ from support.fusions import (
     check,
     check_table,
     define,
+    placed,
     run,
     sample,
     widened,
@@ -88,6 +89,12 @@ def test_views(static, device):
             lambda ops, x: ops.squeeze(-ops.expand(x, [-1, 3, -1]), [1], True),
             lambda x: -x[:, 0],
         ),
+        "squeeze expanded later": (
+            lambda ops, x: ops.squeeze(
+                ops.max(ops.slice(ops.expand(x, [-1, 3, -1]), [0, 1, 0], [9, 3, 4]), 2), [1], True
+            ),
+            lambda x: x[:, 0, :4].amax(1),
+        ),
         "reshape": (lambda ops, x: ops.reshape(x, [-1, 3]), lambda x: x.reshape(-1, 3)),
         "reshape by sizes": (
             lambda ops, x: ops.reshape(x, [x.size(2) / 2, ops.at(x.shape(), 0) * 2]),
@@ -121,6 +128,31 @@ def test_a_run_time_extent_may_be_the_inferred_one(device):
     }
     x = torch.arange(12)
     check_table(device, table, [x, 3, 4], [x, -1, 6], [x, 4, -1], [x, 12, 1])
+    fd, _ = define(lambda ops, x, n: {"y": ops.reshape(x, [n - 1, 4])}, [x, 0])
+    assert fd.evaluate([x, 0])[0].shape == fd.evaluate([x, 4])[0].shape == (3, 4)
+
+
+def test_a_run_time_minus_one_keeps_an_extent(device):
+    table = {
+        "expand": (lambda ops, x, a, b: -ops.expand(x, [a, b]), lambda x, a, b: -x.expand(a, b)),
+    }
+    x = torch.arange(4.0)[None]
+    check_table(device, table, [x, 3, -1], [x, -1, 4], [x, 0, 4])
+    with pytest.raises(FusionError, match="-1 or more, got -2"):
+        define(lambda ops, x, a: {"y": ops.expand(x, [a, 4])}, [x, 0])[0].evaluate([x, -2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_set_and_stride_order_copy(dtype, device):
+    def build(ops, x):
+        y = -x
+        copies = ops.set(x), ops.permute(ops.set(x), [1, 0]), ops.stride_order(x, [1, 0])
+        return dict(enumerate([*copies, y, ops.set(y)]))
+
+    (x,) = placed([sample(dtype, 2, 3)], device)
+    outputs = define(build, [x])[0].execute([x], device=device)
+    assert all(map(torch.equal, outputs, [x, x.T, x, -x, -x]))
+    assert len({tensor.data_ptr() for tensor in (x, *outputs)}) == 6
 
 
 def test_arithmetic_on_sizes_agrees_with_arithmetic_on_values():
@@ -220,6 +252,10 @@ def test_gathers(index_dtype, device):
         ),
         "index_select": (
             lambda ops, x, i: ops.index_select(x, ops.select(i, 1, 0), 1),
+            lambda x, i: x[:, i[1]],
+        ),
+        "broadcast index": (
+            lambda ops, x, i: ops.index_select(x, ops.expand(ops.select(i, 1, 0), [4, 3]), 1),
             lambda x, i: x[:, i[1]],
         ),
         "0-d index": (

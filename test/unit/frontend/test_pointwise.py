@@ -281,6 +281,16 @@ def test_three_and_four_operands(dtype, device):
     check_table(device, table, inputs, [x[:0] for x in inputs], slack=4)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int64], ids=str)
+def test_a_bound_that_an_integer_type_cannot_hold_is_open(dtype, device):
+    table = {
+        "infinite": (lambda ops, x: ops.clamp(x, -math.inf, math.inf), lambda x: x),
+        "wide": (lambda ops, x: ops.clamp(x, -(2**63), 2**63 + 5), lambda x: x),
+        "scan": (lambda ops, x: ops.cummax(x, 0, -math.inf), lambda x: x.cummax(0).values),
+    }
+    check_table(device, table, [awkward(dtype)])
+
+
 def converted(x, target):
     """A float that an integer cannot hold saturates at 32 or 64 bits, and NaN gives 0."""
     x = widened(x if target.is_complex or target is torch.bool else x.real)

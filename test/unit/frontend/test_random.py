@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support.fusions import FLOATS, define, placed, run
+from support.fusions import FLOATS, FP8, define, placed, run
 
 from fusermlir import DataType, FusionDefinition
 
@@ -29,6 +29,37 @@ def test_distributions(dtype, device):
     assert (ranks.sort().values - torch.linspace(0, 1, x.numel())).abs().max() < 0.02
     correlations = torch.cat([ranks, ranks.roll(1, 1)]).corrcoef() - torch.eye(8)
     assert correlations.abs().max() < 0.04
+
+
+@pytest.mark.parametrize("dtype", FP8, ids=str)
+def test_eight_bit_floats_are_rounded_floats(dtype, device):
+    def build(ops, x, wide):
+        key = {"rng_seed": 1, "rng_offset": 2}
+        ways = {
+            "rand": lambda x: ops.rand_like(x, **key),
+            "normal": lambda x: ops.normal(9, 1, x.shape(), x.dtype(), **key),
+            "dropout": lambda x: ops.dropout(x, 0.5, **key),
+        }
+        rounded = {name: ops.cast(way(wide), x.dtype()) for name, way in ways.items()}
+        return {name: way(x) for name, way in ways.items()} | dict(enumerate(rounded.values()))
+
+    inputs = [torch.ones(300).to(dtype), torch.ones(300)]
+    rand, normal, dropped, *rounded = (
+        y.float() for y in run(define(build, inputs)[0], inputs, device)
+    )
+    below_one = rounded[0] < 1
+    assert rand.max() < 1 and rand[below_one].equal(rounded[0][below_one]) and rand.std() > 0
+    assert normal.equal(rounded[1]) and dropped.equal(rounded[2]) and dropped.max() == 2
+
+
+def test_no_elements_and_no_axes(device):
+    def build(ops, x):
+        draws = ops.rand_like(x), ops.randn_like(x), ops.dropout(x), ops.uniform(2, 3, [])
+        return dict(enumerate(draws))
+
+    x = torch.ones(0, 3)
+    *empty, single = run(define(build, [x])[0], [x], device)
+    assert all(y.shape == x.shape for y in empty) and single.shape == () and 2 <= single < 3
 
 
 def test_the_generator_repeats_a_run_and_advances_between_calls(device):
@@ -80,7 +111,7 @@ def test_a_seed_given_at_run_time_draws_what_the_constant_does(op, device):
     assert given.equal(constant) and given.std() > 0
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_dropout(dtype, device):
     def build(ops, x, p):
         key = {"rng_seed": 5, "rng_offset": 6}

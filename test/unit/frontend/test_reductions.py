@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from support.fusions import (
     DTYPES,
     FLOATS,
+    FP8,
     INTEGERS,
     assert_matches,
     check,
@@ -111,6 +112,7 @@ def test_no_elements_give_the_identity(device):
         "mean": (lambda ops, x, n: ops.mean(x, 1), filled(math.nan)),
         "var": (lambda ops, x, n: ops.var_mean(x, [1])[0], filled(math.nan)),
         "var's mean": (lambda ops, x, n: ops.var_mean(x, [1])[1], filled(math.nan)),
+        "welford's mean": (lambda ops, x, n: ops.welford(x, [1])[0], filled(math.nan)),
         "across": (lambda ops, x, n: ops.sum(x, 0), lambda x, n: x.sum(0)),
         "scan": (lambda ops, x, n: ops.cumsum(x, 1), lambda x, n: x),
     }
@@ -149,7 +151,7 @@ def test_scans_keep_the_dtype(dtype, device):
     check_table(device, table, [with_specials(dtype)], slack=2)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [*FP8, *FLOATS], ids=str)
 def test_layers(dtype, device):
     rows = {
         "softmax": (lambda ops, x, w, b: ops.softmax(x, -1), lambda x, w, b: x.softmax(-1)),
@@ -177,11 +179,19 @@ def test_layers(dtype, device):
 
 
 @pytest.mark.parametrize(
-    ("training", "channels_last"), [(True, False), (True, True), (False, False)]
+    ("dtype", "training", "channels_last"),
+    [
+        (torch.float32, True, True),
+        (torch.float32, False, False),
+        *((dtype, True, False) for dtype in (*FP8, *FLOATS)),
+    ],
+    ids=str,
 )
-def test_batch_norm_updates_its_statistics(training, channels_last, device):
-    x = sample(torch.float32, 4, 3, 5)
-    weight, bias, mean, var = (sample(torch.float32, 3, seed=seed).abs() for seed in range(4))
+def test_batch_norm_updates_its_statistics(dtype, training, channels_last, device):
+    x = widened(sample(dtype, 4, 3, 5))
+    x[1, 2, 3] = math.nan
+    x = x.to(dtype)
+    weight, bias, mean, var = (widened(sample(dtype, 3, seed=s)).abs().to(dtype) for s in range(4))
     arranged = (lambda t: t.mT.contiguous()) if channels_last else (lambda t: t)
     inputs = placed([arranged(x), weight, bias, mean.clone(), var.clone()], device)
     with FusionDefinition() as fd:
@@ -189,8 +199,9 @@ def test_batch_norm_updates_its_statistics(training, channels_last, device):
         for output in fd.ops.batch_norm(*handles, 0.25, 1e-3, training, channels_last):
             fd.add_output(output)
     found = fd.execute(inputs, device=device) + inputs[3:]
+    x, weight, bias, mean, var = map(widened, (x, weight, bias, mean, var))
     used_var, used_mean = torch.var_mean(x, (0, 2), correction=0) if training else (var, mean)
     y = F.batch_norm(x, mean, var, weight, bias, training, 0.25, 1e-3)
-    wanted = [arranged(y), used_mean, (used_var + 1e-3).rsqrt(), mean, var]
+    wanted = [arranged(y), used_mean, (used_var + 1e-3).rsqrt(), mean.to(dtype), var.to(dtype)]
     for number, (a, b) in enumerate(zip(found, wanted, strict=True)):
         assert_matches(number, a.cpu(), b, slack=2)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType
 from fusermlir.frontend.descriptors import declaration
+from fusermlir.frontend.graph import MAX_RANK
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -55,13 +57,27 @@ def _from_strides(
 
 
 def _define_tensor(*args: Any, **kwargs: Any) -> Arguments:
-    if kwargs.keys() & {"sizes", "strides", "static_sizes"} or (args[1:] and _integers(args[1])):
+    # With no axes the two lists look alike, and only a flag in fifth place tells the forms apart.
+    by_position = (args[1:] and _integers(args[1])) or (args[4:] and isinstance(args[4], bool))
+    if by_position or kwargs.keys() & {"sizes", "strides", "static_sizes"}:
         return _from_strides(*args, **kwargs)
-    if args and isinstance(args[0], int):
-        return ([-1] * args[0], False, *args[1:]), kwargs
-    if isinstance(kwargs.get("shape"), int):
-        kwargs["shape"] = [-1] * kwargs["shape"]
-    return args, kwargs
+    for keyword in ("contiguity", "stride_order"):
+        if keyword in kwargs and kwargs[keyword] is None:
+            del kwargs[keyword]
+    if "shape" in kwargs:
+        kwargs["shape"] = _shape(kwargs["shape"])
+    if args[1:] and isinstance(args[1], DataType):
+        args = (args[0], False, *args[1:])
+    return (*map(_shape, args[:1]), *args[1:]), kwargs
+
+
+def _shape(shape: Any) -> Any:
+    """The earliest API gave only the rank."""
+    if not isinstance(shape, int):
+        return shape
+    if not 0 <= shape <= MAX_RANK:
+        raise FusionError(f"a rank must be from 0 to {MAX_RANK}, got {shape}")
+    return [-1] * shape
 
 
 def _define_scalar(*args: Any, **kwargs: Any) -> Arguments:

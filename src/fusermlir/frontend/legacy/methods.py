@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fusermlir.frontend.execution import WatchedExecutor
     from fusermlir.frontend.handles import Handle, Scalar
     from fusermlir.frontend.ops import Operators
+    from fusermlir.runtime import Program
 
 # They choose among nvFuser's schedulers and reports, and change no result.
 _IGNORED_OPTIONS = (
@@ -133,16 +134,27 @@ class NvFuserMethods:
     def fusion_ir(self) -> str:
         return f"{self._fd.module()}\n"
 
-    def cuda_code_for(self, inputs: Sequence[Any], intrinsic_code: bool = False, **_: Any) -> str:
-        return self._fd.compile(inputs).cuda
+    def _program(
+        self, inputs: Sequence[Any] | None, override_user_schedule: bool = False
+    ) -> Program:
+        """For these inputs, or without any the one that ran last."""
+        fd = self._fd
+        if inputs is not None:
+            return (fd._frozen() if override_user_schedule else fd).compile(inputs)
+        return (fd._automatic() if override_user_schedule else fd._ready()).last_program()
 
-    def last_cuda_code(self, intrinsic_code: bool = False, **_: Any) -> str:
-        return self._fd._ready().last_program().cuda
+    def cuda_code_for(
+        self, inputs: Sequence[Any], intrinsic_code: bool = False, **options: bool
+    ) -> str:
+        return self._program(inputs, **options).cuda
+
+    def last_cuda_code(self, intrinsic_code: bool = False, **options: bool) -> str:
+        return self._program(None, **options).cuda
 
     def scheduled_fusion_ir_for(
-        self, inputs: Sequence[Any], tensor_transforms: bool = False, **_: Any
+        self, inputs: Sequence[Any], tensor_transforms: bool = False, **options: bool
     ) -> str:
-        return self._fd.compile(inputs).ir("iter")
+        return self._program(inputs, **options).ir("iter")
 
-    def last_scheduled_fusion_ir(self, tensor_transforms: bool = False, **_: Any) -> str:
-        return self._fd._ready().last_program().ir("iter")
+    def last_scheduled_fusion_ir(self, tensor_transforms: bool = False, **options: bool) -> str:
+        return self._program(None, **options).ir("iter")

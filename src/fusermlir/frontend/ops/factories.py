@@ -16,11 +16,8 @@ from fusermlir.scalars.dtypes import DType, Kind
 class FactoryOps(Family):
     @recorded
     def full(self, shape: Sequence[Extent], fill_value: ScalarLike, dtype: DataType) -> Tensor:
-        extents, fill, element = (
-            self._new_shape(shape),
-            self._scalar(fill_value),
-            element_type(dtype),
-        )
+        extents, fill = self._new_shape(shape), self._scalar(fill_value)
+        element = element_type(dtype)
         if fill._constant is not None:
             return self._wrap(self._graph.constant(fill._constant, element, extents))
         return self._wrap(self._graph.broadcast(fill._as(element), (), extents))

@@ -12,7 +12,7 @@ from fusermlir.frontend.graph import meet
 from fusermlir.frontend.handles import Extent, Operand, ScalarLike, Tensor
 from fusermlir.frontend.ops.family import Family, axis_of, expect_kind, expect_rank
 from fusermlir.frontend.recording import recorded
-from fusermlir.index import ONE, ZERO, Index, at_least, within
+from fusermlir.index import ONE, Index, at_least, equal, within
 from fusermlir.scalars.dtypes import DType, Kind
 
 
@@ -51,11 +51,15 @@ class IndexingOps(Family):
 
     @recorded
     def index_select(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
-        """`index` has one axis, none, or `arg`'s rank with extent 1 on all axes but `dim`."""
+        """`index` has one axis, none, or `arg`'s rank and is broadcast on all but `dim`."""
         x, at, graph = self._tensor(arg), self._indices(index), self._graph
         axis = axis_of(dim, x.ndim)
         if at.ndim > 1:
             expect_rank("an index with several axes", at, x.ndim)
+            for other, extent in enumerate(at._shape):
+                if other != axis and not graph.is_expanded(at._value, other):
+                    complaint = f"the index must be broadcast on axis {other}, got extent {{}}"
+                    graph.require(equal(extent, 1), complaint, extent)
             positions, count = at._value, at._shape[axis]
         elif at.ndim:
             positions, count = graph.unsqueeze(at._value, [axis], x.ndim), at._shape[0]
@@ -79,14 +83,7 @@ class IndexingOps(Family):
             graph.require(condition, "index {} is out of range for extent {}", position, extent)
         if not graph.nonnegative(position):
             position = position % extent if position.terms else position + extent
-        one = graph.value(
-            ft.SliceOp,
-            (x._value,),
-            _replaced(x._shape, axis, (ONE,)),
-            start=_replaced((ZERO,) * x.ndim, axis, (position,)),
-            step=(ONE,) * x.ndim,
-        )
-        return self._wrap(graph.value(ft.SqueezeOp, (one,), shape, axes=(axis,)))
+        return self._wrap(graph.select(x._value, axis, position))
 
     @recorded
     def gather(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
@@ -126,6 +123,9 @@ class IndexingOps(Family):
         """
         ops, at, table = self._ops, self._indices(input), self._tensor(weight)
         expect_rank("the weight", table, 2)
+        for unused in (padding_idx, scale_grad_by_freq, sparse):
+            if unused is not None:
+                self._scalar(unused)
         positions = self._graph.unsqueeze(at._value, range(at.ndim), at.ndim + 1)
         rows = self._gather(table._value, positions, (-1, at.ndim), (*at._shape, table._shape[1]))
         if max_norm is None:
@@ -145,12 +145,8 @@ class IndexingOps(Family):
     @recorded
     def scatter(self, arg: Tensor, index: Tensor, src: Operand, dim: int) -> Tensor:
         """A copy of `arg` with `src` written at `index`. Of repeated indices, any one wins."""
-        x, at, updates, graph = (
-            self._tensor(arg),
-            self._indices(index),
-            self._operand(src),
-            self._graph,
-        )
+        graph = self._graph
+        x, at, updates = self._tensor(arg), self._indices(index), self._operand(src)
         expect_rank("the index", at, x.ndim)
         axis = axis_of(dim, x.ndim)
         if not isinstance(updates, Tensor):
@@ -158,25 +154,18 @@ class IndexingOps(Family):
         else:
             expect_rank("the source", updates, x.ndim)
             _expect_dtype(updates, x)
-            value = updates._value
-            if updates._shape != at._shape:
-                for have, need in zip(updates._shape, at._shape, strict=True):
-                    complaint = "the index has extent {} where the source has only {}"
-                    graph.require(at_least(have, need), complaint, need, have)
-                start, step = (ZERO,) * x.ndim, (ONE,) * x.ndim
-                value = graph.value(ft.SliceOp, (value,), at._shape, start=start, step=step)
+            for have, need in zip(updates._shape, at._shape, strict=True):
+                complaint = "the index has extent {} where the source has only {}"
+                graph.require(at_least(have, need), complaint, need, have)
+            value = graph.corner(updates._value, at._shape)
         operands = (value, x._value, at._value)
         return self._wrap(graph.value(ft.ScatterOp, operands, x._shape, axes=_along(axis, x.ndim)))
 
     @recorded
     def index_put_accumulate(self, acc: Tensor, index: Tensor, value: Tensor) -> Tensor:
         """A copy of `acc` with `value[i]` added to row `index[i]`, in no fixed order."""
-        x, at, rows, graph = (
-            self._tensor(acc),
-            self._indices(index),
-            self._tensor(value),
-            self._graph,
-        )
+        graph = self._graph
+        x, at, rows = self._tensor(acc), self._indices(index), self._tensor(value)
         expect_rank("the index", at, 1)
         expect_rank("the value", rows, max(x.ndim, 1))
         expect_rank("the accumulator", x, rows.ndim)

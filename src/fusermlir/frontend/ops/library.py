@@ -93,6 +93,8 @@ class LibraryOps(Family):
             self._stretches("the bias", self._tensor(bias)._shape, features)
         dtype, rows = _one_dtype(x, weight, bias), product(features)
         if weight.ndim == 2:
+            if bias is not None and not bias.ndim:  # it may be on the host
+                bias = ops.expand(bias, [self._size(rows)])
             result = (dtype, (*x._shape[:-1], rows))
             return self._call("linear", (x, weight), [result], bias=bias)[0]
         if bias is not None:

@@ -167,7 +167,17 @@ class PointwiseOps(Family):
         return Scalar(self._ops, dtype_of(value), value=value)
 
     def _copy(self, x: Handle) -> Handle:
+        if isinstance(x, Tensor):
+            return self._wrap(self._graph.copy(x._value))
         return self._convert(x, x._dtype)
+
+    def _bound(self, argument: ScalarLike, dtype: DType) -> Handle:
+        """A constant that is beyond an integer type's range stands for the end of that range."""
+        bound = self._scalar(argument)
+        if dtype.kind is Kind.INTEGER and bound._constant is not None:
+            low, high = dtype.limits
+            return self._constant(min(max(bound._constant.real, low), high), dtype)
+        return self._convert(bound, dtype)
 
     def _convert(self, x: Handle, dtype: DType) -> Handle:
         if isinstance(x, Scalar) and x._constant is not None:
@@ -183,7 +193,7 @@ class PointwiseOps(Family):
 
     @recorded
     def set(self, arg: Operand) -> Any:
-        """The same values."""
+        """A copy."""
         return self._copy(self._operand(arg))
 
     @recorded
@@ -229,7 +239,7 @@ class PointwiseOps(Family):
         dtype = x._dtype
         for bound, limit in ((min_val, self._ops.maximum), (max_val, self._ops.minimum)):
             if bound is not None:
-                x = limit(x, self._convert(self._scalar(bound), dtype))
+                x = limit(x, self._bound(bound, dtype))
         return self._convert(x, dtype)
 
     @recorded

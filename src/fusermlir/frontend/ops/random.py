@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType, element_type
-from fusermlir.frontend.handles import Extent, Handle, ScalarLike, Tensor
-from fusermlir.frontend.ops.family import Family, expect_kind
+from fusermlir.frontend.handles import Extent, Scalar, ScalarLike, Tensor
+from fusermlir.frontend.ops.family import ORDERED, Family, expect_kind
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import Index, dense_strides, dot
 from fusermlir.scalars.dtypes import DType, Kind
@@ -54,10 +54,15 @@ class RandomOps(Family):
         pairs = zip(words[::2], words[1::2], strict=True)
         return [((high << 21) | (low >> 11)) * 2.0**-53 for high, low in pairs]
 
-    def _scaled(self, x: Tensor, scale: Handle, shift: Handle) -> Tensor:
-        if getattr(scale, "_constant", None) != 1:
+    def _real(self, what: str, argument: ScalarLike) -> Scalar:
+        scalar = self._scalar(argument)
+        expect_kind(what, scalar._dtype, *ORDERED)
+        return scalar
+
+    def _scaled(self, x: Tensor, scale: Scalar, shift: Scalar) -> Tensor:
+        if scale._constant != 1:
             x = x * scale
-        return x if getattr(shift, "_constant", None) == 0 else x + shift
+        return x if shift._constant == 0 else x + shift
 
     @recorded
     def uniform(
@@ -73,7 +78,7 @@ class RandomOps(Family):
         """From `minval` up to, but never at, `maxval`."""
         ops, element = self._ops, element_type(dtype)
         (unit,) = self._fractions(self._new_shape(shape), element, 1, rng_seed, rng_offset)
-        low, high = (self._scalar(bound) for bound in (minval, maxval))
+        low, high = self._real("minval", minval), self._real("maxval", maxval)
         if (low._constant, high._constant) == (0, 1):
             if not element.is_narrow:
                 return unit
@@ -100,7 +105,7 @@ class RandomOps(Family):
         radial, turn = self._fractions(self._new_shape(shape), element, 2, rng_seed, rng_offset)
         # Box and Muller's transform; 1 - radial is never 0.
         standard = ops.sqrt(-2 * ops.log(1 - radial)) * ops.cos(turn * (2 * math.pi))
-        scaled = self._scaled(standard, self._scalar(std), self._scalar(mean))
+        scaled = self._scaled(standard, self._real("std", std), self._real("mean", mean))
         return self._wrap(scaled._as(element))
 
     @recorded

@@ -1,13 +1,14 @@
 """Reductions and scans. `dims` is a list of axes, one axis, or None for all."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType, label, optional_element_type
-from fusermlir.frontend.handles import ScalarLike, Tensor
+from fusermlir.frontend.handles import Handle, ScalarLike, Tensor
 from fusermlir.frontend.ops.family import ORDERED, Family, axes_of, axis_of, expect_kind
 from fusermlir.frontend.promotion import floating, real_of
 from fusermlir.frontend.recording import recorded
@@ -22,7 +23,7 @@ _SCAN_STEPS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 def reduced_axes(x: Tensor, dims: Dims) -> list[int]:
     if dims is None:
         return list(range(x.ndim))
-    listed = dims if isinstance(dims, Sequence) else [dims]
+    listed = list(dims) if isinstance(dims, Iterable) else [dims]
     if not listed and x.ndim:
         raise FusionError("dims is empty; leave it out to reduce over all axes")
     axes = sorted(axes_of(listed, max(x.ndim, 1)))
@@ -133,25 +134,26 @@ class ReductionOps(Family):
             m2 = graph.apply("sub", mean, mean)  # NaN for an element that is not finite
         return self._wrap(mean), self._wrap(m2)
 
+    def _nan_if_none(self, mean: Tensor, count: Expr) -> Handle:
+        ops = self._ops
+        return mean if count.constant else ops.where(ops.eq(self._size(count), 0), math.nan, mean)
+
     def _var_mean(
         self, x: Tensor, dims: Dims, correction: float, keepdim: bool
     ) -> tuple[Tensor, Tensor]:
         ops, axes, dtype = self._ops, reduced_axes(x, dims), _fractional(x._dtype)
-        if correction < 0:
-            raise FusionError(f"the correction cannot be negative, got {correction}")
-        count = self._size(count_of(x, axes))
+        if not 0 <= correction < math.inf:
+            raise FusionError(f"the correction cannot be negative or infinite, got {correction}")
+        count = count_of(x, axes)
         mean, m2 = self._moments(x, axes)
         if correction == int(correction):
-            kept = count_of(x, axes) - int(correction)
-            freedom = self._size(maximum(kept, 0) if correction else kept)
+            freedom = self._size(maximum(count - int(correction), 0) if correction else count)
         else:
-            freedom = ops.maximum(count - correction, 0)
-        if not count._constant:
-            mean = ops.where(ops.eq(count, 0), float("nan"), mean)
+            freedom = ops.maximum(self._size(count) - correction, 0)
         variance = (m2 / freedom)._as(real_of(dtype))
         return (
             self._reduced(variance, x, axes, keepdim),
-            self._reduced(mean._as(dtype), x, axes, keepdim),
+            self._reduced(self._nan_if_none(mean, count)._as(dtype), x, axes, keepdim),
         )
 
     @recorded
@@ -175,23 +177,25 @@ class ReductionOps(Family):
         """The mean, the sum of squared deviations from it, and the count."""
         x = self._tensor(arg)
         axes, dtype = reduced_axes(x, dims), _fractional(x._dtype)
-        mean, m2 = self._moments(x, axes)
+        count, (mean, m2) = count_of(x, axes), self._moments(x, axes)
         return (
-            self._reduced(mean._as(dtype), x, axes, False),
+            self._reduced(self._nan_if_none(mean, count)._as(dtype), x, axes, False),
             self._reduced(m2._as(real_of(dtype)), x, axes, False),
-            self._reduced(self._graph.index(count_of(x, axes), mean._shape), x, axes, False),
+            self._reduced(self._graph.index(count, mean._shape), x, axes, False),
         )
 
     def _scan(self, combiner: str, arg: Tensor, dim: int, init: ScalarLike | None) -> Tensor:
         x, graph = self._tensor(arg), self._graph
-        if combiner in ("max", "min"):
+        ordered = combiner in ("max", "min")
+        if ordered:
             expect_kind("the tensor", x._dtype, *ORDERED)
         axis, wide = axis_of(dim, max(x.ndim, 1)), x._dtype.widened
         value = x._as(wide)
         if x.ndim:
             value = graph.value(ft.ScanOp, (value,), x._shape, combiner=combiner, axes=(axis,))
         if init is not None:
-            value = graph.apply(_SCAN_STEPS[combiner], self._scalar(init)._as(wide), value)
+            first = self._ops._bound(init, wide) if ordered else self._scalar(init)
+            value = graph.apply(_SCAN_STEPS[combiner], first._as(wide), value)
         return self._wrap(graph.cast(value, x._dtype))
 
     @recorded

@@ -10,7 +10,7 @@ from fusermlir.frontend.graph import is_long
 from fusermlir.frontend.handles import Extent, ScalarLike, Tensor
 from fusermlir.frontend.ops.family import Family, axis_of
 from fusermlir.frontend.recording import recorded
-from fusermlir.index import ONE, ZERO, Expr, at_least, ceil_div, maximum, minimum, total
+from fusermlir.index import ONE, ZERO, Expr, at_least, ceil_div, equal, maximum, minimum, total
 
 
 class ResizeOps(Family):
@@ -104,8 +104,21 @@ class ResizeOps(Family):
             if len(pads) != len(values):
                 raise FusionError("with manual_padding, every piece must be a result of pad")
             values = [pad.source for pad in pads]
+            self._expect_side_by_side(pads, axis)
         shape = [
             total(extents) if at == axis else min(extents, key=lambda n: len(n.variables))
             for at, extents in enumerate(zip(*map(shape_of, values), strict=True))
         ]
         return self._wrap(self._graph.value(ft.CatOp, values, shape, axis=axis))
+
+    def _expect_side_by_side(self, pads: Sequence[ft.PadOp], axis: int) -> None:
+        whole, start = total(shape_of(pad.source)[axis] for pad in pads), ZERO
+        for number, pad in enumerate(pads):
+            shape = shape_of(pad.source)
+            wanted = tuple(whole if at == axis else n for at, n in enumerate(shape))
+            self._expect_shape(f"padded piece {number}", shape_of(pad.result), wanted)
+            for at, before in enumerate(pad.before.data):
+                need = start if at == axis else ZERO
+                complaint = f"piece {number} starts at {{}} on axis {at}, not {{}}"
+                self._graph.require(equal(before, need), complaint, before, need)
+            start += shape[axis]

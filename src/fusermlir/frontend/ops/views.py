@@ -2,43 +2,21 @@
 
 from collections.abc import Sequence
 
-from xdsl.ir import SSAValue
-
 from fusermlir.dialects import tensor as ft
-from fusermlir.dialects.types import shape_of
 from fusermlir.errors import FusionError
 from fusermlir.frontend.descriptors import memory_order
-from fusermlir.frontend.graph import Graph
 from fusermlir.frontend.handles import Extent, Scalar, Tensor, Vector
 from fusermlir.frontend.ops.family import Family, axes_of, axis_of
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import ONE, ZERO, Expr, Index, at_least, minimum, product
 from fusermlir.index.simplifier import divide_terms
 
+_BELOW_MINUS_ONE = "an extent must be -1 or more, got {}"
 
-def _is_expanded(graph: Graph, value: SSAValue, axis: int) -> bool:
-    """Whether the definition shows that `value` only repeats itself along `axis`."""
-    pending = [(value, axis)]
-    seen = set(pending)
-    while pending:
-        value, axis = pending.pop()
-        op = value.owner
-        if shape_of(value)[axis] is ONE or axis in graph.expanded_axes.get(value, ()):
-            continue
-        if isinstance(op, ft.BroadcastOp):
-            sources = [(op.source, op.axes.data.index(axis))] if axis in op.axes.data else []
-        elif isinstance(op, ft.PermuteOp):
-            sources = [(op.source, op.axes.data[axis])]
-        elif isinstance(op, ft.SqueezeOp):
-            kept = [a for a in range(len(shape_of(op.source))) if a not in op.axes.data]
-            sources = [(op.source, kept[axis])]
-        elif isinstance(op, ft.MapOp | ft.CutOp):
-            sources = [(operand, axis) for operand in op.operands if shape_of(operand)]
-        else:
-            return False
-        pending += [source for source in sources if source not in seen]
-        seen.update(sources)
-    return True
+
+def _unless_minus_one(extent: Expr, otherwise: Expr) -> Expr:
+    """`extent`, which is -1 or more; but `otherwise` if it is -1."""
+    return extent + minimum(extent, 0) * (extent - otherwise)
 
 
 def _quotient(count: Expr, divisor: Expr) -> Expr:
@@ -63,9 +41,7 @@ class ViewOps(Family):
 
     @recorded
     def at(self, arg: Sequence[Extent], index: int) -> Scalar:
-        if not -len(arg) <= index < len(arg):
-            raise FusionError(f"index {index} is out of range for a vector of {len(arg)}")
-        return self._size(self._expr(arg[index]))
+        return Vector(map(self._size, self._exprs(arg))).at(index)
 
     @recorded
     def broadcast(self, arg: Tensor, is_broadcast_dim: Sequence[bool]) -> Tensor:
@@ -91,10 +67,18 @@ class ViewOps(Family):
         axes = sorted(axes_of(broadcast_dims, len(shape)))
         own = dict(zip(axes, x._shape, strict=True))
         extents = tuple(
-            own.get(axis, ONE) if extent.constant == -1 else extent
+            self._or_kept(extent, own.get(axis, ONE))
             for axis, extent in enumerate(self._exprs(shape))
         )
         return self._wrap(self._graph.broadcast(x._value, axes, extents))
+
+    def _or_kept(self, extent: Expr, kept: Expr) -> Expr:
+        if extent.constant == -1:
+            return kept
+        if extent is kept or not self._graph.is_from_integer_inputs(extent):
+            return extent
+        self._graph.require(at_least(extent, -1), _BELOW_MINUS_ONE, extent)
+        return _unless_minus_one(extent, kept)
 
     @recorded
     def expand(self, arg: Tensor, shape: Sequence[Extent]) -> Tensor:
@@ -111,11 +95,9 @@ class ViewOps(Family):
         if not axes or not x.ndim:
             return self._wrap(value)
         if squeeze_expanded:
-            repeats = [axis for axis in axes if _is_expanded(graph, value, axis)]
+            repeats = [axis for axis in axes if graph.is_expanded(value, axis)]
             first = tuple(ONE if axis in repeats else n for axis, n in enumerate(x._shape))
-            if first != x._shape:
-                start, step = (ZERO,) * x.ndim, (ONE,) * x.ndim
-                value = graph.value(ft.SliceOp, (value,), first, start=start, step=step)
+            value = graph.corner(value, first)
         shape = (n for axis, n in enumerate(x._shape) if axis not in axes)
         return self._wrap(graph.value(ft.SqueezeOp, (value,), shape, axes=tuple(axes)))
 
@@ -139,7 +121,7 @@ class ViewOps(Family):
     def _inferred(self, given: Index, count: Expr) -> Index:
         graph = self._graph
         for extent in given:
-            graph.require(at_least(extent, -1), "an extent must be -1 or more, got {}", extent)
+            graph.require(at_least(extent, -1), _BELOW_MINUS_ONE, extent)
         known = [extent for extent in given if extent.constant != -1]
         if len(known) < len(given) - 1:
             raise FusionError(f"only one extent may be -1, got {list(given)}")
@@ -148,13 +130,15 @@ class ViewOps(Family):
             return tuple(missing if extent.constant == -1 else extent for extent in given)
         # An integer input may turn out to be the -1. Then the product is minus the other extents'.
         missing = count // -product(given)
-        return tuple(n + minimum(n, 0) * (n - missing) if graph.is_input(n) else n for n in given)
+        return tuple(
+            _unless_minus_one(n, missing) if graph.is_from_integer_inputs(n) else n for n in given
+        )
 
     @recorded
     def stride_order(self, arg: Tensor, stride_order: Sequence[int]) -> Tensor:
-        """As an output, the result is dense with axis `i` at place `stride_order[i]`, 0 inmost."""
+        """A copy. As an output it is dense, with axis `i` at place `stride_order[i]`, 0 inmost."""
         x = self._tensor(arg)
-        result = self._wrap(x._value)
+        result = self._wrap(self._graph.copy(x._value))
         if len(stride_order):
             result._order = memory_order(stride_order, x.ndim)
         return result
