@@ -109,6 +109,8 @@ class FusionDefinition(NvFuserMethods):
             raise FusionError(f"only a 0-d tensor may be is_cpu, got shape {sizes}")
         order = memory_order(stride_order, rank) if len(stride_order) else range(rank)
         flags = [contiguity] * rank if isinstance(contiguity, bool) else list(contiguity)
+        if any(flag not in (True, False, None) for flag in flags):
+            raise TypeError(f"a contiguity flag must be True, False or None, got {flags}")
         if len(flags) != rank:
             raise FusionError(f"shape {sizes} needs {rank} contiguity flags, got {flags}")
         element = element_type(dtype)
@@ -120,6 +122,8 @@ class FusionDefinition(NvFuserMethods):
 
     def from_pytorch(self, tensor: Any, static_sizes: bool = False, **naming: str) -> Tensor:
         """The next input, declared like `tensor`. Extents other than 1 become -1 unless static."""
+        if not hasattr(tensor, "stride"):
+            raise TypeError(f"expected a torch tensor, got a {type(tensor).__name__}")
         return self.define_tensor(
             **declaration(tensor.shape, tensor.stride(), static_sizes),
             dtype=data_type_of(tensor.dtype),
@@ -177,7 +181,11 @@ class FusionDefinition(NvFuserMethods):
 
     def _defined(self) -> Graph:
         if not self._recorder.calls and not self._recorder.closed:
-            self.definition()
+            try:
+                self.definition()
+            except BaseException:
+                self._start()  # or the next call would run the half that was recorded
+                raise
         return self._graph
 
     def module(self) -> ModuleOp:
