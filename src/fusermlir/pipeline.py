@@ -27,6 +27,7 @@ from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
 from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
 from fusermlir.passes.iter_domain.schedule_transpose import ScheduleTranspose
+from fusermlir.passes.loop.confine_guards import ConfineGuards
 from fusermlir.passes.loop.expand_collectives import ExpandCollectives
 from fusermlir.passes.loop.expand_composites import ExpandComposites
 from fusermlir.passes.loop.flatten_indices import FlattenIndices
@@ -104,6 +105,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     Unswitch(),
     PackKernels(),
     HoistIndices(),
+    ConfineGuards(),
     LowerToGpu(),
 )
 

@@ -41,8 +41,9 @@ def compile_cuda(source: str, arch: int, *, line_info: bool = False) -> Binary:
     """Compile for `sm_<arch>`. `line_info` lets profilers follow the source's `#line`s."""
     binary = _compile(source, arch, line_info)
     bounds = re.search(r"__launch_bounds__\((\d+)(, \d+)?\)", source)
-    # A grid may be sized for the occupancy that it asks for, so that gives way less readily.
-    if bounds and binary.spill_bytes > (_FEW_BYTES if bounds[2] else 0):
+    # Blocks that loop may be just as many as fit at once, and one fewer would cost a second wave.
+    resident = bounds and bounds[2] and "#pragma unroll 1\n" in source
+    if bounds and binary.spill_bytes > (_FEW_BYTES if resident else 0):
         # Left to itself, the assembler spills to fit one more block. Ask for one fewer.
         blocks = _REGISTERS // (max(int(bounds[1]), 32) * (binary.registers + 16))
         looser = source.replace(

@@ -25,6 +25,19 @@ def _extremum(name: str) -> str:
     return f"{single}\n{device_function(f'double {name}_nan(double a, double b)', double)}"
 
 
+def _integer_extremum(name: str) -> str:
+    """For sm_90, ptxas 13.0 drops a negation from `min(min(-a, -b), -c)`. A bias hides it."""
+    ptx = (
+        "{ .reg .u32 s, t; xor.b32 s, %1, 0x80000000; xor.b32 t, %2, 0x80000000; "
+        f"{name}.u32 s, s, t; xor.b32 %0, s, 0x80000000; }}"
+    )
+    body = (
+        f"if (sizeof(T) == 8) return {name}(a, b);\nint r;\n"
+        f'asm("{ptx}"\n    : "=r"(r) : "r"((int)a), "r"((int)b));\nreturn r;'
+    )
+    return _generic(f"{name}_int", body)
+
+
 def _generic(name: str, body: str) -> str:
     return device_function(f"T {name}(T a, T b)", body, "class T")
 
@@ -48,6 +61,8 @@ _FLOATS = {
     "NAN": "#define NAN __int_as_float(0x7fc00000)",
     "max_nan": _extremum("max"),
     "min_nan": _extremum("min"),
+    "max_int": _integer_extremum("max"),
+    "min_int": _integer_extremum("min"),
     "exp_approx": _float_instruction("exp_approx", "ex2.approx.f32", "a * 1.44269504f"),
     "exp_flush": _float_instruction("exp_flush", "ex2.approx.ftz.f32", "a * 1.44269504f"),
     "div_approx": _float_instruction("div_approx", "div.full.f32", "a", "b"),

@@ -49,7 +49,7 @@ def test_a_register_is_read_before_it_is_written_again():
         fgpu.store %one to %r[0]
         fgpu.store %1 to %y[tx]"""
     source = emit_program(kernel(body))
-    assert source.index("-r[0]") < source.index("r[0] = 1.0f")
+    assert source.index("-r;") < source.index("r = 1.0f")
 
 
 def test_names_stay_names_and_survive_printing():

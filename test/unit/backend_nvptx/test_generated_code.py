@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from support.elements import assert_close, combinations, from_torch, samples, to_torch
 from support.kernels import program
 from xdsl.context import Context
 
+from fusermlir import FusionDefinition
 from fusermlir.backend_nvptx import compile_cuda, emit_program
 from fusermlir.dialects.text import parse_module
 from fusermlir.passes.loop.expand_composites import ExpandComposites
@@ -194,3 +196,15 @@ def test_runs(name):
     case = CASES[name]()
     results = load(case.text()).execute([to_torch(*argument).cuda() for argument in case.inputs])
     case.check([from_torch(got, out[2]) for got, out in zip(results, case.outputs, strict=True)])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
+@pytest.mark.parametrize("name", ["min", "max"])
+def test_extremes_of_negated_integers(name, dtype, device):
+    """One release of the assembler loses a negation that feeds a chain of them."""
+    x = np.random.default_rng(0).integers(-100, 100, (64, 16)).astype(dtype)
+    with FusionDefinition() as fd:
+        given = fd.from_pytorch(torch.from_numpy(x), static_sizes=True)
+        fd.add_output(getattr(fd.ops, name)(-given, dims=[1]))
+    (found,) = fd.execute([torch.from_numpy(x)], device=device)
+    np.testing.assert_array_equal(found.cpu().numpy(), getattr(np, name)(-x, axis=1))

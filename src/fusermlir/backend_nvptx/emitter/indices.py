@@ -2,7 +2,7 @@
 
 from fusermlir.backend_nvptx.emitter.elements import c_type, integer_literal, tight
 from fusermlir.errors import FusionError
-from fusermlir.index import Atom, Condition, Expr, Guard
+from fusermlir.index import Atom, Condition, Expr, Guard, Relation, at_least
 from fusermlir.scalars.cuda_helpers import device_function
 from fusermlir.scalars.dtypes import DType
 
@@ -46,6 +46,10 @@ class Indices:
         return " && ".join(map(self._condition, guard)) or "true"
 
     def _condition(self, condition: Condition) -> str:
+        atom = condition.expr.atom
+        if condition.relation is Relation.GE and atom is not None and atom.is_call("max"):
+            shortest_first = sorted(atom.args, key=lambda arg: (len(arg.terms), abs(arg.offset)))
+            return f"({' || '.join(self._condition(at_least(arg, 0)) for arg in shortest_first)})"
         left, relation, right = condition.sides()
         # C's bitwise operators and `?:` bind more weakly than a comparison; sums do not.
         a, b = (tight(self.text(e)) if e.atom else self.text(e) for e in (left, right))
@@ -72,7 +76,7 @@ class Indices:
             right = f"{unsigned}{last}" if divisor is None else divisor
             return f"({self.type})({unsigned}{first} {'/' if quotient else '%'} {right})"
         if name in ("min", "max"):
-            return f"{name}({args[0]}, {args[1]})"
+            return f"{name}_int<{self.type}>({args[0]}, {args[1]})"
         if name == "mulshift":
             return f"{'(i64)' * (self.dtype is DType.I64)}mulshift({', '.join(args)})"
         if name == "xor":

@@ -7,10 +7,9 @@ from fusermlir.backend_nvptx.emitter.buffers import Buffers
 from fusermlir.backend_nvptx.emitter.indices import Indices
 from fusermlir.backend_nvptx.emitter.names import KEYWORDS, Names, comment
 from fusermlir.backend_nvptx.emitter.prelude import prelude
-from fusermlir.dialects.gpu import AllocOp, ForOp, IfOp, KernelOp
-from fusermlir.dialects.hardware import BLOCK, GRID, HARDWARE_IDS, Binding
+from fusermlir.dialects.gpu import AllocOp, KernelOp
+from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding
 from fusermlir.dialects.host import program_of
-from fusermlir.dialects.statements import MemoryOp
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, product
 
@@ -48,7 +47,7 @@ def kernel_lines(kernel: KernelOp) -> list[Line]:
         parameters.append(f"volatile int* {body.fault_flag}")
 
     head = [*_notes(kernel), *_signature(kernel, parameters), *_hardware_ids(kernel, indices)]
-    head += _known_ranges(kernel, indices)
+
     if any(isinstance(op, AllocOp) and op.offset is not None for op in kernel.body.walk()):
         head.append(f"  extern __shared__ __align__(16) u8 {body.shared_memory}[];")
     lines = [*map(Line, head), *body.lines, Line("}")]
@@ -89,28 +88,4 @@ def _hardware_ids(kernel: KernelOp, indices: Indices) -> list[str]:
         f"  const {indices.type} {indices.identifiers[variable]} = {sources[dimension]};"
         for dimension, _ in kernel.launch.data
         if (variable := HARDWARE_IDS[dimension]) in indices.mentioned
-    ]
-
-
-def _known_ranges(kernel: KernelOp, indices: Indices) -> list[str]:
-    """Once loops are unrolled, these decide most guards on lanes: only a row's ends keep theirs."""
-    lanes = {
-        op.variable.data
-        for op in kernel.body.walk()
-        if isinstance(op, ForOp) and op.binding.data.is_unrolled
-    }
-    guards = (op.guard.data for op in kernel.body.walk() if isinstance(op, MemoryOp | IfOp))
-    if not any(condition.variables & lanes for guard in guards for condition in guard):
-        return []
-    facts = program_of(kernel).facts()
-    ranges: dict[str, tuple[float, float]] = {
-        HARDWARE_IDS[d]: (0, facts.bounds(n)[1] - 1) for d, n in kernel.launch.data if d not in GRID
-    }
-    ranges.update((name, facts.bounds(value)) for name, value in kernel.arguments.data)
-    return [
-        "  __builtin_assume({0} >= {1} && {0} <= {2});".format(
-            indices.identifiers[name], *map(int, ends)
-        )
-        for name, ends in ranges.items()
-        if name in indices.mentioned and ends[0] >= 0 and ends[1] < 2**31
     ]

@@ -26,7 +26,9 @@ _CALLED = {
 }
 _INTRINSICS = {"floor_div", "floor_mod", "mulshift", "await_previous"}
 _RESERVED = KEYWORDS | _CALLED | _INTRINSICS | HELPERS.keys()
-_GENERATED = re.compile(r"(load|store|get|set)_(bool|[iuf]\d|bf16)|cluster_")
+_GENERATED = re.compile(
+    r"(load|store|get|set|move|shift)_(bool|[iuf]\d|bf16)|cluster_(id|rank|arrive|wait|sync)"
+)
 
 
 class Names:

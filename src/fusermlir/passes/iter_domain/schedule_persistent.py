@@ -88,7 +88,7 @@ def _ragged_occupancy(reduction: Reduction, tiling: Tiling, target: Target) -> i
     """Given the room, the assembler keeps the guards on a row's lanes in twice the registers."""
     if reduction.vectors.left is None:
         return None
-    registers = 44 + tiling.unroll * reduction.point_bytes // 4
+    registers = 50 + tiling.unroll * reduction.point_bytes // 4
     threads = min(target.registers_per_sm // registers, target.threads_per_sm)
     return min(max(threads // (tiling.threads * tiling.rows), 1), 16)
 

@@ -27,7 +27,7 @@ class ScheduleReduction(Scheduler):
     threads: int = 256
     unroll: int = 0
     threads_per_sm: int = 1024
-    span: int = 512  # the contiguous bytes that a block takes from each row of an outer reduction
+    span: int = 256  # the contiguous bytes that a block takes from each row of an outer reduction
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         return combined_axes(kernel, fiter.ReduceOp) == 1

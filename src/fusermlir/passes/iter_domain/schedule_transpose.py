@@ -32,6 +32,10 @@ class _Side:
     def lanes(self) -> int:
         return WIDEST_ACCESS // max(access.itemsize for access in self.accesses)
 
+    @property
+    def is_aligned(self) -> bool:
+        return self.aligned == self.lanes
+
 
 def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
     """The side of the main store, where all is computed, and the other."""
@@ -79,10 +83,7 @@ class ScheduleTranspose(Scheduler):
     """
 
     name = "schedule-transpose"
-    threads: int = 256
-    hx: int = 1
-    ay: int = 1
-    per: int = 16
+    threads: int = 512
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         roots = sum(isinstance(op, fiter.AxisOp) for op in kernel.block.ops)
@@ -96,8 +97,7 @@ class ScheduleTranspose(Scheduler):
             return
         home, away = sides
         self._size_tiles(structure, home, away)
-        home.tile *= self.hx
-        away.tile *= self.ay
+
         (home_tiles, x), (away_tiles, y) = (self._cut(schedule, side) for side in sides)
         rest = [
             root
@@ -109,7 +109,8 @@ class ScheduleTranspose(Scheduler):
             Binding.GRID_X,
             "block",
         )
-        threads = min(self.threads, max(power_of_two_from(home.tile * away.tile / self.per), 32))
+        each = 16 if home.is_aligned and away.is_aligned else 8  # elements for a thread
+        threads = min(self.threads, max(power_of_two_from(home.tile * away.tile / each), 32))
         layout = self._layout(schedule, x, y, home, away)
 
         abroad: list[fiter.Stage] = []
@@ -139,6 +140,10 @@ class ScheduleTranspose(Scheduler):
     def _size_tiles(structure: Structure, home: _Side, away: _Side) -> None:
         home.tile = min(2 * LINE // WIDEST_ACCESS * home.lanes, 64)
         away.tile = max(LINE // WIDEST_ACCESS * away.lanes, 64 if away.lanes > 2 else 32)
+        tiled = sum(access.itemsize for access in away.accesses) * home.tile * away.tile
+        if tiled <= 8 << 10 and home.aligned > 1:
+            # Longer runs suit memory (transpose_add), most where they end in the middle of a line.
+            (away if home.is_aligned else home).tile *= 2
         area = home.tile * away.tile
         for small, other in ((home, away), (away, home)):
             length = structure.sizes.capped(structure.extent(small.run), 1 << 12)

@@ -67,6 +67,8 @@ class Magnitudes:
             return args[0] // args[1] + 1 if known else args[0]
         if atom.is_call("mod", "umod"):
             return args[1]
+        if atom.is_call("min", "max"):
+            return total(args)
         return call("pow2", args[0]) if atom.is_call("pow2") else total(args) * 2
 
 

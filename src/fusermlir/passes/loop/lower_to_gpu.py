@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdsl.ir import Operation
@@ -11,15 +10,15 @@ from xdsl.rewriter import Rewriter
 from fusermlir.dialects import gpu, host, loop
 from fusermlir.dialects.base import Op, describe
 from fusermlir.dialects.hardware import GRID, HARDWARE_IDS, Scope, Space
-from fusermlir.dialects.scalar import ApplyOp, ConstantOp
+from fusermlir.dialects.scalar import ApplyOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import ScalarType, buffer_of
 from fusermlir.errors import FusionError
-from fusermlir.index import Expr, Facts, delinearize, product, var
+from fusermlir.index import delinearize, product, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.device_indices import DeviceIndices, Magnitudes
 from fusermlir.passes.loop.predication import names_in_use
-from fusermlir.passes.loop.scopes import scoped
+from fusermlir.passes.loop.scopes import indexing
 from fusermlir.passes.sizes import Sizes
 from fusermlir.scalars.functions import FUNCTIONS
 
@@ -67,19 +66,6 @@ def _fold_tall_grid(kernel: loop.KernelOp, sizes: Sizes) -> None:
     kernel.set(launch=((GRID[0], product(extents)), *others))
 
 
-def _indexing(kernel: loop.KernelOp, facts: Facts) -> Iterator[tuple[Op, Facts, dict[str, Expr]]]:
-    """The statements that may hold an index, each with the values of the lets that it sees."""
-    lets: dict[str, Expr] = {}
-    for op, known in scoped(kernel, facts):
-        if isinstance(op, ApplyOp | ConstantOp):
-            continue
-        yield op, known, lets
-        if isinstance(op, loop.LetOp):
-            lets = {**lets, op.variable.data: op.value.data.substitute(lets)}
-        elif isinstance(op, loop.ForOp | loop.BindOp) and op.variable.data in lets:
-            lets = {name: value for name, value in lets.items() if name != op.variable.data}
-
-
 def _await_peers(kernel: gpu.KernelOp) -> None:
     """A block's shared memory exists only once it runs. The wait is late, to cost nothing."""
     for statement in kernel.block.ops:
@@ -110,7 +96,7 @@ def _lower(kernel: loop.KernelOp, sizes: Sizes) -> gpu.KernelOp:
                 describe(op, f"lower-to-gpu cannot take this {op.name}: run {missing} first")
             )
     _fold_tall_grid(kernel, sizes)
-    statements = list(_indexing(kernel, sizes.facts))
+    statements = list(indexing(kernel, sizes.facts))
     magnitudes = Magnitudes(sizes)
     for op, facts, lets in statements:
         for expr in op.expressions():

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from xdsl.ir import Block
 
 from fusermlir.dialects.base import Op
-from fusermlir.dialects.loop import BindOp, ForOp, KernelOp
-from fusermlir.index import Facts
+from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
+from fusermlir.dialects.scalar import ApplyOp, ConstantOp
+from fusermlir.index import Expr, Facts
 
 
 def scoped(kernel: KernelOp, facts: Facts) -> Iterator[tuple[Op, Facts]]:
@@ -27,3 +28,16 @@ def _walk(block: Block, facts: Facts) -> Iterator[tuple[Op, Facts]]:
         else:
             for region in op.regions:
                 yield from _walk(region.block, facts)
+
+
+def indexing(kernel: KernelOp, facts: Facts) -> Iterator[tuple[Op, Facts, dict[str, Expr]]]:
+    """The statements that may hold an index, each with the values of the lets that it sees."""
+    lets: dict[str, Expr] = {}
+    for op, known in scoped(kernel, facts):
+        if isinstance(op, ApplyOp | ConstantOp):
+            continue
+        yield op, known, lets
+        if isinstance(op, LetOp):
+            lets = {**lets, op.variable.data: op.value.data.substitute(lets)}
+        elif isinstance(op, ForOp | BindOp) and op.variable.data in lets:
+            lets = {name: value for name, value in lets.items() if name != op.variable.data}

@@ -1,0 +1,65 @@
+"""Says in each guard at which steps of an unrolled loop it can fail."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.ir import Operation
+
+from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop import ForOp, IfOp, KernelOp
+from fusermlir.dialects.statements import MemoryOp
+from fusermlir.index import Condition, Expr, Facts, Relation, const, maximum, var
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.scopes import indexing
+
+
+def _unrolled_loops(op: Operation) -> Iterator[ForOp]:
+    """Those around `op`, innermost first, but not the lanes."""
+    while isinstance(outer := op.parent_op(), ForOp | IfOp):
+        if isinstance(outer, ForOp) and outer.binding.data is Binding.UNROLL:
+            yield outer
+        op = outer
+
+
+def _safe_steps(expr: Expr, loop: ForOp, facts: Facts) -> Expr | None:
+    """Not negative just at the first, or the last, steps of `loop` where `expr` never is."""
+    name, count = loop.variable.data, loop.extent.data.offset
+    if name not in expr.variables:
+        return None
+    safe = [facts.bounds(expr.substitute({name: const(k)}))[0] >= 0 for k in range(count)]
+    if all(safe):
+        return None
+    if safe[0]:
+        return safe.index(False) - 1 - var(name)
+    return var(name) - count + safe[::-1].index(False) if safe[-1] else None
+
+
+@dataclass(frozen=True)
+class ConfineGuards(ProgramPass):
+    """Turn a condition into "a step where it always holds, or the condition".
+
+    Unrolled, the steps in the middle of a row then have no guard. The assembler cannot prove that,
+    and holds predicates for all lanes: a softmax of odd length needs twice the registers.
+    """
+
+    name = "confine-guards"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, KernelOp):
+            for op, facts, lets in indexing(kernel, program.facts()):
+                if isinstance(op, MemoryOp | IfOp) and op.guard.data:
+                    loops = list(_unrolled_loops(op))
+                    op.set(guard=tuple(_confined(c, loops, facts, lets) for c in op.guard.data))
+
+
+def _confined(
+    condition: Condition, loops: list[ForOp], facts: Facts, lets: dict[str, Expr]
+) -> Condition:
+    for loop in reversed(loops) if condition.relation is Relation.GE else ():
+        if (steps := _safe_steps(condition.expr.substitute(lets), loop, facts)) is not None:
+            return condition.with_expr(maximum(steps, condition.expr))
+    return condition
