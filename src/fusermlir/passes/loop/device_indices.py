@@ -63,8 +63,10 @@ class Magnitudes:
         if not math.isinf(low) and not math.isinf(high):
             return ZERO + int(max(-low, high))
         if atom.is_call("div", "udiv"):
-            known = atom.args[1].variables <= self._sizes.symbols
-            return args[0] // args[1] + 1 if known else args[0]
+            # By the divisor itself: its bound is larger, as `n + 100` is for `n - 100`.
+            divisor = atom.args[1]
+            known = divisor.variables <= self._sizes.symbols
+            return args[0] // maximum(divisor, ONE) + 1 if known else args[0]
         if atom.is_call("mod", "umod"):
             return args[1]
         if atom.is_call("min", "max"):

@@ -80,7 +80,9 @@ def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
     if not costly or len(ops) > _LONGEST_BODY:
         return
     longest_last = sorted(loops, key=lambda op: op.extent.data.offset)
-    inner = {op.variable.data: op.extent.data for op in longest_last}
+    # Beside a loop, a `let` or a `bind` may have its name, but not its range.
+    defined = {op.variable.data for op in ops if isinstance(op, loop.LetOp | loop.BindOp)}
+    inner = {o.variable.data: o.extent.data for o in longest_last if o.variable.data not in defined}
     facts = program.facts().with_ranges(inner.items())
     points, hidden = _sample_points(ranges, program.example()), bound_names(body.ops)
     usual: dict[Condition, Condition] = {}

@@ -141,3 +141,17 @@ fuser.program no_offset {
     %tile = floop.alloc : f32[32] shared
   }
 }
+
+// -----
+
+// The quotient reaches 3999, since the divisor is only 3.
+// CHECK-LABEL: fuser.program small_divisor
+// CHECK:         fgpu.kernel small_divisor {{.*}} index_bits 64
+fuser.program small_divisor sizes (m = 12000, n = 103, p = 1000000) assume (m >= 1, n >= 101, p >= 1) {
+  %x = fuser.input 0 : f32[m, n] global strides [p, 1]
+  %y = fuser.alloc : f32[m] global
+  floop.kernel small_divisor launch (grid.x = m) {
+    %v = floop.load %x[(bx div (n - 100))*p] flat : f32
+    floop.store %v to %y[bx] flat
+  }
+}

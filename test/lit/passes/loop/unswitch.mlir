@@ -72,3 +72,24 @@ fuser.program left_alone {
     }
   }
 }
+
+// -----
+
+// The second `lane` goes up to 99, so the loop's range proves nothing about it.
+// CHECK-LABEL: floop.kernel name_reused
+// CHECK-NEXT:    floop.for lane
+// CHECK:         floop.bind lane
+// CHECK-NEXT:    floop.store {{.*}} if (tx*4 + lane < 123)
+fuser.program name_reused {
+  %x = fuser.input 0 : i32[1] global
+  %y = fuser.alloc : i32[123] global
+  floop.kernel name_reused launch (block.x = 32) {
+    floop.for lane < 4 lanes {
+      %zero = fuser.constant 0 : i32
+      floop.store %zero to %y[tx*4 + lane] if (tx*4 + lane < 123)
+    }
+    %pick = floop.load %x[0] : i32
+    floop.bind lane = %pick below 100
+    floop.store %pick to %y[tx*4 + lane] if (tx*4 + lane < 123)
+  }
+}
