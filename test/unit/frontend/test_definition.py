@@ -95,6 +95,11 @@ def test_names_reach_the_ir_as_plain_words():
         (lambda fd, x: fd.ops.dropout(x, 1.5), "between 0 and 1"),
         (lambda fd, x: fd.ops.layer_norm(x, [2]), "normalized_shape has extent 2, not 3"),
         (lambda fd, x: fd.ops.matmul(x, x), "inner extents 3 and 2 differ"),
+        (lambda fd, x: fd.ops.linear(x > 0, x > 0), "matrices of Bool"),
+        (
+            lambda fd, x: fd.ops.scaled_mm(x, x.permute([1, 0]), x.sum(), x.sum(), alpha=x),
+            "alpha has extent 3, which does not broadcast to 2",
+        ),
         (lambda fd, x: fd.ops.topk(x, 4), "cannot take 4 of 3"),
         (lambda fd, x: fd.ops.nv_block_quantize(x), "not supported"),
         (lambda fd, x: x.cast(DataType.Float4_e2m1fn), "not supported"),

@@ -210,6 +210,26 @@ def test_scaled_grouped_mm(device):
     check(device, build, reference, [a, b, torch.tensor([1, 4]), *scales], slack=8)
 
 
+def test_grouped_rows_may_have_a_vector_of_scales(device):
+    def build(ops, a, b, ends, rows):
+        one = ops.full([], 1, DataType.Float)
+        return ops.grouped_mm(a, b, ends, rows, one, dtype=DataType.Float)[0]
+
+    def reference(a, b, ends, rows):
+        return torch.cat([a[:2] @ b[0], a[2:] @ b[1]]) * rows[:, None]
+
+    a, b, rows = (sample(torch.float32, *shape) for shape in ((5, 4), (2, 4, 3), (5,)))
+    check_table(device, {"y": (build, reference)}, [a, b, torch.tensor([2, 5]), rows], slack=8)
+
+
+@pytest.mark.parametrize("p", [-0.5, 1.5])
+def test_attention_refuses_a_dropout_that_is_no_probability(p, device):
+    inputs = [sample(torch.float32, 1, 1, 2, 4), p]
+    fd, _ = define(lambda ops, q, p: {"y": ops.sdpfa_fwd(q, q, q, dropout_p=p)[0]}, inputs)
+    with pytest.raises(FusionError, match="between 0 and 1"):
+        run(fd, inputs, device)
+
+
 def test_numpy_gives_what_torch_gives(device):
     def build(ops, q, w, ends):
         out, logsumexp, seed, offset = ops.sdpfa_fwd(q, q, q, is_causal=True)

@@ -161,11 +161,14 @@ def test_arithmetic_on_sizes_agrees_with_arithmetic_on_values():
 
     def build(ops, a, b):
         results = {name: getattr(ops, name)(a, b) for name in names}
+        results |= {"sign": ops.sign(a), "signbit": ops.signbit(a)}
+        for name in ("eq", "ne", "bitwise_xor"):
+            results[f"{name} of truths"] = getattr(ops, name)(a < 0, b < 0)
         return {name: ops.full([n + 20], n, DataType.Int) for name, n in results.items()}
 
-    fd, _ = define(build, [0, 0])
+    fd, outputs = define(build, [0, 0])
     for a, b in itertools.product((-7, -4, 0, 2, 7), (-2, 2)):
-        for name, output in zip(names, fd.evaluate([a, b]), strict=True):
+        for name, output in zip(outputs, fd.evaluate([a, b]), strict=True):
             assert len(output) - 20 == output[0], (name, a, b)
 
 

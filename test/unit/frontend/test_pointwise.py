@@ -13,6 +13,7 @@ from support.fusions import (
     awkward_grid,
     check,
     check_table,
+    define,
     run,
     sample,
     widened,
@@ -204,6 +205,23 @@ def test_complex_numbers_that_are_not_finite(dtype, device):
     }
     table["eq"] = (lambda ops, z: ops.eq(z, z), lambda z: z == z)
     check_table(device, table, [z], signed_zeros=table)
+
+
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+def test_complex_functions_at_zeros_infinities_and_nan(dtype, device):
+    parts = torch.tensor([0.0, -0.0, 1.0, -1.5, math.inf, -math.inf, math.nan])
+    z = torch.complex(*torch.cartesian_prod(parts, parts).T).to(dtype)
+    references = {name: getattr(torch, name) for name in ANALYTIC.split()}
+    # Here PyTorch gives NaN for a part that its `exp` and `log` keep.
+    references["expm1"] = lambda z: z.expm1().where(z.imag != 0, z.real.expm1().to(z.dtype))
+    references["log1p"] = lambda z: torch.complex(z.real + 1, z.imag).log()
+    fd, names = define(lambda ops, z: {name: getattr(ops, name)(z) for name in references}, [z])
+    for name, output in zip(names, run(fd, [z], device), strict=True):
+        found, wanted = map(torch.view_as_real, (output, fractional(references[name])(z)))
+        # Beside a NaN, C leaves the sign of the other part open.
+        open_sign = wanted.isnan().any(1, keepdim=True)
+        found, wanted = (torch.where(open_sign, x.abs(), x) for x in (found, wanted))
+        assert_matches(name, found, wanted, slack=1)
 
 
 def exactly(function):

@@ -18,6 +18,8 @@ def _one_dtype(*tensors: Tensor | None) -> DType:
     dtypes = list(dict.fromkeys(x._dtype for x in tensors if x is not None))
     if len(dtypes) > 1:
         raise FusionError(f"expected one dtype, got {' and '.join(map(label, dtypes))}")
+    if dtypes[0] is DType.BOOL:
+        raise FusionError("cannot multiply matrices of Bool; cast them first")
     return dtypes[0]
 
 
@@ -114,6 +116,9 @@ class LibraryOps(Family):
     ) -> tuple[Tensor, None, None]:
         if block_scale_size or gamma:
             raise FusionError("not supported: output block scales and gamma are for FP4")
+        for what, factor in (("alpha", alpha), ("the bias", bias), ("beta", beta)):
+            if isinstance(factor, Tensor):
+                self._stretches(what, factor._shape, product._shape)
         if alpha is not None:
             product = product * alpha
         if bias is not None:

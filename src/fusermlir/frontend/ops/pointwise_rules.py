@@ -47,6 +47,9 @@ def truth_form(function: str, operands: list[Expr]) -> Expr | None:
             return minimum(a, b)
         case "bitwise_or", Expr() as a, Expr() as b:
             return maximum(a, b)
+        case "bitwise_xor" | "ne" | "eq", Expr() as a, Expr() as b:
+            differs = maximum(a, b) - minimum(a, b)
+            return 1 - differs if function == "eq" else differs
     return None
 
 
@@ -59,6 +62,10 @@ def index_form(
             return -a
         case "abs", Expr() as a:
             return a if nonnegative(a) else maximum(a, -a)
+        case "sign", Expr() as a:
+            return _positive(a) - _positive(-a)
+        case "signbit", Expr() as a:
+            return _positive(-a)
         case "add", Expr() as a, Expr() as b:
             return a + b
         case "sub", Expr() as a, Expr() as b:

@@ -25,6 +25,8 @@ def call_library(
     places = {key: int(at.real) for key, at in options.items() if key.endswith("_at")}
     keywords = {key: option for key, option in options.items() if key not in places}
     keywords |= {key.removesuffix("_at"): arrays[at] for key, at in places.items()}
+    if not 0 <= (share := keywords.get("dropout_p", 0).real) <= 1:
+        raise FusionError(f"{name}: dropout_p must be between 0 and 1, got {share}")
     if namespace.kind == "torch":
         from fusermlir.runtime.library.torch_calls import TorchCalls
 

@@ -96,6 +96,8 @@ class Calls:
             return self._dequantized(matrix[group] if matrix.ndim == 3 else matrix, own, inner)
 
         def part(scale: Array, span: tuple[slice, ...]) -> Array:
+            if scale is not None and scale.ndim == 1 and len(scale) > 1:
+                return scale[span[-1]]
             whole = scale is None or scale.ndim != 2 or scale.shape[len(span) - 1] == 1
             return scale if whole else scale[span]
 
