@@ -31,6 +31,7 @@ from fusermlir.passes.loop.confine_guards import ConfineGuards
 from fusermlir.passes.loop.expand_collectives import ExpandCollectives
 from fusermlir.passes.loop.expand_composites import ExpandComposites
 from fusermlir.passes.loop.flatten_indices import FlattenIndices
+from fusermlir.passes.loop.fold_counts import FoldCounts
 from fusermlir.passes.loop.hoist_indices import HoistIndices
 from fusermlir.passes.loop.hoist_loads import HoistLoads
 from fusermlir.passes.loop.insert_syncs import InsertSyncs
@@ -97,6 +98,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     Registerize(),
     ExpandComposites(),
     WidenFloats(),
+    FoldCounts(),
     RemoveDeadCode(),
     HoistLoads(),
     ReuseBuffers(),

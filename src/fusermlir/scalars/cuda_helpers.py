@@ -19,10 +19,13 @@ def _float_instruction(name: str, instruction: str, *operands: str) -> str:
     return device_function(f"float {name}({parameters})", body)
 
 
-def _extremum(name: str) -> str:
+def _extrema(name: str) -> dict[str, str]:
     double = f"return a != a ? a : b != b ? b : f{name}(a, b);"
-    single = _float_instruction(f"{name}_nan", f"{name}.NaN.f32", "a", "b")
-    return f"{single}\n{device_function(f'double {name}_nan(double a, double b)', double)}"
+    return {
+        f"{name}_nanf": _float_instruction(f"{name}_nanf", f"{name}.NaN.f32", "a", "b"),
+        f"{name}_nan": device_function(f"double {name}_nan(double a, double b)", double),
+        f"{name}_int": _integer_extremum(name),
+    }
 
 
 def _integer_extremum(name: str) -> str:
@@ -59,10 +62,8 @@ _TYPES = {
 _FLOATS = {
     "INFINITY": "#define INFINITY __int_as_float(0x7f800000)",
     "NAN": "#define NAN __int_as_float(0x7fc00000)",
-    "max_nan": _extremum("max"),
-    "min_nan": _extremum("min"),
-    "max_int": _integer_extremum("max"),
-    "min_int": _integer_extremum("min"),
+    **_extrema("max"),
+    **_extrema("min"),
     "exp_approx": _float_instruction("exp_approx", "ex2.approx.f32", "a * 1.44269504f"),
     "exp_flush": _float_instruction("exp_flush", "ex2.approx.ftz.f32", "a * 1.44269504f"),
     "div_approx": _float_instruction("div_approx", "div.full.f32", "a", "b"),

@@ -132,7 +132,7 @@ def _arithmetic(numpy: Ufunc, symbol: str, on_bool: str | None = None) -> Functi
 
 
 def _extremum(numpy: Ufunc, name: str, on_bool: str) -> Function:
-    cuda = {_FLOAT: f"{name}_nan({{0}}, {{1}})", _INTEGER: f"{name}_int<{{T}}>({{0}}, {{1}})"}
+    cuda = {_FLOAT: f"{name}_nan{{f}}({{0}}, {{1}})", _INTEGER: f"{name}_int<{{T}}>({{0}}, {{1}})"}
     return _row(2, numpy, cuda | {_BOOL: f"{{0}} {on_bool} {{1}}"})
 
 

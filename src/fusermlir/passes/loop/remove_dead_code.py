@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import nan
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -70,6 +71,11 @@ def _forward(block: Block) -> set[SSAValue]:
 def _chosen(op: ApplyOp) -> SSAValue | None:
     if op.function.data == "where" and isinstance(test := op.operands[0].owner, ConstantOp):
         return op.operands[1 if test.value.data else 2]
+    if op.function.data == "maximum":
+        a, b = (
+            v.owner.value.data.real if isinstance(v.owner, ConstantOp) else nan for v in op.operands
+        )
+        return op.operands[0] if a > b else op.operands[1] if b > a else None
     return None
 
 
