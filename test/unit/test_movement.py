@@ -134,6 +134,34 @@ def test_slices_that_are_put_together_again_cancel(static, device):
     assert [load[:3] for load in accesses(program)] == [("in0", "[row, col]", 4)]
 
 
+def test_a_slice_of_a_run_time_length_keeps_its_wide_loads():
+    def fusion(ops, x, first, second, length):
+        return part(ops, x, 1, first, first + length) - part(ops, x, 1, second, second + length)
+
+    program = checked(fusion, floats(6, 264), 8, 3, 256, static=False)
+    assert sorted(load.width for load in accesses(program)) == [1, 4]
+
+
+def test_a_transpose_that_is_flattened_is_wide_on_both_sides():
+    def fusion(ops, x):
+        return ops.reshape(ops.permute(x, [1, 0]), [-1])
+
+    assert widths(compiled(fusion, floats(96, 128), static=False)) == {4}
+
+
+@both_ways
+def test_a_pad_that_is_cut_off_again_cancels(static):
+    def fusion(ops, x):
+        padded = ops.pad(x, [3, 2], 1.0)
+        return ops.pad(padded, [-3, -2]), part(ops, padded, 1, 4, x.size(1) + 3, 2)
+
+    assert checked(fusion, floats(4, 16), static=static).kernels == []
+    for start, end in (2, 19), (3, 20):  # one element of the fill is left
+        checked(
+            lambda ops, x, a=start, b=end: part(ops, ops.pad(x, [3, 2]), 1, a, b), floats(4, 16)
+        )
+
+
 @both_ways
 def test_views_of_an_input_launch_nothing(static, device):
     def fusion(ops, x, unused):
@@ -219,6 +247,7 @@ def test_thirty_rounds_of_a_stencil_do_not_double_each_time(shift, static, devic
     [
         (lambda ops, x, y: ops.reshape(x, [5, 5]), r"reshape.*\[4, 6\].*24.*\[5, 5\].*25"),
         (lambda ops, x, y: ops.pad(x, [-4, -3]), r"pad.*extent 6.*extent -1"),
+        (lambda ops, x, y: ops.pad(x, [2**62, 0]), r"pad.*\[4, 4611686018427387910\].*too many"),
         (lambda ops, x, y: ops.cat([x, y], 1), r"cat.*(4.*3|3.*4)"),
     ],
 )

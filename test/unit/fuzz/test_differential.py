@@ -1,5 +1,6 @@
 """Random fusions agree with the evaluator, and stop agreeing when the compiler is broken."""
 
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -114,14 +115,17 @@ def test_a_write_beside_an_updated_input_is_found(monkeypatch):
 
 
 def test_an_endless_pass_is_a_failure_that_says_where():
-    def spin(op):
-        while True:
-            pass
+    class Spin(ProgramPass):
+        name = "spin"
+        level = "tensor"
 
-    outcome = try_seed(
-        0, Settings(patience=0.5, shrink_seconds=0, passes=[*default_passes(), Plant(spin)])
-    )
-    assert "plant-a-fault: TimeoutError" in outcome.failure.message
+        def run(self, program):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)  # so that time runs out nowhere else
+            while True:
+                pass
+
+    outcome = try_seed(0, Settings(shrink_seconds=0, passes=[Spin()]))
+    assert "spin: TimeoutError" in outcome.failure.message
 
 
 def test_the_command(tmp_path, capsys):

@@ -7,6 +7,7 @@ where its type says 1.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -24,6 +25,7 @@ from fusermlir.dialects.tensor import (
     MapOp,
     OutputOp,
     PadOp,
+    PermuteOp,
     RequireOp,
     ReshapeOp,
     SliceOp,
@@ -39,12 +41,16 @@ from fusermlir.passes.tensor.builder import Builder
 from fusermlir.passes.tensor.rewriting import is_segmented, sweep
 from fusermlir.passes.tensor.size_decisions import SizeDecisions
 
+_MOST_ELEMENTS = 2**63 - 1
+
 
 def _refusal(op: TensorOp, complaint: str) -> FusionError:
     if isinstance(op, RequireOp):
         return FusionError(describe(op, complaint))
     title = op.name.removeprefix("ftensor.")
-    if isinstance(op, MapOp):
+    if isinstance(op, ConstantOp):
+        title = "full"
+    elif isinstance(op, MapOp):
         title = op.function.data
     elif isinstance(op, CombiningOp):
         title = op.combiner.data
@@ -80,6 +86,9 @@ def _decide(op: TensorOp, sizes: SizeDecisions) -> None:
             if sizes.value(extent) < 0:
                 raise _refusal(op, f"an extent would be {sizes.value(extent)}")
             sizes.classify(extent)
+        shape = [sizes.value(extent) for extent in shape_of(result)]
+        if math.prod(shape) > _MOST_ELEMENTS:
+            raise _refusal(op, f"shape {shape} has too many elements for 64-bit offsets")
     if isinstance(op, ReshapeOp):
         _divide_evenly(shape_of(op.source), shape_of(op.result), sizes)
         _equate_runs(shape_of(op.source), shape_of(op.result), sizes)
@@ -151,6 +160,8 @@ def _layout(shape: Index, strides: Index, sizes: SizeDecisions) -> Iterator[Expr
 
 def _offsets(op: TensorOp, sizes: SizeDecisions) -> Iterator[Expr]:
     """The sizes in `op` whose alignment decides how wide an access may be."""
+    # No input's layout speaks for the length of a row that an integer input gives.
+    yield from (n for v in op.results for n in shape_of(v)[-1:] if sizes.is_from_scalars(n))
     if isinstance(op, InputOp):
         buffer = op.buffer_type().data
         yield from _layout(buffer.shape, buffer.strides, sizes)
@@ -158,6 +169,9 @@ def _offsets(op: TensorOp, sizes: SizeDecisions) -> Iterator[Expr]:
         shape = shape_of(op.value)
         if sum(sizes.value(n) > 1 for n in shape) > 1:
             yield from _layout(shape, dense_strides(shape, op.order.data), sizes)
+    elif isinstance(op, PermuteOp):
+        if any(isinstance(use.operation, ReshapeOp) for use in op.result.uses):  # a transpose
+            yield from shape_of(op.result)[-1:]
     elif isinstance(op, SliceOp):
         yield from op.start.data
     elif isinstance(op, PadOp):

@@ -18,13 +18,15 @@ from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.sizes import Sizes
 from fusermlir.passes.tensor.rewriting import view_base
 from fusermlir.passes.tensor.segmentation.anchors import Anchor, Group
-from fusermlir.passes.tensor.segmentation.groups import Grouper
+from fusermlir.passes.tensor.segmentation.groups import SMALL_BYTES, Grouper
 from fusermlir.passes.tensor.segmentation.host_plan import HostPlan
 from fusermlir.passes.tensor.segmentation.layouts import Layouts, as_view
 from fusermlir.passes.tensor.segmentation.long_cats import bundle_pieces, shortened
+from fusermlir.passes.tensor.segmentation.origins import Origins
 
 # Their operands must be in memory before they run, and their results are in memory.
 _THROUGH_MEMORY = (tensor.LibraryOp, tensor.CutOp, tensor.ReinterpretOp)
+_STORE_OPERANDS = (tensor.OutputOp, tensor.LibraryOp)
 
 
 def _refuse_unless_concrete(op: Operation, sizes: Sizes) -> None:
@@ -55,7 +57,8 @@ class _Segmenter:
         self._ops = list(program.block.ops)
         order = {op: number for number, op in enumerate(self._ops)}
         self._layouts = Layouts(self._ops, self._sizes)
-        self._grouper = Grouper(order, self._sizes, self._layouts)
+        self._origins = Origins(order, self._sizes)
+        self._grouper = Grouper(order, self._sizes, self._layouts, self._origins)
         self._plan = HostPlan(order, self._sizes)
         self._updated = {op.input for op in self._ops if isinstance(op, tensor.UpdateOp)}
         self._buffers: dict[SSAValue, SSAValue] = {}
@@ -77,7 +80,7 @@ class _Segmenter:
         rounds = range(max([*self._anchors, *self._calls], default=0) + 1)
         steps: list[Operation | Group] = []
         for number in rounds:
-            steps += [*self._calls[number], *self._group(number)]
+            steps += [*self._calls[number], *self._grouper.group(self._anchors[number])]
         self._build(steps)
         self._plan.add(host.ReturnOp.make(returned))
         for op in reversed(self._ops):
@@ -105,7 +108,7 @@ class _Segmenter:
             number = max(number, self._ready[op.base] + 1)
             self._write(Anchor(op.updates, op, scatters=True), buffers[0], number)
             number += 1
-        elif op in self._assembled:
+        elif op in self._assembled or self._joins_normalised_rows(op):
             number, buffers = number + 1, [self._assemble(op)]
         elif isinstance(op, CombiningOp):
             self._anchors[number].append(Anchor(op.operands[0], op))
@@ -115,7 +118,27 @@ class _Segmenter:
             self._buffers[result], self._stored[result] = buffer, number
             self._grouper.in_memory.add(result)
         self._ready.update(dict.fromkeys(op.results, number))
-        self._grouper.note(op)
+        self._origins.note(op, in_memory=bool(buffers))
+
+    def _joins_normalised_rows(self, op: Operation) -> bool:
+        """Whether `op` is a cat that must be stored, and whose pieces reducing kernels can write.
+
+        One kernel for the whole would have to read their inputs a second time.
+        """
+        if not isinstance(op, tensor.CatOp):
+            return False
+        if not all(isinstance(use.operation, _STORE_OPERANDS) for use in op.result.uses):
+            return False
+        origins, saved = self._origins, 0
+        for piece in op.pieces:
+            if isinstance(reduction := origins[piece].reduction, tensor.ReduceOp):
+                reduced = reduction.operands[0]
+                outgrows = origins.count(op.result) > origins.count(reduced)
+                moves_rows = shape_of(op.result) == reduction.domain
+                if outgrows or (moves_rows and op.axis.data not in reduction.axes.data):
+                    whole_rows = origins.count(piece) > origins.count(reduction.results[0])
+                    saved += origins.bytes_of(piece) * whole_rows
+        return saved > max(SMALL_BYTES, origins.bytes_of(op.result) // 4)
 
     def _assemble(self, op: Operation) -> SSAValue:
         """The buffer of a cat whose pieces are each written to their own part of it."""
@@ -202,16 +225,6 @@ class _Segmenter:
             buffer = self._plan.allocate(value, order, self._returned[value])
             self._write(Anchor(value, op), buffer, self._ready[value])
         return buffer
-
-    def _group(self, number: int) -> list[Group]:
-        # Reductions go first, since they fix an iteration space; then writes, the largest first.
-        def rank(anchor: Anchor) -> tuple[bool, int]:
-            size = 0 if anchor.combines else self._sizes.peek(tensor_of(anchor.value).numel)
-            return anchor.combines is None, -size
-
-        for anchor in sorted(self._anchors[number], key=rank):
-            self._grouper.assign(anchor)
-        return self._grouper.close()
 
     def _build(self, steps: list[Operation | Group]) -> None:
         """Readers first, so that a write which ended up with no reader is left out."""

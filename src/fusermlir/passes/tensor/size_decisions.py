@@ -151,6 +151,12 @@ class SizeDecisions:
         """`expr` in the symbols that are left so far."""
         return self.resolve(expr).substitute(self._solved)
 
+    def is_from_scalars(self, expr: Expr) -> bool:
+        """Whether `expr` depends on an integer input that no extent stands in for."""
+        return not self._scalars.isdisjoint(expr.variables) and not self._scalars.isdisjoint(
+            self.current(expr).variables
+        )
+
     def _note(self, condition: Condition) -> None:
         condition = condition.substitute(self._solved)
         if not condition.variables:

@@ -33,7 +33,7 @@ SUM = INPUTS + "%z = ftensor.map add(%x, %y) : f32[broadcast(m, k), n] ftensor.o
             "pad: padding axis 0 of extent 3 leaves the negative extent -2",
         ),
         ("%z = ftensor.squeeze %x axes [0] : f32[n]", "squeeze: axis 0 has extent 3, not 1"),
-        ("%z = ftensor.constant 0 : f32[m - k]", "constant: an extent would be -2"),
+        ("%z = ftensor.constant 0 : f32[m - k]", "full: an extent would be -2"),
         ('ftensor.require (m == k) "{} is not {}" figures [m, k]', "3 is not 5"),
     ],
 )

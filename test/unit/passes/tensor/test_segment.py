@@ -19,6 +19,7 @@ from support.built import (
 
 from fusermlir import DataType
 from fusermlir.fuzz import Input
+from fusermlir.passes.tensor import segment
 from fusermlir.pipeline import default_passes
 
 both_ways = pytest.mark.parametrize("static", [True, False], ids=["static", "run-time"])
@@ -221,3 +222,32 @@ def test_complex_numbers_are_copied_by_their_parts(name, dtype, device):
     fusion, into = COPIES[name]
     given = Input(dtype, (6, 6), gap=1), Input(dtype, (6, 6), seed=1)
     assert "__global__" in checked(fusion, *given, into=into, device=device).cuda
+
+
+JOINS = {
+    "beside": (lambda ops, rows, y: ops.cat([rows, part(ops, y, 1, 0, 3)], 1), 2),
+    "below": (lambda ops, rows, y: ops.cat([y, rows], 0), 1),
+    "rolled": (
+        lambda ops, rows, y: ops.cat([part(ops, rows, 0, 3, 20), part(ops, rows, 0, 0, 3)], 0),
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", JOINS)
+def test_normalised_rows_are_written_straight_into_a_cat(name, device, monkeypatch):
+    monkeypatch.setattr(segment, "SMALL_BYTES", 0)
+    join, kernels = JOINS[name]
+    inputs = floats(20, 64), floats(20, 64, coarse=True)
+    program = checked(lambda ops, x, y: join(ops, ops.softmax(x), y), *inputs, device=device)
+    assert passes_over(program, "in0") == 1
+    assert len(program.kernels) == kernels
+
+
+def test_a_small_reduction_runs_ahead_of_the_large_one_that_it_meets(device):
+    def fusion(ops, x, row):
+        grad = ops.expand(row, x.shape())
+        return x * ops.sum(grad * x, [1], keepdim=True) + ops.sum(grad, [1], keepdim=True)
+
+    program = checked(fusion, floats(6, 240), floats(1, 240), device=device)
+    assert (len(program.kernels), passes_over(program, "in0")) == (2, 1)

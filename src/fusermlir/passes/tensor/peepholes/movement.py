@@ -148,6 +148,17 @@ def _slice_of_one_piece(op: SliceOp, build: RuleBuilder) -> Replacement:
     return None
 
 
+def _slice_within_a_pad(op: SliceOp, build: RuleBuilder) -> Replacement:
+    inner, shape = op.source.owner, shape_of(op.result)
+    if not isinstance(inner, PadOp):
+        return None
+    start = [a - b for a, b in zip(op.start.data, inner.before.data, strict=True)]
+    for first, step, n, old in zip(start, op.step.data, shape, shape_of(inner.source), strict=True):
+        if not build.proves(at_least(first, 0), at_least(old - 1, first + (n - 1) * step)):
+            return None
+    return build.slice(inner.source, start, shape, op.step.data)
+
+
 def _pad_that_only_crops(op: PadOp, build: RuleBuilder) -> Replacement:
     shape = shape_of(op.result)
     for before, old, new in zip(op.before.data, shape_of(op.source), shape, strict=True):
@@ -196,7 +207,13 @@ RULES: dict[type[Operation], tuple[Rule, ...]] = {
     SqueezeOp: (_same_shape, _view_of_constant, _squeeze_of_view),
     ReshapeOp: (_same_shape, _view_of_constant, _reshape_of_reshape, _reshape_of_unit_axes),
     PermuteOp: (_view_of_constant, _simplify_permute),
-    SliceOp: (_whole_slice, _view_of_constant, _slice_of_view, _slice_of_one_piece),
+    SliceOp: (
+        _whole_slice,
+        _view_of_constant,
+        _slice_of_view,
+        _slice_of_one_piece,
+        _slice_within_a_pad,
+    ),
     PadOp: (_pad_that_only_crops,),
     CatOp: (_join_slices,),
 }

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects import tensor
 from fusermlir.dialects.tensor.compute import CombiningOp
-from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
+from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.index import ONE, ZERO, Expr, Index, product, var
 from fusermlir.passes.names import Names
 from fusermlir.passes.sizes import Sizes
@@ -40,6 +41,7 @@ MOST_TWINS = 16
 # often, by a kernel of this many points.
 _TABLE_USES = 8
 _TABLE_POINTS = 1 << 21
+_LOOK_AHEAD = 16  # values between a small reduction and the large tensor that it meets
 
 
 def _parameters(read: SSAValue) -> int:
@@ -68,7 +70,9 @@ class _Refused(Exception):
 
 
 class Grouper:
-    def __init__(self, order: Mapping[Operation, int], sizes: Sizes, layouts: Layouts) -> None:
+    def __init__(
+        self, order: Mapping[Operation, int], sizes: Sizes, layouts: Layouts, origins: Origins
+    ) -> None:
         self._order, self._sizes, self._layouts = order, sizes, layouts
         # Values whose paths meet further on.
         self._families = Families(
@@ -81,7 +85,7 @@ class Grouper:
         )
         self._twins: dict[Index, list[tuple[Group, Anchor]]] = {}  # by their shape
         self._names = Names(sizes.symbols)
-        self._origins = Origins(order, sizes)
+        self._origins = origins
         self._holders: dict[SSAValue, list[Group]] = {}
         self._first_open = 0
         self.groups: list[Group] = []
@@ -91,16 +95,35 @@ class Grouper:
         self._forced: set[SSAValue] = set()
         self._assigned: set[Anchor] = set()
 
-    def close(self) -> list[Group]:
-        """The kernels since the last call. Library calls may follow, so nothing joins later."""
+    def group(self, anchors: list[Anchor]) -> list[Group]:
+        """The kernels for these anchors. Library calls may follow, so nothing joins them later."""
+        count = self._origins.count
+        largest = max((count(anchor.value) for anchor in anchors if anchor.combines), default=0)
+
+        def rank(anchor: Anchor) -> tuple[int, int]:
+            # Reductions fix an iteration space, so they go first; then writes, the largest first.
+            if not anchor.combines:
+                return 2, -count(anchor.value)
+            return int(not self._runs_ahead(anchor.combines, largest)), 0
+
+        for anchor in sorted(anchors, key=rank):
+            self._assign(anchor)
         done, self._first_open = self.groups[self._first_open :], len(self.groups)
         return done
 
-    def note(self, op: Operation) -> None:
-        """Tell of each op, in order."""
-        self._origins.note(op, not self.in_memory.isdisjoint(op.results))
+    def _runs_ahead(self, op: CombiningOp, largest: int) -> bool:
+        """Whether a small reduction can go first, so that the largest's kernel has its result."""
+        count = self._origins.count
+        if count(op.operands[0]) == largest or any(self._origins[v].reduction for v in op.operands):
+            return False
+        reached: list[SSAValue] = list(op.results)
+        for value in islice(reached, _LOOK_AHEAD):
+            if count(value) >= largest:
+                return True
+            reached += (result for use in value.uses for result in use.operation.results)
+        return False
 
-    def assign(self, first: Anchor) -> None:
+    def _assign(self, first: Anchor) -> None:
         waiting = [first]
         while waiting:
             anchor = waiting[-1]
@@ -233,6 +256,8 @@ class Grouper:
         """
         own = self._own_coordinates(anchor)
         varying = [own[axis] for axis in self._layouts.order(anchor.value) if own[axis] is not ZERO]
+        if varying and not shape_of(shared.value) and len(group.anchors) >= MOST_TWINS:
+            return False  # more would spill, as in clipping a model's gradients
         if not varying or _is_perfect(placement, group):
             return True
         if self._origins.bytes_of(anchor.value) <= max(
@@ -367,9 +392,9 @@ class Grouper:
         if not origin.costly or origin.reduction or not isinstance(value.owner, tensor.MapOp):
             return False
         points = self._sizes.peek(product(group.roots.values()))
-        return points >= max(
-            _TABLE_POINTS, _TABLE_USES * self._sizes.peek(tensor_of(value).numel)
-        ) and list(group.roots)[-1] in mentioned(request.at, group.roots)
+        return points >= max(_TABLE_POINTS, _TABLE_USES * self._origins.count(value)) and list(
+            group.roots
+        )[-1] in mentioned(request.at, group.roots)
 
     def _is_read(self, value: SSAValue, group: Group, anchor: Anchor) -> bool:
         """Whether `group` takes `value` from memory. That may add a write to an earlier kernel."""
@@ -397,8 +422,7 @@ class Grouper:
         """The kernel that should write `value` for others, if one should."""
         if origin.reduction is not None:
             result = origin.reduction.results[0]
-            count = self._sizes.peek(tensor_of(value).numel)
-            if count <= self._sizes.peek(tensor_of(result).numel):
+            if self._origins.count(value) <= self._origins.count(result):
                 # A reduction's epilogue is computed once, beside it, and not by every reader.
                 return self._holders[result][0]
         if value in self._holders and self._origins.costs_more(value, 2 - (value in self.wanted)):

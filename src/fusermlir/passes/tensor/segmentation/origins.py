@@ -48,6 +48,9 @@ class Origins:
             self._bytes[kind] = self._sizes.peek(kind.numel) * kind.dtype.itemsize
         return self._bytes[kind]
 
+    def count(self, value: SSAValue) -> int:
+        return self.bytes_of(value) // tensor_of(value).dtype.itemsize
+
     def note(self, op: Operation, in_memory: bool) -> None:
         """Tell of each op, in order."""
         for result in op.results:
