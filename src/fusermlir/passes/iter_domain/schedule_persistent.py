@@ -84,15 +84,6 @@ def _columns_on_chip(reduction: Reduction, target: Target) -> Tiling | None:
     return None
 
 
-def _ragged_occupancy(reduction: Reduction, tiling: Tiling, target: Target) -> int | None:
-    """Given the room, the assembler keeps the guards on a row's lanes in twice the registers."""
-    if reduction.vectors.left is None:
-        return None
-    registers = 50 + tiling.unroll * reduction.point_bytes // 4
-    threads = min(target.registers_per_sm // registers, target.threads_per_sm)
-    return min(max(threads // (tiling.threads * tiling.rows), 1), 16)
-
-
 @dataclass(frozen=True)
 class SchedulePersistent(Scheduler):
     """Read the inputs of a normalisation once, and keep them in registers across its reductions.
@@ -122,5 +113,5 @@ class SchedulePersistent(Scheduler):
         if tiling is not None:
             reduction.write(schedule, tiling)
             what = "row" if reduction.inner else "column"
-            occupancy = self.occupancy or _ragged_occupancy(reduction, tiling, target)
+            occupancy = self.occupancy or None
             schedule.finish("persistent", f"a {what} stays in registers: {tiling}", occupancy)
