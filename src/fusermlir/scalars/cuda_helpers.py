@@ -104,10 +104,22 @@ _INTEGERS = {
     ),
     "int_pow": _generic("int_pow", _INT_POW),
     "shift_left": _generic("shift_left", f"return {_IN_RANGE} ? (u64)a << b : 0;"),
-    "shift_right": _generic("shift_right", f"return {_IN_RANGE} ? a >> b : a < 0 ? (T)-1 : 0;"),
+    # ptxas 13.0 may compute `(-a >> b) + c` as `-(a >> b) + c`. Shifting the complement hides it.
+    "complement": device_function(
+        "T complement(T a)",
+        'if (sizeof(T) == 8) return ~a;\nint r;\nasm("not.b32 %0, %1;" : "=r"(r) : "r"((int)a));\n'
+        "return r;",
+        "class T",
+    ),
+    "shift_right": _generic(
+        "shift_right",
+        f"if (!({_IN_RANGE})) return a < 0 ? (T)-1 : 0;\n"
+        "return (T)-1 < 0 ? ~(complement(a) >> b) : a >> b;",
+    ),
     "shift_right_logical": _generic(
         "shift_right_logical",
-        f"return {_IN_RANGE} ? ((u64)a & ~0ull >> (64 - 8 * sizeof(T))) >> b : 0;",
+        "u64 ones = ~0ull >> (64 - 8 * sizeof(T));\n"
+        f"return {_IN_RANGE} ? ((u64)complement(a) & ones) >> b ^ ones >> b : 0;",
     ),
     "magnitude": device_function("u64 magnitude(T a)", "return a < 0 ? 0 - (u64)a : a;", "class T"),
     "gcd": _generic("gcd", "while (b) {\n  T r = a % b;\n  a = b, b = r;\n}\nreturn a;"),

@@ -7,7 +7,7 @@ from support.elements import assert_close, combinations, from_torch, samples, to
 from support.kernels import program
 from xdsl.context import Context
 
-from fusermlir import FusionDefinition
+from fusermlir import DataType, FusionDefinition
 from fusermlir.backend_nvptx import compile_cuda, emit_program
 from fusermlir.dialects.text import parse_module
 from fusermlir.passes.loop.expand_composites import ExpandComposites
@@ -208,3 +208,26 @@ def test_extremes_of_negated_integers(name, dtype, device):
         fd.add_output(getattr(fd.ops, name)(-given, dims=[1]))
     (found,) = fd.execute([torch.from_numpy(x)], device=device)
     np.testing.assert_array_equal(found.cpu().numpy(), getattr(np, name)(-x, axis=1))
+
+
+def test_right_shifts_of_a_negated_integer(device):
+    """One release of the assembler negates after the shift, where a sum follows."""
+    x = torch.arange(-64, 64, dtype=torch.int32)
+    with FusionDefinition() as fd:
+        given = fd.from_pytorch(x)
+        negated = -given
+        for shift in (fd.ops.bitwise_right_shift, fd.ops.logical_right_shift):
+            fd.add_output(shift(negated, 1) + given + negated * given)
+    signed, logical = (found.cpu() for found in fd.execute([x], device=device))
+    assert torch.equal(signed, (-x >> 1) + x - x * x)
+    assert torch.equal(logical, (-x >> 1 & 0x7FFFFFFF) + x - x * x)
+
+
+def test_rows_that_start_before_their_first_vector(device):
+    """Their offsets hold such a shift."""
+    x = torch.arange(6.0, dtype=torch.float64).view(6, 1).expand(6, 768)
+    with FusionDefinition() as fd:
+        given = fd.define_tensor([-1, -1], dtype=DataType.Double)
+        fd.add_output(-fd.ops.pad(given, [-2, 1], 9.0))
+    (found,) = fd.execute([x if device == "sim" else x[:, :1].cuda().expand(6, 768)], device=device)
+    assert torch.equal(found.cpu(), -torch.nn.functional.pad(x, [-2, 1], value=9.0))

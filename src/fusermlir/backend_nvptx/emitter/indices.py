@@ -69,6 +69,8 @@ class Indices:
             quotient, divisor = name.endswith("div"), atom.args[1].constant
             if divisor is not None and divisor > 0 and not divisor & (divisor - 1):
                 shift = divisor.bit_length() - 1
+                if name == "div":  # of what may be negative
+                    return f"shift_right<{self.type}>({args[0]}, {shift})"
                 return f"{first} >> {shift}" if quotient else f"{first} & {divisor - 1}"
             if name in ("div", "mod"):
                 return f"floor_{name}<{self.type}>({args[0]}, {args[1]})"

@@ -121,7 +121,8 @@ class DeviceIndices:
             return call(atom.name, *args)
         x, d = (arg.substitute(lets) for arg in atom.args)
         shifts = not d.terms and d.offset > 0 and not d.offset & (d.offset - 1)
-        if shifts or not facts.nonnegative(x) or not facts.nonnegative(d - ONE):
+        masks = shifts and atom.name == "mod"  # whatever the sign
+        if masks or not facts.nonnegative(x) or not facts.nonnegative(d - ONE):
             return call(atom.name, *args)
         if not (self._narrow and d.terms and d.variables <= self._symbols):
             return call(f"u{atom.name}", *args)

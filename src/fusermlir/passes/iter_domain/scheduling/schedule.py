@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
@@ -35,7 +35,16 @@ class Schedule:
         lookups = (name_of(op.result) for op in ops if isinstance(op, fiter.LookupOp))
         self.names = Names([*sizes.symbols, *self.axes, *lookups])
         self._made: dict[object, Sequence[SSAValue]] = {}
-        self._last_axis = [op for op in ops if isinstance(op, fiter.Transform | fiter.NestOp)][-1]
+        self._last_axis: Operation | None = None
+
+    def _insertion_point(self) -> Operation:
+        """The last axis or nest. `prune` may have erased the one that was."""
+        if self._last_axis is None or self._last_axis.parent is None:
+            ops = reversed(self.kernel.block.ops)
+            self._last_axis = next(
+                op for op in ops if isinstance(op, fiter.Transform | fiter.NestOp)
+            )
+        return self._last_axis
 
     def extent(self, axis: SSAValue) -> Expr:
         return self.sizes.facts.simplify(extent_of(axis))
@@ -44,9 +53,9 @@ class Schedule:
         self, kind: Any, axes: Sequence[SSAValue], names: Sequence[str], **properties: Any
     ) -> Sequence[SSAValue]:
         key = (kind, *axes, *properties.items())
-        if key not in self._made:
+        if key not in self._made or self._made[key][0].owner.parent is None:
             op = kind.make(axes, location=self.kernel.location, **properties)
-            self.kernel.block.insert_op_after(op, self._last_axis)
+            self.kernel.block.insert_op_after(op, self._insertion_point())
             self._last_axis, self._made[key] = op, op.results
             for result, name in zip(op.results, names, strict=True):
                 if kind is fiter.NestOp:
