@@ -4,7 +4,7 @@ Libraries of models pass `is_causal` in eager mode, but build the mask when they
 cannot look at it then. With `is_causal`, attention skips half its work and reads no mask.
 """
 
-import operator
+import re
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from fusermlir.torch.lowerings import lowering_of
 
 _attention: Any = torch._C._nn.scaled_dot_product_attention
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_OPAQUE = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+_IN_PLACE = re.compile(r"(__)?setitem(__)?|(?!(and|or|not|is)_$).*[^_]_")
 
 
 def drop_known_masks(module: fx.GraphModule) -> None:
@@ -56,16 +58,25 @@ def _constants(graph: fx.Graph) -> set[fx.Node]:
         plain = isinstance(x, FakeTensor) and x.layout is torch.strided
         return StorageWeakRef(x.untyped_storage()) if plain else None  # type: ignore[no-untyped-call]
 
-    # Dynamo does not run every assignment, so the version counter misses some.
-    assignments = graph.find_nodes(op="call_function", target=operator.setitem)
-    assigned = {None, *(memory(node.args[0]) for node in assignments)}
+    changed = {None, *(memory(x) for node in graph.nodes for x in _may_change(node))}
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        if node.op in ("call_function", "call_method") and found.issuperset(node.all_input_nodes):
-            x = _example(node)
-            if memory(node) not in assigned and not x.is_inference() and not x._version:
-                found.add(node)
+        is_call = node.op in ("call_function", "call_method")
+        if is_call and found.issuperset(node.all_input_nodes) and memory(node) not in changed:
+            found.add(node)
     return found
+
+
+def _may_change(node: fx.Node) -> list[fx.Node]:
+    """The version counter alone will not do: Dynamo does not run assignments or a user's kernels,
+    and neither `_foreach` ops nor running statistics count as changes."""
+    name, x = op_name(node.target), _example(node)
+    if isinstance(node.target, _OPAQUE) or "batch_norm" in name or "instance_norm" in name:
+        return node.all_input_nodes
+    changed = [node] if isinstance(x, FakeTensor) and (x.is_inference() or x._version) else []
+    if _IN_PLACE.fullmatch(name):
+        fx.node.map_arg(node.args[:1], changed.append)
+    return changed
 
 
 class _Unknown(Exception):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -24,7 +25,10 @@ from fusermlir.torch.values import Result, Value, element_type, wrap
 
 IN_PLACE = "it changes a part of a tensor in place"
 
-_MATRIX_WORK = ("mm", "conv", "attention", "dot", "mv")
+# Whole words of an op's name: `cummax` and `digamma` are no matrix products.
+_MATRIX_WORK = re.compile(
+    r"(^|[_.])((add|badd|addb|b)?mm|(add)?mv|v?dot|convolution|conv([123]d)?|attention)($|_)"
+)
 _refusals: BoundedCache[Hashable, str] = BoundedCache(1 << 14)
 
 
@@ -113,7 +117,7 @@ class Region:
 def refusal(node: Node) -> str | None:
     """Why an op cannot be fused, found by trying. Ops that are alike are tried once."""
     if lowering_of(node.target) is None:
-        if any(word in node.op for word in _MATRIX_WORK):
+        if _MATRIX_WORK.search(node.op):
             return "a library does this best"
         if node.op.startswith(("_c10d", "c10d", "_dtensor")):
             return "it is a collective"

@@ -111,6 +111,11 @@ class Node:
         schema = getattr(self.target, "_schema", None)
         return self.role is Role.TORCH and schema is not None and bool(schema.is_mutable)
 
+    @property
+    def is_torchs_view(self) -> bool:
+        """Whether torch makes a view here that no region can, as `as_strided` does."""
+        return self.role is Role.TORCH and getattr(self.target, "is_view", False)
+
     def replace_inputs(self, replace: Callable[[Node], Any]) -> None:
         self.args = map_leaves(self.args, Node, replace)
         self.kwargs = map_leaves(self.kwargs, Node, replace)

@@ -132,7 +132,7 @@ class _Reader:
             reason = _BARRED if node.name in self._barred else reason or refusal(node)
             if lowering and not reason:
                 node.role = lowering.role
-            elif not getattr(node.target, "is_view", False):
+            elif not node.is_torchs_view:
                 node.reason = reason
         self.nodes.append(node)
         return node
@@ -191,7 +191,7 @@ def _fuse_updates(graph: Graph, on_gpu: bool) -> None:
     hidden = {
         used.base
         for node in graph.nodes
-        if node.role is Role.TORCH and (node.mutates or getattr(node.target, "is_view", False))
+        if node.mutates or node.is_torchs_view
         if node.target is not aten.copy_.default or node.args[0] not in inputs
         for used in node.inputs
     }

@@ -11,15 +11,17 @@ _ZEROS = ("zeros", "zeros_like", "new_zeros")
 
 
 def simplify(graph: Graph) -> None:
-    returned = graph.viewed_by(nodes_in(graph.outputs))
-    # With nothing changed in place, only the caller can tell a tensor from a copy of it.
+    # With nothing changed in place, a copy shows only to the caller and to torch's own views, which
+    # may look at its offset or hand its memory on.
+    views = [node for node in graph.nodes if node.is_torchs_view]
+    exposed = graph.viewed_by(nodes_in([graph.outputs, [view.inputs for view in views]]))
     pure = not any(node.mutates for node in graph.nodes)
     updated = {node.args[0] for node in graph.nodes if node.role is Role.UPDATE}
 
     def rewrite(node: Node) -> list[Node] | None:
         if node.role is Role.COSTLY and node.op == "sum":
             return _sum_of_scatter(node)
-        if node in returned or node.role not in (Role.VIEW, Role.CHEAP):
+        if node in exposed or node.role not in (Role.VIEW, Role.CHEAP):
             return None
         if node.op in ("alias", "detach"):
             return [node.args[0]]

@@ -11,6 +11,7 @@ from support.torch_backend import assert_like_eager, compiled, torch_device, unf
 from support.torch_models import ConvNet, Transformer
 from torch.utils.checkpoint import checkpoint
 
+from fusermlir import FusionError
 from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
 from fusermlir.torch import padding, progress, reports
 
@@ -136,6 +137,31 @@ def test_outputs_share_memory_just_where_eager_does(place):
     assert sharing[0] == sharing[1]
 
 
+def test_torchs_own_views_see_a_clone_and_not_its_source(place):
+    def f(x):
+        return x.clone().diagonal(), x[1:].clone().as_strided((2, 2), (1, 2), 0) + 1
+
+    x = torch.randn(4, 4, device=place)
+    found = compiled(f)(x)
+    torch.testing.assert_close(found, f(x))
+    assert found[0].untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [F.cross_entropy, lambda x, at: F.embedding(at, x), lambda x, at: x.index_select(0, at)],
+)
+def test_a_negative_index_is_refused_where_eager_refuses_it(f):
+    with pytest.raises(FusionError, match="out of range"):
+        compiled(f)(torch.randn(2, 3), torch.tensor([1, -1]))
+
+
+def test_only_matrix_work_is_said_to_be_a_librarys(place):
+    x = torch.rand(4, 4, device=place)
+    left = ["cummax", "digamma"]
+    assert_like_eager(lambda x: (x.cummax(0)[0] @ x[0]).digamma(), x, left=left, tolerance=1e-4)
+
+
 def test_unused_outputs_get_no_gradient_of_zeros(place):
     run = compiled(lambda x: (x.sin(), x.exp()))
     x = torch.randn(8, device=place, requires_grad=True)
@@ -161,14 +187,15 @@ def test_checkpointed_dropout_is_drawn_alike(place):
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
 
 
-def test_optimizer_step_is_in_place(place):
+@pytest.mark.parametrize("foreach", [True, False])
+def test_optimizer_step_is_in_place(place, foreach):
     def train(wrap):
         torch.manual_seed(0)
         weights = [torch.randn(n, device=place, requires_grad=True) for n in ((3, 4), (5,), (3, 4))]
-        adamw = torch.optim.AdamW(weights, lr=0.1, foreach=True)
+        adamw = torch.optim.AdamW(weights, lr=0.1, foreach=foreach)
 
         def step():
-            torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+            torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=foreach)
             adamw.step()
 
         run, addresses = wrap(step), [weight.data_ptr() for weight in weights]
@@ -237,6 +264,15 @@ def _changed_in_place(length, device):
     return mask
 
 
+def _changed_by(change):
+    def make(length, device):
+        mask = torch.zeros(1, length, device=device)
+        change(mask, torch.arange(2.0 * length, device=device).view(2, length))
+        return mask
+
+    return make
+
+
 @pytest.mark.parametrize(
     ("make", "dropped"),
     [
@@ -246,7 +282,11 @@ def _changed_in_place(length, device):
         (lambda n, device: _causal(n, device).t().contiguous(), False),
         (lambda n, device: _causal(n, device).float(), False),
         (lambda n, device: _causal(n, device) | (torch.rand(n, n, device=device) > 2), False),
+        (lambda n, device: _causal(n, device) & torch.ones(n, device=device).bool(), True),
         (_changed_in_place, False),
+        (_changed_by(lambda mask, x: mask.data.add_(x[0])), False),
+        (_changed_by(lambda mask, x: torch._foreach_add_([mask], [x[:1]])), False),
+        (_changed_by(lambda mask, x: F.batch_norm(x, mask[0], x[0] + 1, training=True)), False),
     ],
 )
 def test_a_mask_is_dropped_only_if_it_is_known(place, make, dropped):

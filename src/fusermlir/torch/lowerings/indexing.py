@@ -41,11 +41,17 @@ def _subscripts(x: Value, subscripts: Sequence[Value | None]) -> _Pairing:
     return _Pairing(domain, tuple(places.get(axis, -1) for axis in range(x.rank)), indices)
 
 
+def _unwrapped(index: Value, x: Value, dim: int) -> Value:
+    """Only subscripts count from the end. Elsewhere, as in a label of -1, that is out of range."""
+    index = index.to(DType.I64)
+    return (index < 0).select(x.shape[x.axis(dim)], index)
+
+
 def _along(x: Value, dim: int, index: Value) -> _Pairing:
     if not x.rank or index.rank != x.rank:
         raise FusionError("its tensor or its index has rank 0")
     axes = tuple(-1 if axis == x.axis(dim) else axis for axis in range(x.rank))
-    return _Pairing(index.shape, axes, [index])
+    return _Pairing(index.shape, axes, [_unwrapped(index, x, dim)])
 
 
 def _read(x: Value, at: _Pairing) -> Value:
@@ -71,14 +77,14 @@ def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @lowers("embedding")
 def _embedding(out: Result, weight: Value, indices: Value, *_: Any, **__: Any) -> Value:
-    return _index(out, weight, [indices])
+    return _index(out, weight, [_unwrapped(indices, weight, 0)])
 
 
 @lowers("index_select")
 def _index_select(out: Result, x: Value, dim: int, index: Value) -> Value:
     if not x.rank:
         raise FusionError("its tensor has rank 0")
-    return _index(out, x, [*[None] * x.axis(dim), index]).reshape(out.shape)
+    return _index(out, x, [*[None] * x.axis(dim), _unwrapped(index, x, dim)]).reshape(out.shape)
 
 
 @lowers("gather")

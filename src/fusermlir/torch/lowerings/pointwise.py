@@ -153,6 +153,11 @@ def _addcmul(out: Result, x: Value, y: Value, z: Value, value: Operand = 1) -> V
     return out.operand(x) + _scaled(out, y, value) * out.operand(z)
 
 
+@lowers("prims.fma")
+def _fma(out: Result, x: Operand, y: Operand, z: Operand) -> Value:
+    return _scaled(out, x, y) + out.operand(z)
+
+
 @lowers("addcdiv")
 def _addcdiv(out: Result, x: Value, y: Value, z: Value, value: Operand = 1) -> Value:
     return out.operand(x) + _scaled(out, out.operand(y) / out.operand(z), value)
