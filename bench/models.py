@@ -32,6 +32,7 @@ _IMPORTS = {
     "optimizer": [_GPT2],
     "resnet50": ["timm"],
     "resnet50_nchw": ["timm"],
+    "inductor": ["torch._inductor.compile_fx"],  # as ours is, before the first step's clock starts
 }
 _SAMPLES = 4096  # elements kept of each gradient
 
@@ -144,7 +145,7 @@ def _measure(model: str, compiler: str, arguments: argparse.Namespace) -> Iterat
             return function
         return torch.compile(function, backend=backend, mode=arguments.mode)
 
-    for module in ("torch._dynamo", *_IMPORTS.get(model, ())):
+    for module in ("torch._dynamo", *_IMPORTS.get(model, ()), *_IMPORTS.get(compiler, ())):
         __import__(module)
     backend = None if compiler == "eager" else torch_backend(compiler)
     yield {}
