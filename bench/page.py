@@ -8,8 +8,9 @@ from pathlib import Path
 from bench.reference_times import best_time
 
 _OURS = "fusermlir"
-_COLOURS = {_OURS: "#1a6fdf", "inductor": "#e8833a", "eager": "#9aa3ad"}
-_LEFT, _SCALE, _ROW, _TOP = 190, 500, 26, 50  # pixels; _SCALE is a copy's rate
+_BEST = "best published peer"
+_COLOURS = {_OURS: "#1a6fdf", _BEST: "#7a4fb3", "inductor": "#e8833a", "eager": "#9aa3ad"}
+_LEFT, _SCALE, _ROW, _TOP = 190, 500, 34, 50  # pixels; _SCALE is a copy's rate
 
 
 def _cell(found: dict | None, key: str, spec: str) -> str:
@@ -36,6 +37,12 @@ def table(rows: dict, dynamic: dict) -> str:
     return "\n".join(lines)
 
 
+def _share(name: str, row: dict, compiler: str) -> float:
+    if compiler == _BEST:
+        return row[_OURS]["share"] * row[_OURS]["time"] / best_time(name)
+    return row[compiler]["share"]
+
+
 def _text(x: float, y: float, words: str, anchor: str = "start", colour: str = "#222") -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
 
@@ -50,15 +57,15 @@ def chart(rows: dict) -> str:
         parts.append(f'<path d="M{x} {_TOP - 6}V{bottom}" stroke="#ddd"/>')
         parts.append(_text(x, bottom + 16, f"{percent}%", "middle"))
     for place, (compiler, colour) in enumerate(_COLOURS.items()):
-        shares = [row[compiler]["share"] for row in rows.values()]
+        shares = [_share(name, row, compiler) for name, row in rows.items()]
         label = f"■ {compiler}: {statistics.geometric_mean(shares):.0%}"
-        parts.append(_text(_LEFT + 150 * place, 34, label, colour=colour))
+        parts.append(_text(20 + 185 * place, 34, label, colour=colour))
         for number, share in enumerate(shares):
             y, length = _TOP + _ROW * number + 7 * place, _SCALE * share
             parts.append(
                 f'<rect x="{_LEFT}" y="{y}" width="{length:.0f}" height="6" fill="{colour}"/>'
             )
-    parts += [_text(_LEFT - 8, _TOP + _ROW * n + 14, name, "end") for n, name in enumerate(rows)]
+    parts += [_text(_LEFT - 8, _TOP + _ROW * n + 18, name, "end") for n, name in enumerate(rows)]
     parts.append(_text(_LEFT, 16, "Share of a device copy's rate, and its geometric mean"))
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 30}"'

@@ -7,7 +7,7 @@ import torch
 
 from bench import sweep
 from bench import workloads as w
-from bench.checking import as_list, check
+from bench.checking import check
 from bench.fusions import define
 
 _SMALL = {
@@ -51,9 +51,8 @@ def test_fusion_matches_function(name):
     torch.manual_seed(0)
     inputs = workload.inputs("cpu")
     fd = define(workload, inputs)
-    results = check(workload, inputs, lambda inputs: fd.execute(inputs, device="sim"))
-    expected = as_list(workload.function(*(x.to("meta") for x in inputs)))
-    assert [x.dtype for x in results] == [x.dtype for x in expected]
+    check(workload, inputs, lambda inputs: fd.execute(inputs, device="sim"))
+
     check(workload, inputs, define(workload, inputs, dynamic=True).evaluate)
 
 

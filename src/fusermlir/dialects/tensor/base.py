@@ -33,7 +33,8 @@ class TensorOp(Op):
             if not have.terms and not need.terms:
                 self.expect(have.offset in (1, need.offset), f"cannot stretch {have} to {need}")
         for condition, complaint, figures in self.requirements():
-            if not condition.variables:
+            # With symbols among the figures, a call's own sizes make the clearer complaint.
+            if not condition.variables and not any(figure.terms for figure in figures):
                 self.expect(condition.evaluate({}), complaint.format(*figures))
 
     def verify_axes(self, axes: Sequence[int], rank: int) -> None:

@@ -35,7 +35,7 @@ class ScheduleOddRows(Scheduler):
     """
 
     name = "schedule-odd-rows"
-    longest: int = 24  # from 257 elements on, a row's ragged ends cost less (softmax)
+    longest: int = 24  # at 32 vectors a row's ragged ends already cost less (softmax)
     elements: int = 32
 
     def wants(self, kernel: fiter.KernelOp) -> bool:

@@ -6,7 +6,7 @@ from fusermlir.pipeline import default_passes
 APART = [step for step in default_passes() if step.name != "schedule-inner-outer"]
 
 
-def test_directions_are_cut_apart_where_the_second_kernel_loses_a_nest(device):
+def test_a_reused_direction_is_handed_to_the_other(device):
     x, scale = torch.randn(3, 64), torch.randn(3)
     with FusionDefinition() as fd:
         given = fd.from_pytorch(x, static_sizes=True)
