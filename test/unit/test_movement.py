@@ -20,7 +20,7 @@ from support.built import (
 
 from fusermlir import DataType, FusionDefinition, FusionError
 from fusermlir.fuzz import Input, check
-from fusermlir.simulator.memories import Global
+from fusermlir.simulator.memories import Global, Shared
 
 both_ways = pytest.mark.parametrize("static", [True, False], ids=["static", "run-time"])
 
@@ -292,3 +292,27 @@ def test_outputs_that_were_computed_apart_do_not_share_memory():
     (given,) = arrays([floats(8, 8)])
     for a, b in itertools.combinations([given, *fd.execute([given], device="sim")], 2):
         assert not np.shares_memory(a, b)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "ways"),
+    [
+        (DataType.Half, (128, 256), 1),
+        (DataType.Float, (131, 67), 1),
+        (DataType.Float, (128, 256), 2),
+    ],
+)
+def test_how_often_a_transpose_meets_one_bank(dtype, shape, ways, monkeypatch):
+    locate, most = Shared._locate, [0]
+
+    def watched(self, site, *rest):
+        places = locate(self, site, *rest)
+        size, count = self.dtype.itemsize, places.lanes.size // site.width
+        together = min(32, 128 // (size * site.width))  # the threads that are served at once
+        words = set(zip(places.lanes[:count] // together, places.offsets * size // 4, strict=False))
+        most.extend(Counter((group, word % 32) for group, word in words).values())
+        return places
+
+    monkeypatch.setattr(Shared, "_locate", watched)
+    checked(lambda ops, x: ops.stride_order(ops.permute(x, [1, 0]), [1, 0]), Input(dtype, shape))
+    assert 1 <= max(most) <= ways

@@ -37,6 +37,13 @@ def outputs(ops, x, count):
     return [x + float(step) for step in range(count)]
 
 
+def appends(ops, x, count):
+    rows = x
+    for step in range(count):
+        rows = ops.cat([rows, x + float(step)], 0)
+    return rows
+
+
 def compile_it(shape, count):
     return fuse(lambda ops, x: shape(ops, x, count), [X], static=False).compile([X]).cuda
 
@@ -49,7 +56,7 @@ def calls(shape, count):
 
 # The smaller stencil is long enough to be cut, as the larger is.
 @pytest.mark.parametrize(
-    ("shape", "count"), [(chain, 100), (stencils, 15), (norms, 2), (outputs, 15)]
+    ("shape", "count"), [(chain, 100), (stencils, 15), (norms, 2), (outputs, 15), (appends, 10)]
 )
 def test_ten_times_the_ops_take_at_most_twelve_times_the_work(shape, count):
     compile_it(shape, 2)  # imports, and whatever else happens once

@@ -202,6 +202,26 @@ def _join_slices(op: CatOp, build: Builder) -> Replacement:
     return build.make(CatOp, pieces, whole, axis=axis)
 
 
+def _is_inner_cat(value: SSAValue) -> bool:
+    """Whether it is a cat that only another cat along the same axis uses."""
+    op, user = value.owner, value.get_user_of_unique_use()
+    return isinstance(op, CatOp) and isinstance(user, CatOp) and op.axis == user.axis
+
+
+def _cat_of_cats(op: CatOp, build: Builder) -> Replacement:
+    """Nested, each piece would carry the guards of all levels. The outermost takes all at once."""
+    if _is_inner_cat(op.result) or not any(map(_is_inner_cat, op.pieces)):
+        return None
+    pieces, waiting = [], list(reversed(op.pieces))
+    while waiting:
+        piece = waiting.pop()
+        if _is_inner_cat(piece) and isinstance(piece.owner, CatOp):
+            waiting += reversed(piece.owner.pieces)
+        else:
+            pieces.append(piece)
+    return build.make(CatOp, pieces, shape_of(op.result), axis=op.axis.data)
+
+
 RULES: dict[type[Operation], tuple[Rule, ...]] = {
     BroadcastOp: (_same_shape, _view_of_constant, _broadcast_of_broadcast, _broadcast_of_squeeze),
     SqueezeOp: (_same_shape, _view_of_constant, _squeeze_of_view),
@@ -215,5 +235,5 @@ RULES: dict[type[Operation], tuple[Rule, ...]] = {
         _slice_within_a_pad,
     ),
     PadOp: (_pad_that_only_crops,),
-    CatOp: (_join_slices,),
+    CatOp: (_join_slices, _cat_of_cats),
 }
