@@ -11,7 +11,7 @@ _TOLERANCE = 1e-5
 
 
 def _layer_norm() -> FusionDefinition:
-    with FusionDefinition() as fd:
+    with FusionDefinition(name="layer_norm") as fd:
         x = fd.define_tensor(shape=[-1, _WIDTH], contiguity=[True, True], dtype=DataType.Float)
         weight = fd.define_tensor(shape=[_WIDTH], contiguity=[True], dtype=DataType.Float)
         bias = fd.define_tensor(shape=[_WIDTH], contiguity=[True], dtype=DataType.Float)
