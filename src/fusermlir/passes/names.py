@@ -1,8 +1,12 @@
-"""Fresh names for index variables."""
+"""The names of index variables: those that a kernel uses, and fresh ones."""
 
 from collections.abc import Iterable
 
+from xdsl.ir import Operation
+
 from fusermlir.dialects.hardware import HARDWARE_IDS
+from fusermlir.dialects.host import program_of
+from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
 from fusermlir.index.functions import FUNCTIONS
 
 
@@ -19,3 +23,19 @@ class Names:
             name = f"{stem}{self._counts[stem]}"
         self._taken.add(name)
         return name
+
+
+def bound_names(ops: Iterable[Operation]) -> set[str]:
+    """The index variables that `ops` bind, at any depth."""
+    binders = (inner for op in ops for inner in op.walk())
+    return {op.variable.data for op in binders if isinstance(op, ForOp | LetOp | BindOp)}
+
+
+def names_in_use(op: Operation) -> set[str]:
+    """Every index variable of the kernel around `op`, and the sizes."""
+    kernel: Operation | None = op
+    while not isinstance(kernel, KernelOp):
+        assert kernel is not None
+        kernel = kernel.parent_op()
+    ids = [name for name, _ in kernel.hardware_ranges()]
+    return {*bound_names([kernel]), *ids, *program_of(kernel).example()}

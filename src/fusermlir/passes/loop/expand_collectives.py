@@ -37,7 +37,6 @@ from fusermlir.index import (
 )
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.builder import Builder
-from fusermlir.passes.loop.predication import names_in_use
 from fusermlir.passes.loop.thread_groups import (
     Digit,
     ThreadGroups,
@@ -45,7 +44,7 @@ from fusermlir.passes.loop.thread_groups import (
     joined,
     only_first_thread_uses,
 )
-from fusermlir.passes.names import Names
+from fusermlir.passes.names import Names, names_in_use
 from fusermlir.scalars.combiners import COMBINERS, Combiner
 
 State = Sequence[SSAValue]

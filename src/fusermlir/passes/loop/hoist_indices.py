@@ -17,8 +17,7 @@ from fusermlir.dialects.target import WARP
 from fusermlir.index import Atom, Expr, call, var
 from fusermlir.index.expr import from_terms
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.predication import names_in_use
-from fusermlir.passes.names import Names
+from fusermlir.passes.names import Names, names_in_use
 
 _STEMS = {"div": "quotient", "mod": "remainder"}
 _KNOWN = {var("tx") // WARP: "warp", var("tx") % WARP: "warp_lane"}

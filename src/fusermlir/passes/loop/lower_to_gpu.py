@@ -17,8 +17,8 @@ from fusermlir.errors import FusionError
 from fusermlir.index import delinearize, product, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.device_indices import DeviceIndices, Magnitudes
-from fusermlir.passes.loop.predication import names_in_use
 from fusermlir.passes.loop.scopes import indexing
+from fusermlir.passes.names import names_in_use
 from fusermlir.passes.sizes import Sizes
 from fusermlir.scalars.functions import FUNCTIONS
 

@@ -23,13 +23,8 @@ from fusermlir.errors import FusionError
 from fusermlir.index import Condition, Expr, Guard, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.launch_shape import LaunchShape
-from fusermlir.passes.loop.predication import (
-    fresh_name,
-    inline_before,
-    names_in_use,
-    restrict,
-    restrict_registers,
-)
+from fusermlir.passes.loop.predication import inline_before, restrict, restrict_registers
+from fusermlir.passes.names import Names, names_in_use
 from fusermlir.scalars.combiners import COMBINERS
 
 # For each dimension that a statement is bound to, which of its indices run the statement.
@@ -96,7 +91,7 @@ class _Masker:
         name = binder.variable.data
         if name not in self._ids:
             return {}
-        binder.set(variable=fresh_name(name, names_in_use(binder)))
+        binder.set(variable=Names(names_in_use(binder)).fresh(name))
         return {name: var(binder.variable.data)}
 
     def _mask_access(self, op: MemoryOp, guard: Guard, masks: Masks) -> None:
@@ -127,7 +122,7 @@ class _Masker:
             return
         assert op.parent is not None
         identity = COMBINERS[op.combiner.data].identity(dtype_of(op.state[0]))
-        element = fresh_name("element", names_in_use(op))
+        element = Names(names_in_use(op)).fresh("element")
         for part, value in zip(op.state, identity, strict=True):
             at = op.location
             count = buffer_of(part).numel

@@ -16,7 +16,7 @@ from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, Expr, below, var
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.loop.builder import Builder
-from fusermlir.passes.loop.predication import fresh_name, names_in_use
+from fusermlir.passes.names import Names, names_in_use
 from fusermlir.passes.sizes import Sizes
 from fusermlir.scalars.dtypes import DType
 
@@ -106,7 +106,7 @@ def _dispatch(block: Block, kernels: Sequence[loop.KernelOp], starts: Sequence[E
         _dispatch(branch.then.block, kernels[:half], starts)
         _dispatch(branch.otherwise.block, kernels[half:], starts[half:])
         return
-    (kernel,), name = kernels, fresh_name("block", names_in_use(kernels[0]))
+    (kernel,), name = kernels, Names(names_in_use(kernels[0])).fresh("block")
     number = build.index(var(_BLOCK_ID) - starts[0], DType.I32)
     build.add(loop.BindOp, [number], variable=name, extent=kernel.extent(Binding.GRID_X))
     for op in kernel.body.walk():

@@ -2,42 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
 from functools import reduce
-from itertools import count, dropwhile
+from itertools import dropwhile
 
 from xdsl.ir import Block, Operation
 from xdsl.rewriter import Rewriter
 
 from fusermlir.dialects.base import Op
-from fusermlir.dialects.host import program_of
-from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, ForOp, IfOp, KernelOp, LetOp
+from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, IfOp, LetOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import scalar_type
 from fusermlir.index import Condition, Expr, Guard, Relation, below, conjoin, maximum, minimum, var
+from fusermlir.passes.names import Names, bound_names, names_in_use
 from fusermlir.scalars.dtypes import DType
-
-
-def bound_names(ops: Iterable[Operation]) -> set[str]:
-    """The index variables that `ops` bind, at any depth."""
-    binders = (inner for op in ops for inner in op.walk())
-    return {op.variable.data for op in binders if isinstance(op, ForOp | LetOp | BindOp)}
-
-
-def names_in_use(op: Operation) -> set[str]:
-    """Every index variable of the kernel around `op`, and the sizes."""
-    kernel: Operation | None = op
-    while not isinstance(kernel, KernelOp):
-        assert kernel is not None
-        kernel = kernel.parent_op()
-    ids = [name for name, _ in kernel.hardware_ranges()]
-    return {*bound_names([kernel]), *ids, *program_of(kernel).example()}
-
-
-def fresh_name(stem: str, taken: Collection[str]) -> str:
-    numbered = (f"{stem}_{number}" if number else stem for number in count())
-    return next(name for name in numbered if name not in taken)
 
 
 def restrict(op: Operation, guard: Guard) -> None:
@@ -89,7 +67,7 @@ def inline_before(block: Block, anchor: Operation) -> None:
 
 
 def _rename(definition: LetOp | BindOp, scope: list[Operation]) -> None:
-    name = fresh_name(definition.variable.data, names_in_use(definition))
+    name = Names(names_in_use(definition)).fresh(definition.variable.data)
     renaming = {definition.variable.data: var(name)}
     definition.set(variable=name)
     for op in (inner for statement in scope for inner in statement.walk()):

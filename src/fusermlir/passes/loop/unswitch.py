@@ -16,8 +16,8 @@ from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Condition, Expr, Facts, Relation, at_least, conjoin
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.predication import bound_names
 from fusermlir.passes.loop.simplify_predicates import set_guard
+from fusermlir.passes.names import bound_names
 
 _GUARDED = (MemoryOp, TestOp, loop.IfOp)
 _LONGEST_BODY = 400  # ops; NVRTC's time for a second copy would outweigh the gain

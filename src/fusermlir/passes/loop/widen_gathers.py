@@ -14,8 +14,8 @@ from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Expr, Facts, at_least, below, const
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.builder import Builder
-from fusermlir.passes.loop.predication import bound_names
 from fusermlir.passes.loop.scopes import scoped
+from fusermlir.passes.names import bound_names
 
 _MOST_CHUNKS = 2  # enough for every other element, as in pairs or complex numbers
 

@@ -20,7 +20,7 @@ fuser.program nested sizes (m = 4) {
 
 // The smaller loop is guarded, but neither its barrier nor its private registers.
 // CHECK-LABEL: floop.kernel unequal launch (block.x = 128) {
-// CHECK:         floop.let k_1 = tx + 1
+// CHECK:         floop.let k2 = tx + 1
 // CHECK:         floop.load %x[tx] if (tx < 100)
 // CHECK-NEXT:    floop.store %v to %r[0]{{$}}
 // CHECK-NEXT:    floop.barrier block
@@ -134,8 +134,8 @@ fuser.program collective {
 
 // Variables may be named like ids, and an extent may depend on an outer loop.
 // CHECK-LABEL: floop.kernel names launch (block.x = 8, block.y = 8) {
-// CHECK:         floop.for tx_1 < 2 serial {
-// CHECK-NEXT:      floop.store %one to %y[ty, tx, tx_1] if (tx <= ty)
+// CHECK:         floop.for tx2 < 2 serial {
+// CHECK-NEXT:      floop.store %one to %y[ty, tx, tx2] if (tx <= ty)
 fuser.program names {
   %y = fuser.alloc : f32[8, 8, 2] global
   floop.kernel names {
