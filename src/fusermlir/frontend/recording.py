@@ -44,7 +44,7 @@ def _location(filename: str, line: int) -> FileLineColLoc:
     return FileLineColLoc(StringAttr(filename), IntAttr(line), IntAttr(0))
 
 
-def _users_line() -> tuple[str, int]:
+def users_line() -> tuple[str, int]:
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_FRONTEND):
         frame = frame.f_back
@@ -66,7 +66,7 @@ class Recorder:
     def record(
         self, method: Callable[..., R], owner: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> R:
-        filename, line = _users_line()
+        filename, line = users_line()
         self.graph.location = _location(filename, line)
         self.busy = True
         try:

@@ -10,7 +10,7 @@ from fusermlir.dialects.hardware import Space
 from fusermlir.errors import FusionError, ScheduleRefused
 from fusermlir.frontend.graph import Graph
 from fusermlir.frontend.handles import Scalar, Tensor
-from fusermlir.frontend.recording import Recorder, _users_line
+from fusermlir.frontend.recording import Recorder, users_line
 from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
 from fusermlir.frontend.scheduling.loops import Loops
 from fusermlir.frontend.scheduling.methods import Intermediate, Schedulable
@@ -76,7 +76,7 @@ class SchedulingCalls:
             tensors, self._known = self._tensors(), None  # a refused call may leave half a change
             change(tensors)
         except ScheduleRefused as error:
-            raise ScheduleRefused("{}: {} (at {}:{})".format(call, error, *_users_line())) from None
+            raise ScheduleRefused("{}: {} (at {}:{})".format(call, error, *users_line())) from None
         self._known = len(self._ops._recorder.calls), tensors
         self._changes.append(change)
         self._on_change()
