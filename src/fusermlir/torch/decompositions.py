@@ -53,7 +53,7 @@ _FOREACH_PLAIN: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, y, z, value=1: aten.addcmul(x, y, z, value=value),
     "maximum": aten.clamp_min,
     "minimum": aten.clamp_max,
-    "norm": aten.linalg_vector_norm,
+    "norm": lambda x, ord=2, dtype=None: aten.linalg_vector_norm(x, ord, dtype=dtype),
 }
 
 

@@ -162,6 +162,16 @@ def test_average_pool(randn):
     assert_like_eager(f, randn(2, 2, 8, 6, grad=True))
 
 
+def test_adaptive_pooling_with_uneven_windows(randn):
+    x = randn(2, 2, 7, 3, grad=True)
+    assert_like_eager(lambda x: F.adaptive_avg_pool2d(x, (3, 5)), x, tolerance=1e-5)
+
+
+def test_norms_of_a_list_in_a_wider_dtype(randn):
+    inputs = (randn(n, dtype=torch.bfloat16) for n in (3, 5))
+    assert_like_eager(lambda *xs: torch._foreach_norm(xs, 1, dtype=torch.float32), *inputs)
+
+
 def test_nearest_upsampling(randn):
     assert_like_eager(lambda x: F.interpolate(x, scale_factor=2), randn(2, 2, 3, 4, grad=True))
 

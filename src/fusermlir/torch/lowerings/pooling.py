@@ -9,13 +9,14 @@ from functools import partial, reduce
 from itertools import product
 from typing import Any, NamedTuple
 
+from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.index import Expr, Index, const, maximum, minimum
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.torch.graph import Role
 from fusermlir.torch.lowerings.table import lowers
 from fusermlir.torch.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
-from fusermlir.torch.values import Result, Value
+from fusermlir.torch.values import Result, Value, wrap
 
 _LARGEST_WINDOW = 49  # each element of a window is an op of its own
 
@@ -205,24 +206,65 @@ def _avg_pool_backward(out: Result, grad: Value, x: Value, *geometry: Any) -> Va
     return _gathered(out, share, windows, takes)
 
 
-def _ratios(large: Index, small: Index) -> list[int]:
+def _ratios(large: Index, small: Index) -> list[int] | None:
+    """The size of adaptive pooling's windows, if they tile the image."""
     pairs = [(a.constant, b.constant) for a, b in zip(large[-2:], small[-2:], strict=True)]
     ratios = [a // b for a, b in pairs if a and b and not a % b]
-    if len(ratios) < 2:
-        raise FusionError("its windows differ in size")
-    return ratios
+    return ratios if len(ratios) == 2 else None
+
+
+def _overlaps(out: Result, axis: int, other: Expr) -> tuple[Value, Value, int]:
+    """For each element, the first and the number of those it overlaps on an axis of extent `other`;
+    and the largest such number."""
+    own, theirs = out.shape[axis].constant, other.constant
+    if not own or not theirs:
+        raise FusionError("its window is not a constant")
+
+    def count(at: Any) -> Any:
+        return ((at + 1) * theirs + own - 1) // own - at * theirs // own
+
+    first = out.positions(axis, lambda at: at * theirs // own)
+    return first, out.positions(axis, count), max(map(count, range(own)))
+
+
+def _areas(out: Result, image: Index) -> Value:
+    rows, columns = (_overlaps(out, axis, image[axis])[1] for axis in (-2, -1))
+    return out.operand(rows * columns)
+
+
+def _sum_of_overlaps(out: Result, x: Value) -> Value:
+    """Overlapping is mutual, so this serves windows that differ in size, and their gradient too."""
+    (top, rows, tallest), (left, columns, widest) = (
+        _overlaps(out, axis, x.shape[axis]) for axis in (-2, -1)
+    )
+    _windows((tallest, widest), 1, 0)
+    axes, terms = (*range(x.rank - 2), -1, -1), []
+    for down, across in product(range(tallest), range(widest)):
+        row = top + (rows - 1).apply("minimum", down)
+        column = left + (columns - 1).apply("minimum", across)
+        tap = out.builder.value(ft.GatherOp, (x.ssa, row.ssa, column.ssa), out.shape, axes=axes)
+        inside = (rows > down) & (columns > across)
+        terms.append(inside.select(out.operand(wrap(out.builder, tap)), 0))
+    total: Value = reduce(operator.add, terms)
+    return total
 
 
 @pools("_adaptive_avg_pool2d")
 def _adaptive_pool(out: Result, x: Value, output_size: Any) -> Value:
-    down, across = _ratios(x.shape, out.shape)
-    *outer, rows, columns = out.shape
+    ratios = _ratios(x.shape, out.shape)
+    if ratios is None:
+        return _sum_of_overlaps(out, x) / _areas(out, x.shape)
+    (down, across), (*outer, rows, columns) = ratios, out.shape
     tiles = out.operand(x).reshape((*outer, rows, const(down), columns, const(across)))
     return tiles.reduce("sum", [x.rank - 1, x.rank + 1])[0] * (1 / (down * across))
 
 
 @lowers("_adaptive_avg_pool2d_backward")
 def _adaptive_pool_backward(out: Result, grad: Value, x: Value) -> Value:
-    down, across = _ratios(out.shape, grad.shape)
+    ratios = _ratios(out.shape, grad.shape)
+    if ratios is None:
+        areas = _areas(Result(out.builder, out.dtype, grad.shape), out.shape)
+        return _sum_of_overlaps(out, out.operand(grad) / areas)
+    down, across = ratios
     share = out.operand(grad) * (1 / (down * across))
     return share.repeat_each(out.rank - 2, down).repeat_each(out.rank - 1, across)
