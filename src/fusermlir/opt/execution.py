@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from fusermlir.dialects import host, tensor
+from fusermlir.dialects import host
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.opt.inputs import parameters
+from fusermlir.runtime import library_calls, load
+from fusermlir.runtime.arrays.base import HOST
+from fusermlir.runtime.arrays.numpy_arrays import NUMPY
+from fusermlir.runtime.simulation import call_results, returned_dtypes
 from fusermlir.scalars.dtypes import DType, Kind, Number
 from fusermlir.scalars.numpy_types import Array, decode, encode
 from fusermlir.simulator import Library, evaluate, simulate
@@ -42,16 +45,13 @@ Results = dict[str, Result]
 def execute(module: ModuleOp, arguments: list[Any], engine: str) -> Results:
     """`engine` is "evaluator", "sim" or "cuda"."""
     (program,) = host.programs(module)
-    returning = (op for op in program.block.ops if isinstance(op, tensor.OutputOp | host.ReturnOp))
-    dtypes = [dtype_of(value) for op in returning for value in op.operands]
+    dtypes = returned_dtypes(program)
     inputs = {
         position: (buffer.dtype, arguments[position].tobytes())
         for position, (buffer, _) in parameters(program).items()
         if buffer.space is Space.GLOBAL
     }
     if engine == "cuda":
-        from fusermlir.runtime import load
-
         outputs = load(module).execute_stored(arguments, device=engine)
     else:
         interpret = evaluate if engine == "evaluator" else simulate
@@ -68,8 +68,7 @@ def execute(module: ModuleOp, arguments: list[Any], engine: str) -> Results:
 
 def _numpy_library(program: host.ProgramOp) -> Library:
     """Library calls in NumPy, with narrow floats computed as float32."""
-    calls = (op for op in program.block.ops if isinstance(op, host.CallOp | tensor.LibraryOp))
-    sizes = program.example()
+    calls = iter(call_results(program, program.example()))
 
     def call(
         function: str,
@@ -78,18 +77,11 @@ def _numpy_library(program: host.ProgramOp) -> Library:
         operand_dtypes: list[DType],
         result_dtypes: list[DType],
     ) -> Sequence[Any]:
-        from fusermlir.runtime import library_calls
-        from fusermlir.runtime.arrays.base import HOST
-        from fusermlir.runtime.arrays.numpy_arrays import NUMPY
-
         given = [
             decode(x, dtype) if isinstance(x, np.ndarray) else x
             for x, dtype in zip(operands, operand_dtypes, strict=True)
         ]
-        wanted = [
-            (tuple(int(n.evaluate(sizes)) for n in shape_of(result)), dtype_of(result).widened)
-            for result in next(calls).results
-        ]
+        wanted = [(shape, dtype.widened) for shape, dtype in next(calls)]
         made = library_calls.call(NUMPY, HOST, function, options, given, wanted)
         return [encode(x.value, dtype) for x, dtype in zip(made, result_dtypes, strict=True)]
 

@@ -43,15 +43,15 @@ def run_on_host(
         made = library_calls.call(library, device, function, options, given, wanted)
         return [on_host(result) for result in made]
 
-    calls = iter(_call_results(program, sizes))
+    calls = iter(call_results(program, sizes))
     results = interpret(program, stored, sizes=dict(sizes), library=call_library)
     for position in updated:
         write_back(arguments[position], stored[position])
-    pairs = zip(results, _result_dtypes(program), strict=True)
+    pairs = zip(results, returned_dtypes(program), strict=True)
     return [library.from_host(np.asarray(result), dtype, device) for result, dtype in pairs]
 
 
-def _call_results(
+def call_results(
     program: ProgramOp, sizes: Mapping[str, int]
 ) -> list[list[tuple[tuple[int, ...], DType]]]:
     """The shapes and dtypes of each library call's results, in the order that they run."""
@@ -62,6 +62,6 @@ def _call_results(
     ]
 
 
-def _result_dtypes(program: ProgramOp) -> list[DType]:
+def returned_dtypes(program: ProgramOp) -> list[DType]:
     returning = (op for op in program.block.ops if isinstance(op, OutputOp | ReturnOp))
     return [dtype_of(value) for op in returning for value in op.operands]
