@@ -136,6 +136,11 @@ class _Step:
             # A fast function scales its argument first, and may flush a subnormal result.
             spread = [r + 2 * _ulp(x) for x, r in zip(operands, spread, strict=True)]
             rounding = _FUNCTION_ULPS * _ulp(result) + float(np.finfo(result.dtype).tiny)
+        if function == "gelu":  # x/2 * (1 + erf), in which erf's error is not relative to the sum
+            rounding = rounding + _FUNCTION_ULPS * _ulp(operands[0]) / 2
+        if function in ("signbit", "copysign") and operands[-1].dtype.kind == "f":
+            # The sign of a NaN is not specified.
+            rounding = rounding + np.where(np.isnan(operands[-1]), np.inf, 0.0)
         if function in _PERIODIC and result.dtype.kind == "f":
             # The ends of an interval as long as the period tell nothing of its middle.
             period, drift = (np.abs(operands[1]), spread[1]) if len(operands) == 2 else (1.0, 0.0)

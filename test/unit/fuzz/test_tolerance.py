@@ -68,3 +68,13 @@ def test_a_comparison_is_undecided_only_where_rounding_can_flip_it():
 def test_nan_matches_only_nan():
     a, b = np.array([np.nan, np.nan, np.inf, np.inf]), np.array([np.nan, 1, np.inf, -np.inf])
     assert distance(a, b).tolist() == [0, np.inf, 0, np.inf]
+
+
+def test_the_sign_of_a_nan_is_undecided():
+    body = "%r = ftensor.map sqrt(%x) : f32[4, 1000]  %y = ftensor.map signbit(%r) : bool[4, 1000]"
+    np.testing.assert_array_equal(np.isinf(radius(body)), X < 0)
+
+
+def test_gelu_admits_two_ulps_of_erf_where_the_sum_cancels():
+    allowed = radius("%y = ftensor.map gelu(%x) : f32[4, 1000]", np.full_like(X, -3))
+    assert allowed.min() > 1.5 * EPS and allowed.max() < 16 * EPS

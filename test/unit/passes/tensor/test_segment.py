@@ -251,3 +251,11 @@ def test_a_small_reduction_runs_ahead_of_the_large_one_that_it_meets(device):
 
     program = checked(fusion, floats(6, 240), floats(1, 240), device=device)
     assert (len(program.kernels), passes_over(program, "in0")) == (2, 1)
+
+
+def test_a_row_norm_of_centred_columns(device):
+    checked(
+        lambda ops, x: ops.layer_norm(x - ops.sum(x, [0], keepdim=True)),
+        floats(3, 20),
+        device=device,
+    )

@@ -101,3 +101,15 @@ def test_a_long_chain_needs_no_recursion():
     ConcretizeBroadcasts().run(program)
     SimplifyTensors().run(program)
     assert operations(program) == ["input", *["abs"] * 1500, "output"]
+
+
+@pytest.mark.parametrize(("start", "count"), [(3, 4), (4, 3), (3, 3)])
+def test_a_backward_slice_drops_a_pad_only_if_it_misses_the_fill(start, count):
+    program = program_from(f"""
+        %x = ftensor.input 0 : f32[3]
+        %fill = ftensor.constant 9.0 : f32[]
+        %padded = ftensor.pad %x before [1] fill %fill : f32[5]
+        %y = ftensor.slice %padded start [{start}] step [-1] : f32[{count}]
+        ftensor.output %y""")
+    simplified = transformed(program, SimplifyTensors())
+    assert ("pad" in operations(simplified)) == ((start, count) != (3, 3))

@@ -13,7 +13,7 @@ from fusermlir.dialects.tensor import (
     ViewOp,
 )
 from fusermlir.dialects.types import shape_of, tensor_of
-from fusermlir.index import ONE, ZERO, Index, at_least
+from fusermlir.index import ONE, ZERO, Expr, Index, at_least
 from fusermlir.passes.tensor.builder import Builder
 from fusermlir.passes.tensor.matching import constant_of, only_adds_unit_axes
 from fusermlir.passes.tensor.rewriting import Replacement, Rule, RuleBuilder
@@ -133,6 +133,12 @@ def _slice_of_view(op: SliceOp, build: Builder) -> Replacement:
     return None
 
 
+def _lies_within(first: Expr, span: Expr, extent: Expr, build: RuleBuilder) -> bool:
+    """Both ends are tested, since a negative step makes `span` negative."""
+    ends = (first, first + span)
+    return all(build.proves(at_least(end, 0), at_least(extent - 1, end)) for end in ends)
+
+
 def _slice_of_one_piece(op: SliceOp, build: RuleBuilder) -> Replacement:
     inner, shape = op.source.owner, shape_of(op.result)
     if not isinstance(inner, CatOp):
@@ -140,11 +146,9 @@ def _slice_of_one_piece(op: SliceOp, build: RuleBuilder) -> Replacement:
     axis, start = inner.axis.data, list(op.start.data)
     span = (shape[axis] - 1) * op.step.data[axis]
     for piece in inner.operands:
-        last = shape_of(piece)[axis] - 1
-        ends = (start[axis], start[axis] + span)
-        if all(build.proves(at_least(end, 0), at_least(last, end)) for end in ends):
+        if _lies_within(start[axis], span, shape_of(piece)[axis], build):
             return build.slice(piece, start, shape, op.step.data)
-        start[axis] -= last + 1
+        start[axis] -= shape_of(piece)[axis]
     return None
 
 
@@ -154,7 +158,7 @@ def _slice_within_a_pad(op: SliceOp, build: RuleBuilder) -> Replacement:
         return None
     start = [a - b for a, b in zip(op.start.data, inner.before.data, strict=True)]
     for first, step, n, old in zip(start, op.step.data, shape, shape_of(inner.source), strict=True):
-        if not build.proves(at_least(first, 0), at_least(old - 1, first + (n - 1) * step)):
+        if not _lies_within(first, (n - 1) * step, old, build):
             return None
     return build.slice(inner.source, start, shape, op.step.data)
 
