@@ -31,7 +31,7 @@ from fusermlir.dialects.attributes import (
     Text,
     Value,
 )
-from fusermlir.dialects.base import Op
+from fusermlir.dialects.base import BrokenRule, Op
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.target import DEFAULT_TARGET
 from fusermlir.dialects.types import BufferType, buffer_of, shape_of
@@ -87,7 +87,8 @@ class ProgramOp(Op):
                     mentioned.update(*(expr.variables for expr in result.type.mentions()))
             mentioned -= set(getattr(op, "own_variables", ()))
             unknown = sorted(mentioned - example.keys())
-            self.expect(not unknown, f"{op.name} uses {', '.join(unknown)}, not among the sizes")
+            if unknown:
+                raise BrokenRule(op, f"uses {', '.join(unknown)}, not among the sizes")
         for condition in self.assumed.data:
             self.expect(condition.evaluate(example), f"the sizes given contradict {condition}")
 

@@ -32,8 +32,8 @@ fuser.program bad {
 
 // -----
 
-// expected-error @below {{fuser.alloc uses k, not among the sizes}}
 fuser.program bad {
+  // expected-error @below {{uses k, not among the sizes}}
   %v = fuser.alloc : f32[k] global
 }
 

@@ -136,7 +136,7 @@ class SchedulePointwise(Scheduler):
         for access in structure.accesses:
             if access.loads:
                 access.stage.set(limit=0)  # all loads are issued before the first is used
-        shape = f"{unroll} x {vectors.lanes} elements to a thread"
+        shape = f"nothing is reduced: {unroll} x {vectors.lanes} elements to a thread"
         schedule.finish(
             "pointwise", shape + ", from several rows" * (reuse is not None and unroll > 1)
         )
