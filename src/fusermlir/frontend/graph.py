@@ -97,6 +97,7 @@ class Graph:
         self._program = ProgramOp.make(title=title)
         self._module = ModuleOp([self._program])
         self.location: LocationAttr | None = None
+        self.call = ""  # the name of the user's call that is being recorded
         self.inputs: list[SSAValue] = []
         self.expanded_axes: dict[SSAValue, list[int]] = {}  # of inputs, as declared
         self.host_tensors: list[SSAValue] = []
@@ -241,6 +242,7 @@ class Graph:
             if not condition.evaluate({}):
                 raise FusionError(complaint.format(*figures))
         elif not self.facts_about(condition.expr).prove(condition):
+            complaint = f"{self.call}: {complaint}"
             self.emit(ft.RequireOp, (), guard=(condition,), complaint=complaint, figures=figures)
 
     def constant(self, number: Number, dtype: DType, shape: Index = ()) -> SSAValue:

@@ -68,6 +68,7 @@ class Recorder:
     ) -> R:
         filename, line = users_line()
         self.graph.location = _location(filename, line)
+        self.graph.call = method.__name__
         self.busy = True
         try:
             if self.closed:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusermlir.scalars.dtypes import DType, Kind
 
-Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 _STORAGE: dict[DType, np.dtype[Any]] = {
     dtype: np.dtype(name)

@@ -8,7 +8,8 @@ import numpy as np
 from fusermlir.errors import FusionError
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType, Kind, Number
-from fusermlir.simulator.library import Array, Shape
+from fusermlir.scalars.numpy_types import Array
+from fusermlir.simulator.library import Shape
 
 
 def literal(value: Number, dtype: DType) -> Array:

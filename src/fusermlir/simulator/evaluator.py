@@ -18,9 +18,10 @@ from fusermlir.errors import FusionError
 from fusermlir.index import Expr
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.functions import FUNCTIONS
+from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator import reductions
 from fusermlir.simulator.arguments import literal, stored
-from fusermlir.simulator.library import Array, Library, Shape, call
+from fusermlir.simulator.library import Library, Shape, call
 
 
 def evaluate(

@@ -11,9 +11,10 @@ from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.errors import FusionError
 from fusermlir.scalars import numpy_types
+from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.arguments import stored
 from fusermlir.simulator.launch import launch
-from fusermlir.simulator.library import Array, Library, call
+from fusermlir.simulator.library import Library, call
 from fusermlir.simulator.report import SimulationError, cite
 from fusermlir.simulator.statements import buffer_name
 from fusermlir.simulator.storage import Layout, Window

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.host import CallOp
@@ -12,8 +11,8 @@ from fusermlir.dialects.tensor import LibraryOp
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.scalars.dtypes import DType, Number
+from fusermlir.scalars.numpy_types import Array
 
-Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 # (function, options, operands, their dtypes, the results' dtypes) -> results, in storage dtypes.

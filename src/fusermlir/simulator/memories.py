@@ -14,8 +14,8 @@ from xdsl.ir import Operation
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.indices import span
-from fusermlir.simulator.library import Array
 from fusermlir.simulator.races import RaceDetector, Touch
 from fusermlir.simulator.report import Violation
 from fusermlir.simulator.storage import Layout, Window

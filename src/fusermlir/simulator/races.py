@@ -11,7 +11,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from fusermlir.dialects.hardware import Scope
-from fusermlir.simulator.library import Array
+from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.report import Violation, cite
 from fusermlir.simulator.threads import Threads
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from fusermlir.simulator.library import Array
+from fusermlir.scalars.numpy_types import Array
 
 Axes = tuple[int, ...]
 _UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}

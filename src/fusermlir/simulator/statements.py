@@ -13,9 +13,9 @@ from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.functions import FUNCTIONS
+from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.arguments import literal
 from fusermlir.simulator.indices import Indices, outside, span
-from fusermlir.simulator.library import Array
 from fusermlir.simulator.memories import Addressed, Registers, Shared, SharedBytes, Site, rounded
 from fusermlir.simulator.races import Touch
 from fusermlir.simulator.report import SimulationError, Violation, cite

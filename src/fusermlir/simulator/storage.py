@@ -12,7 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 from fusermlir.dialects.types import Buffer
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType
-from fusermlir.simulator.library import Array, Shape
+from fusermlir.scalars.numpy_types import Array
+from fusermlir.simulator.library import Shape
 
 
 class Layout(NamedTuple):

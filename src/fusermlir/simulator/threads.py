@@ -10,7 +10,7 @@ import numpy as np
 
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Scope, Shuffle
 from fusermlir.dialects.target import WARP
-from fusermlir.simulator.library import Array
+from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.report import Violation
 
 Mask: TypeAlias = "bool | Array"  # an array only where the lanes differ
@@ -45,10 +45,6 @@ def inverse(mask: Mask) -> Mask:
 
 def first_lane(mask: Mask) -> int:
     return int(np.argmax(mask))
-
-
-def at_lane(values: Integers, lane: int) -> int:
-    return int(values[lane] if isinstance(values, np.ndarray) else values)
 
 
 class Threads:
