@@ -299,7 +299,9 @@ def test_outputs_that_were_computed_apart_do_not_share_memory():
     [
         (DataType.Half, (128, 256), 1),
         (DataType.Float, (131, 67), 1),
-        (DataType.Float, (128, 256), 2),
+        (DataType.Float, (128, 256), 1),
+        (DataType.Double, (128, 256), 1),
+        (DataType.Int8, (131, 67), 2),
     ],
 )
 def test_how_often_a_transpose_meets_one_bank(dtype, shape, ways, monkeypatch):

@@ -18,6 +18,9 @@ from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.structure import Access, Structure
 from fusermlir.passes.iter_domain.scheduling.tiles import SHARED_BYTES, through_tile
 
+# Each is unrolled over a tile: NVRTC took 30 s for a cat of 32 fp8 pieces.
+_MOST_ACCESSES = 24
+
 
 @dataclass
 class _Side:
@@ -47,7 +50,7 @@ def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
     ]
     others = [a for a in dense if a.innermost is not main.innermost and main.innermost in a.strides]
     others = [a for a in others if a.innermost in main.strides]
-    if main not in dense or not others:
+    if main not in dense or not others or len(structure.accesses) > _MOST_ACCESSES:
         return None
     first = max(others, key=lambda access: access.itemsize)
     sides = tuple(
@@ -79,7 +82,8 @@ class ScheduleTranspose(Scheduler):
     """Pass the tensors of the other layout through tiles of shared memory.
 
     Both sides use wide accesses to global memory. The tiles are swizzled, so that reading down a
-    column meets no bank twice. A small axis is taken whole, and the other side's tile grows.
+    column meets no bank twice; unaligned bytes meet one twice. A small axis is taken whole, and
+    the other side's tile grows.
     """
 
     name = "schedule-transpose"
@@ -120,7 +124,13 @@ class ScheduleTranspose(Scheduler):
             if room >= 0 and set(home.run + away.run) <= set(access.stage.axes):
                 abroad += through_tile(schedule, access.stage, layout)
         at_home = [stage for stage in schedule.kernel.stages() if stage not in abroad]
-        for stages, side, axes in ((at_home, home, (y, x)), (abroad, away, (x, y))):
+        down: tuple[SSAValue, ...] = (y, x)
+        line = LINE // WIDEST_ACCESS * home.lanes
+        if home.is_aligned and home.tile > line and not home.tile % line:
+            # A warp takes one line of several rows: there are no more chunks to a set of banks.
+            lines, along = schedule.split(x, line, ("line", "along"))
+            down = (lines, y, along)
+        for stages, side, axes in ((at_home, home, down), (abroad, away, (x, y))):
             rest_of_tile, lane = schedule.peel(
                 schedule.merge(axes, "element"), side.aligned, Binding.LANES, "lane"
             )
