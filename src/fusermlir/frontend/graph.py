@@ -48,8 +48,13 @@ def meet(extents: Iterable[Expr]) -> Expr:
     if len(distinct) <= 1:
         return distinct[0] if distinct else ONE
     met = broadcast_extent(*distinct)
-    # Gives up only that the shortest may be 1 where another is not; such a call is refused.
-    return min(distinct, key=lambda extent: len(repr(extent))) if is_long(met) else met
+    if not is_long(met):
+        return met
+    # Rounds of `x + shifted(x)` would double it each time. Where the others were made from the
+    # shortest, give up that it may be 1 while they are not: such a call is refused.
+    shortest = min(distinct, key=lambda extent: len(repr(extent)))
+    derived = all(shortest.variables <= extent.variables for extent in distinct)
+    return shortest if derived else met
 
 
 def common_shape(shapes: Sequence[Index]) -> Index:

@@ -364,3 +364,17 @@ def test_an_index_out_of_range_is_an_error_and_the_next_call_works(op, device):
         with pytest.raises(FusionError, match=r"range.*test_movement\.py"):
             fd.execute([x, torch.tensor([0, bad]), bad], device=device)
     assert fd.execute([x, torch.tensor([0, 3]), 3], device=device)[0].eq(1).all()
+
+
+def test_a_run_time_one_stretches_to_an_extent_that_took_much_arithmetic():
+    with FusionDefinition() as fd:
+        x, y, scale = (fd.define_tensor([-1] * rank) for rank in (3, 3, 2))
+        start, ops = fd.define_scalar(DataType.Int), fd.ops
+        both = x + y
+        part = ops.permute(ops.slice(both, [0, start, 0], both.shape()), [2, 0, 1])
+        groups = ops.reshape(part, [part.size(0), 32, -1])
+        fd.add_output(ops.reshape(ops.rms_norm(groups, eps=0.125), part.shape()) * scale)
+    x, y, scale = torch.randn(80, 2, 2), torch.randn(80, 2, 2), torch.randn(80, 1)
+    (found,) = fd.execute([x, y, scale, 0], device="sim")
+    wanted = F.rms_norm((x + y).permute(2, 0, 1).reshape(2, 32, 5), [5], eps=0.125)
+    torch.testing.assert_close(found, wanted.reshape(2, 80, 2) * scale)
