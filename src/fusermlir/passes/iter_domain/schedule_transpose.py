@@ -30,6 +30,7 @@ class _Side:
     run: list[SSAValue]
     tile: int = 0
     aligned: int = 0  # the lanes that the start of every row allows
+    on_lines: bool = False  # every row starts a cache line
 
     @property
     def lanes(self) -> int:
@@ -73,7 +74,9 @@ def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
         lead = side.accesses[0]
         start = lead.offset.substitute({name_of(root): ZERO for root in side.run})
         base = buffer_of(lead.stage.buffer).align // lead.itemsize
-        side.aligned = math.gcd(side.lanes, structure.sizes.facts.divisor(start), base)
+        step = structure.sizes.facts.divisor(start)
+        side.aligned = math.gcd(side.lanes, step, base)
+        side.on_lines = side.is_aligned and step * lead.itemsize % LINE == 0
     return sides[0], sides[1]
 
 
@@ -82,8 +85,8 @@ class ScheduleTranspose(Scheduler):
     """Pass the tensors of the other layout through tiles of shared memory.
 
     Both sides use wide accesses to global memory. The tiles are swizzled, so that reading down a
-    column meets no bank twice; unaligned bytes meet one twice. A small axis is taken whole, and
-    the other side's tile grows.
+    column meets no bank twice. Where rows start inside a cache line it may meet one twice, which
+    costs less than shorter runs would. A small axis is taken whole, and the other side's grows.
     """
 
     name = "schedule-transpose"
@@ -126,7 +129,7 @@ class ScheduleTranspose(Scheduler):
         at_home = [stage for stage in schedule.kernel.stages() if stage not in abroad]
         down: tuple[SSAValue, ...] = (y, x)
         line = LINE // WIDEST_ACCESS * home.lanes
-        if home.is_aligned and home.tile > line and not home.tile % line:
+        if home.on_lines and home.tile > line and not home.tile % line:
             # A warp takes one line of several rows: there are no more chunks to a set of banks.
             lines, along = schedule.split(x, line, ("line", "along"))
             down = (lines, y, along)
