@@ -24,6 +24,10 @@ class Target:
     def name(self) -> str:
         return f"sm_{self.arch}"
 
+    @property
+    def cluster_sizes(self) -> list[int]:
+        return [1 << k for k in range(self.cluster.bit_length())]
+
     def resident_clusters(self, size: int) -> int:
         """How many fit at one block to a multiprocessor. None spans two groups of 16 to 18."""
         return self.sms // size if size <= 2 else max(self.sms // 18 * (16 // size), 1)

@@ -53,12 +53,7 @@ class ChooseCacheHints(ProgramPass):
         for kernel in kernels(program, fiter.KernelOp):
             accesses = _whole_accesses(kernel)
             loads = {access.buffer for access in accesses if isinstance(access, fiter.LoadOp)}
-            for access in accesses:
-                if kernel.cut and loads & loaded:
-                    access.set(
-                        hint=CacheHint(
-                            self.loads if isinstance(access, fiter.LoadOp) else self.stores
-                        )
-                    )
-
+            for access in accesses if kernel.cut and loads & loaded else ():
+                hint = self.loads if isinstance(access, fiter.LoadOp) else self.stores
+                access.set(hint=CacheHint(hint))
             loaded |= loads

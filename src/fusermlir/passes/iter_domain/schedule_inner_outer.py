@@ -71,7 +71,7 @@ class ScheduleInnerOuter(Scheduler):
             return
         points = sizes.ceiling(reduction.reduced, (4, 5, 6, 7))
         unrolls = [self.unroll] if self.unroll else range(1, 17)
-        for cluster in (1 << k for k in range(target.cluster.bit_length())):
+        for cluster in target.cluster_sizes:
             fit = _best_fit(reduction, math.ceil(points / cluster), target, unrolls)
             if fit is not None:
                 break

@@ -23,7 +23,7 @@ def _is_flat(structure: Structure, access: Access, order: Roots) -> bool:
     start = access.offset.substitute({name_of(root): ZERO for root in order})
     if not aligned or start is not ZERO or access.strides.get(order[-1]) != 1:
         return False
-    return all(structure.continues(access, order[n - 1], order[n:]) for n in range(1, len(order)))
+    return structure.runs_through(access, order)
 
 
 @dataclass(frozen=True)

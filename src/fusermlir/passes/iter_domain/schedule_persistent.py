@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
@@ -20,9 +22,33 @@ from fusermlir.passes.iter_domain.scheduling.tiling import (
 _BLOCK = 128  # threads that short rows are packed up to
 
 
-def rows_on_chip(
-    reduction: Reduction, target: Target, unroll: int = 0, threads: int = 0
-) -> Tiling | None:
+class _Room(NamedTuple):
+    """A place to try a row in."""
+
+    cluster: int
+    threads: int  # at most, in a block
+    liked: int  # vectors for a thread
+    most: int
+
+
+def _rooms(target: Target, liked: int, most: int, threads: int, *, few: bool) -> Iterator[_Room]:
+    """The best first."""
+    if few:  # latency decides, so the row goes to as many threads as are worth a barrier
+        yield from (_Room(c, 512, 1, 2 if c == 1 else 1) for c in target.cluster_sizes)
+        yield _Room(target.cluster, 512, 2, most)
+    else:
+        if not threads:
+            yield _Room(1, 512, liked, liked + 1)
+        # Several small blocks on a multiprocessor hide each other's wait for their cluster.
+        for cluster in target.cluster_sizes:
+            yield _Room(cluster, threads or 256, liked, min(2 * liked, most))
+        yield _Room(target.cluster, 512, liked, most)
+    # A block that fills a multiprocessor's registers still beats reading twice.
+    yield _Room(target.cluster, 1024, liked, max(most // 2, 1))
+    yield _Room(target.cluster, 512, liked, 2 * most)
+
+
+def _rows_on_chip(reduction: Reduction, target: Target, unroll: int, threads: int) -> Tiling | None:
     """A row in the registers of part of a warp, of a block or of a cluster, if it fits."""
     sizes, lanes = reduction.structure.sizes, reduction.vectors.lanes
     if sizes.at_least(reduction.reduced, 16 * target.cluster * target.threads_per_block + 1):
@@ -32,31 +58,12 @@ def rows_on_chip(
     liked = unroll or max(min(128 // reduction.point_bytes, 32 // lanes, 8), 1)
     most = max(min(256 // reduction.point_bytes, 64 // lanes, 16), 1)
     few = not sizes.at_least(reduction.kept, target.sms * max(_BLOCK * liked // points, 1))
-
-    clusters = [1 << k for k in range(target.cluster.bit_length())]
-    if few:  # latency decides, so the row goes to as many threads as are worth a barrier
-        plans = [(c, 512, 1, 2 if c == 1 else 1) for c in clusters] + [(clusters[-1], 512, 2, most)]
-    else:
-        plans = [(1, 512, liked, liked + 1)] * (not threads)
-        plans += [(c, threads or 256, liked, min(2 * liked, most)) for c in clusters]
-        plans += [(clusters[-1], 512, liked, most)]
-    for cluster, most_threads, wish, most_unroll in (
-        *plans,
-        (clusters[-1], 1024, liked, max(most // 2, 1)),
-        (clusters[-1], 512, liked, 2 * most),
-    ):
-        fit = best_fit(
-            math.ceil(points / cluster),
-            wish,
-            most_unroll,
-            most_threads,
-            reduction.line,
-            0 if few else most,
-        )
+    for room in _rooms(target, liked, most, threads, few=few):
+        share, deep = math.ceil(points / room.cluster), 0 if few else most
+        fit = best_fit(share, room.liked, room.most, room.threads, reduction.line, deep)
         if fit is not None:
-            return Tiling(
-                *fit, rows=max(_BLOCK // fit[0], 1) if fit[0] <= 2 * WARP else 1, cluster=cluster
-            )
+            rows = max(_BLOCK // fit[0], 1) if fit[0] <= 2 * WARP else 1
+            return Tiling(*fit, rows=rows, cluster=room.cluster)
     return None
 
 
@@ -75,7 +82,7 @@ def _columns_on_chip(reduction: Reduction, target: Target) -> Tiling | None:
     shapes = ((256, LINE), (256, 64), (512, 64), (512, SECTOR))
     for most_threads, span in shapes[: 2 if large else None]:
         across = min(max(span // reduction.vector_bytes, 1), widest, WARP)
-        for cluster in (1 << k for k in range(target.cluster.bit_length())):
+        for cluster in target.cluster_sizes:
             threads = power_of_two_from(points / cluster / most)
             if threads * across <= most_threads:
                 across = max(across, min(_BLOCK // threads, widest))
@@ -107,7 +114,7 @@ class SchedulePersistent(Scheduler):
             return
         reduction = Reduction(structure, direction)
         if reduction.inner:
-            tiling = rows_on_chip(reduction, target, self.unroll, self.threads)
+            tiling = _rows_on_chip(reduction, target, self.unroll, self.threads)
         else:
             tiling = _columns_on_chip(reduction, target)
         if tiling is not None:

@@ -23,8 +23,9 @@ _LONGEST_BODY = 256  # stages times unroll, beyond which unrolling only costs co
 _LONGEST_PERIODIC = 1024  # elements; a longer row loses little to its ragged ends
 
 
-def _varying_loads(structure: Structure, vectors: Vectors) -> list[Access]:
-    return [a for a in structure.accesses if a.loads and vectors.run[-1] in a.strides]
+def _broadcast_along_lanes(structure: Structure, vectors: Vectors) -> list[Access]:
+    """The light loads that differ from lane to lane, such as a bias."""
+    return [a for a in structure.light_loads if vectors.run and vectors.run[-1] in a.strides]
 
 
 def _vectors(structure: Structure) -> Vectors:
@@ -32,20 +33,17 @@ def _vectors(structure: Structure) -> Vectors:
     order = structure.in_memory_order(main)
     vectors = choose_vectors(structure, main, order)
     # Flattened, short odd rows would load what they share again for each element.
-    shared = (
-        [a for a in _varying_loads(structure, vectors) if a not in structure.heavy] if order else []
-    )
-    for position in reversed(range(len(order) - 1)):
-        root, run = order[position], order[position + 1 :]
-        if any(root not in access.strides for access in shared):
-            flat = all(structure.continues(main, run[n - 1], run[n:]) for n in range(1, len(run)))
-            periodic = (
-                in_periods(structure, main, root, order[: position + 1], run) if flat else None
-            )
-            if periodic and not structure.sizes.at_least(structure.extent(run), _LONGEST_PERIODIC):
-                return periodic
-            break
-    return vectors
+    shared = _broadcast_along_lanes(structure, vectors)
+    rows = [n for n, root in enumerate(order[:-1]) if any(root not in a.strides for a in shared)]
+    if not rows:
+        return vectors
+    outer, run = order[: rows[-1] + 1], order[rows[-1] + 1 :]
+    if not structure.runs_through(main, run):
+        return vectors
+    periodic = in_periods(structure, main, outer[-1], outer, run)
+    if periodic is None or structure.sizes.at_least(structure.extent(run), _LONGEST_PERIODIC):
+        return vectors
+    return periodic
 
 
 def _reuse(structure: Structure, vectors: Vectors) -> tuple[SSAValue, int] | None:
@@ -53,7 +51,7 @@ def _reuse(structure: Structure, vectors: Vectors) -> tuple[SSAValue, int] | Non
     sizes = structure.sizes
     if not vectors.outer or not (vectors.period > 1 or sizes.at_least(vectors.chunks, 8)):
         return None
-    loads = _varying_loads(structure, vectors)
+    loads = [a for a in structure.accesses if a.loads and vectors.run[-1] in a.strides]
     stencil = len({load.stage.buffer for load in loads}) < len(loads)
     for root in reversed(vectors.outer):
         invariant = sum(load.itemsize for load in loads if root not in load.stage.axes)
@@ -74,11 +72,31 @@ def _rereads_previous_kernel(structure: Structure, kernel: fiter.KernelOp) -> bo
 
 def _side_by_side(structure: Structure, vectors: Vectors, target: Target) -> int:
     """How many outermost roots the first pass kept, and so went through all at the same time."""
-    statistics = [a for a in structure.accesses if a.loads and a not in structure.heavy]
+    statistics = structure.light_loads
     kept = list(takewhile(lambda root: any(root in a.strides for a in statistics), vectors.outer))
     long = structure.extent(vectors.outer[len(kept) :]) * vectors.chunks
     few = kept and not structure.sizes.at_least(structure.extent(kept), 4 * target.sms)
     return len(kept) if few and structure.sizes.at_least(long, 1 << 13) else 0
+
+
+def _rows(
+    schedule: Schedule, vectors: Vectors, reuse: SSAValue | None, unroll: int
+) -> tuple[list[list[SSAValue | None]], SSAValue | None, SSAValue | None, SSAValue | None]:
+    """What is left of each outer root, the rows that a thread unrolls, the vectors, the lanes."""
+    outer: dict[SSAValue, list[SSAValue | None]] = {root: [root] for root in vectors.outer}
+    item = phase = None
+    if vectors.period > 1:
+        last = vectors.outer[-1]
+        outer[last][0], phase = schedule.split(last, vectors.period, ("rest", "phase"))
+    if reuse is not None and unroll > 1:
+        if vectors.left is not None and name_of(reuse) in vectors.left.variables:
+            # Rows that lie `lanes` apart are aligned alike, and so can share their columns.
+            rows, turn = schedule.split(reuse, vectors.lanes, ("rest", "phase"))
+            outer[reuse] = [rows, turn]
+            moved = vectors.left.substitute({name_of(reuse): var(name_of(turn))})
+            vectors = vectors._replace(left=moved)
+        outer[reuse][0], item = schedule.peel(outer[reuse][0], unroll, Binding.UNROLL, "k")
+    return list(outer.values()), item, *vectors.write(schedule, phase)
 
 
 @dataclass(frozen=True)
@@ -100,36 +118,16 @@ class SchedulePointwise(Scheduler):
         vectors = _vectors(structure)
         rereads = _rereads_previous_kernel(structure, schedule.kernel)
         # A second pass first waits for its statistics, which more loads a thread make up for.
-        deep = (
-            rereads
-            and bool(vectors.run)
-            and all(a in structure.heavy for a in _varying_loads(structure, vectors))
-        )
+        deep = rereads and bool(vectors.run) and not _broadcast_along_lanes(structure, vectors)
         reuse, in_flight = _reuse(structure, vectors) or (None, 128 if deep else 32)
         unroll = self._unroll(structure, vectors, target, in_flight)
-        outer: dict[SSAValue, list[SSAValue | None]] = {root: [root] for root in vectors.outer}
-        item = phase = None
-        if vectors.period > 1:
-            last = vectors.outer[-1]
-            outer[last][0], phase = schedule.split(last, vectors.period, ("rest", "phase"))
-        if reuse is not None and unroll > 1:
-            if vectors.left is not None and name_of(reuse) in vectors.left.variables:
-                # Rows that lie `lanes` apart are aligned alike, and so can share their columns.
-                rows, turn = schedule.split(reuse, vectors.lanes, ("rest", "phase"))
-                outer[reuse] = [rows, turn]
-                moved = vectors.left.substitute({name_of(reuse): var(name_of(turn))})
-                vectors = vectors._replace(left=moved)
-            outer[reuse][0], item = schedule.peel(outer[reuse][0], unroll, Binding.UNROLL, "k")
-        chunks, lane = vectors.write(schedule, phase)
-        count = _side_by_side(structure, vectors, target) if rereads else 0
-        leading, following = (
-            [*chain(*part)] for part in ([*outer.values()][:count], [*outer.values()][count:])
-        )
-        rest = schedule.merge([*following, chunks], "vector")
+        outer, item, chunks, lane = _rows(schedule, vectors, reuse, unroll)
+        leading = _side_by_side(structure, vectors, target) if rereads else 0
+        rest = schedule.merge([*chain(*outer[leading:]), chunks], "vector")
         rest, thread = schedule.peel(rest, self.threads, Binding.BLOCK_X, "thread")
         if item is None:
             rest, item = schedule.peel(rest, unroll, Binding.UNROLL, "k")
-        rest = schedule.merge([rest, *leading], "tile")
+        rest = schedule.merge([rest, *chain(*outer[:leading])], "tile")
         if rest is not None and rereads:
             rest = schedule.reverse(rest)  # what the first pass read last is still in L2
         schedule.place([schedule.bind(rest, Binding.GRID_X, "block"), thread, item, lane])

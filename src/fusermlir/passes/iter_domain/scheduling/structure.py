@@ -82,6 +82,7 @@ class Structure:
         widest = max((len(access.strides) for access in self.accesses), default=0)
         # What a broadcast reads stays in cache, and does not decide a schedule.
         self.heavy = [a for a in self.accesses if a.count * 2 > most or len(a.strides) == widest]
+        self.light_loads = [a for a in self.accesses if a.loads and a not in self.heavy]
 
     def _access(self, stage: fiter.LoadOp | fiter.StoreOp) -> Access:
         buffer, peek = buffer_of(stage.buffer), self.sizes.peek
@@ -124,6 +125,10 @@ class Structure:
             and unit is not None
             and self.sizes.facts.same(step, unit * self.extent(run))
         )
+
+    def runs_through(self, access: Access, roots: Roots) -> bool:
+        """Whether all of `roots` are one axis to `access`."""
+        return all(self.continues(access, roots[n - 1], roots[n:]) for n in range(1, len(roots)))
 
     def reuses(self, direction: Roots) -> bool:
         """Whether a reduction's result meets the roots that it ran over again."""

@@ -125,8 +125,8 @@ class Reduction:
         twice = sum(
             COMBINERS[stage.combiner.data].two_pass is not None for stage in structure.reductions
         )
-        light = [a for a in structure.accesses if a.loads and a not in structure.heavy]
-        per_lane = sum(self.order[-1] in access.strides for access in light)
+
+        per_lane = sum(self.order[-1] in access.strides for access in structure.light_loads)
         per_lane += 2 * twice + (0 if self.inner else state)
         ragged = 16 * (self.vectors.left is not None or self.vectors.period > 1)
         return (
