@@ -112,7 +112,7 @@ def test_sorting(dtype, device):
     check_table(device, table, [x, 3], [x, 0])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_and_its_gradients(dtype, causal, device):
     def build(ops, q, k, v, grad, scale):
@@ -156,7 +156,7 @@ def test_attention_drops_the_same_weights_in_both_directions(dtype, device):
     assert_matches("weights", transposed.mT, weights, slack=1)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_grouped_mm(dtype, device):
     spans = [slice(*pair) for pair in itertools.pairwise([0, 16, 16, 32])]
     rows = {

@@ -1,4 +1,5 @@
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -205,6 +206,19 @@ def test_complex_numbers_that_are_not_finite(dtype, device):
     }
     table["eq"] = (lambda ops, z: ops.eq(z, z), lambda z: z == z)
     check_table(device, table, [z], signed_zeros=table)
+
+
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "eq", "ne"])
+def test_complex_arithmetic_at_zeros_infinities_and_nan(name, dtype, device):
+    parts = torch.tensor([0.0, -0.0, 1.5, math.inf, -math.inf, math.nan])
+    a, b = (torch.complex(*z).to(dtype) for z in torch.cartesian_prod(*[parts] * 4).T.split(2))
+    fd, _ = define(lambda ops, a, b: {name: getattr(ops, name)(a, b)}, [a, b])
+    (found,) = run(fd, [a, b], device)
+    with np.errstate(all="ignore"):
+        wanted = getattr(operator, name)(a.numpy(), b.numpy())
+    np.testing.assert_array_equal(found.numpy().real, wanted.real)
+    np.testing.assert_array_equal(found.numpy().imag, wanted.imag)
 
 
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)

@@ -175,6 +175,11 @@ class Calls:
         grad, query, key, value, output = map(self.wide, (grad, query, key, value, output))
         scale = attention_scale(query, scale)
         weights = self._weights(self._scores(query, key, is_causal, scale), logsumexp[..., None])
+        if query.dtype.itemsize > logsumexp.dtype.itemsize:
+            # Undo the rounding of a Float logsumexp, unless it is over more keys than these.
+            total = weights.sum(-1)[..., None]
+            rounded = abs(total - 1) <= 2.0**-23 * (1 + abs(logsumexp[..., None]))
+            weights = weights / self.xp.where(rounded & (total > 0), total, 1)
         kept = self._kept(weights.shape, dropout_p, seed)
         centred = grad @ value.swapaxes(-1, -2) * kept - (grad * output).sum(-1)[..., None]
         grad_scores = weights * centred * scale
