@@ -13,7 +13,7 @@ from xdsl.parser import AttrParser
 from fusermlir.dialects.attributes import Int, Plain, SpaceAttr, Values, listed
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.target import WIDEST_ACCESS
-from fusermlir.index import Expr, Facts, Index, dense_strides, dot, product
+from fusermlir.index import ONE, Expr, Facts, Index, dense_strides, dot, product
 from fusermlir.scalars.dtypes import DTYPES, DType
 
 _MAX_RANK = 64
@@ -84,6 +84,10 @@ class Buffer(NamedTuple):
     @property
     def numel(self) -> Expr:
         return product(self.shape)
+
+    @property
+    def is_single_register(self) -> bool:
+        return self.space is Space.REGISTER and self.numel is ONE
 
     def is_dense(self, facts: Facts) -> bool:
         """Whether its offsets are just those from 0 up to `numel`."""

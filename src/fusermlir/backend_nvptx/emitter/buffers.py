@@ -12,7 +12,7 @@ from fusermlir.dialects.hardware import CacheHint, Space
 from fusermlir.dialects.host import storage_of
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import buffer_of
-from fusermlir.index import ONE, Expr, Facts
+from fusermlir.index import Expr, Facts
 from fusermlir.scalars.dtypes import DType
 
 
@@ -50,8 +50,7 @@ class Buffers:
         return f"{name}({', '.join(filter(None, arguments))})"
 
     def is_variable(self, value: SSAValue) -> bool:
-        buffer = buffer_of(value)
-        return buffer.space is Space.REGISTER and buffer.numel is ONE and not self._packed(value)
+        return buffer_of(value).is_single_register and not self._packed(value)
 
     def _element(self, value: SSAValue, offset: Expr) -> str:
         if self.is_variable(value):

@@ -8,11 +8,10 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.dialects import loop
-from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import buffer_of, dtype_of
-from fusermlir.index import ONE, ZERO
+from fusermlir.index import ZERO
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.builder import Builder
 from fusermlir.scalars.dtypes import DType
@@ -22,8 +21,7 @@ Known = dict[SSAValue, np.float32]  # values, and single registers, that all thr
 
 def _is_counter(op: loop.LoadOp | loop.StoreOp) -> bool:
     buffer = buffer_of(op.buffer)
-    single = buffer.space is Space.REGISTER and buffer.numel is ONE
-    return single and buffer.dtype is DType.F32 and not op.guard.data
+    return buffer.is_single_register and buffer.dtype is DType.F32 and not op.guard.data
 
 
 def _step(op: Operation, known: Known) -> bool:

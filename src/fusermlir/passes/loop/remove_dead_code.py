@@ -24,7 +24,6 @@ from fusermlir.dialects.loop import (
 )
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import buffer_of
-from fusermlir.index import ONE
 from fusermlir.passes.base import ProgramPass, kernels
 
 
@@ -111,8 +110,7 @@ def _sweep(block: Block, mentioned: set[str] | None) -> None:
         if mentioned is not None and isinstance(op, Op):
             mentioned |= op.variables()
         if isinstance(op, StoreOp) and not op.guard.data:
-            buffer = buffer_of(op.buffer)
-            if buffer.space is Space.REGISTER and buffer.numel is ONE:
+            if buffer_of(op.buffer).is_single_register:
                 overwritten.add(op.buffer)
         elif overwritten:
             overwritten.difference_update(v for inner in op.walk() for v in inner.operands)

@@ -14,7 +14,6 @@ from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import BufferType, ScalarType, buffer_of, dtype_of, scalar_type
-from fusermlir.index import ONE
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import convert
@@ -58,10 +57,10 @@ class _Values:
         if isinstance(op, loop.AllocOp):
             buffer = buffer_of(op.result)
             # Packing a lone element would save no register.
-            lone = buffer.numel is ONE and not any(
+            lone = buffer.is_single_register and not any(
                 isinstance(use.operation, loop.CopyOp) for use in op.result.uses
             )
-            if buffer.dtype.is_narrow and buffer.space is Space.REGISTER and lone:
+            if buffer.dtype.is_narrow and lone:
                 self._exact[_widen_buffer(op.result)] = buffer.dtype
         elif isinstance(op, loop.StoreOp) and op.buffer in self._exact:
             op.operands[0] = self._rounded(op.value, self._exact[op.buffer], op)
