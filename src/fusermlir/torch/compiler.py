@@ -14,22 +14,23 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from fusermlir.torch import cuda_graphs, report
-from fusermlir.torch.attention_masks import drop_known_masks
-from fusermlir.torch.channels_last import choose_layouts
-from fusermlir.torch.conversion import Region
-from fusermlir.torch.cuda_graphs import Run
-from fusermlir.torch.decompositions import decomposition_table
+from fusermlir.torch import report
 from fusermlir.torch.graph import Graph, Layout, Node
-from fusermlir.torch.joint import rewrite_joint_graph
-from fusermlir.torch.launches import Uncompiled, compile_regions
+from fusermlir.torch.lower.conversion import Region
 from fusermlir.torch.options import Options
-from fusermlir.torch.padding import pad_products
-from fusermlir.torch.partition import partition
-from fusermlir.torch.random_state import draw_random_states
-from fusermlir.torch.reading import read_graph
-from fusermlir.torch.sequence import write_sequence
-from fusermlir.torch.simplify import simplify
+from fusermlir.torch.partition.reading import read_graph
+from fusermlir.torch.partition.regions import partition
+from fusermlir.torch.rewrite.attention_masks import drop_known_masks
+from fusermlir.torch.rewrite.channels_last import choose_layouts
+from fusermlir.torch.rewrite.decompositions import decomposition_table
+from fusermlir.torch.rewrite.joint import rewrite_joint_graph
+from fusermlir.torch.rewrite.padding import pad_products
+from fusermlir.torch.rewrite.random_state import draw_random_states
+from fusermlir.torch.rewrite.simplify import simplify
+from fusermlir.torch.run import cuda_graphs
+from fusermlir.torch.run.cuda_graphs import Run
+from fusermlir.torch.run.launches import Uncompiled, compile_regions
+from fusermlir.torch.run.sequence import write_sequence
 
 
 class Compiler:

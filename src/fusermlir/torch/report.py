@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusermlir.torch.conversion import Region
 from fusermlir.torch.graph import Node, Role
+from fusermlir.torch.lower.conversion import Region
 
 
 class Unfused(NamedTuple):

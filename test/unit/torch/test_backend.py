@@ -13,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from fusermlir import FusionError
 from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
-from fusermlir.torch import padding, progress, reports
+from fusermlir.torch import reports
+from fusermlir.torch.rewrite import padding
+from fusermlir.torch.run import progress
 
 
 @pytest.fixture

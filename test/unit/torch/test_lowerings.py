@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
 
 from fusermlir.torch import reports
-from fusermlir.torch.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
+from fusermlir.torch.lower.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
 
 
 @pytest.fixture

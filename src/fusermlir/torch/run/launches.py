@@ -10,10 +10,10 @@ from fusermlir.dialects.target import DEFAULT_TARGET
 from fusermlir.passes.runner import CompilerBug
 from fusermlir.runtime import Executor, prepare_all
 from fusermlir.runtime.bounded import BoundedCache
-from fusermlir.torch.conversion import Region
 from fusermlir.torch.graph import Graph, Node
-from fusermlir.torch.progress import progress_line
-from fusermlir.torch.sequence import Launch
+from fusermlir.torch.lower.conversion import Region
+from fusermlir.torch.run.progress import progress_line
+from fusermlir.torch.run.sequence import Launch
 
 _executors: BoundedCache[Hashable, Executor] = BoundedCache(4096)
 

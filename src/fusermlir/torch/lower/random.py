@@ -11,8 +11,8 @@ from fusermlir.errors import FusionError
 from fusermlir.index import dense_strides, dot
 from fusermlir.scalars.dtypes import DType
 from fusermlir.torch.graph import Role
-from fusermlir.torch.lowerings.table import lowers
-from fusermlir.torch.values import Operand, Result, Value, make, wrap
+from fusermlir.torch.lower.table import lowers
+from fusermlir.torch.lower.values import Operand, Result, Value, make, wrap
 
 _WORDS_PER_COUNTER = 4
 _SIGNIFICAND_BITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24}

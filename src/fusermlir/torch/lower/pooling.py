@@ -14,9 +14,9 @@ from fusermlir.errors import FusionError
 from fusermlir.index import Expr, Index, const, maximum, minimum
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.torch.graph import Role
-from fusermlir.torch.lowerings.table import lowers
-from fusermlir.torch.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
-from fusermlir.torch.values import Result, Value, wrap
+from fusermlir.torch.lower.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
+from fusermlir.torch.lower.table import lowers
+from fusermlir.torch.lower.values import Result, Value, wrap
 
 _LARGEST_WINDOW = 49  # each element of a window is an op of its own
 

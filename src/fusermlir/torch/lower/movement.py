@@ -10,8 +10,8 @@ from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, ExprLike, const, maximum, minimum
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.torch.graph import Role
-from fusermlir.torch.lowerings.table import lowers
-from fusermlir.torch.values import Operand, Result, Value, make, replaced, wrap
+from fusermlir.torch.lower.table import lowers
+from fusermlir.torch.lower.values import Operand, Result, Value, make, replaced, wrap
 
 RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach")
 

@@ -13,8 +13,8 @@ from fusermlir.frontend.graph import common_shape
 from fusermlir.index import ONE, Index
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.torch.graph import Role
-from fusermlir.torch.lowerings.table import lowers
-from fusermlir.torch.values import Operand, Result, Value, replaced, wrap
+from fusermlir.torch.lower.table import lowers
+from fusermlir.torch.lower.values import Operand, Result, Value, replaced, wrap
 
 
 class _Pairing(NamedTuple):

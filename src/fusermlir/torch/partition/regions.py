@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import torch
 
-from fusermlir.torch.conversion import Region
 from fusermlir.torch.graph import Graph, Node, Role, nodes_in
-from fusermlir.torch.placement import Placement
+from fusermlir.torch.lower.conversion import Region
+from fusermlir.torch.partition.timeline import Timeline
 
 # A value is computed again only from this many tensors, and with this many ops.
 _MOST_SOURCES = 8
@@ -22,20 +22,20 @@ def partition(graph: Graph) -> list[Node | Region]:
 
 class _Partition:
     def __init__(self, graph: Graph) -> None:
-        self._placement = Placement(graph)
+        self._timeline = Timeline(graph)
         self._order = {node: at for at, node in enumerate((*graph.inputs, *graph.nodes))}
         self._updates = {n.args[0]: n for n in graph.nodes if n.role is Role.UPDATE}
         self._wanted: dict[int, dict[Node, None]] = defaultdict(dict)  # results, by their gap
-        for node in nodes_in([graph.outputs, [step.inputs for step in self._placement.steps]]):
+        for node in nodes_in([graph.outputs, [step.inputs for step in self._timeline.steps]]):
             self._want(node.base)
         self._repeatable = self._find_repeatable(graph)
 
     def _want(self, node: Node) -> None:
         if node.is_fused:
-            self._wanted[self._placement.ready(node)][node] = None
+            self._wanted[self._timeline.ready(node)][node] = None
 
     def _is_stored(self, node: Node) -> bool:
-        return not node.is_fused or node in self._wanted[self._placement.ready(node)]
+        return not node.is_fused or node in self._wanted[self._timeline.ready(node)]
 
     def _find_repeatable(self, graph: Graph) -> set[Node]:
         """The values whose sources are cheaper to read than they are to write and read back."""
@@ -53,10 +53,10 @@ class _Partition:
 
     def steps(self) -> list[Node | Region]:
         """From the last to the first, since a region's outputs are what later steps read."""
-        torch_steps, steps = self._placement.steps, list[Node | Region]()
+        torch_steps, steps = self._timeline.steps, list[Node | Region]()
         due: dict[int, list[Node]] = defaultdict(list)
         for target, update in self._updates.items():
-            due[self._placement.earliest_update(update)].append(target)
+            due[self._timeline.earliest_update(update)].append(target)
         for gap in range(len(torch_steps), -1, -1):
             # An input changes in the last region that reads it, or just after torch has.
             read = [used.base for used in torch_steps[gap - 1].inputs] if gap else []
@@ -93,6 +93,6 @@ class _Partition:
         return Region(device, list(ordered), nodes, outputs)
 
     def _is_member(self, node: Node, gap: int) -> bool:
-        if node.role is Role.VIEW or (node.is_fused and self._placement.ready(node) == gap):
+        if node.role is Role.VIEW or (node.is_fused and self._timeline.ready(node) == gap):
             return True
-        return node in self._repeatable and self._placement.may_repeat(node, gap)
+        return node in self._repeatable and self._timeline.may_repeat(node, gap)

@@ -12,12 +12,12 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fusermlir.index import Expr, total
-from fusermlir.torch.conversion import IN_PLACE, refusal
 from fusermlir.torch.graph import Graph, Layout, Node, Role, is_part, map_leaves, nodes_in
-from fusermlir.torch.lowerings import lowering_of
-from fusermlir.torch.partial_updates import update_parts_in_place
-from fusermlir.torch.strided_views import rewrite_strided_views, shows_strides
-from fusermlir.torch.symbols import Symbols
+from fusermlir.torch.lower import lowering_of
+from fusermlir.torch.lower.conversion import IN_PLACE, refusal
+from fusermlir.torch.partition.symbols import Symbols
+from fusermlir.torch.rewrite.partial_updates import update_parts_in_place
+from fusermlir.torch.rewrite.strided_views import rewrite_strided_views, shows_strides
 
 aten = torch.ops.aten
 

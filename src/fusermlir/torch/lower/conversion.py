@@ -20,8 +20,8 @@ from fusermlir.index import Expr, const, var
 from fusermlir.runtime.bounded import BoundedCache
 from fusermlir.scalars.dtypes import DType
 from fusermlir.torch.graph import Layout, Node, Role, map_leaves
-from fusermlir.torch.lowerings import lowering_of
-from fusermlir.torch.values import Result, Value, element_type, wrap
+from fusermlir.torch.lower import lowering_of
+from fusermlir.torch.lower.values import Result, Value, element_type, wrap
 
 IN_PLACE = "it changes a part of a tensor in place"
 

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusermlir.torch.graph import op_name
-from fusermlir.torch.lowerings import lowering_of
+from fusermlir.torch.lower import lowering_of
 
 _attention: Any = torch._C._nn.scaled_dot_product_attention
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")

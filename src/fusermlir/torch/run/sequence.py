@@ -10,8 +10,8 @@ import torch
 
 from fusermlir.index import Expr, var
 from fusermlir.runtime.python_source import PythonSource, tuple_text
-from fusermlir.torch.conversion import Region
 from fusermlir.torch.graph import Graph, Node, Role, nodes_in
+from fusermlir.torch.lower.conversion import Region
 
 aten = torch.ops.aten
 

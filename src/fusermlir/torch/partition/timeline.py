@@ -22,7 +22,7 @@ def _whole(node: Node) -> Node:
     return node.args[0] if node.role is Role.PART else node
 
 
-class Placement:
+class Timeline:
     def __init__(self, graph: Graph) -> None:
         self.steps = [node for node in graph.nodes if node.role is Role.TORCH]
         self.gaps: dict[Node, int] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusermlir.torch.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
+from fusermlir.torch.lower.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
 
 aten = torch.ops.aten
 

@@ -8,9 +8,9 @@ from collections import defaultdict
 import torch
 
 from fusermlir.index import const
-from fusermlir.torch.conversion import random_state_layout
 from fusermlir.torch.graph import Graph, Node, Role
-from fusermlir.torch.lowerings import lowering_of
+from fusermlir.torch.lower import lowering_of
+from fusermlir.torch.lower.conversion import random_state_layout
 
 aten = torch.ops.aten
 

@@ -12,8 +12,8 @@ from fusermlir.errors import FusionError
 from fusermlir.index import Expr, product
 from fusermlir.scalars.dtypes import DType
 from fusermlir.torch.graph import Role
-from fusermlir.torch.lowerings.table import lowers
-from fusermlir.torch.values import Result, Value, wrap
+from fusermlir.torch.lower.table import lowers
+from fusermlir.torch.lower.values import Result, Value, wrap
 
 Dims: TypeAlias = Sequence[int] | int | None
 

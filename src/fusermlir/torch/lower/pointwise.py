@@ -11,8 +11,8 @@ import torch
 from fusermlir.errors import FusionError
 from fusermlir.index import Expr
 from fusermlir.scalars.dtypes import DType, Kind
-from fusermlir.torch.lowerings.table import lowers
-from fusermlir.torch.values import TORCH_DTYPES, Operand, Result, Value, element_type, make
+from fusermlir.torch.lower.table import lowers
+from fusermlir.torch.lower.values import TORCH_DTYPES, Operand, Result, Value, element_type, make
 
 _SMOOTH = """
     abs acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc erfinv exp exp2 expm1 gcd

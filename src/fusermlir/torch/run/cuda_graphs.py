@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusermlir.torch.conversion import IN_PLACE
 from fusermlir.torch.graph import Graph, Node, Role
+from fusermlir.torch.lower.conversion import IN_PLACE
 
 Run = Callable[[list[Any]], list[Any]]
 

@@ -1,6 +1,6 @@
 """How each fused torch op is written in `ftensor`. Importing a family adds it to the table."""
 
-from fusermlir.torch.lowerings import (  # noqa: F401
+from fusermlir.torch.lower import (  # noqa: F401
     indexing,
     movement,
     pointwise,
@@ -8,6 +8,6 @@ from fusermlir.torch.lowerings import (  # noqa: F401
     random,
     reductions,
 )
-from fusermlir.torch.lowerings.table import Lowering, lowering_of
+from fusermlir.torch.lower.table import Lowering, lowering_of
 
 __all__ = ["Lowering", "lowering_of"]

@@ -1,0 +1,1 @@
+"""Compiles a graph's regions, and runs its steps."""
