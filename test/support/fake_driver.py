@@ -14,8 +14,9 @@ import pytest
 import torch
 
 from fusermlir.backend_nvptx import driver
-from fusermlir.runtime import arrays, faults
+from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays import torch_arrays
+from fusermlir.runtime.launch import faults
 
 real = pytest.importorskip("cuda.bindings.driver")
 OK = real.CUresult.CUDA_SUCCESS

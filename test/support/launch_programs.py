@@ -9,7 +9,7 @@ from fusermlir.dialects import tensor
 from fusermlir.dialects.text import parse_module
 from fusermlir.index import var
 from fusermlir.passes.sizes import Sizes
-from fusermlir.runtime.specialize import only_program
+from fusermlir.runtime.specialise.layouts import only_program
 
 _EACH = "launch (grid.x = (m + 127) div 128, block.x = 128)"
 _I = "bx*128 + tx"

@@ -13,7 +13,7 @@ from fusermlir.dialects.target import Target
 from fusermlir.errors import FusionError
 from fusermlir.runtime import Executor, Program
 from fusermlir.runtime.arrays.base import Allocator, Run
-from fusermlir.runtime.compilation import Compilation
+from fusermlir.runtime.specialise.compilation import Compilation
 
 _Choice = tuple[Compilation, Mapping[str, int]]
 

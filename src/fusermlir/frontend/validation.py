@@ -18,8 +18,8 @@ from fusermlir.errors import FusionError
 from fusermlir.index import product
 from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.host_memory import on_host
-from fusermlir.runtime.signature import Signature
-from fusermlir.runtime.specialize import only_program
+from fusermlir.runtime.specialise.layouts import only_program
+from fusermlir.runtime.specialise.signature import Signature
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import Array, decode
 

@@ -15,8 +15,8 @@ from fusermlir.frontend.data_types import data_type_of, element_type
 from fusermlir.frontend.definition import FusionDefinition
 from fusermlir.fuzz.inputs import Arrays, Input
 from fusermlir.fuzz.tolerance import distance, radii
-from fusermlir.runtime.placement import target_for
 from fusermlir.runtime.program import Kernel
+from fusermlir.runtime.specialise.placement import target_for
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType, Number
 from fusermlir.scalars.numpy_types import Array

@@ -1,7 +1,7 @@
 """From arrays to answers: specialisation, compiled programs, caches and launches."""
 
-from fusermlir.runtime.bound import prepare_all
 from fusermlir.runtime.executor import Executor
+from fusermlir.runtime.launch.bound import prepare_all
 from fusermlir.runtime.program import Kernel, Program, load
 
 __all__ = ["Executor", "Kernel", "Program", "load", "prepare_all"]

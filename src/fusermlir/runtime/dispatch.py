@@ -11,15 +11,17 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from fusermlir.dialects.target import Target
-from fusermlir.runtime import arrays, faults, overlap
+from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.base import HOST, Allocator, Argument, Run
-from fusermlir.runtime.bounded import BoundedCache
-from fusermlir.runtime.compilation import Compilation
-from fusermlir.runtime.placement import Placement, place
-from fusermlir.runtime.shortcuts import Shortcuts
-from fusermlir.runtime.signature import Signature
-from fusermlir.runtime.simulation import run_on_host
-from fusermlir.runtime.specialize import only_program
+from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.runtime.launch import faults
+from fusermlir.runtime.launch.shortcuts import Shortcuts
+from fusermlir.runtime.launch.simulation import run_on_host
+from fusermlir.runtime.specialise import overlap
+from fusermlir.runtime.specialise.compilation import Compilation
+from fusermlir.runtime.specialise.layouts import only_program
+from fusermlir.runtime.specialise.placement import Placement, place
+from fusermlir.runtime.specialise.signature import Signature
 
 _SHAPES_REMEMBERED = 4096
 

@@ -14,16 +14,22 @@ from xdsl.passes import ModulePass
 from fusermlir.dialects import tensor
 from fusermlir.dialects.target import DEFAULT_TARGET, Target
 from fusermlir.errors import FusionError
-from fusermlir.runtime.bound import bind
-from fusermlir.runtime.bounded import BoundedCache
-from fusermlir.runtime.compilation import Compilation, wants_line_info
+from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.runtime.cache.plans import Fingerprint, Shelf
 from fusermlir.runtime.dispatch import Dispatcher
-from fusermlir.runtime.placement import SIMULATOR, target_for, target_named
-from fusermlir.runtime.plan_cache import Fingerprint, Shelf
+from fusermlir.runtime.launch.bound import bind
+from fusermlir.runtime.launch.simulation import run_on_host
 from fusermlir.runtime.program import Program
-from fusermlir.runtime.signature import Signature
-from fusermlir.runtime.simulation import run_on_host
-from fusermlir.runtime.specialize import Layouts, Observation, observe, only_program, specialize
+from fusermlir.runtime.specialise.compilation import Compilation, wants_line_info
+from fusermlir.runtime.specialise.layouts import (
+    Layouts,
+    Observation,
+    observe,
+    only_program,
+    specialize,
+)
+from fusermlir.runtime.specialise.placement import SIMULATOR, target_for, target_named
+from fusermlir.runtime.specialise.signature import Signature
 
 _LAYOUTS_REMEMBERED = 64
 _COMPILATIONS_A_LAYOUT = 128

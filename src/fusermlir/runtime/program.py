@@ -20,11 +20,11 @@ from fusermlir.index import Index
 from fusermlir.passes.base import LEVELS, level_of
 from fusermlir.passes.runner import run_passes
 from fusermlir.runtime.arrays.numpy_arrays import stored_argument
-from fusermlir.runtime.compilation import Compilation
 from fusermlir.runtime.dispatch import Dispatcher
-from fusermlir.runtime.placement import target_named
-from fusermlir.runtime.signature import Signature, unmet
-from fusermlir.runtime.specialize import only_program
+from fusermlir.runtime.specialise.compilation import Compilation
+from fusermlir.runtime.specialise.layouts import only_program
+from fusermlir.runtime.specialise.placement import target_named
+from fusermlir.runtime.specialise.signature import Signature, unmet
 
 
 class Kernel:

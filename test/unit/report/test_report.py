@@ -7,7 +7,8 @@ from support.fuser_opt import ROW_SUM, fuser_opt
 
 from fusermlir import DataType, FusionDefinition, FusionError
 from fusermlir.report import listings
-from fusermlir.runtime import compilation, load
+from fusermlir.runtime import load
+from fusermlir.runtime.specialise import compilation
 
 SCALE = """
 fuser.program scale sizes (m = 4096) {

@@ -1,8 +1,9 @@
 import pytest
 from support import fake_driver, launch_programs
 
-from fusermlir.runtime import binaries, compilation
-from fusermlir.runtime.bounded import BoundedCache
+from fusermlir.runtime.cache import binaries
+from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.runtime.specialise import compilation
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from support import launch_programs as programs
 from fusermlir.dialects.text import parse_module
 from fusermlir.errors import FusionError
 from fusermlir.runtime import Executor, load
-from fusermlir.runtime.specialize import observe
+from fusermlir.runtime.specialise.layouts import observe
 
 PAIR = """fuser.program p sizes (m = 2, w = 2) {
     %x = ftensor.input 0 : f32[m, 3]

@@ -7,9 +7,10 @@ import pytest
 from support import launch_programs as programs
 
 from fusermlir.dialects.text import parse_module
-from fusermlir.runtime import Executor, binaries, disk_cache, load, versions
-from fusermlir.runtime.bounded import BoundedCache
-from fusermlir.runtime.plan_cache import Fingerprint, Shelf
+from fusermlir.runtime import Executor, load
+from fusermlir.runtime.cache import binaries, disk, versions
+from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.runtime.cache.plans import Fingerprint, Shelf
 
 X = np.arange(3000, dtype=np.float32)
 
@@ -87,7 +88,7 @@ def test_fingerprints_tell_ops_from_lines():
 
 @pytest.mark.parametrize("text", [programs.THRICE, programs.VIEWS, programs.CHECKED])
 def test_plans_survive_json(text, nvrtc_runs):
-    plan, key = load(text)._compilation.plan, disk_cache.digest(text)
+    plan, key = load(text)._compilation.plan, disk.digest(text)
     Shelf(key, "here").store(plan, ("cuda",), {"m": 5})
     assert [entry.plan for entry in Shelf(key, "here").entries()] == [plan]
     cites_lines = text is programs.CHECKED
@@ -101,7 +102,7 @@ def test_damage_costs_a_recompile(damage, fake, lowerings, nvrtc_runs):
     assert len(contents) == 2
     for (path, data), other in zip(contents.items(), reversed(contents.values()), strict=True):
         if damage == "nonsense":
-            disk_cache.write(os.path.basename(path), b'["Entry", ["os.system"]]')
+            disk.write(os.path.basename(path), b'["Entry", ["os.system"]]')
         else:
             flipped = data ^ (np.arange(data.size) == data.size - 9)
             {"truncate": data[:-9], "flip": flipped, "swap": other}[damage].tofile(path)
@@ -117,11 +118,11 @@ def test_a_folder_that_cannot_be_made_is_no_error(fake, lowerings, nvrtc_runs, t
 
 def test_the_size_cap_holds_and_spares_strangers(nvrtc_runs, monkeypatch):
     monkeypatch.setenv("FUSERMLIR_CACHE_MB", "0.25")
-    disk_cache.write(disk_cache.digest(0), b"")
+    disk.write(disk.digest(0), b"")
     stranger = os.path.join(os.path.dirname(files()[0]), "notes.txt")
     open(stranger, "w").close()
     for number in range(600):
-        disk_cache.write(disk_cache.digest(number), bytes(1000))
+        disk.write(disk.digest(number), bytes(1000))
     assert 2**17 < sum(map(os.path.getsize, files())) <= 2**18
     assert os.path.exists(stranger)
 
@@ -135,7 +136,7 @@ for _ in range(100):
     cache["write"](key, sys.argv[2].encode() * 50_000)
     assert len(cache["read"](key)) == 50_000
 """
-    command = [sys.executable, "-S", "-c", script, disk_cache.__file__]
+    command = [sys.executable, "-S", "-c", script, disk.__file__]
     racers = [subprocess.Popen([*command, str(number)]) for number in range(8)]
     assert [racer.wait() for racer in racers] == [0] * 8
     assert len(files()) == 1

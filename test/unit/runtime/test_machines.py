@@ -10,7 +10,8 @@ from support.fake_driver import real
 from fusermlir.backend_nvptx import driver, nvrtc
 from fusermlir.dialects.target import TARGETS
 from fusermlir.errors import FusionError
-from fusermlir.runtime import load, placement
+from fusermlir.runtime import load
+from fusermlir.runtime.specialise import placement
 
 X = np.ones(3, np.float32)
 

@@ -8,8 +8,9 @@ from support import launch_programs as programs
 
 from fusermlir.dialects.text import parse_module
 from fusermlir.errors import FusionError
-from fusermlir.runtime import Executor, binaries, load, prepare_all
-from fusermlir.runtime.bounded import BoundedCache
+from fusermlir.runtime import Executor, load, prepare_all
+from fusermlir.runtime.cache import binaries
+from fusermlir.runtime.cache.bounded import BoundedCache
 
 pytestmark = pytest.mark.gpu
 

@@ -17,7 +17,7 @@ from fusermlir.dialects.host import programs
 from fusermlir.errors import FusionError
 from fusermlir.frontend.graph import Graph as Builder
 from fusermlir.index import Expr, const, var
-from fusermlir.runtime.bounded import BoundedCache
+from fusermlir.runtime.cache.bounded import BoundedCache
 from fusermlir.scalars.dtypes import DType
 from fusermlir.torch.graph import Layout, Node, Role, map_leaves
 from fusermlir.torch.lower import lowering_of

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from fusermlir.dialects.target import DEFAULT_TARGET
 from fusermlir.passes.runner import CompilerBug
 from fusermlir.runtime import Executor, prepare_all
-from fusermlir.runtime.bounded import BoundedCache
+from fusermlir.runtime.cache.bounded import BoundedCache
 from fusermlir.torch.graph import Graph, Node
 from fusermlir.torch.lower.conversion import Region
 from fusermlir.torch.run.progress import progress_line

@@ -14,7 +14,7 @@ from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ZERO, Condition, Expr, Guard, Index, equal, product
-from fusermlir.runtime.signature import Signature, parameter_of
+from fusermlir.runtime.specialise.signature import Signature, parameter_of
 from fusermlir.scalars.dtypes import DType, Number
 
 

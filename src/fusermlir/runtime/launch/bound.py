@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fusermlir.runtime import arrays, faults
+from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.base import HOST, Allocator, Argument, Run
-from fusermlir.runtime.binaries import Builder
-from fusermlir.runtime.compilation import Compilation
+from fusermlir.runtime.cache.binaries import Builder
 from fusermlir.runtime.dispatch import Dispatcher
-from fusermlir.runtime.overlap import check_updatable
+from fusermlir.runtime.launch import faults
 from fusermlir.runtime.python_source import PythonSource, tuple_text
+from fusermlir.runtime.specialise.compilation import Compilation
+from fusermlir.runtime.specialise.overlap import check_updatable
 from fusermlir.scalars.dtypes import Number
 
 _BINDING = "fusermlir_binding"  # the attribute by which `prepare_all` knows a bound function

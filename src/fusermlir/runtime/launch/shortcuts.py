@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from fusermlir.dialects.target import WIDEST_ACCESS
-from fusermlir.runtime import faults
 from fusermlir.runtime.arrays.base import Run
-from fusermlir.runtime.bounded import BoundedCache
+from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.runtime.launch import faults
 from fusermlir.runtime.python_source import PythonSource, tuple_text
-from fusermlir.runtime.signature import Signature
+from fusermlir.runtime.specialise.signature import Signature
 from fusermlir.scalars.dtypes import Kind
 
 

@@ -9,8 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from fusermlir.backend_nvptx import Binary, compile_cuda
-from fusermlir.runtime import disk_cache, versions
-from fusermlir.runtime.bounded import BoundedCache
+from fusermlir.runtime.cache import disk, versions
+from fusermlir.runtime.cache.bounded import BoundedCache
 
 
 class Source(NamedTuple):
@@ -23,13 +23,13 @@ _built: BoundedCache[Source, Binary] = BoundedCache(1024)
 
 
 def _key(source: Source) -> str:
-    return disk_cache.digest("binary", *source, versions.compiler(), versions.nvrtc())
+    return disk.digest("binary", *source, versions.compiler(), versions.nvrtc())
 
 
 def _cached(source: Source) -> Binary | None:
     if (binary := _built.get(source)) is not None:
         return binary
-    if (payload := disk_cache.read(_key(source))) is None:
+    if (payload := disk.read(_key(source))) is None:
         return None
     header, _, cubin = payload.partition(b"\n")
     try:
@@ -41,7 +41,7 @@ def _cached(source: Source) -> Binary | None:
 def _compile(source: Source) -> Binary:
     binary = compile_cuda(source.text, source.arch, line_info=source.line_info)
     header = json.dumps([binary.ptx, binary.registers, binary.spill_bytes, binary.log])
-    disk_cache.write(_key(source), header.encode() + b"\n" + binary.cubin)
+    disk.write(_key(source), header.encode() + b"\n" + binary.cubin)
     return _built.put(source, binary)
 
 

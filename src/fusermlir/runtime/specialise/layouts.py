@@ -14,7 +14,7 @@ from fusermlir.dialects.target import Target
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, at_least, const, dense_strides, var
 from fusermlir.runtime.arrays.base import Layout, row_major
-from fusermlir.runtime.signature import Signature
+from fusermlir.runtime.specialise.signature import Signature
 
 
 class InputLayout(NamedTuple):

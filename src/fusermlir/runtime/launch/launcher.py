@@ -33,12 +33,12 @@ from fusermlir.backend_nvptx.driver import Extents
 from fusermlir.dialects.target import Target
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, product
-from fusermlir.runtime import faults, library_calls
 from fusermlir.runtime.arrays.base import HOST, Allocator, Layout, Run
 from fusermlir.runtime.arrays.host_memory import address_of
 from fusermlir.runtime.arrays.staging import StagingAllocator
-from fusermlir.runtime.plan import Allocate, Call, Input, Launch, Plan
+from fusermlir.runtime.launch import faults, library_calls
 from fusermlir.runtime.python_source import PythonSource, indented, tuple_text
+from fusermlir.runtime.specialise.plan import Allocate, Call, Input, Launch, Plan
 from fusermlir.scalars.dtypes import DType, Kind, Number
 from fusermlir.scalars.numpy_types import encode, storage
 

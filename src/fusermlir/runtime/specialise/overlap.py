@@ -9,7 +9,7 @@ import numpy as np
 
 from fusermlir.runtime.arrays.base import Argument, Layout
 from fusermlir.runtime.arrays.host_memory import array_at
-from fusermlir.runtime.signature import Parameter, Signature
+from fusermlir.runtime.specialise.signature import Parameter, Signature
 
 _SEARCH_EFFORT = 10_000  # the exact question is NP-complete
 

@@ -14,7 +14,7 @@ from fusermlir.errors import FusionError
 from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.base import HOST, Argument, Library
 from fusermlir.runtime.arrays.host_memory import on_host
-from fusermlir.runtime.signature import Signature
+from fusermlir.runtime.specialise.signature import Signature
 
 SIMULATOR = "sim"
 

@@ -16,13 +16,13 @@ from fusermlir.errors import FusionError
 from fusermlir.passes.base import kernels
 from fusermlir.passes.runner import run_passes
 from fusermlir.runtime.arrays.base import Allocator, Run
-from fusermlir.runtime.binaries import Source, build
-from fusermlir.runtime.launcher import make_launcher
-from fusermlir.runtime.plan import Plan, plan_of
-from fusermlir.runtime.plan_cache import Entry, Shelf
+from fusermlir.runtime.cache.binaries import Source, build
+from fusermlir.runtime.cache.plans import Entry, Shelf
+from fusermlir.runtime.launch.launcher import make_launcher
 from fusermlir.runtime.python_source import PythonSource
-from fusermlir.runtime.signature import Signature
-from fusermlir.runtime.specialize import only_program
+from fusermlir.runtime.specialise.layouts import only_program
+from fusermlir.runtime.specialise.plan import Plan, plan_of
+from fusermlir.runtime.specialise.signature import Signature
 
 
 def wants_line_info() -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 from fusermlir.dialects.host import CallOp, ProgramOp, ReturnOp
 from fusermlir.dialects.tensor import LibraryOp, OutputOp
 from fusermlir.dialects.types import dtype_of, shape_of
-from fusermlir.runtime import library_calls
 from fusermlir.runtime.arrays.base import Argument, Library
 from fusermlir.runtime.arrays.host_memory import on_host, write_back
+from fusermlir.runtime.launch import library_calls
 from fusermlir.scalars.dtypes import DType, Number
 
 

@@ -6,9 +6,10 @@ import importlib.util
 import os
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from fusermlir.backend_nvptx import nvrtc_version
-from fusermlir.runtime.disk_cache import digest
+from fusermlir.runtime.cache.disk import digest
 
 _NVRTC_FOLDERS = ("cu13/lib", "cuda_nvrtc/lib")
 
@@ -20,7 +21,7 @@ def _stamp(entry: os.DirEntry[str]) -> tuple[str, int, int]:
 
 @cache
 def compiler() -> str:
-    stamps, folders = [], [os.path.dirname(os.path.dirname(__file__))]
+    stamps, folders = [], [str(Path(__file__).parents[2])]
     while folders:
         for entry in os.scandir(folders.pop()):
             if entry.name.endswith(".py"):

@@ -13,9 +13,9 @@ from fusermlir.dialects.attributes import Plain
 from fusermlir.dialects.base import source_line
 from fusermlir.dialects.target import Target
 from fusermlir.index import Condition, Expr, Relation, call, product, total, var
-from fusermlir.runtime import disk_cache, versions
-from fusermlir.runtime.plan import Allocate, Buffer, Call, Input, Launch, Plan
-from fusermlir.runtime.specialize import Layouts
+from fusermlir.runtime.cache import disk, versions
+from fusermlir.runtime.specialise.layouts import Layouts
+from fusermlir.runtime.specialise.plan import Allocate, Buffer, Call, Input, Launch, Plan
 from fusermlir.scalars.dtypes import DTYPES, DType
 
 
@@ -45,7 +45,7 @@ class Fingerprint(NamedTuple):
             lines.append(source_line(op))
             for result in op.results:
                 numbers[result] = len(numbers)
-        return Fingerprint(disk_cache.digest(ops), disk_cache.digest(lines))
+        return Fingerprint(disk.digest(ops), disk.digest(lines))
 
 
 def _text(attribute: Attribute) -> str:
@@ -60,17 +60,17 @@ class Shelf(NamedTuple):
 
     @staticmethod
     def of(fusion: Fingerprint, layouts: Layouts, target: Target) -> Shelf:
-        key = disk_cache.digest("plan", fusion.ops, layouts, target, versions.compiler())
+        key = disk.digest("plan", fusion.ops, layouts, target, versions.compiler())
         return Shelf(key, fusion.lines)
 
     def store(self, plan: Plan, cuda: tuple[str, ...], example: dict[str, int]) -> None:
         cites = any(launch.faults for launch in plan.launches)
         entry = Entry(plan, cuda, tuple(example.items()), self.lines if cites else None)
-        variant = disk_cache.digest(plan.assumed, entry.lines)
-        disk_cache.write(f"{self.key}-{variant}", json.dumps(_encode(entry)).encode())
+        variant = disk.digest(plan.assumed, entry.lines)
+        disk.write(f"{self.key}-{variant}", json.dumps(_encode(entry)).encode())
 
     def entries(self) -> Iterator[Entry]:
-        for payload in disk_cache.variants(self.key):
+        for payload in disk.variants(self.key):
             try:
                 entry = _decode(json.loads(payload))
             except (ValueError, TypeError, LookupError, AttributeError):
