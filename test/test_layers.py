@@ -10,7 +10,7 @@ ROOT = Path(fusermlir.__file__).parent
 LAYERS = [
     {"errors", "index", "scalars"},
     {"dialects"},
-    {"backend_nvptx", "simulator"},
+    {"analysis", "backend_nvptx", "simulator"},
     {"passes"},
     {"pipeline"},
     {"report"},

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from xdsl.passes import ModulePass
 
+from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import tensor
 from fusermlir.dialects.text import parse_module
 from fusermlir.index import var
-from fusermlir.passes.sizes import Sizes
 from fusermlir.runtime.specialise.layouts import only_program
 
 _EACH = "launch (grid.x = (m + 127) div 128, block.x = 128)"

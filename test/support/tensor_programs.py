@@ -7,10 +7,10 @@ from xdsl.dialects.builtin import ModuleOp
 
 from fusermlir.dialects import tensor
 from fusermlir.dialects.host import programs
+from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.text import parse_module, verify_module
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
 from fusermlir.index import ONE, ZERO, broadcast_extent, const, maximum, minimum, product, var
-from fusermlir.passes.tensor.builder import Builder
 from fusermlir.scalars.dtypes import DType
 
 

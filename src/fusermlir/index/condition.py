@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from fusermlir.index.expr import Expr, ExprLike, const, from_terms
+from fusermlir.index.expr import Expr, ExprLike, const, from_terms, maximum, minimum
 
 
 class Relation(enum.Enum):
@@ -106,3 +107,19 @@ def conjoin(*guards: Iterable[Condition]) -> Guard:
             if key not in strongest or condition.expr.offset < strongest[key].expr.offset:
                 strongest[key] = condition
     return tuple(sorted(strongest.values(), key=lambda c: (repr(c.expr), c.relation.value)))
+
+
+def opposite(guard: Guard) -> Guard:
+    """Holds where `guard` fails. A guard cannot say "or", but the least margin can be negative."""
+    if len(guard) == 1:
+        return (guard[0].negated(),)
+    margins = [_margin(condition) for condition in guard]
+    return (below(reduce(minimum, margins) if margins else 0, 0),)
+
+
+def _margin(condition: Condition) -> Expr:
+    """Negative just where `condition` fails."""
+    expr, relation = condition
+    if relation is Relation.GE:
+        return expr
+    return minimum(expr, -expr) if relation is Relation.EQ else maximum(expr, -expr) - 1

@@ -15,7 +15,7 @@ from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, Memory
 from fusermlir.frontend.scheduling.loops import Loops
 from fusermlir.frontend.scheduling.methods import Intermediate, Schedulable
 from fusermlir.frontend.scheduling.tensors import Tensors
-from fusermlir.passes.iter_domain.hand.plan import Axis, Merged, Root
+from fusermlir.passes.iter_domain.apply_hand_schedule.plan import Axis, Merged, Root
 
 if TYPE_CHECKING:
     from fusermlir.frontend.ops import Operators

@@ -10,7 +10,7 @@ from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.errors import ScheduleRefused
 from fusermlir.frontend.scheduling.enums import ParallelType
 from fusermlir.frontend.scheduling.roots import Roots
-from fusermlir.passes.iter_domain.hand.plan import (
+from fusermlir.passes.iter_domain.apply_hand_schedule.plan import (
     Axis,
     Kind,
     Leaf,

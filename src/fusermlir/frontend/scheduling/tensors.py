@@ -9,6 +9,7 @@ from itertools import pairwise
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
+from fusermlir.analysis.names import Names
 from fusermlir.dialects import tensor as ft
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import Space
@@ -20,8 +21,7 @@ from fusermlir.frontend.scheduling.enums import ParallelType
 from fusermlir.frontend.scheduling.loops import Loops
 from fusermlir.frontend.scheduling.roots import DisjointSets, Roots
 from fusermlir.index import ONE
-from fusermlir.passes.iter_domain.hand.plan import Axis, Chain, Named, Plan, Root
-from fusermlir.passes.names import Names
+from fusermlir.passes.iter_domain.apply_hand_schedule.plan import Axis, Chain, Named, Plan, Root
 from fusermlir.scalars.dtypes import Kind
 
 # What these read and make is in global memory.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
+from fusermlir.analysis.iter_domain.geometry import Geometry, lanes_of
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import ProgramOp
@@ -14,8 +15,7 @@ from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.index import Expr, Facts, Guard, Relation, dense_strides, dot, equal, var
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.iter_domain.chunk_loads import may_overread
-from fusermlir.passes.iter_domain.geometry import Geometry, lanes_of
+from fusermlir.passes.iter_domain.lower_to_loop.chunk_loads import may_overread
 
 _CHUNK, _LANE = "wide.chunk", "wide.lane"
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import Target
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes
 from fusermlir.passes.iter_domain.scheduling.cuts import separate_directions
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Structure
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from xdsl.pattern_rewriter import (
     RewritePattern,
 )
 
+from fusermlir.analysis.iter_domain.geometry import is_collective
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import Binding
@@ -26,7 +27,6 @@ from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.iter_domain import Stage, binding_of, extent_of, name_of, roots_of
 from fusermlir.index import Facts
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.iter_domain.geometry import is_collective
 
 _LARGEST_BUFFER = 128  # elements; a stage that would need more is recomputed instead
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from fusermlir.analysis.names import Names
+from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import host
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
@@ -15,8 +17,6 @@ from fusermlir.index import ONE, ZERO, dense_strides, equal, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.iter_domain.max_inline_position import inline_most
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
-from fusermlir.passes.names import Names
-from fusermlir.passes.sizes import Sizes
 
 
 def _readers(buffer: SSAValue) -> list[Operation]:

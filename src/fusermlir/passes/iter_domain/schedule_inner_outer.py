@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import WARP, Target
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Structure
 from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, whole_warps
 
 _IN_FLIGHT = 32 << 10  # bytes that a multiprocessor must have on their way, to keep memory busy

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import name_of
@@ -13,7 +14,6 @@ from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, const
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Access, Roots, Structure
 from fusermlir.passes.iter_domain.scheduling.tiles import SHARED_BYTES, through_tile
 
 

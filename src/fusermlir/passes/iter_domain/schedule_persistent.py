@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Structure
 from fusermlir.passes.iter_domain.scheduling.tiling import (
     Reduction,
     Tiling,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.target import Target
@@ -11,7 +12,6 @@ from fusermlir.passes.iter_domain.scheduling.base import Scheduler
 from fusermlir.passes.iter_domain.scheduling.cuts import separate_directions
 from fusermlir.passes.iter_domain.scheduling.recompute import reload_for_each_pass
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Structure
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from itertools import chain, takewhile
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.structure import Access, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import name_of
@@ -14,7 +15,6 @@ from fusermlir.dialects.target import Target
 from fusermlir.index import var
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Access, Structure
 from fusermlir.passes.iter_domain.scheduling.vectors import Vectors, choose_vectors, in_periods
 
 _LONGEST_BODY = 256  # stages times unroll, beyond which unrolling only costs compile time

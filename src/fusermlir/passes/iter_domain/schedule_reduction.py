@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import WARP, Target
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Structure
 from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, best_fit
 
 _LEAST_STEPS = 4  # for each block, before a second kernel is worth its launch

@@ -7,13 +7,13 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.target import Target
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter
-from fusermlir.passes.iter_domain.scheduling.structure import Structure
 from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors
 from fusermlir.scalars.combiners import COMBINERS
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.structure import Access, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import name_of
@@ -15,7 +16,6 @@ from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, const, var
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Access, Structure
 from fusermlir.passes.iter_domain.scheduling.tiles import SHARED_BYTES, through_tile
 
 # Each is unrolled over a tile: NVRTC took 30 s for a cat of 32 fp8 pieces.

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
+from fusermlir.analysis.loop.scopes import indexing
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import ForOp, IfOp, KernelOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.index import Condition, Expr, Facts, Relation, const, maximum, var
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.scopes import indexing
 
 
 def _unrolled_loops(op: Operation) -> Iterator[ForOp]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusermlir.analysis.loop.scopes import scoped
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import CopyOp, KernelOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.scopes import scoped
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.dialects import loop
 from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.index import ZERO
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.builder import Builder
 from fusermlir.scalars.dtypes import DType
 
 Known = dict[SSAValue, np.float32]  # values, and single registers, that all threads have alike

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Block, Operation
 
+from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
@@ -17,7 +18,6 @@ from fusermlir.dialects.target import WARP
 from fusermlir.index import Atom, Expr, call, var
 from fusermlir.index.expr import from_terms
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.names import Names, names_in_use
 
 _STEMS = {"div": "quotient", "mod": "remainder"}
 _KNOWN = {var("tx") // WARP: "warp", var("tx") % WARP: "warp_lane"}

@@ -10,18 +10,11 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 from xdsl.rewriter import InsertPoint
 
-from fusermlir.dialects.base import describe
-from fusermlir.dialects.hardware import Binding, Scope, Space
-from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.loop import BarrierOp, Collective, CopyOp, ForOp, IfOp, KernelOp, StoreOp
-from fusermlir.dialects.types import buffer_of
-from fusermlir.errors import FusionError
-from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.barrier_flow import BarrierFlow, Sites, barriers_for
-from fusermlir.passes.loop.dependence import Dependences
-from fusermlir.passes.loop.divergence import divergent_ancestors, diverges
-from fusermlir.passes.loop.launch_shape import LaunchShape
-from fusermlir.passes.loop.memory_sites import (
+from fusermlir.analysis.loop.barrier_flow import BarrierFlow, Sites, barriers_for
+from fusermlir.analysis.loop.dependence import Dependences
+from fusermlir.analysis.loop.divergence import divergent_ancestors, diverges
+from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.loop.memory_sites import (
     Branch,
     Effect,
     Loop,
@@ -31,7 +24,14 @@ from fusermlir.passes.loop.memory_sites import (
     outline,
     storage_key,
 )
-from fusermlir.passes.loop.predication import dissolve
+from fusermlir.dialects.base import describe
+from fusermlir.dialects.hardware import Binding, Scope, Space
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop import BarrierOp, Collective, CopyOp, ForOp, IfOp, KernelOp, StoreOp
+from fusermlir.dialects.types import buffer_of
+from fusermlir.errors import FusionError
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.editing.predication import dissolve
 
 
 @dataclass

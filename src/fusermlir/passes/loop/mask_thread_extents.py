@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, SSAValue
 
+from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.dialects.base import Op, describe
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.host import ProgramOp
@@ -22,9 +24,7 @@ from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.index import Condition, Expr, Guard, var
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.launch_shape import LaunchShape
-from fusermlir.passes.loop.predication import inline_before, restrict, restrict_registers
-from fusermlir.passes.names import Names, names_in_use
+from fusermlir.passes.editing.predication import inline_before, restrict, restrict_registers
 from fusermlir.scalars.combiners import COMBINERS
 
 # For each dimension that a statement is bound to, which of its indices run the statement.

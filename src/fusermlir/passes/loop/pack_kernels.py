@@ -8,16 +8,16 @@ from itertools import accumulate, takewhile
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from fusermlir.analysis.names import Names, names_in_use
+from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import host, loop
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
+from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, Expr, below, var
 from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.loop.builder import Builder
-from fusermlir.passes.names import Names, names_in_use
-from fusermlir.passes.sizes import Sizes
 from fusermlir.scalars.dtypes import DType
 
 _FEWEST = 3  # two launches overlap well enough

@@ -8,14 +8,14 @@ from typing import TypeAlias
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
+from fusermlir.analysis.loop.barrier_flow import BarrierFlow, Sites, barriers_for
+from fusermlir.analysis.loop.dependence import Dependences
+from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.loop.memory_sites import Effect, Site, memory_effects, outline
 from fusermlir.dialects.hardware import Scope
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import BarrierOp, KernelOp
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.barrier_flow import BarrierFlow, Sites, barriers_for
-from fusermlir.passes.loop.dependence import Dependences
-from fusermlir.passes.loop.launch_shape import LaunchShape
-from fusermlir.passes.loop.memory_sites import Effect, Site, memory_effects, outline
 
 # Two accesses with no barrier between them, and the loops in one iteration of which both lie. None
 # stands for the end of the kernel, which a peer's store must not cross.

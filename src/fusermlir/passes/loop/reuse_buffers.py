@@ -9,6 +9,10 @@ from functools import reduce
 
 from xdsl.ir import Operation
 
+from fusermlir.analysis.loop.divergence import diverges
+from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.loop.memory_sites import bytes_spanned
+from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import Scope, Space
 from fusermlir.dialects.host import ProgramOp
@@ -18,11 +22,7 @@ from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ZERO, Expr, Facts, ceil_div, maximum, total
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.divergence import diverges
 from fusermlir.passes.loop.insert_syncs import synchronize
-from fusermlir.passes.loop.launch_shape import LaunchShape
-from fusermlir.passes.loop.memory_sites import bytes_spanned
-from fusermlir.passes.sizes import Sizes
 
 # Handing bytes from one buffer to the next costs a barrier, which a smaller saving does not repay.
 _LEAST_SAVING = 1024

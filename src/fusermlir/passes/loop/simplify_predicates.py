@@ -15,7 +15,7 @@ from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.index import ONE, ZERO, Expr, Facts, Guard, below
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.predication import inline_before
+from fusermlir.passes.editing.predication import inline_before
 
 _NEVER: Guard = (below(0, 0),)
 _LONGEST_INLINED = 200  # characters; a chain of lets could otherwise double at each link

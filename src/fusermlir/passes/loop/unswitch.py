@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, Operation, SSAValue
 
+from fusermlir.analysis.names import bound_names
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.host import ProgramOp
@@ -17,7 +18,6 @@ from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Condition, Expr, Facts, Relation, at_least, conjoin
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.simplify_predicates import set_guard
-from fusermlir.passes.names import bound_names
 
 _GUARDED = (MemoryOp, TestOp, loop.IfOp)
 _LONGEST_BODY = 400  # ops; NVRTC's time for a second copy would outweigh the gain

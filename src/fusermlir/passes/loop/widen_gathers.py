@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, SSAValue
 
+from fusermlir.analysis.loop.scopes import scoped
+from fusermlir.analysis.names import bound_names
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.host import ProgramOp, storage_of
+from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Expr, Facts, at_least, below, const
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.loop.builder import Builder
-from fusermlir.passes.loop.scopes import scoped
-from fusermlir.passes.names import bound_names
 
 _MOST_CHUNKS = 2  # enough for every other element, as in pairs or complex numbers
 

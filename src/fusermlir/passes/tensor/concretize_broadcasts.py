@@ -15,6 +15,7 @@ from typing import ClassVar
 from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
+from fusermlir.analysis.tensor.size_decisions import SizeDecisions
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import (
@@ -32,14 +33,13 @@ from fusermlir.dialects.tensor import (
     TensorOp,
     UpdateOp,
 )
+from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.tensor.compute import CombiningOp, IndexingOp
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of, tensor_type
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, dense_strides, equal, product
 from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.tensor.builder import Builder
-from fusermlir.passes.tensor.rewriting import is_segmented, sweep
-from fusermlir.passes.tensor.size_decisions import SizeDecisions
+from fusermlir.passes.editing.rules import is_segmented, sweep
 
 _MOST_ELEMENTS = 2**63 - 1
 

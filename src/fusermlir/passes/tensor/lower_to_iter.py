@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, OpResult, SSAValue
 
+from fusermlir.analysis.names import Names
+from fusermlir.analysis.tensor.index_walk import IndexWalk, Request, stretch
 from fusermlir.dialects import host, iter_domain, tensor
 from fusermlir.dialects.base import Op, named
 from fusermlir.dialects.tensor.compute import CombiningOp
@@ -16,8 +18,6 @@ from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type
 from fusermlir.errors import FusionError
 from fusermlir.index import ZERO, Condition, Expr, Guard, Index, at_least
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.names import Names
-from fusermlir.passes.tensor.index_walk import IndexWalk, Request, stretch
 
 _Key: TypeAlias = tuple[SSAValue, Index]
 

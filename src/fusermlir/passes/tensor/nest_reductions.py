@@ -6,15 +6,15 @@ from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
+from fusermlir.analysis.sizes import Sizes
+from fusermlir.analysis.tensor.families import Families
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import MapOp, ReduceOp
+from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import shape_of, tensor_of
 from fusermlir.index import product
 from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.sizes import Sizes
-from fusermlir.passes.tensor.builder import Builder
-from fusermlir.passes.tensor.families import Families
-from fusermlir.passes.tensor.rewriting import ShareRepeated, is_segmented, outputs_kept_apart, sweep
+from fusermlir.passes.editing.rules import ShareRepeated, is_segmented, outputs_kept_apart, sweep
 
 _SHORTEST = 8  # elements behind each partial result; with fewer, storing it costs as much
 

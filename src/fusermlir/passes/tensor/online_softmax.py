@@ -7,19 +7,19 @@ from typing import ClassVar
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
-from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import ReduceOp
-from fusermlir.dialects.types import dtype_of
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.tensor.builder import Builder
-from fusermlir.passes.tensor.matching import (
+from fusermlir.analysis.tensor.matching import (
     arguments_of,
     constant_of,
     is_per_row,
     reduction_of,
     without_unit_views,
 )
-from fusermlir.passes.tensor.rewriting import is_segmented, sweep
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.tensor import ReduceOp
+from fusermlir.dialects.tensor.builder import Builder
+from fusermlir.dialects.types import dtype_of
+from fusermlir.passes.base import ProgramPass
+from fusermlir.passes.editing.rules import is_segmented, sweep
 
 
 def _through_cast(value: SSAValue) -> SSAValue:

@@ -11,13 +11,13 @@ from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
+from fusermlir.analysis.tensor.matching import arguments_of, constant_of
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import CatOp, CutOp, GatherOp, MapOp, PadOp, ReduceOp, ViewOp
+from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.tensor.builder import Builder
-from fusermlir.passes.tensor.matching import arguments_of, constant_of
-from fusermlir.passes.tensor.rewriting import (
+from fusermlir.passes.editing.rules import (
     Replacement,
     Rules,
     ShareRepeated,

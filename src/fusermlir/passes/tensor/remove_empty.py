@@ -20,12 +20,12 @@ from fusermlir.dialects.tensor import (
     ScatterOp,
     UpdateOp,
 )
+from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ZERO
 from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.tensor.builder import Builder
-from fusermlir.passes.tensor.rewriting import Replacement, Rule, Rules, is_segmented, sweep
+from fusermlir.passes.editing.rules import Replacement, Rule, Rules, is_segmented, sweep
 from fusermlir.scalars.combiners import COMBINERS
 
 

@@ -6,15 +6,15 @@ from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp
+from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_type
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, ceil_div, const, equal, product
 from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.sizes import Sizes
-from fusermlir.passes.tensor.builder import Builder
-from fusermlir.passes.tensor.rewriting import Replacement, Rules, is_segmented, sweep
+from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep
 from fusermlir.scalars.combiners import COMBINERS
 
 _LEAST_CHUNKS = 16  # a block does this many in less time than two more launches take

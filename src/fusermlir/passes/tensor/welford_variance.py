@@ -11,20 +11,20 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
-from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import IndexOp, InputOp, MapOp, ReduceOp
-from fusermlir.dialects.types import dtype_of, shape_of
-from fusermlir.index import ONE, Expr, const, product
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.tensor.builder import Builder
-from fusermlir.passes.tensor.matching import (
+from fusermlir.analysis.tensor.matching import (
     arguments_of,
     constant_of,
     is_per_row,
     reduction_of,
     without_unit_views,
 )
-from fusermlir.passes.tensor.rewriting import erase_unused, is_segmented, sweep
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.tensor import IndexOp, InputOp, MapOp, ReduceOp
+from fusermlir.dialects.tensor.builder import Builder
+from fusermlir.dialects.types import dtype_of, shape_of
+from fusermlir.index import ONE, Expr, const, product
+from fusermlir.passes.base import ProgramPass
+from fusermlir.passes.editing.rules import erase_unused, is_segmented, sweep
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import storage
 

@@ -5,8 +5,8 @@ import pytest
 from support.tensor_programs import operations, program_from, transformed
 
 from fusermlir.dialects import tensor
+from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.errors import FusionError
-from fusermlir.passes.tensor.builder import Builder
 from fusermlir.passes.tensor.concretize_broadcasts import ConcretizeBroadcasts
 from fusermlir.passes.tensor.relax_precision import RelaxPrecision
 from fusermlir.passes.tensor.simplify_tensors import SimplifyTensors

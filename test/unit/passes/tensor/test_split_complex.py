@@ -8,9 +8,9 @@ from support.tensor_programs import program_from, transformed
 from fusermlir.dialects import tensor
 from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import FusionError
-from fusermlir.passes.tensor.complex_functions import COMPLEX_FUNCTIONS
 from fusermlir.passes.tensor.simplify_tensors import SimplifyTensors
 from fusermlir.passes.tensor.split_complex import SplitComplex
+from fusermlir.passes.tensor.split_complex.functions import COMPLEX_FUNCTIONS
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.functions import FUNCTIONS
 from fusermlir.scalars.numpy_types import storage

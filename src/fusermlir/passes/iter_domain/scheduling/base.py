@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import fields
 
+from fusermlir.analysis.iter_domain.structure import Structure
+from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.target import Target
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Structure
-from fusermlir.passes.sizes import Sizes
 
 
 def is_unscheduled(kernel: fiter.KernelOp) -> bool:

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
+from fusermlir.analysis.iter_domain.geometry import kept_axes
+from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.dialects import host
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
 from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
 from fusermlir.dialects.types import buffer_type, dtype_of
 from fusermlir.index import Expr, Index, var
-from fusermlir.passes.iter_domain.geometry import kept_axes
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, prune
-from fusermlir.passes.iter_domain.scheduling.structure import Roots, Structure
 from fusermlir.scalars.combiners import COMBINERS
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.structure import Roots, depths
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.iter_domain import Stage, name_of
 from fusermlir.dialects.types import dtype_of
 from fusermlir.index import var
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Roots, depths
 
 _CHEAP = frozenset({"cast", "add", "sub", "mul", "fma", "neg", "where", "maximum", "minimum"})
 _LONGEST_CHAIN = 4

@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 
 from xdsl.ir import Attribute, Operation, SSAValue
 
+from fusermlir.analysis.iter_domain.geometry import kept_axes
+from fusermlir.analysis.names import Names
+from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import Stage, extent_of, name_of, roots_of
 from fusermlir.dialects.types import dtype_of, scalar_type
 from fusermlir.index import Expr, ExprLike, const, equal, var
-from fusermlir.passes.iter_domain.geometry import kept_axes
-from fusermlir.passes.names import Names
-from fusermlir.passes.sizes import Sizes
+from fusermlir.passes.remarks import remark
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.dtypes import Number
 from fusermlir.scalars.functions import FUNCTIONS
@@ -220,6 +221,7 @@ class Schedule:
     def finish(self, scheduler: str, reason: str, occupancy: int | None = None) -> None:
         title = f"{self.kernel.title.data}_{scheduler}"
         self.kernel.set(title=title, scheduler=scheduler, reason=reason, occupancy=occupancy)
+        remark(self.kernel, f"{scheduler}: {reason}")
         prune(self.kernel)
 
 

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import binding_of, name_of
@@ -18,7 +19,6 @@ from fusermlir.passes.iter_domain.scheduling.base import power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.cuts import PartialResults
 from fusermlir.passes.iter_domain.scheduling.recompute import keep_the_narrowest
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Roots, Structure
 from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors, in_periods
 from fusermlir.scalars.combiners import COMBINERS
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import extent_of, name_of
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, Expr, ceil_div, equal
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.structure import Access, Roots, Structure
 
 # A row this many vectors long wastes little on the two that stick out of it.
 _LONG_ROW = 16

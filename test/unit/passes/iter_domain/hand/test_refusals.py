@@ -14,7 +14,7 @@ from fusermlir import (
     MemoryType,
     ParallelType,
 )
-from fusermlir.passes.iter_domain.hand.plan import parse_plan
+from fusermlir.passes.iter_domain.apply_hand_schedule.plan import parse_plan
 
 P = ParallelType
 X = np.random.default_rng(0).integers(-9, 10, (6, 40)).astype(np.float32)

@@ -1,0 +1,1 @@
+"""Questions about IR. An analysis reads, and changes no op; the passes act on its answers."""

@@ -1,0 +1,144 @@
+"""What a scheduler needs to know of an unscheduled kernel: its accesses and its reductions."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from fusermlir.analysis.sizes import Sizes
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
+from fusermlir.dialects.target import WIDEST_ACCESS
+from fusermlir.dialects.types import buffer_of
+from fusermlir.index import ONE, ZERO, Expr, dot, product, var
+
+Roots = tuple[SSAValue, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """A load or store of global memory. Numbers are those of the example sizes."""
+
+    stage: fiter.LoadOp | fiter.StoreOp
+    offset: Expr
+    strides: dict[SSAValue, int]  # of the roots that it varies along
+    count: int
+    itemsize: int
+
+    @property
+    def loads(self) -> bool:
+        return isinstance(self.stage, fiter.LoadOp)
+
+    @property
+    def innermost(self) -> SSAValue | None:
+        return min(self.strides, key=self.strides.__getitem__, default=None)
+
+    def coefficient(self, root: SSAValue) -> Expr | None:
+        """The stride along `root`, if the offset is linear in it and no guard or lookup cares."""
+        name = name_of(root)
+        minded = any(name in condition.variables for condition in self.stage.guard.data)
+        if minded or any(root in lookup.owner.axes for lookup in self.stage.lookups):  # type: ignore[union-attr]
+            return None
+        part = self.offset.split_by({name})[0]
+        scale = part.substitute({name: ONE})
+        return scale if part is scale * var(name) else None
+
+
+def depths(stages: Sequence[Stage]) -> dict[Stage, int]:
+    """For each stage, how many reductions lie one behind another on the way to it."""
+    depth: dict[Stage, int] = {}
+    for stage in stages:
+        producers = (v.owner for v in stage.reads if isinstance(v.owner, Stage))
+        depth[stage] = max((depth[p] + isinstance(p, fiter.ReduceOp) for p in producers), default=0)
+    return depth
+
+
+class Structure:
+    def __init__(self, kernel: fiter.KernelOp, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.stages = kernel.stages()
+        self.roots: Roots = tuple(
+            op.result for op in kernel.block.ops if isinstance(op, fiter.AxisOp)
+        )
+        self.reductions = [stage for stage in self.stages if isinstance(stage, fiter.ReduceOp)]
+        self.scans = [stage for stage in self.stages if isinstance(stage, fiter.ScanOp)]
+        self.directions: list[Roots] = list(
+            dict.fromkeys(stage.combined for stage in self.reductions)
+        )
+        self.depth = depths(self.stages)
+        self.behind: dict[Stage, frozenset[fiter.ReduceOp]] = {}  # the reductions that lead to it
+        for stage in self.stages:
+            producers = [v.owner for v in stage.reads if isinstance(v.owner, Stage)]
+            direct = [p for p in producers if isinstance(p, fiter.ReduceOp)]
+            self.behind[stage] = frozenset(direct).union(*(self.behind[p] for p in producers))
+        self.accesses = [
+            self._access(s) for s in self.stages if isinstance(s, fiter.LoadOp | fiter.StoreOp)
+        ]
+        most = max((access.count for access in self.accesses), default=1)
+        widest = max((len(access.strides) for access in self.accesses), default=0)
+        # What a broadcast reads stays in cache, and does not decide a schedule.
+        self.heavy = [a for a in self.accesses if a.count * 2 > most or len(a.strides) == widest]
+        self.light_loads = [a for a in self.accesses if a.loads and a not in self.heavy]
+
+    def _access(self, stage: fiter.LoadOp | fiter.StoreOp) -> Access:
+        buffer, peek = buffer_of(stage.buffer), self.sizes.peek
+        ranges = [(name_of(root), extent_of(root)) for root in self.roots]
+        offset = self.sizes.facts.with_ranges(ranges).simplify(
+            dot(stage.index.data, buffer.strides)
+        )
+        origin = dict.fromkeys(offset.variables - self.sizes.symbols, ZERO)
+        strides = {}
+        for root in stage.axes:
+            if name_of(root) in offset.variables:
+                step = offset.substitute(origin | {name_of(root): ONE}) - offset.substitute(origin)
+                strides[root] = abs(peek(step)) or 1
+            elif any(root in lookup.owner.axes for lookup in stage.lookups):  # type: ignore[union-attr]
+                strides[root] = peek(buffer.numel)
+        count = math.prod(peek(extent_of(root)) for root in strides)
+        return Access(stage, offset, strides, count, buffer.dtype.itemsize)
+
+    def extent(self, roots: Iterable[SSAValue]) -> Expr:
+        return self.sizes.facts.simplify(product(map(extent_of, roots)))
+
+    def main(self, *, loads: bool) -> Access:
+        """The access that moves the most bytes; of the kind asked for, if one of those is heavy."""
+        return max(self.heavy, key=lambda a: (a.loads == loads, a.count * a.itemsize))
+
+    def in_memory_order(self, main: Access) -> Roots:
+        """The roots from outermost to innermost, as `main` lays them out."""
+        strides: defaultdict[SSAValue, float] = defaultdict(lambda: math.inf, main.strides)
+        return tuple(sorted(self.roots, key=lambda root: -strides[root]))
+
+    def lanes(self) -> int:
+        """As many as the widest heavy element allows, so that a warp's accesses leave no gaps."""
+        return max(WIDEST_ACCESS // max(access.itemsize for access in self.heavy), 1)
+
+    def continues(self, access: Access, outer: SSAValue, run: Sequence[SSAValue]) -> bool:
+        """Whether `outer` and the `run` of roots inside it are one axis to `access`."""
+        step, unit = access.coefficient(outer), access.coefficient(run[-1])
+        return (
+            step is not None
+            and unit is not None
+            and self.sizes.facts.same(step, unit * self.extent(run))
+        )
+
+    def runs_through(self, access: Access, roots: Roots) -> bool:
+        """Whether all of `roots` are one axis to `access`."""
+        return all(self.continues(access, roots[n - 1], roots[n:]) for n in range(1, len(roots)))
+
+    def reuses(self, direction: Roots) -> bool:
+        """Whether a reduction's result meets the roots that it ran over again."""
+        return any(
+            reduction.combined == direction
+            for stage in self.stages
+            if not set(direction).isdisjoint(stage.axes)
+            for reduction in self.behind[stage]
+        )
+
+    def loaded_bytes(self) -> int:
+        """What the heavy loads read for one point, each buffer counted once."""
+        return sum({a.stage.buffer: a.itemsize for a in self.heavy if a.loads}.values())

@@ -1,0 +1,116 @@
+"""Whether two accesses may touch the same memory from different threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from fusermlir.analysis.loop.footprints import counted_apart, witnessed
+from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.loop.memory_sites import Effect, Site, bytes_spanned, first_byte
+from fusermlir.analysis.loop.separation import proved_apart, proved_disjoint
+from fusermlir.dialects.hardware import BLOCK, GRID, HARDWARE_IDS, Binding, Scope
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.types import buffer_of, dtype_of
+from fusermlir.index import Expr, Facts, Relation, dot, minimum
+
+_FEW_POINTS = 4096  # counting these is quicker than a proof
+_MANY_POINTS = 1 << 16  # a block's shared memory holds fewer words
+
+
+class Dependences:
+    """Answers for one kernel. "No" is proved, unless `trusting`.
+
+    Trusting, a global store is taken to give each element one writer, so that an access at the same
+    offset is the writer's own, until a sample of the threads shows otherwise.
+    """
+
+    def __init__(self, program: ProgramOp, shape: LaunchShape, *, trusting: bool) -> None:
+        self._shape = shape
+        self._example = program.example()
+        self._trusting = trusting
+        self._answers: dict[object, bool] = {}
+        self._spans: dict[SSAValue, tuple[Expr, Expr]] = {}
+
+    def within(self, scope: Scope, earlier: Site, later: Site, loops: tuple[str, ...]) -> bool:
+        """Whether a barrier of `scope` must part two accesses in one iteration of `loops`."""
+        if earlier.storage is not later.storage or _commute(earlier, later):
+            return False
+        key = (scope, earlier, later, loops)
+        if key not in self._answers:
+            cluster = (Binding.CLUSTER_X,)
+            alike, apart = (GRID + cluster, BLOCK) if scope is Scope.BLOCK else (GRID, cluster)
+            common, ids = self._shape.ids(alike) + loops, self._shape.ids(apart)
+            private = earlier.is_shared and earlier.peer is None and later.peer is None
+            local = scope is Scope.CLUSTER and private
+            self._answers[key] = not local and self._may_meet(earlier, later, common, ids)
+        return self._answers[key]
+
+    def certain_between_blocks(self, a: Site, b: Site) -> bool:
+        """Whether blocks that no barrier can join are seen to meet."""
+        facts, ids = self._shape.facts, self._shape.ids(GRID)
+        if not ids or a.storage is not b.storage or a.is_shared or _commute(a, b):
+            return False
+        return witnessed(a, b, facts, self._example, (), ids)
+
+    def disjoint(self, a: Site, b: Site, loops: tuple[str, ...]) -> bool:
+        """Whether no threads of a cluster, not even one alone, touch the same byte in both."""
+        if a.storage is not b.storage or self._in_separate_buffers(a, b):
+            return True
+        return proved_disjoint(a, b, self._shape.facts, self._shape.ids(GRID) + loops)
+
+    def private(self, a: Site, b: Site, loops: tuple[str, ...]) -> bool:
+        """Whether two accesses share an element only within one thread."""
+        if a.storage is not b.storage:
+            return True
+        ids = self._shape.ids((*BLOCK, Binding.CLUSTER_X) if a.is_shared else HARDWARE_IDS)
+        if a.is_shared and a.peer is None and b.peer is None:
+            ids = self._shape.ids(BLOCK)
+        common = tuple(name for name in self._shape.ids(HARDWARE_IDS) if name not in ids)
+        return not self._may_meet(a, b, common + loops, ids)
+
+    def _in_separate_buffers(self, a: Site, b: Site) -> bool:
+        if a.buffer is b.buffer:
+            return False
+        (start_a, end_a), (start_b, end_b) = self._span(a.buffer), self._span(b.buffer)
+        facts = self._shape.facts
+        return facts.nonnegative(start_b - end_a) or facts.nonnegative(start_a - end_b)
+
+    def _span(self, buffer: SSAValue) -> tuple[Expr, Expr]:
+        if buffer not in self._spans:
+            facts, first = self._shape.facts, first_byte(buffer)
+            _, shape, strides, *_ = buffer_of(buffer)
+            falling = tuple(facts.simplify(minimum(stride, 0)) for stride in strides)
+            before = dot(tuple(extent - 1 for extent in shape), falling) * dtype_of(buffer).itemsize
+            self._spans[buffer] = (first + before, first + bytes_spanned(buffer, facts))
+        return self._spans[buffer]
+
+    def _may_meet(self, a: Site, b: Site, common: Sequence[str], ids: Sequence[str]) -> bool:
+        facts = self._shape.facts
+        if not ids or self._in_separate_buffers(a, b):
+            return False
+        if self._trusting and not a.is_shared and _same_offset(a, b, ids):
+            return witnessed(a, b, facts, self._example, common, ids)
+        apart = counted_apart(a, b, facts, common, ids, _FEW_POINTS)
+        if apart is None:
+            apart = proved_apart(a, b, facts, common, ids)
+            apart = apart or counted_apart(a, b, facts, common, ids, _MANY_POINTS)
+        return not apart
+
+
+def _commute(a: Site, b: Site) -> bool:
+    return a.effect is b.effect and a.effect is not Effect.WRITE
+
+
+def _same_offset(a: Site, b: Site, ids: Sequence[str]) -> bool:
+    """Whether both are at one offset, up to the lanes of a wide access, that tells `ids` apart."""
+    narrow, wide = sorted((a, b), key=lambda site: site.size)
+    lane = narrow.start - wide.start
+    if lane.variables & set(ids) or wide.start.variables & (a.gathered | b.gathered):
+        return False
+    low, high = Facts().with_ranges(narrow.ranges).bounds(lane)
+    if low < 0 or high + narrow.size > wide.size:
+        return False
+    pinned = (c.expr.name for c in a.guard if c in b.guard and c.relation is Relation.EQ)
+    return wide.start.variables.union(pinned).issuperset(ids)

@@ -1,0 +1,65 @@
+"""Whether the threads that a barrier joins may disagree on an index expression."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from xdsl.ir import Operation
+
+from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.dialects.base import Op
+from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Scope, Space
+from fusermlir.dialects.loop import BindOp, ForOp, IfOp, KernelOp, LetOp, LoadOp
+from fusermlir.dialects.types import buffer_of
+
+
+def divergent_ancestors(op: Operation, scope: Scope, shape: LaunchShape) -> Iterator[ForOp | IfOp]:
+    """The loops and branches around `op` that not all threads of `scope` pass alike."""
+    outer = op.parent_op()
+    while isinstance(outer, ForOp | IfOp):
+        if diverges(outer, scope, shape):
+            yield outer
+        outer = outer.parent_op()
+
+
+def diverges(control: ForOp | IfOp, scope: Scope, shape: LaunchShape) -> bool:
+    if isinstance(control, ForOp) and control.binding.data.is_hardware:
+        return False  # masking guards its statements, never its barriers
+    dimensions = BLOCK if scope is Scope.BLOCK else (*BLOCK, Binding.CLUSTER_X)
+    return _depends_on(control, shape.ids(dimensions), scope)
+
+
+def _depends_on(start: Op, ids: Collection[str], scope: Scope) -> bool:
+    private = (Space.REGISTER,) if scope is Scope.BLOCK else (Space.REGISTER, Space.SHARED)
+    work, seen = [start], {start}
+    while work:
+        op = work.pop()
+        if isinstance(op, LoadOp) and buffer_of(op.buffer).space in private:
+            return True
+        sources: list[object] = [value.owner for value in op.operands if not isinstance(op, LoadOp)]
+        for name in sorted(op.variables()):
+            binder = _binder(name, op)
+            if isinstance(binder, ForOp):
+                if HARDWARE_IDS.get(binder.binding.data) in ids:
+                    return True
+            elif binder is not None:
+                sources.append(binder)
+            elif name in ids:
+                return True
+        for source in sources:
+            if isinstance(source, Op) and source not in seen:
+                seen.add(source)
+                work.append(source)
+    return False
+
+
+def _binder(name: str, user: Operation) -> ForOp | LetOp | BindOp | None:
+    """What defines `name` at `user`; None for a size or a launched id."""
+    op: Operation | None = user
+    while op is not None and not isinstance(op, KernelOp):
+        before = op.prev_op
+        op = before or op.parent_op()
+        defines = isinstance(op, LetOp | BindOp) or (isinstance(op, ForOp) and before is None)
+        if defines and isinstance(op, LetOp | BindOp | ForOp) and op.variable.data == name:
+            return op
+    return None

@@ -1,0 +1,62 @@
+"""How a pass may look at the sizes of the call being compiled."""
+
+from __future__ import annotations
+
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.index import Condition, Expr, Facts, Relation, at_least, equal
+
+
+def _is_looser(old: Condition, new: Condition) -> bool:
+    alike = old.expr.terms == new.expr.terms and old.relation is new.relation is Relation.GE
+    return alike and old.expr.offset >= new.expr.offset
+
+
+class Sizes:
+    """Answers questions from the program's example sizes, and adds each answer to what it assumes.
+
+    So a program is specialised on exactly what its passes asked about, and on nothing else.
+    """
+
+    def __init__(self, program: ProgramOp) -> None:
+        self._program = program
+        self._example = program.example()
+        self.symbols = frozenset(self._example)
+        self.facts: Facts = program.facts()
+
+    def peek(self, expr: Expr) -> int:
+        """The example's value. It assumes nothing, so no result may depend on it being exact."""
+        return int(expr.evaluate(self._example))
+
+    def holds(self, condition: Condition) -> bool:
+        truth = bool(condition.evaluate(self._example))
+        if condition.variables and self.facts.decide(condition) is None:
+            learnt = condition if truth else condition.negated()
+            kept = (c for c in self._program.assumed.data if not _is_looser(c, learnt))
+            self._program.set(assumed=(*kept, learnt))
+            self.facts = self.facts.assume(learnt)
+        return truth
+
+    def same(self, a: Expr, b: Expr) -> bool:
+        """Whether two extents are equal. Being told no assumes nothing: it may only cost speed."""
+        return a is b or (self.peek(a) == self.peek(b) and self.holds(equal(a, b)))
+
+    def at_least(self, expr: Expr, bound: int) -> bool:
+        return self.holds(at_least(expr, bound))
+
+    def ceiling(self, expr: Expr, steps: tuple[int, ...] = (2,)) -> int:
+        """A number that `expr` stays at or below: its value if static, else the end of its range.
+
+        Ranges end at a power of two times one of `steps`, so (2, 3) gives 2, 3, 4, 6, 8, 12, ...
+        """
+        value = self.peek(expr)
+        if not expr.terms:
+            return value
+        ends = sorted({1} | {step << k for step in steps for k in range(value.bit_length() + 1)})
+        top = next(end for end in ends if end >= value)
+        self.at_least(expr, top + 1)
+        self.at_least(expr, max((end for end in ends if end < top), default=0) + 1)
+        return top
+
+    def capped(self, expr: Expr, cap: int) -> int:
+        """Roughly `min(expr, cap)`, for a heuristic that treats all larger values alike."""
+        return cap if self.at_least(expr, cap) else min(self.ceiling(expr), cap)

@@ -1,0 +1,1 @@
+"""Edits that several passes make. No pass lives here."""

@@ -1,0 +1,205 @@
+"""Lowers loads, stores and copies: wide, ragged, lane by lane or a step ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from fusermlir.analysis.iter_domain.geometry import lanes_of, refuse
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects import loop
+from fusermlir.dialects.hardware import Binding, Space
+from fusermlir.dialects.iter_domain import name_of
+from fusermlir.dialects.types import buffer_of, dtype_of, shape_of
+from fusermlir.index import ONE, ZERO, Expr, Guard, Index, below, conjoin, const, var
+from fusermlir.passes.iter_domain.lower_to_loop.chunk_loads import (
+    any_lane,
+    load_chunks,
+    may_overread,
+)
+from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
+
+
+class _Place(NamedTuple):
+    buffer: SSAValue
+    at: Index
+
+    def moved(self, values: Mapping[str, Expr]) -> _Place:
+        return _Place(self.buffer, tuple(i.substitute(values) for i in self.at))
+
+
+def _moved(guard: Guard, values: Mapping[str, Expr]) -> Guard:
+    return tuple(condition.substitute(values) for condition in guard)
+
+
+class AccessLowering:
+    def __init__(self, values: StageValues) -> None:
+        self._values, self._geometry = values, values.geometry
+        self._stack, self._build = values.stack, values.stack.build
+
+    def emit(self, stage: fiter.AccessStage) -> None:
+        wide = stage.width.data > 1
+        if wide and (lanes_of(stage) is None or self._stack.depth == len(stage.loops)):
+            raise refuse(stage, "a wide access needs a `lanes` loop of its own, innermost")
+        if isinstance(stage, fiter.LoadOp) and stage.prefetch is not None:
+            self._prefetch(stage, stage.prefetch.data)
+            return
+        self._values.open(stage, stage.loops[:-1] if wide else stage.loops)
+        self._values.bind_lookups(stage)
+        (self._wide if wide else self._scalar)(stage)
+
+    def _memory(self, stage: fiter.LoadOp | fiter.StoreOp) -> _Place:
+        frame = self._geometry.frame(stage)
+        return _Place(stage.buffer, tuple(frame.resolve(i, stage) for i in stage.index.data))
+
+    def _scalar(self, stage: fiter.AccessStage) -> None:
+        values = self._values
+        if isinstance(stage, fiter.LoadOp):
+            values.write(stage, self._build.load(*self._memory(stage), values.guard(stage)))
+        elif isinstance(stage, fiter.StoreOp):
+            accumulate = stage.accumulate.data
+            self._build.store(
+                values.read(stage.value, stage),
+                *self._memory(stage),
+                values.guard(stage, Space.GLOBAL),
+                accumulate=accumulate,
+                overlapping=bool(stage.lookups) and not accumulate,
+            )
+        else:
+            values.write(stage, values.read(stage.operands[0], stage))
+
+    def _wide(self, stage: fiter.AccessStage) -> None:
+        values = self._values
+        if isinstance(stage, fiter.StoreOp):
+            source = self._in_registers(stage.value, stage)
+            self._transfer(stage, source, self._memory(stage), values.guard(stage, Space.GLOBAL))
+            return
+        if isinstance(stage, fiter.LoadOp):
+            source = self._memory(stage)
+        elif stage.space.data is not Space.REGISTER:
+            source = self._in_registers(stage.operands[0], stage)
+        else:
+            held = values.held(stage.operands[0], stage)
+            if held is None:
+                raise refuse(stage, "a wide copy goes between registers and memory")
+            source = _Place(*held[:2])
+        (buffer,), slot = values.buffers(stage)
+        self._transfer(stage, source, _Place(buffer, slot), values.guard(stage, stage.space.data))
+
+    def _in_registers(self, value: SSAValue, stage: fiter.AccessStage) -> _Place:
+        """Registers that hold `value` lane after lane: its own if they do, else new ones."""
+        lanes = stage.loops[-1]
+        name, count, _ = lanes_loop = self._values.loop_of(lanes)
+        held = self._values.held(value, stage)
+        if held is not None and buffer_of(held[0]).space is Space.REGISTER:
+            buffer, slot, guard = held
+            if not guard and slot[-1:] == (var(name),) and shape_of(buffer)[-1] is count:
+                return _Place(buffer, slot)
+        gathered = self._values.allocate("lanes", dtype_of(value), [lanes])
+        with self._stack.loops([lanes_loop]):
+            self._build.store(self._values.read(value, stage), gathered, (var(name),))
+        return _Place(gathered, (var(name),))
+
+    def _transfer(
+        self, stage: fiter.AccessStage, source: _Place, target: _Place, guard: Guard
+    ) -> None:
+        """Move all the stage's lanes, `width` at a time."""
+        name, count, _ = self._values.loop_of(stage.loops[-1])
+        width, facts = stage.width.data, self._geometry.facts
+        chunk, chunks = f"{name}_chunk", count // width
+        start = ZERO if chunks is ONE else var(chunk) * width
+        first, last = {name: start}, {name: start + width - 1}
+        with self._stack.loops([] if chunks is ONE else [(chunk, chunks, Binding.UNROLL)]):
+            if isinstance(stage, fiter.LoadOp) and (stage.ragged.data or stage.skewed.data):
+                if may_overread(stage, self._geometry):
+                    somewhere = any_lane(guard, first, last)
+                    load_chunks(
+                        self._values, stage, source.moved(first).at, *target.moved(first), somewhere
+                    )
+                    return
+                if stage.skewed.data:
+                    raise refuse(
+                        stage,
+                        "only a dense buffer that the kernel does not write can be read skewed",
+                    )
+            if not stage.ragged.data:
+                self._copy(stage, source.moved(first), target.moved(first), _moved(guard, first))
+                return
+            # What holds for all lanes alike stays a predicate, so that most branches can fold.
+            alike = tuple(condition for condition in guard if name not in condition.variables)
+            varying = tuple(condition for condition in guard if condition not in alike)
+            whole = facts.simplify_guard(conjoin(_moved(varying, first), _moved(varying, last)))
+            branch = self._build.add(
+                loop.IfOp, guard=whole if whole is not None else (below(0, 0),)
+            )
+            with self._stack.within(branch.then.block):
+                self._copy(stage, source.moved(first), target.moved(first), alike)
+            each = {name: start + var(name)}
+            with (
+                self._stack.within(branch.otherwise.block),
+                self._stack.loops([(name, const(width), Binding.UNROLL)]),
+            ):
+                self._element(source.moved(each), target.moved(each), _moved(guard, each))
+
+    def _copy(self, stage: fiter.AccessStage, source: _Place, target: _Place, guard: Guard) -> None:
+        self._build.add(
+            loop.CopyOp,
+            [source.buffer, target.buffer],
+            source_index=source.at,
+            target_index=target.at,
+            width=stage.width.data,
+            hint=stage.hint.data,
+            guard=guard,
+        )
+
+    def _element(self, source: _Place, target: _Place, guard: Guard) -> None:
+        loads = buffer_of(target.buffer).space is Space.REGISTER
+        self._build.store(
+            self._build.load(*source, guard if loads else ()), *target, () if loads else guard
+        )
+
+    def _prefetch(self, stage: fiter.LoadOp, step: str) -> None:
+        """Load once ahead of the loop. Each step takes that over, and loads for the next step."""
+        depth = [name_of(axis) for axis in stage.loops].index(step)
+        if stage.position.data != depth + 1 or stage.space.data is not Space.REGISTER:
+            raise refuse(
+                stage, f"to prefetch along {step} it must be in registers, at position {depth + 1}"
+            )
+        values, wide = self._values, stage.width.data > 1
+        values.open(stage, stage.loops[: depth + 1])
+        (current,), slot = values.buffers(stage)
+        inner = [values.loop_of(axis) for axis in stage.loops[depth + 1 :]]
+
+        def fetch(ahead: _Place, index: Expr) -> None:
+            source = self._memory(stage).moved({step: index})
+            guard = (
+                *_moved(values.guard(stage), {step: index}),
+                below(index, self._geometry.extents[step]),
+            )
+            with self._stack.loops(inner[:-1] if wide else inner):
+                if wide:
+                    self._transfer(stage, source, ahead, guard)
+                else:
+                    self._element(source, ahead, guard)
+
+        with self._stack.ahead_of(depth):
+            name = f"{stage.result.name_hint or 'held'}_next"
+            ahead = _Place(
+                values.allocate(name, dtype_of(current), self._geometry.buffer_axes(stage)), slot
+            )
+            fetch(ahead, ZERO)
+        with self._stack.loops(inner[:-1] if wide else inner):
+            if wide:
+                self._hand_over(stage, ahead, _Place(current, slot))
+            else:
+                self._element(ahead, _Place(current, slot), ())
+        fetch(ahead, var(step) + 1)
+
+    def _hand_over(self, stage: fiter.LoadOp, source: _Place, target: _Place) -> None:
+        """Between registers, whole words at a time, so that narrow floats stay packed."""
+        name, count, _ = self._values.loop_of(stage.loops[-1])
+        first = {name: var(name) * stage.width.data}
+        with self._stack.loops([(name, count // stage.width.data, Binding.UNROLL)]):
+            self._copy(stage, source.moved(first), target.moved(first), ())

@@ -1,0 +1,101 @@
+"""Loads that take whole aligned chunks of memory, and ignore the lanes that nobody asked for.
+
+A row of odd length then needs no load of single elements, which would hold up the loads after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from fusermlir.analysis.iter_domain.geometry import Geometry
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects import loop
+from fusermlir.dialects.hardware import Binding, Space
+from fusermlir.dialects.host import storage_of
+from fusermlir.dialects.types import buffer_of, dtype_of
+from fusermlir.index import (
+    ZERO,
+    Expr,
+    Guard,
+    Index,
+    Relation,
+    at_least,
+    below,
+    const,
+    dot,
+    var,
+)
+from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
+
+
+def may_overread(load: fiter.LoadOp, geometry: Geometry) -> bool:
+    """Whether neighbours in memory are elements too, stay as they are, and need not read as 0."""
+    buffer, facts, kernel = buffer_of(load.buffer), geometry.facts, load.parent_op()
+    assert isinstance(kernel, fiter.KernelOp)
+    stores = (stage for stage in kernel.stages() if isinstance(stage, fiter.StoreOp))
+    if any(storage_of(store.buffer) is storage_of(load.buffer) for store in stores):
+        return False
+    own = geometry.frame(load).resolve_guard(load.guard.data, load)
+    if any(fiter.name_of(load.loops[-1]) in condition.variables for condition in own):
+        return False
+    return buffer.is_dense(facts)
+
+
+def any_lane(guard: Guard, first: Mapping[str, Expr], last: Mapping[str, Expr]) -> Guard:
+    """Conditions that hold wherever `guard` does in some lane."""
+    found = []
+    for condition in guard:
+        rise = (condition.expr.substitute(last) - condition.expr.substitute(first)).constant
+        if condition.variables.isdisjoint(first):
+            found.append(condition)
+        elif rise and condition.relation is Relation.GE and _is_linear(condition.expr, first):
+            found.append(condition.substitute(last if rise > 0 else first))
+    return tuple(found)
+
+
+def _is_linear(expr: Expr, lanes: Mapping[str, Expr]) -> bool:
+    return not any(atom.args for atom in expr.split_by(set(lanes))[0].atoms())
+
+
+def load_chunks(
+    values: StageValues, load: fiter.LoadOp, at: Index, target: SSAValue, slot: Index, guard: Guard
+) -> None:
+    """Load `load.width` elements from `at` on, as far as they are inside the buffer."""
+    stack, build, width = values.stack, values.stack.build, load.width.data
+    facts, count = values.geometry.facts, buffer_of(load.buffer).numel
+    offset = facts.simplify(dot(at, buffer_of(load.buffer).strides))
+    place = dot(slot, buffer_of(target).strides)
+    first = offset // width * width if load.skewed.data else offset
+    starts = [first, first + width] if load.skewed.data else [first]
+
+    def copy(source: SSAValue, start: Expr, into: SSAValue, to: Expr, **more: Any) -> None:
+        ends: dict[str, Any] = {"source_index": (start,), "target_index": (to,)}
+        build.add(loop.CopyOp, [source, into], width=width, flat=True, **ends, **more)
+
+    def chunk(start: Expr, into: SSAValue, to: Expr) -> None:
+        inside = (*guard, at_least(start, 0), below(start + width - 1, count))
+        copy(load.buffer, start, into, to, hint=load.hint.data, guard=inside)
+
+    def wide() -> None:
+        if not load.skewed.data:
+            return chunk(first, target, place)
+        window = build.alloc("window", dtype_of(target), [const(2 * width)], Space.REGISTER)
+        for start in starts:
+            chunk(start, window, start - first)
+        copy(window, offset % width, target, place)
+
+    if facts.simplify(count % width) is ZERO:
+        return wide()
+    # The buffer's last chunk is partly outside it.
+    branch = build.add(loop.IfOp, guard=(below(starts[-1] + width - 1, count),))
+    with stack.within(branch.then.block):
+        wide()
+    name = fiter.name_of(load.loops[-1])
+    with stack.within(branch.otherwise.block), stack.loops([(name, const(width), Binding.UNROLL)]):
+        index = offset + var(name)
+        valid = (*guard, at_least(index, 0), below(index, count))
+        element = build.add(loop.LoadOp, [load.buffer], index=(index,), flat=True, guard=valid)
+        build.store(element.result, target, (place + var(name),), flat=True)

@@ -1,0 +1,286 @@
+"""Writes reductions and scans across threads out as shuffles and shared memory.
+
+Each is a generator that builds its code, and yields where its threads must meet. Neighbours are
+advanced in turn, so `insert-syncs` finds that one barrier serves them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from xdsl.ir import Block, SSAValue
+
+from fusermlir.analysis.names import Names, names_in_use
+from fusermlir.dialects import loop
+from fusermlir.dialects.base import describe, named
+from fusermlir.dialects.hardware import Binding, Shuffle, Space
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.loop_builder import Builder
+from fusermlir.dialects.target import WARP
+from fusermlir.dialects.types import buffer_of, dtype_of, shape_of
+from fusermlir.errors import FusionError
+from fusermlir.index import (
+    ONE,
+    ZERO,
+    Expr,
+    Facts,
+    Guard,
+    Index,
+    at_least,
+    below,
+    call,
+    ceil_div,
+    const,
+    equal,
+    var,
+)
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.expand_collectives.thread_groups import (
+    Digit,
+    ThreadGroups,
+    hardware_digit,
+    joined,
+    only_first_thread_uses,
+)
+from fusermlir.scalars.combiners import COMBINERS, Combiner
+
+State = Sequence[SSAValue]
+_ALONE = Digit(ZERO, ONE)
+# Up to this many partial results, every warp sends its own to all blocks of a cluster. Beyond, a
+# block merges its warps' first, which costs a barrier and saves shared memory.
+_MOST_PUBLISHED = 512
+_READ_IN_TURN = 4  # partial sums that a thread reads faster than lanes could share them out
+
+
+class _Expansion:
+    def __init__(
+        self, op: loop.Collective, kernel: loop.KernelOp, facts: Facts, block: Block
+    ) -> None:
+        self._op, self._kernel, self._state = op, kernel, list(op.state)
+        self._combiner = COMBINERS[op.combiner.data]
+        self._threads = ThreadGroups.of(kernel, op.dimensions.data, facts)
+        self._build = Builder(block, op.location)
+        names = Names(names_in_use(op))
+        self._level, self._turn = names.fresh("level"), names.fresh("turn")
+        self._elements = [(names.fresh("element"), n) for n in shape_of(self._state[0])]
+
+    def steps(self) -> Iterator[None]:
+        return self._scan() if isinstance(self._op, loop.ScanOp) else self._reduce()
+
+    def _reduce(self) -> Iterator[None]:
+        lane, _, warp, group = self._threads
+        across = Binding.CLUSTER_X in self._op.dimensions.data
+        rank = hardware_digit(self._kernel, Binding.CLUSTER_X) if across else _ALONE
+        with self._each_element() as at:
+            self._butterfly(self._combiner, self._state, at, lane.extent.offset)
+        published = group.extent * warp.extent * rank.extent * buffer_of(self._state[0]).numel
+        if rank.extent is not ONE and not published.terms and published.offset <= _MOST_PUBLISHED:
+            yield from self._exchange(joined([warp, rank]), lane, rank.extent)
+            return
+        yield from self._exchange(warp, lane, ONE, last=rank.extent is ONE)
+        yield from self._exchange(rank, joined([lane, warp]), rank.extent)
+
+    @contextmanager
+    def _each_element(self) -> Iterator[Index]:
+        with ExitStack() as loops:
+            yield tuple(loops.enter_context(self._build.unrolled(*pair)) for pair in self._elements)
+
+    def _load(self, buffers: State, at: Index) -> State:
+        return [self._build.load(buffer, at) for buffer in buffers]
+
+    def _store(self, values: State, buffers: State, at: Index, guard: Guard = ()) -> None:
+        for value, buffer in zip(values, buffers, strict=True):
+            self._build.store(value, buffer, at, guard)
+
+    def _shuffle(self, values: State, mode: Shuffle, lane: Expr) -> State:
+        moved = (self._build.add(loop.ShuffleOp, [v], mode=mode, lane=lane).result for v in values)
+        return [named(value, "other") for value in moved]
+
+    def _butterfly(
+        self, combiner: Combiner, buffers: State, at: Index, lanes: int, level: str = "warp"
+    ) -> None:
+        """Leave the merge of `lanes` neighbours in each of them, the same to the bit."""
+        build = self._build
+        if lanes == 1:
+            return
+        if combiner.two_pass is not None:
+
+            def reduce(name: str, value: SSAValue, role: str) -> SSAValue:
+                held = build.alloc(f"{level}_{role}", dtype_of(value), (), Space.REGISTER)
+                build.store(value, held, ())
+                self._butterfly(COMBINERS[name], [held], (), lanes)
+                return build.load(held, ())
+
+            merged = combiner.two_pass(build, reduce, self._load(buffers, at))
+            for value, role in zip(merged, combiner.state, strict=True):
+                named(value, None if isinstance(value.owner, loop.LoadOp) else f"{level}_{role}")
+            self._store(merged, buffers, at)
+            return
+        with build.unrolled(self._level, lanes.bit_length() - 1) as bit:
+            mine = self._load(buffers, at)
+            theirs = self._shuffle(mine, Shuffle.XOR, call("pow2", bit) * self._threads.stride)
+            self._store(combiner.merge(build, mine, theirs), buffers, at)
+
+    def _slots(self, parts: Expr) -> State:
+        """Shared memory for `parts` results of each group. A loop's steps take turns with two."""
+        top = Builder(Block(), self._op.location)
+        shape = [const(2)] * len(self._parity()) + [n for _, n in self._elements]
+        shape += self._ordered(parts, self._threads.group.extent)
+        slots = [
+            top.alloc(f"{part.name_hint or role}_parts", dtype_of(part), shape, Space.SHARED)
+            for part, role in zip(self._state, self._combiner.state, strict=True)
+        ]
+        first = self._kernel.block.first_op
+        assert first is not None
+        top.insert_before(first)
+        return slots
+
+    def _parity(self) -> Index:
+        outer = self._op.parent_op()
+        while isinstance(outer, loop.IfOp):
+            outer = outer.parent_op()
+        return (var(outer.variable.data) % 2,) if isinstance(outer, loop.ForOp) else ()
+
+    def _ordered(self, part: Expr, group: Expr) -> Index:
+        """Whichever runs along `block.x` goes last, so that a warp meets no bank twice."""
+        return (group, part) if Binding.BLOCK_X in self._op.dimensions.data else (part, group)
+
+    def _slot(self, at: Index, part: Expr) -> Index:
+        return (*self._parity(), *at, *self._ordered(part, self._threads.group.at))
+
+    def _exchange(
+        self, part: Digit, twin: Digit, peers: Expr, *, last: bool = True
+    ) -> Iterator[None]:
+        """Merge the `part`s through shared memory. `twin` counts the threads that hold each."""
+        if part.extent is ONE:
+            return
+        build, slots = self._build, self._slots(part.extent)
+        twin = twin if not twin.extent.terms else Digit(twin.at * peers, ONE)
+        with (
+            self._each_element() as at,
+            build.unrolled(self._turn, ceil_div(peers, twin.extent)) as turn,
+        ):
+            peer = turn * twin.extent + twin.at
+            for value, slot in zip(self._load(self._state, at), slots, strict=True):
+                if peers is ONE:
+                    build.store(value, slot, self._slot(at, part.at), (equal(twin.at, 0),))
+                else:
+                    build.store(
+                        value, slot, self._slot(at, part.at), (below(peer, peers),), peer=peer
+                    )
+        yield
+        count, lane = part.extent.constant, self._threads.lane
+        few = count is None or (count <= _READ_IN_TURN and len(slots) == 1)
+        lanes = 1 if few or not count else min(lane.extent.offset, 1 << (count - 1).bit_length())
+        outer, threads = build.block, self._threads
+        whole_warps = lanes == 1 or threads.stride * lane.extent.offset == WARP
+        if (
+            last
+            and whole_warps
+            and threads.warp.extent is not ONE
+            and only_first_thread_uses(self._op)
+        ):
+            build.block = build.add(loop.IfOp, guard=(equal(threads.warp.at, 0),)).then.block
+        with self._each_element() as at:
+            self._gather(slots, self._state, at, lane.at % lanes, lanes, part.extent, part.extent)
+            self._butterfly(
+                self._combiner, self._state, at, lanes, "block" if peers is ONE else "cluster"
+            )
+        build.block = outer
+
+    def _gather(
+        self, slots: State, into: State, at: Index, first: Expr, step: int, count: Expr, end: Expr
+    ) -> None:
+        """Merge every `step`th of `count` slots from `first` on, as far as `end`."""
+        build = self._build
+
+        def read(part: Expr) -> State:
+            guard = (below(part, end),)
+            values = [build.load(slot, self._slot(at, part), guard) for slot in slots]
+            return self._or_identity(values, guard, zeroed=True)
+
+        self._store(read(first), into, at)
+        with build.unrolled(self._turn, ceil_div(count, step) - 1) as turn:
+            merged = self._combiner.merge(
+                build, self._load(into, at), read(first + (turn + 1) * step)
+            )
+            self._store(merged, into, at)
+
+    def _or_identity(self, values: State, guard: Guard, *, zeroed: bool = False) -> State:
+        build, identity = self._build, self._combiner.identity(dtype_of(values[0]))
+        return [
+            value
+            if zeroed and neutral == 0
+            else build("where", build.test(guard), value, build.constant(neutral, value))
+            for value, neutral in zip(values, identity, strict=True)
+        ]
+
+    def _scan(self) -> Iterator[None]:
+        build, state, merge = self._build, self._state, self._combiner.merge
+        lane, _, warp, _ = self._threads
+        slots = self._slots(warp.extent) if warp.extent is not ONE else ()
+        with self._each_element() as at:
+            with build.unrolled(self._level, lane.extent.offset.bit_length() - 1) as level:
+                mine, distance = self._load(state, at), call("pow2", level)
+                merged = merge(build, self._shuffle(mine, Shuffle.UP, distance), mine)
+                self._store(merged, state, at, (at_least(lane.at, distance),))
+            inclusive = self._load(state, at)
+            if slots:
+                self._store(
+                    inclusive, slots, self._slot(at, warp.at), (equal(lane.at, lane.extent - 1),)
+                )
+            before = (
+                self._shuffle(inclusive, Shuffle.UP, ONE) if lane.extent is not ONE else inclusive
+            )
+            self._store(self._or_identity(before, (at_least(lane.at, 1),)), state, at)
+        if slots:
+            yield
+            earlier = [
+                build.alloc("earlier", dtype_of(v), shape_of(v), Space.REGISTER) for v in state
+            ]
+            with self._each_element() as at:
+                self._gather(slots, earlier, at, ZERO, 1, warp.extent - 1, warp.at)
+                self._store(merge(build, self._load(earlier, at), self._load(state, at)), state, at)
+
+
+def _neighbours(ops: list[loop.Collective]) -> list[list[loop.Collective]]:
+    runs: list[list[loop.Collective]] = []
+    for op in ops:
+        follows = runs and runs[-1][-1] is op.prev_op
+        if follows and all(set(op.state).isdisjoint(other.state) for other in runs[-1]):
+            runs[-1].append(op)
+        else:
+            runs.append([op])
+    return runs
+
+
+@dataclass(frozen=True)
+class ExpandCollectives(ProgramPass):
+    """Replace each collective by shuffles within a warp and shared slots between warps and blocks.
+
+    It places no barrier: `insert-syncs` does.
+    """
+
+    name = "expand-collectives"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, loop.KernelOp):
+            ops = list(kernel.body.walk())
+            collectives = [op for op in ops if isinstance(op, loop.Collective)]
+            if collectives and any(
+                isinstance(op, loop.ForOp) and op.binding.data.is_hardware for op in ops
+            ):
+                complaint = "expand-collectives needs a launch shape: run mask-thread-extents first"
+                raise FusionError(describe(kernel, complaint))
+            facts = program.facts().with_ranges(kernel.hardware_ranges())
+            for run in _neighbours(collectives):
+                code, block = Block(), run[0].parent
+                assert block is not None
+                list(zip_longest(*(_Expansion(op, kernel, facts, code).steps() for op in run)))
+                Builder(code).insert_before(run[0])
+                for op in run:
+                    block.erase_op(op)

@@ -1,0 +1,207 @@
+"""Scalar replacement: repeated accesses to one element of memory go to a register.
+
+Within a block, a *run* is a stretch of statements that access one element, with nothing among them
+that may overlap it. The element is loaded before the run and stored after it. Outer blocks go
+first, so an access rises as far as it can.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+
+from fusermlir.analysis.loop.dependence import Dependences
+from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.loop.memory_sites import Effect, Site, all_touches, memory_effects, outline
+from fusermlir.dialects.base import named
+from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Space
+from fusermlir.dialects.host import InputOp, ProgramOp, storage_of
+from fusermlir.dialects.loop import AllocOp, ForOp, KernelOp, LoadOp, StoreOp
+from fusermlir.dialects.types import buffer_type, dtype_of
+from fusermlir.index import ONE, ZERO, Expr, Facts, Guard
+from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.registerize.element_uses import ElementUse, Statement, statements_of
+
+
+class _Place(NamedTuple):
+    """What is around a block."""
+
+    loops: tuple[str, ...] = ()
+    bound: tuple[Binding, ...] = ()
+
+
+class _Run(NamedTuple):
+    first: Operation
+    last: Operation
+    uses: list[ElementUse]
+    guard: Guard  # what all its accesses are under
+    preload: bool
+
+
+class _Registerizer:
+    def __init__(self, program: ProgramOp, kernel: KernelOp) -> None:
+        self._program = program
+        self._kernel = kernel
+        self._runs: list[_Run] = []
+
+    def run(self) -> None:
+        facts: Facts = self._program.facts().with_ranges(self._kernel.hardware_ranges())
+        self._search(statements_of(self._kernel.block, facts), _Place(), set())
+        for run in self._runs:
+            _replace(run)
+
+    # The analyses are made on first use: most kernels repeat no access.
+
+    @cached_property
+    def _shape(self) -> LaunchShape:
+        return LaunchShape(self._kernel, self._program.facts())
+
+    @cached_property
+    def _dependences(self) -> Dependences:
+        return Dependences(self._program, self._shape, trusting=True)
+
+    @cached_property
+    def _sites(self) -> dict[Operation, Site]:
+        """Of the accesses to memory that the kernel writes."""
+        written = {s for s, done in memory_effects(self._kernel).items() if done != {Effect.READ}}
+        touches = all_touches(outline(self._kernel, self._shape, written)) if written else ()
+        return {touch.op: touch.site for touch in touches}
+
+    def _search(self, statements: list[Statement], place: _Place, lifted: set[Operation]) -> None:
+        elements: dict[tuple[SSAValue, Expr], dict[int, list[ElementUse]]] = {}
+        for position, statement in enumerate(statements):
+            for use in statement.uses:
+                if use.movable and use.op not in lifted:
+                    found = elements.setdefault((use.access.buffer, use.offset), {})
+                    found.setdefault(position, []).append(use)
+        for found in elements.values():
+            if _repeated([use for uses in found.values() for use in uses]):
+                for stretch in self._stretches(statements, found, place):
+                    run = self._run(stretch, place)
+                    if run is not None:
+                        self._runs.append(run)
+                        lifted.update(use.op for use in run.uses)
+        for statement in statements:
+            for body in statement.bodies:
+                self._search(body, _inside(statement.op, place), lifted)
+
+    def _stretches(
+        self, statements: list[Statement], found: dict[int, list[ElementUse]], place: _Place
+    ) -> Iterator[list[tuple[Operation, list[ElementUse]]]]:
+        """The statements that use an element, parted by those that may overlap it."""
+        own = {use.op for uses in found.values() for use in uses}
+        writes = any(use.access.writes for uses in found.values() for use in uses)
+        site = self._sites.get(next(iter(found.values()))[0].op)
+
+        def overlaps(use: ElementUse, element: Site) -> bool:
+            other = self._sites.get(use.op)
+            if other is None or use.op in own or not (writes or use.access.writes):
+                return False
+            # The other access may be lifted too, and then leaves its guard behind.
+            pair = element._replace(guard=()), other._replace(guard=())
+            return not self._dependences.disjoint(*pair, place.loops)
+
+        stretch: list[tuple[Operation, list[ElementUse]]] = []
+        for position in range(min(found), max(found) + 1) if site else found:
+            statement = statements[position]
+            if site and (statement.fenced or any(overlaps(use, site) for use in statement.uses)):
+                yield stretch
+                stretch = []
+            elif position in found:
+                stretch.append((statement.op, found[position]))
+        yield stretch
+
+    def _run(self, stretch: list[tuple[Operation, list[ElementUse]]], place: _Place) -> _Run | None:
+        while True:
+            uses = [use for _, some in stretch for use in some]
+            if not _repeated(uses):
+                return None
+            guard = tuple(c for c in uses[0].outer_guard if all(c in u.outer_guard for u in uses))
+            certain = [use for use in uses if self._is_certain(use, guard, place)]
+            if not certain:
+                return None
+            leading = uses[: uses.index(certain[0])]
+            preload = not all(use.access.writes for use in (*leading, certain[0]))
+            # Only an input is sure to have been written before a load that no access asked for.
+            if not (preload and leading) or _is_input(uses[0].access.buffer):
+                break
+            stretch = stretch[1:]
+        if not self._may_store(uses, certain, place):
+            return None
+        return _Run(stretch[0][0], stretch[-1][0], uses, guard, preload)
+
+    def _may_store(self, uses: list[ElementUse], certain: list[ElementUse], place: _Place) -> bool:
+        """Whether every thread may store after the run, though only some did within it."""
+        if all(use in certain for use in uses if use.access.writes):
+            return True
+        site, private = self._sites[certain[0].op], self._dependences.private
+        if not private(site, site, place.loops):
+            return False
+        if any(use.access.writes for use in certain):
+            return True
+        # A thread that only read the element now writes it back, which no other may notice.
+        own = {use.op for use in uses}
+        return all(private(site, other, ()) for op, other in self._sites.items() if op not in own)
+
+    def _is_certain(self, use: ElementUse, guard: Guard, place: _Place) -> bool:
+        """Whether every thread in which `guard` holds makes the access."""
+        if use.conditional or not set(use.op.guard.data) <= set(guard):
+            return False
+        return not use.access.writes or not self._shape.writers(use.access, place.bound)
+
+
+def _repeated(uses: list[ElementUse]) -> bool:
+    return len(uses) > 1 or any(use.in_loop for use in uses)
+
+
+def _is_input(buffer: SSAValue) -> bool:
+    return isinstance(storage_of(buffer).owner, InputOp)
+
+
+def _inside(op: Operation, place: _Place) -> _Place:
+    if not isinstance(op, ForOp):
+        return place
+    if op.binding.data.is_hardware:
+        return place._replace(bound=(*place.bound, op.binding.data))
+    if op.variable.data in HARDWARE_IDS.values():
+        return place  # to the dependence analysis, the name would mean the id
+    return place._replace(loops=(*place.loops, op.variable.data))
+
+
+def _replace(run: _Run) -> None:
+    block, model = run.first.parent, run.uses[0]
+    assert block is not None
+    memory, at = model.access.buffer, model.op.location
+    where = {"index": model.access.index, "flat": model.access.flat, "guard": run.guard}
+    kind = buffer_type(dtype_of(memory), (ONE,), Space.REGISTER)
+    alloc = AllocOp.make((), [kind], location=at)
+    register = named(alloc.result, f"{memory.name_hint or 'memory'}_element")
+    before: list[Operation] = [alloc]
+    slot: dict[str, Any] = {"index": (ZERO,), "flat": where["flat"]}
+    if run.preload:
+        load = LoadOp.make([memory], None, location=at, **where)
+        before += [load, StoreOp.make([load.result, register], location=at, **slot)]
+    block.insert_ops_before(before, run.first)
+    if any(use.access.writes for use in run.uses):
+        final = LoadOp.make([register], location=at, guard=run.guard, **slot)
+        store = StoreOp.make([final.result, memory], None, location=at, **where)
+        block.insert_ops_after([final, store], run.last)
+    for use in run.uses:
+        use.op.operands[use.access.writes] = register
+        use.op.set(index=(ZERO,))
+
+
+@dataclass(frozen=True)
+class Registerize(ProgramPass):
+    """Keep an element that is accessed repeatedly in a register: loaded once and stored once."""
+
+    name = "registerize"
+    level = "loop"
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, KernelOp):
+            _Registerizer(program, kernel).run()
