@@ -14,13 +14,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.xdsl_opt_main import xDSLOptMain
 
+from fusermlir import catalog
 from fusermlir.dialects import DIALECTS
 from fusermlir.dialects.host import programs
 from fusermlir.dialects.target import TARGETS
 from fusermlir.dialects.text import parse_module, print_module, verify_module
 from fusermlir.errors import FusionError
 from fusermlir.index import const
-from fusermlir.opt import catalog, options
+from fusermlir.opt import options
 from fusermlir.opt.diagnostics import format_error, unmet_expectations
 from fusermlir.opt.emit import emit
 from fusermlir.opt.source import SEPARATOR, Chunk, read_source

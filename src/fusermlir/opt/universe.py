@@ -6,8 +6,8 @@ from typing import TypeVar
 from xdsl.dialects.builtin import Builtin
 from xdsl.universe import Universe
 
+from fusermlir.catalog import PIPELINE, whole_pipeline
 from fusermlir.dialects import DIALECTS
-from fusermlir.opt.catalog import PIPELINE, whole_pipeline
 from fusermlir.passes.registry import all_passes
 
 T = TypeVar("T")

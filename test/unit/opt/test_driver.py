@@ -8,10 +8,10 @@ import pytest
 from support.fuser_opt import ROW_SUM, fuser_opt
 
 from fusermlir.backend_nvptx import emit_program
+from fusermlir.catalog import options_of
 from fusermlir.dialects.host import programs
 from fusermlir.dialects.text import parse_module
 from fusermlir.opt import source
-from fusermlir.opt.catalog import options_of
 from fusermlir.passes.registry import all_passes
 from fusermlir.passes.runner import run_passes
 from fusermlir.pipeline import default_passes

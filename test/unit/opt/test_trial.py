@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from support.fuser_opt import ROW_SUM, fuser_opt
 
-from fusermlir import pipeline
+from fusermlir import catalog, pipeline
 from fusermlir.dialects import scalar, tensor
 from fusermlir.dialects.host import programs
 from fusermlir.dialects.text import parse_module
-from fusermlir.opt import catalog
 from fusermlir.opt.execution import Result, difference
 from fusermlir.opt.inputs import make_arguments
 from fusermlir.passes.base import ProgramPass

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import pytest
 from support.fuser_opt import ROW_SUM, fuser_opt
 
+from fusermlir import catalog
 from fusermlir.dialects import tensor
 from fusermlir.dialects.text import parse_module
 from fusermlir.errors import FusionError
-from fusermlir.opt import catalog
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.registry import all_passes, find_pass
 from fusermlir.passes.runner import CompilerBug, run_passes

@@ -1,4 +1,4 @@
-"""The passes that `fuser-opt` can name: ours, xDSL's, and those of installed plugins."""
+"""The passes that a pipeline string can name: ours, xDSL's, and those of installed plugins."""
 
 from __future__ import annotations
 
