@@ -5,32 +5,17 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from difflib import get_close_matches
-from functools import cache
-from importlib.metadata import entry_points
 
 from xdsl.passes import ModulePass, get_pass_option_infos
-from xdsl.universe import Universe
 from xdsl.utils.arg_spec import parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
+from fusermlir.dialects.plugins import plugins
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import LEVELS
 from fusermlir.passes.registry import all_passes, find_pass
 
 PIPELINE = "fuser-pipeline"
-
-
-@cache
-def plugins() -> dict[str, Universe]:
-    """The other `xdsl.universe` entry points. Ours would import every pass, so it is left out."""
-    found = {}
-    for entry in sorted(entry_points(group="xdsl.universe"), key=lambda entry: entry.name):
-        if entry.module.partition(".")[0] != "fusermlir":
-            try:
-                found[entry.name] = entry.load()
-            except Exception as error:
-                raise FusionError(f"the plugin {entry.name} does not load: {error!r}") from error
-    return found
 
 
 def whole_pipeline() -> type[ModulePass]:

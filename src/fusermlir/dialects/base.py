@@ -17,6 +17,8 @@ from fusermlir.dialects import syntax
 from fusermlir.dialects.attributes import Plain
 from fusermlir.index import Expr
 
+_OUR_DIALECTS = frozenset({"builtin", "fuser", "ftensor", "fschedule", "fiter", "floop", "fgpu"})
+
 
 class BrokenRule(VerifyException):
     """Names the op at fault, which may lie inside the one being verified."""
@@ -109,6 +111,11 @@ class Op(IRDLOperation):
 def _property_classes(op: type[Op]) -> dict[str, type[Plain[Any]]]:
     definitions = op.get_irdl_definition().properties
     return {name: syntax.plain_class(definition) for name, definition in definitions.items()}
+
+
+def is_foreign(op: Operation) -> bool:
+    """Whether `op` is of another package's dialect. It may stand anywhere until it is lowered."""
+    return op.name.partition(".")[0] not in _OUR_DIALECTS or op.name == "builtin.unregistered"
 
 
 def named(value: SSAValue, name: str | None) -> SSAValue:

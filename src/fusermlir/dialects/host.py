@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
@@ -31,7 +32,7 @@ from fusermlir.dialects.attributes import (
     Text,
     Value,
 )
-from fusermlir.dialects.base import BrokenRule, Op
+from fusermlir.dialects.base import BrokenRule, Op, is_foreign
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.target import DEFAULT_TARGET
 from fusermlir.dialects.types import BufferType, buffer_of, shape_of
@@ -94,7 +95,7 @@ class ProgramOp(Op):
 
     def _verify_members(self) -> None:
         positions = set()
-        for op in self.block.ops:
+        for op in filterfalse(is_foreign, self.block.ops):
             on_host = isinstance(op, (Kernel, *OPS)) or op.dialect_name() == "ftensor"
             self.expect(on_host, f"cannot hold {op.name} outside a kernel")
             assert isinstance(op, Op)

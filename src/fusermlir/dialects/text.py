@@ -18,6 +18,7 @@ from xdsl.utils.lexer import Location
 from fusermlir.dialects import DIALECTS
 from fusermlir.dialects.base import BrokenRule, Op
 from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.plugins import PluginContext
 from fusermlir.errors import FusionError
 
 MAX_NESTING = 64
@@ -32,8 +33,8 @@ class InvalidIR(FusionError):
         self.location = location
 
 
-def make_context() -> Context:
-    context = Context()
+def make_context() -> PluginContext:
+    context = PluginContext()
     for dialect in DIALECTS:
         context.load_dialect(dialect)
     return context

@@ -15,10 +15,9 @@ from xdsl.passes import ModulePass, PassPipeline
 from xdsl.xdsl_opt_main import xDSLOptMain
 
 from fusermlir import catalog
-from fusermlir.dialects import DIALECTS
 from fusermlir.dialects.host import programs
 from fusermlir.dialects.target import TARGETS
-from fusermlir.dialects.text import parse_module, print_module, verify_module
+from fusermlir.dialects.text import make_context, parse_module, print_module, verify_module
 from fusermlir.errors import FusionError
 from fusermlir.index import const
 from fusermlir.opt import options
@@ -34,13 +33,7 @@ class FuserOpt(xDSLOptMain):
     failed = False
 
     def register_all_dialects(self) -> None:
-        for dialect in DIALECTS:
-            self.ctx.load_dialect(dialect)
-        ours = {dialect.name for dialect in DIALECTS}
-        for plugin in catalog.plugins().values():
-            for name, load in plugin.all_dialects.items():
-                if name not in ours:
-                    self.ctx.register_dialect(name, load)
+        self.ctx = make_context()
 
     def register_all_frontends(self) -> None:
         pass

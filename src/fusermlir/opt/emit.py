@@ -10,7 +10,7 @@ from fusermlir.dialects import gpu
 from fusermlir.dialects.host import ProgramOp, programs
 from fusermlir.dialects.text import print_module
 from fusermlir.errors import FusionError
-from fusermlir.passes.base import LEVELS, kernels, level_of
+from fusermlir.passes.base import LEVELS, kernels, level_of, refuse_foreign
 
 
 def emit(module: ModuleOp, args: Namespace) -> bytes:
@@ -26,6 +26,7 @@ def emit(module: ModuleOp, args: Namespace) -> bytes:
 def _compiled(program: ProgramOp, kind: str, line_info: bool) -> bytes:
     from fusermlir.backend_nvptx import compile_cuda, emit_cuda, emit_program
 
+    refuse_foreign(program.walk(), f"--emit={kind}")
     if (level := level_of(program)) not in (None, "gpu"):
         raise FusionError(
             f"--emit={kind} needs the gpu level, but {program.title.data} is at the {level} level "

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar, TypeVar
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
+from fusermlir.dialects.base import describe, is_foreign
 from fusermlir.dialects.host import Kernel, ProgramOp, programs
 from fusermlir.errors import FusionError
 
@@ -29,6 +31,18 @@ def kernels(program: ProgramOp, kind: type[K]) -> Iterator[K]:
     return iter([op for op in program.block.ops if isinstance(op, kind)])
 
 
+def refuse_foreign(ops: Iterable[Operation], taker: str) -> None:
+    """Raise if a plugin's op is among `ops`, which `taker` is about to work on."""
+    for op in filter(is_foreign, ops):
+        name = op.op_name.data if isinstance(op, UnregisteredOp) else op.name
+        complaint = f"{taker} cannot take {name}: run the pass that lowers it first"
+        raise FusionError(describe(op, complaint))
+
+
+def is_ours(step: ModulePass) -> bool:
+    return type(step).__module__.startswith("fusermlir.")
+
+
 class ProgramPass(ModulePass):
     level: ClassVar[str]
 
@@ -38,6 +52,10 @@ class ProgramPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for program in programs(op):
             found = level_of(program)
+            if is_ours(self):
+                # Below the iter level, a statement's effects say all that the passes ask of it.
+                inside = self.level in ("tensor", "iter")
+                refuse_foreign(program.body.walk() if inside else program.block.ops, self.name)
             if found == self.level:
                 self.run(program)
             elif found is not None:

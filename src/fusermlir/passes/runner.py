@@ -13,11 +13,14 @@ from traceback import extract_tb
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import PassFailedException
 
+from fusermlir.dialects.host import programs
 from fusermlir.dialects.text import InvalidIR, make_context, print_module, verify_module
 from fusermlir.errors import FusionError
+from fusermlir.passes.base import is_ours, refuse_foreign
 from fusermlir.passes.dump import Dump, file_name
 
 
@@ -56,6 +59,8 @@ def run_passes(
                     dump.write_ir(f"{step.name}-failed")
                 if isinstance(error, FusionError):
                     raise
+                if is_ours(step):
+                    refuse_foreign(_ops_of_programs(module), step.name)
                 raise _compiler_bug(error, begun, context, rebuild, dump) from error
             if dump:
                 dump.write_ir(step.name)
@@ -84,6 +89,10 @@ def _apply(
             verify_module(module)
         except InvalidIR as error:
             raise _LeftInvalidIR(error.complaint) from error
+
+
+def _ops_of_programs(module: ModuleOp) -> Iterator[Operation]:
+    return (op for program in programs(module) for op in program.walk())
 
 
 class _LeftInvalidIR(Exception):

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fusermlir.dialects import tensor
+from fusermlir.dialects.base import is_foreign
 from fusermlir.dialects.target import DEFAULT_TARGET, Target
 from fusermlir.errors import FusionError
 from fusermlir.runtime.cache.bounded import BoundedCache
@@ -52,7 +53,7 @@ class Executor(Dispatcher):
         )
         self._compiling = threading.RLock()
         for op in self._program.block.ops:
-            if op.dialect_name() != "ftensor":
+            if op.dialect_name() != "ftensor" and not is_foreign(op):
                 raise FusionError(f"an Executor takes unsegmented ftensor, not {op.name}: use load")
 
     def compile(

@@ -36,7 +36,7 @@ from fusermlir.dialects.attributes import (
     Value,
     Values,
 )
-from fusermlir.dialects.base import Op
+from fusermlir.dialects.base import Op, is_foreign
 from fusermlir.dialects.hardware import CacheHint, Space
 from fusermlir.dialects.host import KERNEL_NOTES, Kernel, ProgramOp, program_of
 from fusermlir.dialects.iter_domain.axes import NestType, Transform, binding_of, name_of
@@ -73,14 +73,15 @@ class KernelOp(Kernel):
 
     def verify_(self) -> None:
         bound = set(program_of(self).example())
-        for op in self.block.ops:
+        ours = [op for op in self.block.ops if not is_foreign(op)]
+        for op in ours:
             self.expect(op.dialect_name() == "fiter", f"cannot hold {op.name}")
             if isinstance(op, Transform | LookupOp):
                 for name in map(name_of, op.results):
                     op.expect(name.isidentifier(), "its name is an index variable, so give it one")
                     op.expect(name not in bound, f"the name {name} is taken")
                     bound.add(name)
-        for op in self.block.ops:
+        for op in ours:
             assert isinstance(op, Op)
             named = set(op.layout.data if isinstance(op, Stage) and op.layout else ())
             named.update(dict(op.substitutions.data) if isinstance(op, CopyOp) else ())

@@ -1,6 +1,7 @@
 """Where tensors meet memory: the fusion's inputs and outputs, libraries and segments."""
 
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 from typing import ClassVar
 
 from xdsl.ir import Attribute, SSAValue
@@ -28,6 +29,7 @@ from fusermlir.dialects.attributes import (
     Value,
     Values,
 )
+from fusermlir.dialects.base import is_foreign
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import Kernel, ProgramOp, program_of
 from fusermlir.dialects.target import WIDEST_ACCESS
@@ -241,7 +243,7 @@ class SegmentOp(Kernel):
 
     def verify_(self) -> None:
         bound = {*program_of(self).example(), *dict(self.roots.data)}
-        for op in self.block.ops:
+        for op in filterfalse(is_foreign, self.block.ops):
             self.expect(isinstance(op, TensorOp), f"cannot hold {op.name}")
             assert isinstance(op, TensorOp)
             unknown = sorted(op.variables() - bound - set(getattr(op, "own_variables", ())))

@@ -14,6 +14,7 @@ from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ZERO, Condition, Expr, Guard, Index, equal, product
+from fusermlir.passes.base import refuse_foreign
 from fusermlir.runtime.specialise.signature import Signature, parameter_of
 from fusermlir.scalars.dtypes import DType, Number
 
@@ -84,6 +85,7 @@ def plan_of(program: host.ProgramOp, source: Signature) -> Plan:
     def numbered(values: Iterable[SSAValue]) -> tuple[int, ...]:
         return tuple(numbers[value] for value in values)
 
+    refuse_foreign(program.walk(), "the runtime")
     for op in program.block.ops:
         if op.dialect_name() not in ("fuser", "fgpu"):
             raise FusionError(f"the passes stopped short of the gpu level: they left {op.name}")
