@@ -11,7 +11,8 @@ from fusermlir.scalars.dtypes import DType, Number
 from fusermlir.scalars.emit import Emit, V
 
 Merge = Callable[[Emit[Any], Sequence[Any], Sequence[Any]], tuple[Any, ...]]
-Reduce = Callable[[str, Any, str], Any]  # a plain combiner, a value, and a name for the result
+# Takes a plain combiner, its state and a name for the result, and gives the first component.
+Reduce = Callable[[str, Sequence[Any], str], Any]
 TwoPass = Callable[[Emit[Any], Reduce, Sequence[Any]], tuple[Any, ...]]
 
 
@@ -36,21 +37,34 @@ def _share(emit: Emit[V], part: V, count: V) -> V:
     return emit("div_approx", part, emit("maximum", count, emit.constant(1, count)))
 
 
+def _is_zero(emit: Emit[V], x: V) -> V:
+    return emit("eq", x, emit.constant(0, x))
+
+
+def _merge_samples(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[V, ...]:
+    keep = _is_zero(emit, b[1])
+    return emit("where", keep, a[0], b[0]), emit("where", keep, a[1], b[1])
+
+
 def _merge_moments(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[V, ...]:
     count = emit("add", a[2], b[2])
     delta = emit("sub", b[0], a[0])
-    step = emit("mul", delta, _share(emit, b[2], count))
-    m2 = emit("fma", emit("mul", delta, a[2]), step, emit("add", a[1], b[1]))
+    # An approximate n / n need not be 1, and the first mean must come through as it is.
+    step = emit("where", _is_zero(emit, a[2]), delta, emit("mul", delta, _share(emit, b[2], count)))
+    m2 = emit("fma", emit("mul", step, a[2]), delta, emit("add", a[1], b[1]))
     return emit("add", a[0], step), m2, count
 
 
 def _two_pass_moments(emit: Emit[V], reduce: Reduce, state: Sequence[V]) -> tuple[V, ...]:
     means, m2s, counts = state
-    count = reduce("sum", counts, "count")
-    mean = _share(emit, reduce("sum", emit("mul", means, counts), "total"), count)
+    count = reduce("sum", [counts], "count")
+    # Measured from one of them, equal elements have just that mean, and no spread at all.
+    origin = reduce("sample", [means, counts], "origin")
+    total = reduce("sum", [emit("mul", emit("sub", means, origin), counts)], "total")
+    mean = emit("add", origin, _share(emit, total, count))
     delta = emit("sub", means, mean)
     spread = emit("add", emit("mul", emit("mul", delta, counts), delta), m2s)
-    return mean, reduce("sum", spread, "m2"), count
+    return mean, reduce("sum", [spread], "m2"), count
 
 
 def _finite_or_zero(emit: Emit[V], peak: V) -> V:
@@ -70,8 +84,8 @@ def _merge_exponentials(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[
 
 
 def _two_pass_exponentials(emit: Emit[V], reduce: Reduce, state: Sequence[V]) -> tuple[V, ...]:
-    peak = reduce("max", state[0], "max")
-    return peak, reduce("sum", _rescale(emit, state, _finite_or_zero(emit, peak)), "sum")
+    peak = reduce("max", state[:1], "max")
+    return peak, reduce("sum", [_rescale(emit, state, _finite_or_zero(emit, peak))], "sum")
 
 
 def _merge_best(better: str) -> Merge:
@@ -98,6 +112,8 @@ COMBINERS: dict[str, Combiner] = {
     "max": _plain("max", "maximum", lambda dtype: dtype.limits[0]),
     "min": _plain("min", "minimum", lambda dtype: dtype.limits[1]),
     "complex_prod": Combiner(("real", "imag"), lambda dtype: (1, 0), _merge_complex_factors),
+    # Some element whose weight is not zero.
+    "sample": Combiner(("value", "weight"), lambda dtype: (0, 0), _merge_samples, False),
     # An element x enters as (x, 0, 1); m2 is the sum of squared deviations from the mean.
     "welford": Combiner(
         ("mean", "m2", "count"), lambda dtype: (0, 0, 0), _merge_moments, False, _two_pass_moments

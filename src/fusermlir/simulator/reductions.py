@@ -23,8 +23,10 @@ def reduce(combiner: str, state: Sequence[Array], axes: Axes) -> list[Array]:
 
 def scan(combiner: str, state: Sequence[Array], axis: int) -> list[Array]:
     if combiner in _UFUNCS:
-        values = _wider(state[0])
-        return [_UFUNCS[combiner].accumulate(values, axis, values.dtype).astype(state[0].dtype)]
+        values, merge = _wider(state[0]), _UFUNCS[combiner]
+        # From the identity on, so a sum of -0.0 is +0.0.
+        values = merge(values.dtype.type(_identity(combiner, values)), values)
+        return [merge.accumulate(values, axis, values.dtype).astype(state[0].dtype)]
     results = [np.empty(part.shape, part.dtype) for part in state]
     for last in range(state[0].shape[axis]):
         prefix = [part.take(range(last + 1), axis) for part in state]
@@ -73,6 +75,13 @@ def _moments(axes: Axes, means: Array, m2s: Array, counts: Array) -> tuple[Array
     return mean, _fold("sum", axes, m2s + counts * (means - mean) ** 2), count
 
 
+def _sample(axes: Axes, values: Array, weights: Array) -> tuple[Array, ...]:
+    """Any element that has weight would do: this is the greatest."""
+    best = _fold("max", axes, np.where(weights != 0, values, _identity("max", values)))
+    weight = _fold("max", axes, np.where((values == best) | (values != values), weights, 0))
+    return np.where(weight != 0, best, 0), weight
+
+
 def _exponentials(axes: Axes, peaks: Array, sums: Array) -> tuple[Array, ...]:
     peak = _fold("max", axes, peaks)
     return peak, _fold("sum", axes, sums * np.exp(peaks - np.where(peak == -np.inf, 0, peak)))
@@ -92,6 +101,7 @@ def _complex_product(axes: Axes, real: Array, imaginary: Array) -> tuple[Array, 
 _FORMULAS: dict[str, Callable[..., tuple[Array, ...]]] = {
     **{combiner: partial(_plain, combiner) for combiner in _UFUNCS},
     "complex_prod": _complex_product,
+    "sample": _sample,
     "welford": _moments,
     "softmax": _exponentials,
     "argmax": partial(_best, "max"),

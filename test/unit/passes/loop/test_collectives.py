@@ -124,10 +124,21 @@ def check_scan(combiner, seed, device):
     np.testing.assert_array_equal(result, merge.accumulate(shifted, -2), str(extents))
 
 
-@pytest.mark.parametrize("combiner", COMBINERS)
+@pytest.mark.parametrize("combiner", sorted(COMBINERS.keys() - {"sample"}))
 def test_reductions(combiner, device):
     for seed in range(16 if combiner == "sum" else 4):
         check_reduction(combiner, seed, device)
+
+
+def test_all_threads_get_one_sample_that_has_weight(device):
+    extents = [1, 1, 3, 64]
+    values = np.arange(STEPS * 3 * 64 * ELEMENTS, dtype=np.float32)
+    values = values.reshape(STEPS, *extents, ELEMENTS)
+    state = [values, (values % 7 == 3).astype(np.float32)]
+    sample, weight = run("floop.reduce {} over [block.x]", "sample", extents, state, device)
+    assert (sample == sample[..., :1, :]).all()
+    assert (sample == values).any(-2).all()
+    assert (sample % 7 == 3).all() and (weight == 1).all()
 
 
 @pytest.mark.parametrize("combiner", ["sum", "prod", "max", "min"])

@@ -205,11 +205,9 @@ class Schedule:
         if two_pass is None or not all(fiter.binding_of(a).is_unrolled for a in stage.combined):
             return
 
-        def reduce(combiner: str, value: SSAValue, role: str) -> SSAValue:
+        def reduce(combiner: str, state: Sequence[SSAValue], role: str) -> SSAValue:
             over = stage.over.data
-            made = self.add(
-                fiter.ReduceOp, [value], stage.axes, stage, combiner=combiner, over=over
-            )
+            made = self.add(fiter.ReduceOp, state, stage.axes, stage, combiner=combiner, over=over)
             return named(made.results[0], f"thread_{role}")
 
         results = two_pass(StageEmitter(self, stage), reduce, list(stage.inputs))

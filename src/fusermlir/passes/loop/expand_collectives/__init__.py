@@ -108,9 +108,11 @@ class _Expansion:
             return
         if combiner.two_pass is not None:
 
-            def reduce(name: str, value: SSAValue, role: str) -> SSAValue:
-                held = build.alloc(f"{level}_{role}", dtype_of(value), (), Space.REGISTER)
-                build.store(value, held, ())
+            def reduce(name: str, state: State, role: str) -> SSAValue:
+                if name == "sample":  # lanes fill up from the first
+                    return self._of_first_lane(state[:1], lanes)[0]
+                held = build.alloc(f"{level}_{role}", dtype_of(state[0]), (), Space.REGISTER)
+                build.store(state[0], held, ())
                 self._butterfly(COMBINERS[name], [held], (), lanes)
                 return build.load(held, ())
 
@@ -123,6 +125,12 @@ class _Expansion:
             mine = self._load(buffers, at)
             theirs = self._shuffle(mine, Shuffle.XOR, call("pow2", bit) * self._threads.stride)
             self._store(combiner.merge(build, mine, theirs), buffers, at)
+        if not combiner.symmetric:
+            self._store(self._of_first_lane(self._load(buffers, at), lanes), buffers, at)
+
+    def _of_first_lane(self, values: State, lanes: int) -> State:
+        own = self._threads.lane.at % lanes
+        return self._shuffle(values, Shuffle.XOR, own * self._threads.stride)
 
     def _slots(self, parts: Expr) -> State:
         """Shared memory for `parts` results of each group. A loop's steps take turns with two."""
