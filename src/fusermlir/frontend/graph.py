@@ -335,8 +335,8 @@ class Graph:
     def reduce(
         self, combiner: str, states: Sequence[SSAValue], axes: Sequence[int]
     ) -> Sequence[SSAValue]:
-        if not axes:
-            return states
+        if not axes:  # one element is not always its own reduction: -0.0 sums to +0.0
+            states, axes = [self.broadcast(state, (), (ONE,)) for state in states], [0]
         shape = tuple(n for axis, n in enumerate(shape_of(states[0])) if axis not in axes)
         results = [(dtype_of(state), shape) for state in states]
         return self.emit(ft.ReduceOp, states, results, combiner=combiner, axes=tuple(axes))

@@ -41,7 +41,8 @@ class FactoryOps(Family):
         value = graph.cast(graph.index(ft.coordinate(0), self._new_shape([length])), wide)
         if stride._constant != 1:
             value = graph.apply("mul", value, stride._as(wide))
-        if first._constant != 0:
+        # Adding zero turns the -0.0 of `0 * -step` into +0.0.
+        if first._constant != 0 or (element.kind is Kind.FLOAT and stride._constant != 1):
             value = graph.apply("add", value, first._as(wide))
         return self._wrap(graph.cast(value, element))
 

@@ -130,8 +130,6 @@ class ReductionOps(Family):
             return ops.complex(real[0], imag[0]), real[1] + imag[1]
         states = [x._as(dtype), graph.constant(0, dtype), graph.constant(1, dtype)]
         mean, m2, _ = graph.reduce("welford", states, axes)
-        if not axes:
-            m2 = graph.apply("sub", mean, mean)  # NaN for an element that is not finite
         return self._wrap(mean), self._wrap(m2)
 
     def _nan_if_none(self, mean: Tensor, count: Expr) -> Handle:

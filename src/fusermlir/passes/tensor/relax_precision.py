@@ -1,10 +1,12 @@
 """Uses cheaper float32 arithmetic where the last bits cannot be seen.
 
-A value is *loose* if all that ever becomes of it is to be summed, or rounded to 16 bits or fewer.
+A value is *loose* if all that ever becomes of it is to be rounded to 16 bits or fewer, or to be
+summed, and that sum is never compared or truncated.
 Every rewrite replaces a value for all of its readers, and a product is contracted only into its
 sole reader. So no value comes to have two: `x*s - max(x*s)` stays exactly 0 at the maximum.
 """
 
+import enum
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -25,7 +27,7 @@ from fusermlir.passes.editing.rules import (
     outputs_kept_apart,
     sweep,
 )
-from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.functions import FUNCTIONS
 
 # A small error in an operand makes a small error in the result. That leaves out functions with
@@ -38,34 +40,58 @@ _CONTINUOUS = frozenset(
         *("sin", "cos", "sinh", "cosh", "tanh", "atan", "asinh", "erf", "erfc"),
     )
 )
-_APPROXIMATE = {"exp": "exp_approx", "div": "div_approx"}
+_STEPPED = frozenset(
+    ("ceil", "floor", "fmod", "frac", "mod", "remainder", "round", "sign", "trunc")
+)
 
 
-def _forgives(op: Operation, loose: set[SSAValue]) -> bool:
-    """Whether `op` may be given operands that are a few units off in the last place."""
+class _Slack(enum.IntEnum):
+    """How much of an error in a value its readers hide."""
+
+    MAGNIFIED = 0  # it reaches a function with steps
+    SHOWN = 1
+    SUMMED = 2
+    NARROWED = 3
+
+
+# A sum of exact quotients is exact, as `sum(x / x)` is, so only rounding hides an approximate one.
+_APPROXIMATE = {"exp": ("exp_approx", _Slack.SUMMED), "div": ("div_approx", _Slack.NARROWED)}
+
+Loose = dict[SSAValue, _Slack]
+
+
+def _has_steps(op: MapOp) -> bool:
+    return op.function.data in _STEPPED or dtype_of(op.results[0]).kind < Kind.FLOAT
+
+
+def _slack_given(op: Operation, own: _Slack) -> _Slack:
+    """What `op` allows its operands, if its results are allowed `own`."""
     if isinstance(op, MapOp):
         function = op.function.data
-        if function == "cast":
-            return dtype_of(op.results[0]).is_narrow
+        narrows = function == "cast" and dtype_of(op.results[0]).is_narrow
+        if narrows or function.startswith("round_to_"):
+            return _Slack.NARROWED
+        if _has_steps(op):
+            return _Slack.MAGNIFIED
         if function in _CONTINUOUS:
-            return op.results[0] in loose
-        return function.startswith("round_to_")
-    if isinstance(op, ReduceOp):
-        return op.combiner.data == "sum"
-    return isinstance(op, ViewOp | PadOp | CatOp | GatherOp | CutOp) and op.results[0] in loose
+            return own
+    if isinstance(op, ReduceOp) and op.combiner.data == "sum" and own is not _Slack.MAGNIFIED:
+        return max(own, _Slack.SUMMED)
+    moves = isinstance(op, ViewOp | PadOp | CatOp | GatherOp | CutOp)
+    return own if moves else min(own, _Slack.SHOWN)
 
 
-def _loose_values(program: ProgramOp) -> set[SSAValue]:
-    loose: set[SSAValue] = set()
-    exact: set[SSAValue] = set()
+def _loose_values(program: ProgramOp) -> Loose:
+    slack: Loose = {}
     for op in reversed(program.block.ops):
-        loose.update(r for r in op.results if r not in exact and dtype_of(r) is DType.F32)
-        if not _forgives(op, loose):
-            exact.update(op.operands)
-    return loose
+        own = min((slack[r] for r in op.results if r in slack), default=_Slack.SHOWN)
+        given = _slack_given(op, own)
+        for operand in op.operands:
+            slack[operand] = min(slack.get(operand, given), given)
+    return {x: own for x, own in slack.items() if own > _Slack.SHOWN and dtype_of(x) is DType.F32}
 
 
-def _is_loose_composite(loose: set[SSAValue], op: Operation) -> bool:
+def _is_loose_composite(loose: Loose, op: Operation) -> bool:
     return (
         isinstance(op, MapOp)
         and op.results[0] in loose
@@ -73,7 +99,7 @@ def _is_loose_composite(loose: set[SSAValue], op: Operation) -> bool:
     )
 
 
-def _expand(loose: set[SSAValue], op: MapOp, build: Builder) -> Replacement:
+def _expand(loose: Loose, op: MapOp, build: Builder) -> Replacement:
     expand = FUNCTIONS[op.function.data].expand
     if expand is None or op.results[0] not in loose:
         return None
@@ -101,12 +127,14 @@ def _contract(op: MapOp, build: Builder) -> SSAValue | None:
     return None
 
 
-def _relax(loose: set[SSAValue], op: MapOp, build: Builder) -> Replacement:
+def _relax(loose: Loose, op: MapOp, build: Builder) -> Replacement:
     function, result = op.function.data, op.results[0]
     if result not in loose:
         return None
     if function in _APPROXIMATE:
-        return build.make(MapOp, op.operands, shape_of(result), function=_APPROXIMATE[function])
+        cheaper, needs = _APPROXIMATE[function]
+        if loose[result] >= needs:
+            return build.make(MapOp, op.operands, shape_of(result), function=cheaper)
     return _contract(op, build) if function in ("add", "sub") else None
 
 

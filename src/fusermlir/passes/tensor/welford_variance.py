@@ -1,7 +1,8 @@
 """Finds a mean and the squared deviations from it in one pass over the data, not two.
 
-Only the deviations come to use the one-pass mean. Whatever else reads the mean keeps the plain
-sum, which is infinite where the one-pass mean of a row with an infinity may be NaN.
+The one-pass mean may differ in its last bit, and be NaN where the plain one is infinite. So only
+the deviations come to use it, and only if all that becomes of them is to be squared and summed, or
+scaled by that sum, which is NaN there too. Whatever else reads the mean keeps the plain sum.
 """
 
 from dataclasses import dataclass
@@ -29,7 +30,9 @@ from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import storage
 
 _FLOATS = (DType.F32, DType.F64)
-_DEEPEST = 8  # casts and products between a size and its use
+_DEEPEST = 8  # ops that are looked through, as between a size and its use
+_PRODUCTS = ("mul", "div")
+_KEEP_NAN = (*_PRODUCTS, "add", "cast", "maximum", "pow", "reciprocal", "rsqrt", "sqrt")
 
 
 def _as_size(value: SSAValue, depth: int = _DEEPEST) -> Expr | None:
@@ -77,12 +80,34 @@ def _sum_behind(mean: SSAValue, x: SSAValue, like: ReduceOp) -> ReduceOp | None:
     return None
 
 
+def _follows_from(value: SSAValue, spread: SSAValue, depth: int = _DEEPEST) -> bool:
+    """Whether `value` is NaN wherever `spread` is."""
+    value = without_unit_views(value)
+    if value is spread or not depth:
+        return value is spread
+    operands = (x for function in _KEEP_NAN for x in arguments_of(value, function))
+    return any(_follows_from(x, spread, depth - 1) for x in operands)
+
+
+def _is_only_normalised(value: SSAValue, spread: ReduceOp, depth: int = _DEEPEST) -> bool:
+    """Whether all that reads `value` is `spread`, or a product that comes to be scaled by it."""
+    for reader in {use.operation for use in value.uses} - {spread}:
+        if not depth or not isinstance(reader, MapOp) or reader.function.data not in _PRODUCTS:
+            return False
+        scaled = any(_follows_from(x, spread.results[0]) for x in reader.operands)
+        if not scaled and not _is_only_normalised(reader.results[0], spread, depth - 1):
+            return False
+    return True
+
+
 class _FuseMeanAndSquares(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if not isinstance(op, ReduceOp) or op.combiner.data != "sum":
             return
         square = arguments_of(op.operands[0], "mul")
         if not square or square[0] is not square[1] or dtype_of(square[0]) not in _FLOATS:
+            return
+        if not _is_only_normalised(square[0], op):
             return
         deviation, sides = square[0].owner, arguments_of(square[0], "sub")
         for position, mean in enumerate(sides):

@@ -5,7 +5,7 @@
 // CHECK: ftensor.map exp_approx(
 // CHECK-NOT: ftensor.map exp
 // CHECK: %c = ftensor.map div_approx(%b, %[[BELOW:.*]]) :
-// CHECK: %d = ftensor.map div_approx(%{{.*}}, %[[BELOW]]) :
+// CHECK: %d = ftensor.map div(%{{.*}}, %[[BELOW]]) :
 fuser.program narrowed {
   %x = ftensor.input 0 : f32[4]
   %y = ftensor.input 1 : f32[4]
@@ -57,5 +57,32 @@ fuser.program steps_and_edges {
   %root = ftensor.map sqrt(%d) : f32[4]
   %both = ftensor.map add(%whole, %root) : f32[4]
   %half = ftensor.map cast(%both) : f16[4]
+  ftensor.output %half
+}
+
+// CHECK-LABEL: fuser.program sum_that_is_compared
+// CHECK: %d = ftensor.map sub(%p, %z)
+// CHECK: %e = ftensor.map exp(%d)
+fuser.program sum_that_is_compared {
+  %x = ftensor.input 0 : f32[4]
+  %z = ftensor.input 1 : f32[4]
+  %limit = ftensor.input 2 : f32[]
+  %p = ftensor.map mul(%x, %x) : f32[4]
+  %d = ftensor.map sub(%p, %z) : f32[4]
+  %e = ftensor.map exp(%d) : f32[4]
+  %total = ftensor.reduce sum(%e) axes [0] : f32[]
+  %root = ftensor.map sqrt(%total) : f32[]
+  %over = ftensor.map gt(%root, %limit) : bool[]
+  ftensor.output %over
+}
+
+// CHECK-LABEL: fuser.program sum_that_is_narrowed
+// CHECK: %q = ftensor.map div_approx(%x, %y)
+fuser.program sum_that_is_narrowed {
+  %x = ftensor.input 0 : f32[4]
+  %y = ftensor.input 1 : f32[4]
+  %q = ftensor.map div(%x, %y) : f32[4]
+  %total = ftensor.reduce sum(%q) axes [0] : f32[]
+  %half = ftensor.map cast(%total) : bf16[]
   ftensor.output %half
 }

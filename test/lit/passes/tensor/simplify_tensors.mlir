@@ -120,8 +120,9 @@ fuser.program before_broadcast {
 }
 
 // CHECK-LABEL: fuser.program over_expanded_axes
+// CHECK: %[[TERM:.*]] = ftensor.map add(%v, %{{.*}}) : f32[4]
 // CHECK: %[[SIX:.*]] = ftensor.constant 6.0 : f32[]
-// CHECK-NEXT: %sum = ftensor.map mul(%v, %[[SIX]]) : f32[4]
+// CHECK-NEXT: %sum = ftensor.map mul(%[[TERM]], %[[SIX]]) : f32[4]
 // CHECK-NEXT: %prod = ftensor.reduce prod(%wide) axes [1]
 // CHECK-NEXT: ftensor.output %sum
 // CHECK-NEXT: %[[MAX:.*]] = ftensor.map cast(%v) : f32[4]
@@ -166,4 +167,34 @@ fuser.program one_hot {
   %z = ftensor.scatter %two into %zeros axes [0, -1] indices (%label) : f32[4, 9]
   ftensor.output %y
   ftensor.output %z
+}
+
+// Each of these changes the sign of some zero.
+// CHECK-LABEL: fuser.program signs_of_zero
+// CHECK-DAG: %plus = ftensor.map add(%x, %zero)
+// CHECK-DAG: %minus = ftensor.map sub(%x, %negative)
+// CHECK-DAG: %times = ftensor.map mul(%x, %zero)
+// CHECK-DAG: ftensor.map add(%{{.*}}, %zero) : f32[4]{{$}}
+fuser.program signs_of_zero {
+  %x = ftensor.input 0 : f32[4, 1]
+  %zero = ftensor.constant 0.0 : f32[]
+  %negative = ftensor.constant -0.0 : f32[]
+  %plus = ftensor.map add(%x, %zero) : f32[4, 1]
+  %minus = ftensor.map sub(%x, %negative) : f32[4, 1]
+  %times = ftensor.map mul(%x, %zero) : f32[4, 1]
+  %total = ftensor.reduce sum(%x) axes [1] : f32[4]
+  ftensor.output %plus
+  ftensor.output %minus
+  ftensor.output %times
+  ftensor.output %total
+}
+
+// 41 * (1 / 41) is less than 1.
+// CHECK-LABEL: fuser.program inexact_reciprocal
+// CHECK: %q = ftensor.map div(%x, %n)
+fuser.program inexact_reciprocal {
+  %x = ftensor.input 0 : f32[4]
+  %n = ftensor.constant 41.0 : f32[]
+  %q = ftensor.map div(%x, %n) : f32[4]
+  ftensor.output %q
 }

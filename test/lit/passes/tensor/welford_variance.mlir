@@ -31,3 +31,19 @@ fuser.program fixed_factor sizes (n = 4) {
   %squares = ftensor.reduce sum(%square) axes [0] : f32[]
   ftensor.output %squares
 }
+
+// Beside an infinity the deviations are infinite, but from a one-pass mean they would be NaN.
+// CHECK-LABEL: fuser.program deviations_are_seen
+// CHECK-NOT: ftensor.reduce welford
+fuser.program deviations_are_seen {
+  %x = ftensor.input 0 : f32[4]
+  %total = ftensor.reduce sum(%x) axes [0] : f32[]
+  %quarter = ftensor.constant 0.25 : f32[]
+  %mean = ftensor.map mul(%total, %quarter) : f32[]
+  %d = ftensor.map sub(%x, %mean) : f32[4]
+  %square = ftensor.map mul(%d, %d) : f32[4]
+  %squares = ftensor.reduce sum(%square) axes [0] : f32[]
+  %scaled = ftensor.map mul(%d, %quarter) : f32[4]
+  ftensor.output %squares
+  ftensor.output %scaled
+}

@@ -21,7 +21,7 @@ from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.index import ONE, Expr, at_least, product
 from fusermlir.passes.editing.rules import Replacement, Rule, RuleBuilder
 from fusermlir.passes.tensor.simplify_tensors.pointwise import project
-from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.dtypes import DType, Kind
 
 # The components that grow n-fold when a state is merged with itself n times. The rest stay.
 _ADDITIVE = {"sum": (0,), "welford": (1, 2), "max": (), "min": (), "argmax": (), "argmin": ()}
@@ -30,6 +30,8 @@ _MERGEABLE = ("sum", "prod", "max", "min")
 
 def _alone(combiner: str, state: Sequence[SSAValue], build: Builder) -> Sequence[SSAValue]:
     """The reduction of a single state."""
+    if combiner == "sum" and dtype_of(state[0]).kind >= Kind.FLOAT:
+        return [build("add", state[0], build.constant(0, state[0]))]  # -0.0 sums to +0.0
     if combiner != "welford":
         return state
     mean, m2, count = state
