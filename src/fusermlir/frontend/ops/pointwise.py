@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from fusermlir.dialects import tensor as ft
 from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import FusionError
-from fusermlir.frontend.data_types import DataType, element_type, label
+from fusermlir.frontend.data_types import DataType, element_type, label, literal
 from fusermlir.frontend.handles import Handle, Operand, Scalar, ScalarLike, Tensor
 from fusermlir.frontend.ops import pointwise_rules as rules
 from fusermlir.frontend.ops.family import Family, expect_kind, promoted
@@ -144,7 +144,7 @@ class PointwiseOps(Family):
         expr = None
         if exprs := _index_forms(operands):
             if dtype.kind is Kind.INTEGER:
-                expr = rules.index_form(function, exprs, graph.nonnegative)
+                expr = self._index_form(function, operands, exprs, dtype)
             elif common is DType.BOOL:
                 expr = rules.truth_form(function, exprs)
         if expr is not None and not expr.terms:
@@ -160,6 +160,25 @@ class PointwiseOps(Family):
         if expr is not None:
             return Scalar(self._ops, dtype_of(value), value=value, expr=expr)
         return self._like(operands, value)
+
+    def _held(self, expr: Expr, source: DType, target: DType) -> Expr | None:
+        """The index form of a cast."""
+        (low, high), (least, most) = source.limits, target.limits
+        if not expr.terms:
+            return const(int(literal(expr.offset, target).real))
+        if least <= low and high <= most:
+            return expr
+        return rules.wrapped(expr, target, self._graph.nonnegative)
+
+    def _index_form(
+        self, function: str, operands: Sequence[Handle], exprs: Sequence[Expr], dtype: DType
+    ) -> Expr | None:
+        nonnegative = self._graph.nonnegative
+        held = [self._held(e, x._dtype, dtype) for x, e in zip(operands, exprs, strict=True)]
+        if any(expr is None for expr in held):
+            return None
+        expr = rules.index_form(function, [e for e in held if e is not None], nonnegative)
+        return rules.wrapped(expr, FUNCTIONS[function].result_dtype([dtype]), nonnegative)
 
     def _like(self, operands: Sequence[Handle], value: SSAValue) -> Handle:
         if any(isinstance(operand, Tensor) for operand in operands):
@@ -182,8 +201,9 @@ class PointwiseOps(Family):
     def _convert(self, x: Handle, dtype: DType) -> Handle:
         if isinstance(x, Scalar) and x._constant is not None:
             return self._constant(x._constant, dtype)
-        if isinstance(x, Scalar) and x._expr is not None and dtype in (DType.I32, DType.I64):
-            return Scalar(self._ops, dtype, value=x._as(dtype), expr=x._expr)
+        if isinstance(x, Scalar) and x._expr is not None and dtype.kind is Kind.INTEGER:
+            expr = self._held(x._expr, x._dtype, dtype)
+            return Scalar(self._ops, dtype, value=x._as(dtype), expr=expr)
         return self._like([x], x._as(dtype))
 
     @recorded

@@ -38,6 +38,16 @@ def _positive(x: Expr) -> Expr:
     return maximum(minimum(x, 1), 0)
 
 
+def wrapped(expr: Expr | None, dtype: DType, nonnegative: Callable[[Expr], bool]) -> Expr | None:
+    """`expr` as `dtype` holds it, so that a scalar is one number as a size and as a value."""
+    if expr is None or not expr.terms or dtype in (DType.BOOL, DType.I64):
+        return expr
+    if dtype is DType.U64:  # an index is too narrow to wrap it in
+        return expr if nonnegative(expr) else None
+    low, high = map(int, dtype.limits)
+    return (expr - low) % (high - low + 1) + low
+
+
 def truth_form(function: str, operands: list[Expr]) -> Expr | None:
     """`function` of Bool scalars, whose expressions are 0 or 1."""
     match function, *operands:
