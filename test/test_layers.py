@@ -8,7 +8,8 @@ import fusermlir
 ROOT = Path(fusermlir.__file__).parent
 # Each may import only from the rows above its own.
 LAYERS = [
-    {"errors", "index", "scalars"},
+    {"errors", "forking"},
+    {"index", "scalars"},
     {"dialects"},
     {"analysis", "backend_nvptx", "simulator"},
     {"passes"},

@@ -4,11 +4,11 @@ from fusermlir import pytorch_utils
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType
 from fusermlir.frontend.definition import FusionDefinition
-from fusermlir.frontend.descriptors import compute_contiguity, compute_tensor_descriptor
 from fusermlir.frontend.handles import Scalar, Tensor, Vector
-from fusermlir.frontend.legacy.caches import FusionCache, LRUCache
-from fusermlir.frontend.legacy.methods import Fusion, FusionExecutorCache
-from fusermlir.frontend.legacy.modules import install_as_nvfuser, version
+from fusermlir.frontend.nvfuser.caches import FusionCache, LRUCache
+from fusermlir.frontend.nvfuser.descriptors import compute_contiguity, compute_tensor_descriptor
+from fusermlir.frontend.nvfuser.methods import Fusion, FusionExecutorCache
+from fusermlir.frontend.nvfuser.modules import install_as_nvfuser, version
 from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
 
 TensorView, Val = Tensor, Scalar  # as `nvfuser_direct` calls them

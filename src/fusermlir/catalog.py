@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, get_pass_option_infos
 from xdsl.utils.arg_spec import parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError
@@ -22,6 +23,17 @@ def whole_pipeline() -> type[ModulePass]:
     from fusermlir.pipeline import FuserPipeline
 
     return FuserPipeline
+
+
+def spelled_out(passes: Iterable[ModulePass], module: ModuleOp) -> Iterator[ModulePass]:
+    """`fuser-pipeline` as its passes, so that each is timed, verified and checked by itself."""
+    for step in passes:
+        if step.name == PIPELINE:
+            from fusermlir.pipeline import passes_for
+
+            yield from passes_for(module)
+        else:
+            yield step
 
 
 def parse_passes(text: str) -> list[ModulePass]:
@@ -60,7 +72,7 @@ def _pass_named(name: str) -> type[ModulePass]:
     if kind := find_pass(name):
         return kind
     close = get_close_matches(name, [PIPELINE, *all_passes(), *foreign], n=1)
-    hint = f"did you mean {close[0]}?" if close else "--list-passes shows them all"
+    hint = f"did you mean {close[0]}?" if close else "fuser-opt --list-passes shows them all"
     raise FusionError(f"unknown pass {name!r}: {hint}")
 
 

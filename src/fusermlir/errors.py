@@ -7,3 +7,7 @@ class FusionError(RuntimeError):
 
 class ScheduleRefused(FusionError):
     """A schedule is illegal, or cannot be expressed."""
+
+
+class SettingError(FusionError):
+    """A setting, such as `passes`, has a value with which nothing can be compiled."""

@@ -7,7 +7,6 @@ each device's primary context, which torch, CuPy and JAX use too.
 from __future__ import annotations
 
 import importlib
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -15,6 +14,7 @@ from typing import Any, TypeAlias
 
 from fusermlir.dialects.target import Target
 from fusermlir.errors import FusionError
+from fusermlir.forking import Lock, forks_delayed
 
 Extents: TypeAlias = tuple[int, int, int]
 # Takes a stream, the address of the argument pointers and 0. Gives the driver's status in a tuple.
@@ -59,6 +59,7 @@ def _bindings() -> Any:
 
 
 @cache
+@forks_delayed()
 def _started() -> Any:
     """The initialised driver, or why there is none."""
     try:
@@ -300,7 +301,7 @@ def _early_config(grid: Extents, block: Extents, shared: int, stream: Any) -> An
 
 
 _devices: dict[int, Device] = {}
-_opening = threading.Lock()
+_opening = Lock()
 
 
 def device(index: int) -> Device:

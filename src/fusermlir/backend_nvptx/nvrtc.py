@@ -2,14 +2,14 @@
 
 import importlib
 import re
-import threading
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from fusermlir.errors import FusionError
+from fusermlir.forking import Lock, forks_delayed
 
-_loading = threading.Lock()
+_loading = Lock()
 
 
 _FEW_BYTES = 64
@@ -33,7 +33,7 @@ class Binary:
 
 
 def nvrtc_version() -> tuple[int, int]:
-    with _loading:
+    with forks_delayed(), _loading:
         return _load()[1]
 
 
@@ -53,6 +53,7 @@ def compile_cuda(source: str, arch: int, *, line_info: bool = False) -> Binary:
     return binary
 
 
+@forks_delayed()
 def _compile(source: str, arch: int, line_info: bool) -> Binary:
     with _loading:
         nvrtc, version = _load()

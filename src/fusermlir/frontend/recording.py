@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,11 +17,12 @@ from xdsl.utils.exceptions import VerifyException
 
 from fusermlir.errors import FusionError
 from fusermlir.frontend.graph import Graph
-from fusermlir.frontend.legacy.arguments import respell
+from fusermlir.frontend.nvfuser.arguments import respell
 
 MAX_OPS = 100_000
 
 R = TypeVar("R")
+C = TypeVar("C", bound=type)
 
 _FRONTEND = os.path.dirname(__file__) + os.sep
 
@@ -30,6 +33,17 @@ class Call(NamedTuple):
     method: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    result: Any
+
+
+class Entry(NamedTuple):
+    """A call on the definition, its `ops` or its `sched`, as it was made. A copy repeats it."""
+
+    owner: object
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    line: tuple[str, int]
     result: Any
 
 
@@ -53,20 +67,41 @@ def users_line() -> tuple[str, int]:
 
 def _snapshot(argument: Any) -> Any:
     """The user may change a list after the call, and an iterator can be read only once."""
+    if isinstance(argument, dict | set):
+        return argument.copy()
     return list(argument) if isinstance(argument, list | tuple | range | Iterator) else argument
 
 
+def _snapshots(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple(map(_snapshot, args)), {key: _snapshot(value) for key, value in kwargs.items()}
+
+
 class Recorder:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, definition: Any) -> None:
         self.graph = graph
+        self.definition = definition
         self.calls: list[Call] = []
+        self.journal: list[Entry] = []
+        self.replayed_line: tuple[str, int] | None = None
         self.closed = False
         self.busy = False  # within a call, whose own calls are not the user's
+
+    @contextmanager
+    def forgotten_on_error(self) -> Iterator[None]:
+        """For scheduling calls that are undone together."""
+        before = len(self.journal)
+        try:
+            yield
+        except BaseException:
+            del self.journal[before:]
+            raise
 
     def record(
         self, method: Callable[..., R], owner: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> R:
-        filename, line = users_line()
+        filename, line = where = self.replayed_line or users_line()
         self.graph.location = _location(filename, line)
         self.graph.call = method.__name__
         self.busy = True
@@ -75,9 +110,12 @@ class Recorder:
                 raise FusionError("the definition is complete; ops go inside its `with` block")
             if len(self.calls) == MAX_OPS:
                 raise FusionError(f"a fusion may have at most {MAX_OPS} ops")
-            name = kwargs.pop("name", None)
-            kwargs = {keyword: _snapshot(argument) for keyword, argument in kwargs.items()}
-            args, kwargs = respell(method.__name__, tuple(map(_snapshot, args)), kwargs)
+            given = args, kwargs = _snapshots(args, kwargs)
+            name = kwargs.get("name")
+            unnamed = {
+                keyword: argument for keyword, argument in kwargs.items() if keyword != "name"
+            }
+            args, kwargs = respell(method.__name__, args, unnamed)
             with self.graph.all_or_nothing():
                 result = method(owner, *args, **kwargs)
         except (FusionError, VerifyException) as error:
@@ -90,7 +128,8 @@ class Recorder:
             value = getattr(result[0] if isinstance(result, tuple) else result, "_value", None)
             if value is not None:
                 value.name_hint = identifier(name)
-        self.calls.append(Call(method, args, kwargs, _snapshot(result)))
+        self.calls.append(Call(method, args, kwargs, made := _snapshot(result)))
+        self.journal.append(Entry(owner, method.__name__, *given, where, made))
         return result
 
 
@@ -105,3 +144,24 @@ def recorded(method: Callable[..., R]) -> Callable[..., R]:
         return recorder.record(method, owner, args, kwargs)
 
     return call
+
+
+def journaled(calls: C) -> C:
+    """Enters each call of a public method of the class in the journal of its `_ops`."""
+
+    def entered(method: Callable[..., R]) -> Callable[..., R]:
+        @functools.wraps(method)
+        def call(owner: Any, /, *args: Any, **kwargs: Any) -> R:
+            journal: list[Entry] = owner._ops._recorder.journal
+            before, (args, kwargs) = len(journal), _snapshots(args, kwargs)
+            result = method(owner, *args, **kwargs)
+            entry = Entry(owner, method.__name__, args, kwargs, users_line(), _snapshot(result))
+            journal[before:] = [entry]  # in place of the calls that it made itself
+            return result
+
+        return call
+
+    for name, method in inspect.getmembers(calls, inspect.isfunction):
+        if not name.startswith("_"):
+            setattr(calls, name, entered(method))
+    return calls

@@ -8,13 +8,13 @@ same expression prints the same in every process.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
+from fusermlir.forking import Lock
 from fusermlir.index.functions import FUNCTIONS
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -24,7 +24,7 @@ Index: TypeAlias = "tuple[Expr, ...]"
 
 _atoms: WeakValueDictionary[object, Atom] = WeakValueDictionary()
 _exprs: WeakValueDictionary[object, Expr] = WeakValueDictionary()
-_interning = threading.Lock()
+_interning = Lock()
 # Most expressions are built again and again, and would be collected in between.
 _remembered = lru_cache(maxsize=1 << 12)
 _text_of = attrgetter("text")
@@ -49,6 +49,9 @@ class Atom:
     @property
     def expr(self) -> Expr:
         return _intern((((self,), 1),), 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _atom, (self.name, self.args)
 
     def __repr__(self) -> str:
         return self.text
@@ -182,6 +185,9 @@ class Expr:
 
     def __deepcopy__(self, memo: object) -> Expr:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _intern, (self.terms, self.offset)
 
     def __repr__(self) -> str:
         if self._text is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -108,7 +108,7 @@ class FuserOpt(xDSLOptMain):
         try:
             run_passes(
                 module,
-                _spelled_out(self.pipeline.passes, module),
+                catalog.spelled_out(self.pipeline.passes, module),
                 verify=not args.disable_verify,
                 timings=timings,
                 rebuild=rebuild,
@@ -158,17 +158,6 @@ class FuserOpt(xDSLOptMain):
             Path(self.args.output_file).write_bytes(output)
         except OSError as error:
             raise FusionError(f"cannot write {self.args.output_file}: {error.strerror}") from None
-
-
-def _spelled_out(passes: Sequence[ModulePass], module: ModuleOp) -> Iterator[ModulePass]:
-    """`fuser-pipeline` as its passes, so that each is timed, verified and checked by itself."""
-    for step in passes:
-        if step.name == catalog.PIPELINE:
-            from fusermlir.pipeline import passes_for
-
-            yield from passes_for(module)
-        else:
-            yield step
 
 
 def _timing_table(timings: Sequence[tuple[str, float]]) -> str:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import shlex
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from traceback import extract_tb
 
@@ -20,6 +18,7 @@ from xdsl.utils.exceptions import PassFailedException
 from fusermlir.dialects.host import programs
 from fusermlir.dialects.text import InvalidIR, make_context, print_module, verify_module
 from fusermlir.errors import FusionError
+from fusermlir.forking import collector_paused
 from fusermlir.passes.base import is_ours, refuse_foreign
 from fusermlir.passes.dump import Dump, file_name
 
@@ -49,7 +48,7 @@ def run_passes(
     context = context or make_context()
     dump = Dump.requested(module)
     begun: list[ModulePass] = []
-    with _collector_paused():
+    with collector_paused():  # one full collection can take longer than the whole pipeline
         for step in passes:
             begun.append(step)
             try:
@@ -97,18 +96,6 @@ def _ops_of_programs(module: ModuleOp) -> Iterator[Operation]:
 
 class _LeftInvalidIR(Exception):
     """The pass is at fault, not the user, so this is no `FusionError`."""
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """One full collection can take longer than the whole pipeline."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _compiler_bug(

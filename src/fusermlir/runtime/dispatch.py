@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from fusermlir.dialects.target import Target
 from fusermlir.runtime import arrays
@@ -27,9 +27,22 @@ _SHAPES_REMEMBERED = 4096
 
 
 class Dispatcher(ABC):
+    # A copy has no loaded code, and compiles again or reads the disk cache.
+    _NOT_COPIED: ClassVar[tuple[str, ...]] = ("execute", "_shortcuts", "_runs")
+
     def __init__(self) -> None:
+        self._start_caches()
+
+    def _start_caches(self) -> None:
         self._shortcuts: Shortcuts | None = None
         self._runs: BoundedCache[Hashable, Run] = BoundedCache(_SHAPES_REMEMBERED)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._NOT_COPIED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_caches()
 
     @property
     @abstractmethod
@@ -93,8 +106,13 @@ class Dispatcher(ABC):
         )
         if (run := self._runs.get(key)) is None:
             compilation, sizes = self._select(arguments, allocator.device.target)
-            run = self._runs.put(key, compilation.runner(allocator, sizes))
+            run = self._runs.put(key, self._new_run(compilation, sizes, allocator))
         return run
+
+    def _new_run(
+        self, compilation: Compilation, sizes: Mapping[str, int], allocator: Allocator
+    ) -> Run:
+        return compilation.runner(allocator, sizes)
 
     def _guarded(self, run: Run, arguments: Sequence[Any], device: Any) -> Run:
         """For torch tensors like `arguments`. A call with overlapping updates goes the long way."""

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
 
 from fusermlir.dialects import tensor
 from fusermlir.dialects.base import is_foreign
+from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.target import DEFAULT_TARGET, Target
 from fusermlir.errors import FusionError
+from fusermlir.forking import Lock
 from fusermlir.runtime.cache.bounded import BoundedCache
-from fusermlir.runtime.cache.plans import Fingerprint, Shelf
+from fusermlir.runtime.cache.plans import Fingerprint, StoredPlans
 from fusermlir.runtime.dispatch import Dispatcher
 from fusermlir.runtime.launch.bound import bind
 from fusermlir.runtime.launch.simulation import run_on_host
@@ -30,7 +30,9 @@ from fusermlir.runtime.specialise.layouts import (
     specialize,
 )
 from fusermlir.runtime.specialise.placement import SIMULATOR, target_for, target_named
+from fusermlir.runtime.specialise.portable import PortableModule
 from fusermlir.runtime.specialise.signature import Signature
+from fusermlir.settings import Passes, Settings
 
 _LAYOUTS_REMEMBERED = 64
 _COMPILATIONS_A_LAYOUT = 128
@@ -43,36 +45,40 @@ class Executor(Dispatcher):
     for a poorer layout is not reused for a better one, so speed does not depend on earlier calls.
     """
 
-    def __init__(self, module: ModuleOp, passes: Sequence[ModulePass] | None = None) -> None:
+    _NOT_COPIED = (*Dispatcher._NOT_COPIED, "_compiled", "_compiling")
+
+    def __init__(self, module: ModuleOp, passes: Passes | None = None, **settings: Any) -> None:
         super().__init__()
-        self._module = module
-        self._program = only_program(module)
-        self._passes = None if passes is None else tuple(passes)
-        self._compiled: BoundedCache[tuple[Layouts, Target], tuple[Compilation, ...]] = (
-            BoundedCache(_LAYOUTS_REMEMBERED)
-        )
-        self._compiling = threading.RLock()
+        self._generic = PortableModule(module)
+        self._given = Settings().updated({"passes": passes, **settings})
         for op in self._program.block.ops:
             if op.dialect_name() != "ftensor" and not is_foreign(op):
                 raise FusionError(f"an Executor takes unsegmented ftensor, not {op.name}: use load")
+
+    def _start_caches(self) -> None:
+        super()._start_caches()
+        self._compiled: BoundedCache[tuple[Layouts, Target], tuple[Compilation, ...]] = (
+            BoundedCache(_LAYOUTS_REMEMBERED)
+        )
+        self._compiling = Lock()
 
     def compile(
         self,
         inputs: Sequence[Any],
         *,
         target: str | Target | None = None,
-        passes: Sequence[ModulePass] | None = None,
+        passes: Passes | None = None,
+        **settings: Any,
     ) -> Program:
-        """Needs no GPU and reads no tensor's data."""
+        """Needs no GPU and reads no tensor's data. Settings given here replace its own."""
+        wanted = self._given.updated({"passes": passes, **settings})
         arguments = self._signature.accept(inputs)
         observation = observe(self._signature, arguments)
         chosen = target_for(arguments) if target is None else target_named(target)
-        if passes is None:
+        if wanted == self._given:
             return Program(self._find(observation, chosen, from_disk=False), observation.sizes)
-        source = partial(specialize, self._module, observation, chosen)
-        return Program(
-            Compilation(source, chosen, observation.sizes, tuple(passes)), observation.sizes
-        )
+        compilation = self._make(observation, chosen, self._adapted(wanted), from_disk=False)
+        return Program(compilation, observation.sizes)
 
     def evaluate(self, inputs: Sequence[Any], *, device: Any = SIMULATOR) -> list[Any]:
         """The outputs by the tensor evaluator, which runs no pass: the reference for `execute`.
@@ -95,6 +101,14 @@ class Executor(Dispatcher):
         """
         return bind(self, examples)
 
+    def _adapted(self, settings: Settings) -> Settings:
+        """What is compiled with when the user asks for `settings`."""
+        return settings
+
+    @property
+    def _program(self) -> ProgramOp:
+        return only_program(self._generic.module)
+
     @cached_property
     def _signature(self) -> Signature:
         return Signature.of(self._program)
@@ -107,7 +121,7 @@ class Executor(Dispatcher):
 
     @cached_property
     def _fingerprint(self) -> Fingerprint:
-        return Fingerprint.of(self._module)
+        return Fingerprint.of(self._generic.module)
 
     def _select(
         self, arguments: Sequence[Any], gpu: Target | None
@@ -123,25 +137,30 @@ class Executor(Dispatcher):
             for compilation in known:
                 if compilation.accepts(observation.sizes):
                     return compilation
-            compilation = self._make(observation, target, from_disk)
+            compilation = self._make(observation, target, self._adapted(self._given), from_disk)
             self._compiled.put(key, (*known, compilation)[-_COMPILATIONS_A_LAYOUT:])
             return compilation
 
-    def _make(self, observation: Observation, target: Target, from_disk: bool) -> Compilation:
-        def shelf() -> Shelf:
-            return Shelf.of(self._fingerprint, observation.layouts, target)
+    def _make(
+        self, observation: Observation, target: Target, settings: Settings, from_disk: bool
+    ) -> Compilation:
+        def stored() -> StoredPlans:
+            return StoredPlans.of(self._fingerprint, observation.layouts, target, settings)
 
         def source(sizes: dict[str, int]) -> Callable[[], ModuleOp]:
-            return partial(specialize, self._module, observation._replace(sizes=sizes), target)
+            observed = observation._replace(sizes=sizes)
+            return partial(specialize, self._generic.module, observed, target)
 
         sizes = observation.sizes
-        ordinary = self._passes is None and not wants_line_info()
-        if ordinary and from_disk and not os.environ.get("FUSERMLIR_DUMP"):
-            for entry in shelf().entries():
+        # A key on disk cannot tell that the code of a user's pass has changed.
+        storable = settings.passes is None and not wants_line_info()
+        if storable and from_disk and not os.environ.get("FUSERMLIR_DUMP"):
+            for entry in stored().entries():
                 if all(condition.evaluate(sizes) for condition in entry.plan.assumed):
-                    return Compilation.restored(entry, source(dict(entry.example)), target)
+                    example = dict(entry.example)
+                    return Compilation(source(example), target, example, settings).restored(entry)
         compilation = Compilation(
-            source(sizes), target, sizes, self._passes, shelf if ordinary else None
+            source(sizes), target, sizes, settings, stored if storable else None
         )
         compilation.plan  # noqa: B018  # sizes that the passes refuse must leave nothing behind
         return compilation

@@ -25,6 +25,7 @@ from fusermlir.runtime.specialise.compilation import Compilation
 from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.placement import target_named
 from fusermlir.runtime.specialise.signature import Signature, unmet
+from fusermlir.settings import Passes, Settings
 
 
 class Kernel:
@@ -101,7 +102,7 @@ class Program(Dispatcher):
 
     @property
     def passes(self) -> list[ModulePass]:
-        return list(self._compilation.passes)
+        return self._compilation.passes
 
     @cached_property
     def cuda(self) -> str:
@@ -165,17 +166,15 @@ class Program(Dispatcher):
 
 def load(
     ir: str | ModuleOp,
-    passes: Sequence[ModulePass] | None = None,
+    passes: Passes | None = None,
     *,
     target: str | Target | None = None,
+    **settings: Any,
 ) -> Program:
     """Compiles IR of any level the rest of the way, for the sizes and layouts that it states."""
     module = parse_module(ir) if isinstance(ir, str) else ir.clone()
     program = only_program(module)
     if target is not None:
         program.set(target=target_named(target))
-    if passes is None and level_of(program) in ("gpu", None):
-        passes = ()
-    chosen = None if passes is None else tuple(passes)
-    example = program.example()
-    return Program(Compilation(module.clone, program.target.data, example, chosen), example)
+    wanted, example = Settings().updated({"passes": passes, **settings}, module), program.example()
+    return Program(Compilation(module.clone, program.target.data, example, wanted), example)

@@ -1,9 +1,9 @@
 import pytest
 from support import fake_driver, launch_programs
 
+from fusermlir import settings
 from fusermlir.runtime.cache import binaries
 from fusermlir.runtime.cache.bounded import BoundedCache
-from fusermlir.runtime.specialise import compilation
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def lowerings(monkeypatch):
     """The sizes of each run of the pipeline, which is replaced by one for `GENERIC`."""
     log = []
     passes = [launch_programs.LowerGeneric(log)]
-    monkeypatch.setattr(compilation, "_standard_passes", lambda module: passes)
+    monkeypatch.setattr(settings, "_default_passes", lambda module: passes)
     return log
 
 

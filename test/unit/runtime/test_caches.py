@@ -10,7 +10,7 @@ from fusermlir.dialects.text import parse_module
 from fusermlir.runtime import Executor, load
 from fusermlir.runtime.cache import binaries, disk, versions
 from fusermlir.runtime.cache.bounded import BoundedCache
-from fusermlir.runtime.cache.plans import Fingerprint, Shelf
+from fusermlir.runtime.cache.plans import Fingerprint, StoredPlans
 
 X = np.arange(3000, dtype=np.float32)
 
@@ -89,10 +89,10 @@ def test_fingerprints_tell_ops_from_lines():
 @pytest.mark.parametrize("text", [programs.THRICE, programs.VIEWS, programs.CHECKED])
 def test_plans_survive_json(text, nvrtc_runs):
     plan, key = load(text)._compilation.plan, disk.digest(text)
-    Shelf(key, "here").store(plan, ("cuda",), {"m": 5})
-    assert [entry.plan for entry in Shelf(key, "here").entries()] == [plan]
+    StoredPlans(key, "here").store(plan, ("cuda",), {"m": 5})
+    assert [entry.plan for entry in StoredPlans(key, "here").entries()] == [plan]
     cites_lines = text is programs.CHECKED
-    assert len(list(Shelf(key, "elsewhere").entries())) == (not cites_lines)
+    assert len(list(StoredPlans(key, "elsewhere").entries())) == (not cites_lines)
 
 
 @pytest.mark.parametrize("damage", ["truncate", "flip", "swap", "nonsense"])

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
-from fusermlir.frontend.descriptors import memory_order
 from fusermlir.frontend.handles import Extent, Scalar, Tensor, Vector
+from fusermlir.frontend.nvfuser.descriptors import memory_order
 from fusermlir.frontend.ops.family import Family, axes_of, axis_of
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import ONE, ZERO, Expr, Index, at_least, minimum, product

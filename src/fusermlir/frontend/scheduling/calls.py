@@ -10,7 +10,7 @@ from fusermlir.dialects.hardware import Space
 from fusermlir.errors import FusionError, ScheduleRefused
 from fusermlir.frontend.graph import Graph
 from fusermlir.frontend.handles import Scalar, Tensor
-from fusermlir.frontend.recording import Recorder, users_line
+from fusermlir.frontend.recording import Recorder, journaled, users_line
 from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
 from fusermlir.frontend.scheduling.loops import Loops
 from fusermlir.frontend.scheduling.methods import Intermediate, Schedulable
@@ -49,6 +49,7 @@ def _text(axis: Axis) -> str:
     return str(axis.factor) if fixed else f"{_text(axis.source)}/{axis.factor}"
 
 
+@journaled
 class SchedulingCalls:
     """Each call is checked at once. All are made again if the definition has grown since."""
 

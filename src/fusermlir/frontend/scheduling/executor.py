@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
-from xdsl.passes import ModulePass
-
-from fusermlir.dialects.target import Target
-from fusermlir.frontend.execution import WatchedExecutor
+from fusermlir.frontend.nvfuser.watching import WatchedExecutor
 from fusermlir.frontend.scheduling.tensors import Tensors
 from fusermlir.passes.iter_domain.apply_hand_schedule import ApplyHandSchedule
 from fusermlir.passes.tensor.lower_to_iter import LowerToIter
-from fusermlir.pipeline import default_passes, passes_until
-from fusermlir.runtime import Program
+from fusermlir.pipeline import FuserPipeline, default_passes, passes_until
+from fusermlir.settings import Pipeline, Settings
 
 # Our other tensor passes replace and merge the tensors that a schedule refers to.
 _HARMLESS = {"concretize-broadcasts", "remove-empty", "segment", "lower-to-iter"}
@@ -23,20 +19,15 @@ _REWRITES = {
 
 
 class HandExecutor(WatchedExecutor):
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, settings: Settings) -> None:
         self._schedule = ApplyHandSchedule(repr(tensors.plan()))
-        super().__init__(tensors.named_module(), self._adapted(default_passes()))
+        super().__init__(tensors.named_module(), **vars(settings))
 
-    def _adapted(self, passes: Sequence[ModulePass]) -> list[ModulePass]:
+    def _adapted(self, settings: Settings) -> Settings:
+        passes = settings.passes_for()
+        if not any(isinstance(step, LowerToIter) for step in passes):
+            whole = default_passes()
+            passes = [s for p in passes for s in (whole if isinstance(p, FuserPipeline) else [p])]
         kept = (step for step in passes if step.name not in _REWRITES)
-        return [self._schedule if isinstance(step, LowerToIter) else step for step in kept]
-
-    def compile(
-        self,
-        inputs: Sequence[Any],
-        *,
-        target: str | Target | None = None,
-        passes: Sequence[ModulePass] | None = None,
-    ) -> Program:
-        adapted = None if passes is None else self._adapted(passes)
-        return super().compile(inputs, target=target, passes=adapted)
+        steps = (self._schedule if isinstance(step, LowerToIter) else step for step in kept)
+        return replace(settings, passes=Pipeline(tuple(steps)))

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from fusermlir.backend_nvptx.driver import Device, Event
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.errors import FusionError
+from fusermlir.forking import Lock
 from fusermlir.runtime.arrays import dlpack
 from fusermlir.runtime.arrays.base import (
     DTYPE_NAMES,
@@ -106,7 +107,7 @@ class _DLPackAllocator(Allocator):
         self._call = threading.local()
         # The library frees memory in its own streams' order, so arrays are held past our kernels.
         self._in_flight: deque[tuple[Event, list[Argument]]] = deque()
-        self._retiring = threading.Lock()
+        self._retiring = Lock()
 
     def _hold(self, whole: Argument, layout: Layout) -> _Handle:
         self._call.held.append(whole)

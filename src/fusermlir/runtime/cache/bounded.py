@@ -1,7 +1,8 @@
 """The one kind of cache in memory."""
 
-import threading
 from typing import Generic, TypeVar
+
+from fusermlir.forking import Lock
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -13,7 +14,7 @@ class BoundedCache(Generic[K, V]):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: dict[K, V] = {}
-        self._writing = threading.Lock()
+        self._writing = Lock()
         self.get = self._entries.get
 
     def put(self, key: K, value: V) -> V:

@@ -17,6 +17,7 @@ from fusermlir.runtime.cache import disk, versions
 from fusermlir.runtime.specialise.layouts import Layouts
 from fusermlir.runtime.specialise.plan import Allocate, Buffer, Call, Input, Launch, Plan
 from fusermlir.scalars.dtypes import DTYPES, DType
+from fusermlir.settings import Settings
 
 
 class Entry(NamedTuple):
@@ -52,16 +53,18 @@ def _text(attribute: Attribute) -> str:
     return attribute.text() if isinstance(attribute, Plain) else str(attribute)
 
 
-class Shelf(NamedTuple):
-    """The plans for one fusion, layout and target. They differ in what they assume of sizes."""
+class StoredPlans(NamedTuple):
+    """The plans for one fusion, layout, target and settings. They assume different sizes."""
 
     key: str
     lines: str
 
     @staticmethod
-    def of(fusion: Fingerprint, layouts: Layouts, target: Target) -> Shelf:
-        key = disk.digest("plan", fusion.ops, layouts, target, versions.compiler())
-        return Shelf(key, fusion.lines)
+    def of(
+        fusion: Fingerprint, layouts: Layouts, target: Target, settings: Settings
+    ) -> StoredPlans:
+        key = disk.digest("plan", fusion.ops, layouts, target, settings, versions.compiler())
+        return StoredPlans(key, fusion.lines)
 
     def store(self, plan: Plan, cuda: tuple[str, ...], example: dict[str, int]) -> None:
         cites = any(launch.faults for launch in plan.launches)

@@ -7,10 +7,10 @@ flag has no page, and pays nothing.
 from __future__ import annotations
 
 import ctypes
-import threading
 
 from fusermlir.backend_nvptx.driver import Device
 from fusermlir.errors import FusionError
+from fusermlir.forking import Lock
 
 _FLAG_BYTES = 4
 _FLAGS_A_PAGE = 256
@@ -18,7 +18,7 @@ _CLEAR = bytes(_FLAGS_A_PAGE * _FLAG_BYTES)
 
 pages: list[memoryview] = []
 _addresses: dict[tuple[str, ...], int] = {}  # kernels with the same complaints share a flag
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def flag_for(complaints: tuple[str, ...], device: Device) -> int:

@@ -1,17 +1,17 @@
 """The library functions for which torch has a kernel of its own."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fusermlir.errors import FusionError
+from fusermlir.forking import Lock
 from fusermlir.runtime.arrays.base import DTYPE_NAMES
 from fusermlir.runtime.library.calls import Array, Calls, attention_scale
 from fusermlir.scalars.dtypes import DType, Kind
 
-_GENERATOR_LOCK = threading.Lock()
+_GENERATOR_LOCK = Lock()
 _WORDS_PER_COUNT = 4
 
 

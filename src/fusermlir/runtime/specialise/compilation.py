@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -12,33 +13,29 @@ from xdsl.passes import ModulePass
 from fusermlir.backend_nvptx import Binary, emit_cuda
 from fusermlir.dialects import gpu
 from fusermlir.dialects.target import Target
-from fusermlir.errors import FusionError
-from fusermlir.passes.base import kernels
+from fusermlir.errors import FusionError, SettingError
+from fusermlir.passes.base import kernels, level_of
 from fusermlir.passes.runner import run_passes
 from fusermlir.runtime.arrays.base import Allocator, Run
 from fusermlir.runtime.cache.binaries import Source, build
-from fusermlir.runtime.cache.plans import Entry, Shelf
+from fusermlir.runtime.cache.plans import Entry, StoredPlans
 from fusermlir.runtime.launch.launcher import make_launcher
 from fusermlir.runtime.python_source import PythonSource
 from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.plan import Plan, plan_of
+from fusermlir.runtime.specialise.portable import PortableModule
 from fusermlir.runtime.specialise.signature import Signature
+from fusermlir.settings import Settings
 
 
 def wants_line_info() -> bool:
     return os.environ.get("FUSERMLIR_LINE_INFO", "0") not in ("", "0")
 
 
-def _standard_passes(module: ModuleOp) -> list[ModulePass]:
-    from fusermlir.pipeline import passes_for
-
-    return list(passes_for(module))
-
-
 class Compilation:
     """`source` builds the module before any pass, afresh each time. It is cheaper than a copy kept.
 
-    With a `shelf`, the plan is saved there when it is first launched.
+    With `stored`, the plan is saved there when it is first launched.
     """
 
     def __init__(
@@ -46,40 +43,53 @@ class Compilation:
         source: Callable[[], ModuleOp],
         target: Target,
         example: dict[str, int],
-        passes: Sequence[ModulePass] | None = None,
-        shelf: Callable[[], Shelf] | None = None,
+        settings: Settings,
+        stored: Callable[[], StoredPlans] | None = None,
     ) -> None:
         self.source = source
         self.target = target
         self.example = example
-        self._chosen_passes = passes
-        self._shelf = shelf
+        self._settings = settings
+        self._stored = stored
         self._line_info = wants_line_info()
         self._launchers: dict[Allocator, Callable[[Mapping[str, int]], Run]] = {}
 
-    @staticmethod
-    def restored(entry: Entry, source: Callable[[], ModuleOp], target: Target) -> Compilation:
-        compilation = Compilation(source, target, dict(entry.example))
-        compilation.plan, compilation.cuda = entry.plan, entry.cuda
-        return compilation
+    def restored(self, entry: Entry) -> Compilation:
+        self.plan, self.cuda = entry.plan, entry.cuda
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        source = PortableModule(self.source()).clone
+        return Compilation, (source, self.target, self.example, self._settings)
 
     @cached_property
     def signature(self) -> Signature:
         return Signature.of(only_program(self.source()))
 
-    @cached_property
+    @property
     def passes(self) -> list[ModulePass]:
-        chosen = self._chosen_passes
-        return _standard_passes(self.source()) if chosen is None else list(chosen)
+        self.module  # noqa: B018  # only running them shows what `fuser-pipeline` stands for
+        return list(self._ran)
 
     @cached_property
     def module(self) -> ModuleOp:
-        module = self.source()
+        module, are_chosen = self.source(), self._settings.passes is not None
         self.signature = Signature.of(only_program(module))
-        if self._chosen_passes is None:
-            self.passes = _standard_passes(module)
+        ran: list[ModulePass] = []
+        passes: Iterable[ModulePass] = self._settings.passes_for(module)
+        if are_chosen:
+            from fusermlir.catalog import spelled_out
+
+            passes = spelled_out(passes, module)
         # Our own passes are verified by their tests. Another order may leave IR that is not valid.
-        run_passes(module, self.passes, verify=bool(self._chosen_passes), rebuild=self.source)
+        run_passes(module, passes, verify=are_chosen, rebuild=self.source, after=ran.append)
+        if are_chosen and (level := level_of(only_program(module))) not in ("gpu", None):
+            last = f"after {ran[-1].name}" if ran else "as there are none"
+            raise SettingError(
+                f"the passes stopped short of the gpu level, at the {level} level, {last}:"
+                " end them with the default passes, which a string calls fuser-pipeline"
+            )
+        self._ran = ran
         return module
 
     @cached_property
@@ -114,9 +124,9 @@ class Compilation:
                 f' {allocator.device.index} is {found.name}: pass target="{found.name}"'
             )
         cubins = [binary.cubin for binary in self.binaries]
-        if (shelf := self._shelf) is not None:
-            self._shelf = None
-            shelf().store(self.plan, self.cuda, self.example)
+        if (stored := self._stored) is not None:
+            self._stored = None
+            stored().store(self.plan, self.cuda, self.example)
         with allocator.current():
             if allocator not in self._launchers:
                 self._launchers[allocator] = make_launcher(self.plan, cubins, allocator)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
+from collections.abc import Hashable
 from typing import ClassVar
 
 from fusermlir.errors import FusionError
-from fusermlir.frontend.legacy.methods import Fusion, FusionExecutorCache
+from fusermlir.forking import Lock
+from fusermlir.frontend.base import Definition
+from fusermlir.frontend.nvfuser.methods import Fusion, FusionExecutorCache
 
 
 class LRUCache:
@@ -17,18 +19,22 @@ class LRUCache:
         if max_fusions < 1:
             raise FusionError(f"max_fusions must be positive, got {max_fusions}")
         self._capacity = max_fusions
-        self._entries: OrderedDict[tuple[str, str], FusionExecutorCache] = OrderedDict()
+        self._entries: OrderedDict[Hashable, FusionExecutorCache] = OrderedDict()
         self._lookups = self._hits = 0
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def cache_compile(self, fusion: Fusion) -> FusionExecutorCache:
-        key = (fusion._definition._name, repr(fusion._definition))
+        definition = fusion._definition
+        key = (definition._name, repr(definition), definition._settings)
         with self._lock:
             self._lookups += 1
             self._hits += key in self._entries
             if key not in self._entries:
-                # A copy, since the definition itself may be recorded afresh.
-                self._entries[key] = FusionExecutorCache(fusion._definition._frozen().fusion)
+                definition._complete()
+                twin = definition._twin()
+                twin._is_scheduled = False  # others share the twin, and they have not this schedule
+                twin._use(twin._executor or Definition._new_executor(twin))
+                self._entries[key] = FusionExecutorCache(twin.fusion)
             self._entries.move_to_end(key)
             if len(self._entries) > self._capacity:
                 self._entries.popitem(last=False)

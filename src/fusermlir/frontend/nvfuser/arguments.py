@@ -7,8 +7,8 @@ from typing import Any
 
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType
-from fusermlir.frontend.descriptors import declaration
 from fusermlir.frontend.graph import MAX_RANK
+from fusermlir.frontend.nvfuser.descriptors import declaration
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -1,4 +1,0 @@
-"""The rest of nvFuser's API: its other spellings, getters, caches and module names.
-
-Nothing here builds IR. Each piece translates into a call of the core front end.
-"""
