@@ -1,6 +1,7 @@
 """How each fused torch op is written in `ftensor`. Importing a family adds it to the table."""
 
 from fusermlir.torch.lower import (  # noqa: F401
+    arithmetic,
     indexing,
     movement,
     pointwise,

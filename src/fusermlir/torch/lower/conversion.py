@@ -21,7 +21,7 @@ from fusermlir.runtime.cache.bounded import BoundedCache
 from fusermlir.scalars.dtypes import DType
 from fusermlir.torch.graph import Layout, Node, Role, map_leaves
 from fusermlir.torch.lower import lowering_of
-from fusermlir.torch.lower.values import Result, Value, element_type, wrap
+from fusermlir.torch.lower.values import Result, Value, element_type
 
 IN_PLACE = "it changes a part of a tensor in place"
 
@@ -67,7 +67,9 @@ class Region:
         """Equal for regions that convert to the same module, source lines aside."""
         numbers = {node: at for at, node in enumerate((*self.inputs, *self.nodes))}
         return (
-            tuple((_kind(node), self.is_scalar(node)) for node in self.inputs),
+            self.device.type,
+            torch.get_default_dtype(),
+            tuple((_kind(node), self.is_scalar(node), node.is_number) for node in self.inputs),
             tuple(
                 (node.target, _frozen((node.args, node.kwargs), numbers), _kind(node))
                 for node in self.nodes
@@ -164,14 +166,17 @@ def _declare(builder: Builder, node: Node, position: int, scalar: bool) -> Any:
     dtype, shape = element_type(node.tensor.dtype), node.tensor.shape
     value = builder.value(ft.InputOp, (), shape, dtype, position=position, scalar=scalar)
     value.name_hint = f"in{position}"
-    return wrap(builder, value)
+    return Value(builder, value, dtype, on_host=scalar, is_number=node.is_number)
 
 
 def _lower(builder: Builder, node: Node, values: dict[Node, Any]) -> Any:
     lowering = lowering_of(node.target)
     assert lowering is not None
     args, kwargs = map_leaves((node.args, node.kwargs), Node, values.__getitem__)
-    results = [Result(builder, element_type(x.dtype), x.shape) for x in node.layouts]
+    results = [
+        Result(builder, element_type(x.dtype), x.shape, x.device.type == "cuda")
+        for x in node.layouts
+    ]
     built = lowering.build(results[0], *args, **kwargs)
     if not node.parts:
         return _conform(built, results[0])

@@ -129,9 +129,12 @@ def _scatter(out: Result, x: Value, dim: int, index: Value, source: Operand, add
     if index.shape != replaced(x.shape, x.axis(dim), 1):
         return _write(out, x, at, source, add)
     # One index a row, as in a loss's gradient: a select, which needs no memory of its own.
-    hit = out.positions(dim).equals(index.to(DType.I64))
-    if add and x.fill != 0:
-        return out.operand(x) + hit.select(out.operand(source), 0)
+    # Looking the index up among the positions faults on a bad one.
+    positions = out.positions(dim)
+    line = positions.reshape((x.shape[x.axis(dim)],))
+    hit = positions.equals(_read(line, _Pairing(index.shape, (-1,), at.indices)))
+    if add:
+        return hit.select(out.operand(x) + out.operand(source), out.operand(x))
     return hit.select(*out.alike(source, x))
 
 

@@ -118,8 +118,9 @@ def _slice_scatter(
     first = _from_start(base, axis, start)
     base, source = out.alike(base, source)
     spread = source.repeat_each(axis, step)
-    placed = spread.pad(replaced((ZERO,) * out.rank, axis, first), out.shape)
-    if base.fill == 0 and step == 1:
+    before = replaced((ZERO,) * out.rank, axis, first)
+    placed = spread.pad(before, out.shape, 0 if base.fill is None else base.fill)
+    if base.fill is not None and step == 1:
         return placed
     offset = out.positions(axis, lambda at: at - first)
     inside = (offset >= 0) & (offset < spread.shape[axis])
@@ -179,5 +180,21 @@ def _iota(out: Result, length: Any, start: Operand, step: Operand, **_: Any) -> 
         return out.positions(0, lambda at: at * step + start).to(out.dtype)
     if out.dtype.kind < Kind.FLOAT:
         raise FusionError("it counts integers by steps that are not")
-    first, stride = (make(out.builder, bound, DType.F64) for bound in (start, step))
-    return (out.positions(0).to(DType.F64) * stride + first).to(out.dtype)
+    wide = out.dtype.widened if out.on_gpu else DType.F64
+    first, stride = (make(out.builder, bound, wide) for bound in (start, step))
+    return out.positions(0).to(wide).apply("fma", stride, first).to(out.dtype)
+
+
+@lowers("linspace")
+def _linspace(out: Result, start: Operand, end: Operand, steps: Any, **options: Any) -> Value:
+    """Each half is measured from its own end."""
+    counts = DType.F32 if out.on_gpu else DType.F64
+    wide = out.dtype.widened if out.dtype.kind is Kind.FLOAT else counts
+    first, last = (_filled(out, bound, options).to(wide) for bound in (start, end))
+    final, at = out.shape[0] - 1, out.positions(0)
+    step = (last - first) / maximum(final, 1)
+    rising, falling = (
+        step.apply("fma", at.to(wide), first),
+        step.apply("fma", (at - final).to(wide), last),
+    )
+    return (at < maximum(out.shape[0] // 2, 1)).select(rising, falling).to(out.dtype)

@@ -16,16 +16,14 @@ from fusermlir.torch.lower.values import TORCH_DTYPES, Operand, Result, Value, e
 
 _SMOOTH = """
     abs acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc erfinv exp exp2 expm1 gcd
-    hypot lerp lgamma log log10 log1p log2 maximum minimum neg reciprocal relu rsqrt sigmoid silu
-    sin sinh sqrt tan tanh bitwise_and bitwise_not bitwise_or bitwise_xor bitwise_left_shift
+    hypot lgamma log log10 log1p log2 maximum minimum neg reciprocal rsqrt sigmoid silu sin sinh
+    sqrt tan tanh bitwise_and bitwise_not bitwise_or bitwise_xor bitwise_left_shift
     bitwise_right_shift
 """
 # These jump, so they must see an operand as it was rounded.
 _STEPPED = "ceil floor fmod frac remainder round sign trunc"
 _TESTS = "eq ge gt le lt ne isfinite isinf isnan isneginf isposinf signbit"
 _RENAMED = {
-    "clamp_min": "maximum",
-    "clamp_max": "minimum",
     "sgn": "sign",
     "__and__": "bitwise_and",
     "__or__": "bitwise_or",
@@ -35,27 +33,28 @@ _RENAMED = {
 }
 
 
-def _rounded(operand: Operand) -> Operand:
-    return operand.rounded() if isinstance(operand, Value) else operand
-
-
 def _add_function(name: str, function: str) -> None:
     stepped = function in _STEPPED.split()
 
     @lowers(name)
     def build(out: Result, x: Operand, /, *others: Operand) -> Value:
-        first, *rest = (out.operand(_rounded(v) if stepped else v) for v in (x, *others))
+        first, *rest = map(out.rounded if stepped else out.operand, (x, *others))
         return first.apply(function, *rest)
 
 
 def _promoted(operands: tuple[Operand, ...]) -> DType:
     """Tensors decide, then tensors of rank 0, then numbers; each only if it is of a higher kind."""
     numbers = {bool: DType.BOOL, int: DType.I64, Expr: DType.I64}
-    tensors = [x for x in operands if isinstance(x, Value)]
+    default = element_type(torch.get_default_dtype())
+    tensors = [x for x in operands if isinstance(x, Value) and not x.is_number]
     tiers = (
         [x.nominal for x in tensors if x.rank],
         [x.nominal for x in tensors if not x.rank],
-        [numbers.get(type(x), DType.F32) for x in operands if not isinstance(x, Value)],
+        [
+            numbers.get(type(x), default)
+            for x in operands
+            if not isinstance(x, Value) or x.is_number
+        ],
     )
     found = [
         element_type(reduce(torch.promote_types, (TORCH_DTYPES[dtype] for dtype in tier)))
@@ -69,7 +68,7 @@ def _add_test(name: str) -> None:
     @lowers(name)
     def build(out: Result, x: Operand, /, *others: Operand) -> Value:
         dtype = _promoted((x, *others))
-        first, *rest = (make(out.builder, _rounded(v), dtype).widened() for v in (x, *others))
+        first, *rest = (make(out.builder, v, dtype).widened() for v in (x, *others))
         return first.apply(name, *rest)
 
 
@@ -90,84 +89,28 @@ for _name in ("and", "or", "xor", "not"):
     _add_logical(_name)
 
 
-def _scaled(out: Result, x: Operand, factor: Operand) -> Value:
-    return out.operand(x) if factor == 1 else out.operand(x) * out.operand(factor)
+def _bounded(out: Result, x: Value, function: str, bound: Operand | None) -> Value:
+    if bound is None:
+        return x
+    limited = x.apply(function, out.operand(bound))
+    if out.on_gpu or bound != 0 or x.dtype.kind is not Kind.FLOAT:
+        return limited
+    return x.equals(0).select(x, limited)  # on the CPU, a zero at the bound keeps its sign
 
 
-@lowers("add")
-def _add(out: Result, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
-    if isinstance(x, Value) and x.fill == 0:  # the gradient of an unused output, as a rule
-        return _scaled(out, y, alpha)
-    return out.operand(x) + _scaled(out, y, alpha)
-
-
-@lowers("sub")
-def _sub(out: Result, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
-    return out.operand(x) - _scaled(out, y, alpha)
-
-
-@lowers("rsub")
-def _rsub(out: Result, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
-    return _sub(out, y, x, alpha)
-
-
-@lowers("mul")
-def _mul(out: Result, x: Operand, y: Operand) -> Value:
-    return _scaled(out, x, y)
-
-
-@lowers("div", "true_divide")
-def _div(out: Result, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is None:
-        if isinstance(y, int | float) and 1e-30 < abs(y) < 1e30:  # as torch's CUDA kernel does
-            return _scaled(out, x, 1 / y)
-        return out.operand(x) / out.operand(y)
-    a, b = out.operand(_rounded(x)), out.operand(_rounded(y))
-    if rounding_mode == "trunc":
-        return (a / b).apply("trunc")
-    rest = a.apply("fmod", b)
-    quotient = (a - rest) / b
-    opposed = rest.apply("ne", 0) & (rest < 0).apply("ne", b < 0)
-    floor = opposed.select(quotient - 1, quotient)
-    return floor if a.dtype.kind < Kind.FLOAT else b.equals(0).select(a / b, floor.apply("round"))
-
-
-@lowers("floor_divide")
-def _floor_divide(out: Result, x: Operand, y: Operand) -> Value:
-    return _div(out, x, y, "floor")
-
-
-@lowers("pow")
-def _pow(out: Result, base: Operand, exponent: Operand) -> Value:
-    x = out.operand(base)
-    if exponent in (1, 2, 3):
-        return x if exponent == 1 else x * x if exponent == 2 else x * x * x
-    if x.dtype.kind is Kind.FLOAT and exponent in (0.5, -0.5, -1, -2):
-        names: dict[Any, str] = {0.5: "sqrt", -0.5: "rsqrt"}
-        return (x * x if exponent == -2 else x).apply(names.get(exponent, "reciprocal"))
-    return x.apply("pow", out.operand(exponent))
-
-
-@lowers("addcmul")
-def _addcmul(out: Result, x: Value, y: Value, z: Value, value: Operand = 1) -> Value:
-    return out.operand(x) + _scaled(out, y, value) * out.operand(z)
-
-
-@lowers("prims.fma")
-def _fma(out: Result, x: Operand, y: Operand, z: Operand) -> Value:
-    return _scaled(out, x, y) + out.operand(z)
-
-
-@lowers("addcdiv")
-def _addcdiv(out: Result, x: Value, y: Value, z: Value, value: Operand = 1) -> Value:
-    return out.operand(x) + _scaled(out, out.operand(y) / out.operand(z), value)
-
-
-@lowers("clamp")
+@lowers("clamp", "clamp_min")
 def _clamp(out: Result, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
-    x = out.operand(x)
-    x = x if min is None else x.apply("maximum", out.operand(min))
-    return x if max is None else x.apply("minimum", out.operand(max))
+    return _bounded(out, _bounded(out, out.operand(x), "maximum", min), "minimum", max)
+
+
+@lowers("clamp_max")
+def _clamp_max(out: Result, x: Value, max: Operand) -> Value:
+    return _clamp(out, x, None, max)
+
+
+@lowers("relu")
+def _relu(out: Result, x: Value) -> Value:
+    return _clamp(out, x, 0)
 
 
 @lowers("hardtanh")
@@ -185,9 +128,18 @@ def _masked_fill(out: Result, x: Value, mask: Value, value: Operand) -> Value:
     return _where(out, mask, value, x)
 
 
+def _is_under(out: Result, x: Value, threshold: Operand) -> Value:
+    return out.rounded(x) <= (out.rounded if out.on_gpu else out.coefficient)(threshold)
+
+
+@lowers("threshold")
+def _threshold(out: Result, x: Value, threshold: Operand, value: Operand) -> Value:
+    return _where(out, _is_under(out, x, threshold), value, x)
+
+
 @lowers("threshold_backward")
 def _threshold_backward(out: Result, grad: Value, x: Value, threshold: Operand) -> Value:
-    return _where(out, x.rounded().widened() <= threshold, 0, grad)
+    return _where(out, _is_under(out, x, threshold), 0, grad)
 
 
 def _is_tanh(approximate: str) -> bool:
@@ -237,7 +189,7 @@ def _clone(out: Result, x: Value, memory_format: Any = None) -> Value:
 
 @lowers("copy")
 def _copy(out: Result, target: Value, source: Operand, non_blocking: bool = False) -> Value:
-    return make(out.builder, _rounded(source), out.dtype)
+    return make(out.builder, source, out.dtype)
 
 
 @lowers("fill")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -59,6 +59,12 @@ def _taps(x: Value, shape: Index, windows: Sequence[_Window], fill: float) -> It
         yield tap
 
 
+def _total(terms: Iterable[Value]) -> Value:
+    """From +0.0, as eager adds."""
+    first, *rest = terms
+    return sum(rest, first + 0)
+
+
 def _gathered(
     out: Result, grad: Value, windows: Sequence[_Window], takes: Callable[..., Value | None]
 ) -> Value:
@@ -83,10 +89,9 @@ def _gathered(
             out.positions(axis, partial(distance, back=back, w=w))
             for axis, back, w in zip((-2, -1), steps, windows, strict=True)
         ]
-        term, taken = out.operand(seen(grad)), takes(seen, *places)
+        term, taken = seen(grad).widened(), takes(seen, *places)
         terms.append(term if taken is None else taken.select(term, 0))
-    total: Value = reduce(operator.add, terms)
-    return total
+    return _total(terms)
 
 
 def _best(out: Result, x: Value, windows: Sequence[_Window]) -> tuple[Value, Value]:
@@ -158,17 +163,23 @@ def _max_pool_backward(out: Result, grad: Value, x: Value, *rest: Any) -> Value:
 
 
 def _averaged(
-    total: Value, extents: Index, windows: Sequence[_Window], ceil: bool, padded: bool, by: Any
+    out: Result,
+    total: Value,
+    extents: Index,
+    windows: Sequence[_Window],
+    ceil: bool,
+    padded: bool,
+    by: Any,
 ) -> Value:
     """Each window's `total` over its count, which is smaller at the edges."""
     if by or (not ceil and (padded or not any(w.padding for w in windows))):
-        return total * (1 / (by or math.prod(w.size for w in windows)))
+        return total / (by or math.prod(w.size for w in windows))
 
     def count(at: Expr, extent: Expr, w: _Window) -> Expr:
         start, margin = at * w.stride - w.padding, w.padding if padded else 0
         return minimum(start + w.size, extent + margin) - maximum(start, -margin)
 
-    pooled = Result(total.builder, total.dtype, total.shape)
+    pooled = replace(out, shape=total.shape)
     rows, columns = (
         pooled.positions(axis, partial(count, extent=extents[axis], w=w))
         for axis, w in zip((-2, -1), windows, strict=True)
@@ -190,14 +201,14 @@ def _avg_pool(
     if x.dtype.kind is not Kind.FLOAT:
         raise FusionError("it pools integers")
     windows = _windows(kernel_size, stride, padding)
-    total = reduce(operator.add, map(out.operand, _taps(x, out.shape, windows, 0)))
-    return _averaged(total, x.shape, windows, ceil_mode, count_include_pad, divisor_override)
+    total = _total(map(out.operand, _taps(x, out.shape, windows, 0)))
+    return _averaged(out, total, x.shape, windows, ceil_mode, count_include_pad, divisor_override)
 
 
 @pools("avg_pool2d_backward")
 def _avg_pool_backward(out: Result, grad: Value, x: Value, *geometry: Any) -> Value:
     rows, columns = windows = _windows(*geometry[:3])
-    share = _averaged(out.operand(grad), out.shape, windows, *geometry[3:])
+    share = _averaged(out, out.operand(grad), out.shape, windows, *geometry[3:])
 
     def takes(_: object, row: Value, column: Value) -> Value | None:
         whole = not any(w.size % w.stride for w in windows)
@@ -229,7 +240,7 @@ def _overlaps(out: Result, axis: int, other: Expr) -> tuple[Value, Value, int]:
 
 def _areas(out: Result, image: Index) -> Value:
     rows, columns = (_overlaps(out, axis, image[axis])[1] for axis in (-2, -1))
-    return out.operand(rows * columns)
+    return out.coefficient(rows * columns)
 
 
 def _sum_of_overlaps(out: Result, x: Value) -> Value:
@@ -244,9 +255,8 @@ def _sum_of_overlaps(out: Result, x: Value) -> Value:
         column = left + (columns - 1).apply("minimum", across)
         tap = out.builder.value(ft.GatherOp, (x.ssa, row.ssa, column.ssa), out.shape, axes=axes)
         inside = (rows > down) & (columns > across)
-        terms.append(inside.select(out.operand(wrap(out.builder, tap)), 0))
-    total: Value = reduce(operator.add, terms)
-    return total
+        terms.append(inside.select(wrap(out.builder, tap).widened(), 0))
+    return _total(terms)
 
 
 @pools("_adaptive_avg_pool2d")
@@ -256,15 +266,15 @@ def _adaptive_pool(out: Result, x: Value, output_size: Any) -> Value:
         return _sum_of_overlaps(out, x) / _areas(out, x.shape)
     (down, across), (*outer, rows, columns) = ratios, out.shape
     tiles = out.operand(x).reshape((*outer, rows, const(down), columns, const(across)))
-    return tiles.reduce("sum", [x.rank - 1, x.rank + 1])[0] * (1 / (down * across))
+    return tiles.reduce("sum", [x.rank - 1, x.rank + 1])[0] / (down * across)
 
 
 @lowers("_adaptive_avg_pool2d_backward")
 def _adaptive_pool_backward(out: Result, grad: Value, x: Value) -> Value:
     ratios = _ratios(out.shape, grad.shape)
     if ratios is None:
-        areas = _areas(Result(out.builder, out.dtype, grad.shape), out.shape)
+        areas = _areas(replace(out, shape=grad.shape), out.shape)
         return _sum_of_overlaps(out, out.operand(grad) / areas)
     down, across = ratios
-    share = out.operand(grad) * (1 / (down * across))
+    share = _total([out.operand(grad) / (down * across)])
     return share.repeat_each(out.rank - 2, down).repeat_each(out.rank - 1, across)

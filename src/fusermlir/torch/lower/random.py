@@ -55,7 +55,7 @@ def _dropout(out: Result, x: Value, p: Any, train: bool | None, *, state: Value)
 
 @lowers("native_dropout_backward")
 def _dropout_backward(out: Result, grad: Value, mask: Value, scale: Operand) -> Value:
-    return out.operand(grad) * mask.select(out.operand(scale), 0)
+    return out.operand(grad) * mask.select(out.coefficient(scale), 0)
 
 
 @draws("rand", "rand_like")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
 from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
-from fusermlir.index import Expr, product
+from fusermlir.index import ONE, Expr, product
 from fusermlir.scalars.dtypes import DType
 from fusermlir.torch.graph import Role
+from fusermlir.torch.lower.arithmetic import divided_by_scalar
 from fusermlir.torch.lower.table import lowers
 from fusermlir.torch.lower.values import Result, Value, wrap
 
@@ -34,40 +36,30 @@ def _combined(out: Result, combiner: str, x: Value, dim: Dims) -> Value:
     return x.reduce(combiner, _axes(x, dim))[0].reshape(out.shape)
 
 
-def _terms(out: Result, x: Value) -> Value:
-    """An explicit dtype converts the input first."""
-    return out.operand(x if x.nominal is out.dtype else x.rounded().to(out.dtype))
-
-
-def _divided(total: Value, count: Expr | float) -> Value:
-    known = count.constant if isinstance(count, Expr) else count
-    return total * (1 / known) if known else total / count
-
-
 @reduces("sum", "prims.sum")
 def _sum(out: Result, x: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None) -> Value:
-    return _combined(out, "sum", _terms(out, x), dim)
+    return _combined(out, "sum", out.operand(x), dim)
 
 
 @reduces("prod")
 def _prod(
     out: Result, x: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None
 ) -> Value:
-    return _combined(out, "prod", _terms(out, x), dim)
+    return _combined(out, "prod", out.operand(x), dim)
 
 
 @reduces("mean")
 def _mean(
     out: Result, x: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None
 ) -> Value:
-    return _divided(_sum(out, x, dim), _count(x, dim))
+    return divided_by_scalar(out, _sum(out, x, dim), _count(x, dim))
 
 
 def _position_of_best(out: Result, combiner: str, x: Value, dim: int | None) -> list[Value]:
     x = x.rounded().widened()
     if dim is None or not x.rank:
         x, dim = x.reshape((product(x.shape),)), 0
-    positions = Result(out.builder, DType.I64, x.shape).positions(dim)
+    positions = replace(out, shape=x.shape).positions(dim)
     return [part.reshape(out.shape) for part in x.reduce(combiner, [x.axis(dim)], positions)]
 
 
@@ -104,10 +96,7 @@ def _var_mean(
 ) -> list[Value]:
     mean, spread, _ = out.operand(x).reduce("welford", _axes(x, dim), 0, 1)
     count, lost = _count(x, dim), 1 if correction is None else correction
-    if count.terms or not isinstance(lost, int | float):
-        variance = spread / (out.operand(count) - out.operand(lost)).apply("maximum", 0)
-    else:
-        variance = _divided(spread, max(count.offset - lost, 0))
+    variance = spread / (out.coefficient(count) - out.coefficient(lost)).apply("maximum", 0)
     if count.constant == 0:
         mean = mean + math.nan
     return [variance.reshape(out.shape), mean.reshape(out.shape)]
@@ -129,11 +118,13 @@ def _norm(
 ) -> Value:
     if not isinstance(ord, int | float):
         raise FusionError("its order is not a constant")
-    x = _terms(out, x)
+    if ord == 0:
+        return _combined(out, "sum", out.operand(out.rounded(x).apply("ne", 0)), dim)
+    x = out.operand(x)
+    if _count(x, dim) is ONE:  # where a power could overflow for nothing
+        return x.apply("abs").reshape(out.shape)
     if ord == 2:
         return _combined(out, "sum", x * x, dim).apply("sqrt")
-    if ord == 0:
-        return _combined(out, "sum", x.apply("ne", 0).to(x.dtype), dim)
     if ord == 1 or math.isinf(ord):
         return _combined(
             out, "sum" if ord == 1 else "max" if ord > 0 else "min", x.apply("abs"), dim
@@ -144,7 +135,7 @@ def _norm(
 def _add_scan(combiner: str) -> None:
     @reduces(f"cum{combiner}")
     def scan(out: Result, x: Value, dim: int, dtype: Any = None) -> Value:
-        x = _terms(out, x)
+        x = out.operand(x)
         if not x.rank:
             return x
         axes = (x.axis(dim),)

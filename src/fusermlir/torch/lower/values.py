@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 from fusermlir.dialects import tensor as ft
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.errors import FusionError
+from fusermlir.frontend.data_types import literal
 from fusermlir.frontend.graph import Graph as Builder
 from fusermlir.index import ONE, ZERO, Expr, ExprLike, Index, const
 from fusermlir.scalars.dtypes import DType, Kind, Number
@@ -61,6 +62,8 @@ class Value:
     ssa: SSAValue
     nominal: DType
     fill: Number | None = None  # every element, if they are known to be alike
+    on_host: bool = False  # a scalar that is passed by value
+    is_number: bool = False  # and to torch it is no tensor, but a float that Python computes
 
     @property
     def dtype(self) -> DType:
@@ -78,7 +81,7 @@ class Value:
         return dim % max(self.rank, 1)
 
     def to(self, dtype: DType) -> Value:
-        zero = 0 if self.fill == 0 else None
+        zero = literal(self.fill, dtype) if self.fill is not None and self.fill == 0 else None
         return Value(self.builder, self.builder.cast(self.ssa, dtype), dtype, zero)
 
     def rounded(self) -> Value:
@@ -172,8 +175,9 @@ def wrap(builder: Builder, ssa: SSAValue) -> Value:
 
 
 def make(builder: Builder, operand: Operand, dtype: DType) -> Value:
+    """`operand` converted to `dtype`. A tensor is converted from what eager would have stored."""
     if isinstance(operand, Value):
-        return operand.to(dtype)
+        return operand.rounded().to(dtype)
     if isinstance(operand, Expr):
         if operand.terms:
             return wrap(builder, builder.index(operand)).to(dtype)
@@ -182,7 +186,7 @@ def make(builder: Builder, operand: Operand, dtype: DType) -> Value:
         raise FusionError(f"an operand of type {type(operand).__name__} is not fused")
     if dtype.kind is Kind.INTEGER and not dtype.limits[0] <= operand <= dtype.limits[1]:
         raise FusionError(f"{operand} does not fit its dtype")
-    return Value(builder, builder.constant(operand, dtype), dtype, operand)
+    return Value(builder, builder.constant(operand, dtype), dtype, literal(operand, dtype))
 
 
 def replaced(index: Index, axis: int, entry: ExprLike) -> Index:
@@ -196,13 +200,24 @@ class Result:
     builder: Builder
     dtype: DType
     shape: Index
+    on_gpu: bool
 
     @property
     def rank(self) -> int:
         return len(self.shape)
 
     def operand(self, operand: Operand) -> Value:
-        """In the dtype in which the result is computed."""
+        """Promoted to the result's dtype, and then in the dtype in which that is computed."""
+        if isinstance(operand, Value) and operand.nominal is self.dtype:
+            return operand.widened()
+        return self.rounded(operand)
+
+    def rounded(self, operand: Operand) -> Value:
+        """`operand`, for a function with steps: it has no more digits than eager would see."""
+        return make(self.builder, operand, self.dtype).widened()
+
+    def coefficient(self, operand: Operand) -> Value:
+        """A scalar that goes straight to the dtype in which the result is computed."""
         return make(self.builder, operand, self.dtype.widened)
 
     def alike(self, *operands: Operand) -> list[Value]:

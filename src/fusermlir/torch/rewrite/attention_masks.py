@@ -19,6 +19,7 @@ from fusermlir.torch.lower import lowering_of
 _attention: Any = torch._C._nn.scaled_dot_product_attention
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _OPAQUE = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
 _IN_PLACE = re.compile(r"(__)?setitem(__)?|(?!(and|or|not|is)_$).*[^_]_")
 
 
@@ -38,12 +39,17 @@ def drop_known_masks(module: fx.GraphModule) -> None:
             causal[mask] = _is_causal(_evaluate(module, mask))
         lengths = tuple(_example(given[name]).shape[-2] for name in ("query", "key"))
         whole = all(isinstance(n, int) for n in lengths) and lengths == _example(mask).shape[-2:]
-        if causal[mask] is False or (causal[mask] and whole):
+        if causal[mask] is False or (causal[mask] and whole and _is_positive(given.get("scale"))):
             given |= {"attn_mask": None, "is_causal": causal[mask]}
             if _keeps_strides(call, given):
                 call.args, call.kwargs = (), given
     if causal:
         module.recompile()
+
+
+def _is_positive(scale: Any) -> bool:
+    """A causal kernel may scale scores that it has already hidden, and -inf must stay -inf."""
+    return scale is None or (isinstance(scale, int | float) and scale >= _LEAST_SCALE)
 
 
 def _example(node: Any) -> Any:

@@ -34,10 +34,10 @@ _TORCHS_OWN = """
     hardswish_backward hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward
     log_sigmoid_backward logit logit_backward mish mish_backward _prelu_kernel
     _prelu_kernel_backward sigmoid_backward softplus softplus_backward softshrink tanh_backward
-    threshold nan_to_num logaddexp heaviside sinc deg2rad rad2deg
+    nan_to_num logaddexp heaviside sinc deg2rad rad2deg
 
     index_add index_copy index_fill select_backward slice_backward stack
-    roll rot90 eye linspace pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad1d
+    roll rot90 eye pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad1d
     reflection_pad2d replication_pad1d replication_pad2d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_bilinear2d upsample_nearest2d_backward reflection_pad1d_backward
     reflection_pad2d_backward diag_embed dist
@@ -106,6 +106,51 @@ def _embedding_backward(
     return aten._unsafe_index(sums, [places]).to(grad.dtype)
 
 
+def _from_the_start(torchs: Callable[..., Any]) -> Callable[..., Any]:
+    """These ops refuse a negative index, but torch takes them apart into one that allows it."""
+
+    def decompose(x: Tensor, dim: int, index: Tensor, *rest: Any, **options: Any) -> Any:
+        beyond = x.shape[dim] if x.ndim else 1
+        return torchs(x, dim, index.masked_fill(index < 0, beyond), *rest, **options)
+
+    return decompose
+
+
+def _from_either_end(torchs: Callable[..., Any]) -> Callable[..., Any]:
+    """`index_fill` allows a negative index, but torch takes it apart into `index_copy`."""
+
+    def decompose(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+        extent = x.shape[dim] if x.ndim else 1
+        return torchs(x, dim, torch.where(index < 0, index + extent, index), value)
+
+    return decompose
+
+
+def _centred_group_norm(torchs: Callable[..., Any]) -> Callable[..., Any]:
+    """On the CPU torch scales before it subtracts the mean, so a constant group is not 0."""
+
+    def decompose(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+        if not x.is_cpu or weight is None:
+            return torchs(x, weight, bias, *rest)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        y, mean, rstd = torchs(wide, None, None, *rest)
+        channels = (-1, *[1] * (x.ndim - 2))
+        y = y * weight.reshape(channels)
+        y = y if bias is None else y + bias.reshape(channels)
+        return y.to(x.dtype), mean.to(x.dtype), rstd.to(x.dtype)
+
+    return decompose
+
+
+_MENDED = {
+    aten.index_add.default: _from_the_start,
+    aten.index_copy.default: _from_the_start,
+    aten.index_fill.int_Scalar: _from_either_end,
+    aten.index_fill.int_Tensor: _from_either_end,
+    aten.native_group_norm.default: _centred_group_norm,
+}
+
+
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
     """Torch would add the bias with a kernel of its own."""
     if bias is None:
@@ -126,6 +171,7 @@ def _convolution_backward(grad: Tensor, *rest: Any) -> Any:
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
     names = [name for name in _TORCHS_OWN.split() if hasattr(aten, name)]
     table = dict(get_decompositions([getattr(aten, name) for name in names]))
+    table |= {op: mend(table[op]) for op, mend in _MENDED.items()}
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
     table[aten.embedding_dense_backward.default] = _embedding_backward

@@ -47,5 +47,4 @@ def _sum_of_scatter(total: Node) -> list[Node] | None:
     one_a_row = tuple(shape) == index.tensor.shape == source.tensor.shape == total.tensor.shape
     if zeros.op not in _ZEROS or not one_a_row or (dims[0] - dim) % len(shape):
         return None
-    element = total.derive(Role.CHEAP, aten._to_copy.default, source, layout=total.tensor)
-    return [element]
+    return [total.derive(Role.CHEAP, aten.add.Tensor, source, 0, layout=total.tensor)]

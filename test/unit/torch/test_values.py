@@ -1,0 +1,309 @@
+"""Lowerings and rewrites give eager's values on the same device, to the bit and the sign of zero."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
+
+from fusermlir import FusionError
+
+NARROW = [torch.float16, torch.bfloat16]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 41.0, math.inf, -math.inf, math.nan]
+
+
+@pytest.fixture
+def place(device):
+    torch.manual_seed(0)
+    return lambda values, dtype=None: torch.as_tensor(values).to(torch_device(device), dtype)
+
+
+@pytest.fixture
+def default_dtype():
+    yield torch.set_default_dtype
+    torch.set_default_dtype(torch.float32)
+
+
+def differences(found, expected):
+    """Of two dictionaries of tensors."""
+    listed = []
+    for name, want in expected.items():
+        got = found[name]
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), name
+        wrong = ((got != want) | (got.signbit() != want.signbit())) & ~(got.isnan() & want.isnan())
+        if wrong.any():
+            listed.append(f"{name}: {got[wrong][:3].tolist()}, not {want[wrong][:3].tolist()}")
+    return listed
+
+
+def assert_same_bits(function, *calls, **options):
+    run = compiled(function, fullgraph=True, **options)
+    for inputs in calls:
+        assert differences(run(*inputs), function(*inputs)) == []
+    assert unfused() == []
+
+
+def pairs(place, values, dtype=torch.float32):
+    return [place(x, dtype) for x in torch.cartesian_prod(*[torch.tensor(values)] * 2).t().clone()]
+
+
+def test_zeros_keep_their_signs_in_sums(place):
+    def f(x, y):
+        zeros, first = torch.zeros_like(x), torch.zeros_like(x[:, None], dtype=torch.int64)
+        return {
+            "zeros + x": zeros + x,
+            "-zeros + x": torch.full_like(x, -0.0) + x,
+            "0 + x": 0 + x,
+            "0 - x": 0 - x,
+            "x - 0": x - 0,
+            "x * 0": x * 0,
+            "alpha of 0": torch.add(x, y, alpha=0),
+            "negative alpha": torch.sub(x, y, alpha=-2),
+            "sum of one": x[:, None].sum(1),
+            "sum of a scalar": x[1].sum(),
+            "sum of repeats": x.expand(2, -1).sum(0),
+            "mean of one": x[:, None].mean(1),
+            "scatter_add": torch.stack([x, x], 1).scatter_add(1, first, y[:, None]),
+            "into zeros": x.new_zeros(len(x), 2).scatter_add(1, first, y[:, None]),
+            "scattered sum": x.new_zeros(len(x), 2).scatter(1, first, y[:, None]).sum(1, True),
+            "slice_scatter": torch.full_like(x, -0.0).slice_scatter(y[:3], 0, 1, 4),
+            "avg_pool": F.avg_pool1d(x[None], 1),
+        }
+
+    assert_same_bits(f, pairs(place, SPECIAL))
+
+
+def test_a_zero_at_a_bound_has_eagers_sign(place):
+    def f(x):
+        return {"relu": x.relu(), "clamp": x.clamp(0, 1), "relu6": F.relu6(x)}
+
+    assert_same_bits(f, [place(SPECIAL * 8)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *NARROW], ids=str)
+def test_quotients_of_special_values(place, dtype):
+    def f(x, y):
+        return {
+            "floor": x // y,
+            "trunc": x.div(y, rounding_mode="trunc"),
+            "remainder": x % y,
+            "fmod": x.fmod(y),
+            "floor by a number": x // -4,
+            "by zero": x / 0,
+            "by negative zero": x / -0.0,
+            "floor by zero": x // 0.0,
+            "by infinity": x / math.inf,
+        }
+
+    assert_same_bits(f, pairs(place, SPECIAL, dtype))
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("kind", ["number", "host tensor", "device tensor"])
+def test_a_scalar_is_rounded_to_16_bits_just_where_eager_rounds_it(place, dtype, kind):
+    def f(x, c):
+        return {
+            "add": x + c,
+            "sub": x - c,
+            "rsub": c - x,
+            "mul": x * c,
+            "rmul": c * x,
+            "remainder": x % c,
+            "fmod": x.fmod(c),
+            "floor": x // c,
+            "trunc": x.div(c, rounding_mode="trunc"),
+            "eq": x == c,
+            "lt": x < c,
+        }
+
+    c = {"number": 0.1003, "host tensor": torch.tensor(0.1003), "device tensor": place(0.1003)}
+    x = place(torch.cat([torch.randn(500), torch.arange(12) * 0.1003]), dtype)
+    assert_same_bits(f, [x, c[kind]])
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_thresholds_between_two_16_bit_values(place, dtype):
+    def f(x):
+        results = {}
+        for limit in (0.1003, -0.1003):
+            results[f"threshold {limit}"] = F.threshold(x, limit, 5.0)
+            results[f"gradient {limit}"] = torch.ops.aten.threshold_backward(x, x, limit)
+            results[f"clamp {limit}"] = x.clamp(min=limit) - x
+        return results
+
+    assert_same_bits(f, [place([0.1003, -0.1003, 0.125, -0.125] * 16, dtype)])
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_promotion_rounds_as_a_cast_does(place, dtype):
+    def f(x, wide, counts):
+        third = x * 0.33
+        return {
+            "up": third + wide,
+            "where": torch.where(wide > 0, third, wide),
+            "cat": torch.cat([third, wide]),
+            "integers": counts + x,
+        }
+
+    x, wide = torch.randn(2, 256)
+    assert_same_bits(f, [place(x, dtype), place(wide), place(torch.arange(2000, 2256))])
+
+
+def test_quotients_that_are_whole_truncate_as_eagers_do(place):
+    def f(x, rows, step):
+        return {
+            "by a number": (x / 41).long(),
+            "by a size": (x / rows.shape[-1]).long(),
+            "by a host tensor": (x / step).long(),
+            "trunc": x.div(41, rounding_mode="trunc"),
+            "mean": rows.mean(-1).long(),
+            "average": F.avg_pool1d(rows, 41).long(),
+            "adaptive": F.adaptive_avg_pool1d(rows.repeat(1, 2), 2).long(),
+            "sum of quotients": (rows / rows.flip(-1)).sum(-1).long(),
+        }
+
+    levels = torch.arange(1.0, 65)
+    inputs = place(levels * 41), place(levels[:, None].repeat(1, 41)), torch.tensor(41.0)
+    assert_same_bits(f, inputs)
+
+
+def test_a_changing_size_divides_as_a_fixed_one_does(place):
+    def f(x):
+        return {"div": (x / x.shape[1]).long(), "mean": x.mean(1).long()}
+
+    calls = ([place(torch.arange(1.0, 9)[:, None].repeat(1, n) * n)] for n in (41, 47, 55))
+    assert_same_bits(f, *calls, dynamic=True)
+
+
+def test_scaled_sums_round_once(place):
+    def f(x, y):
+        return {"add": x.add(y, alpha=0.3), "sub": x.sub(y, alpha=0.3), "lerp": x.lerp(y, 0.3)}
+
+    assert_same_bits(f, place(torch.randn(2, 256)))
+
+
+def test_progressions_truncate_as_eagers_do(place):
+    def f(x):
+        return {
+            "linspace": torch.linspace(0.1, 7.3, 101, device=x.device),
+            "integers": torch.linspace(-3.7, 50, 43, dtype=torch.int32, device=x.device),
+            "one": torch.linspace(2, 5, 1, device=x.device),
+            "arange": (torch.arange(0, 0.7, 0.1, device=x.device) * 10).long(),
+        }
+
+    assert_same_bits(f, [place([0.0])])
+
+
+def test_powers_of_special_values(place):
+    def f(x, batch):
+        exponents = {"root": 0.5, "inverse root": -0.5, "zero": 0, "changing": len(batch) / 10}
+        return {name: x**exponent for name, exponent in exponents.items()}
+
+    x = place([0.0, -0.0, 1.0, math.inf, -math.inf, math.nan] * 8)
+    assert_same_bits(f, [x, place(torch.zeros(5))], [x, place(torch.zeros(20))], dynamic=True)
+
+
+def test_the_norm_of_one_element_does_not_overflow(place):
+    assert_same_bits(lambda x: {"norm": x.norm(dim=1)}, [place([[1e30], [-1e-30], [-0.0]])])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, *NARROW], ids=str)
+def test_integers_meet_a_float_in_the_default_dtype(place, default_dtype, dtype):
+    """The cases share compiled code if the default dtype is not in its key."""
+
+    def f(n, small):
+        return {
+            "gt": n > 2**24 + 0.5,
+            "eq": small == 2049.0,
+            "le": small <= 257.5,
+            "add": small + 0.25,
+            "div": small / (small - 255),
+        }
+
+    default_dtype(dtype)
+    small = place([256, 257, 258, 259, 2048, 2049, 2050, 2051])
+    assert_same_bits(f, [place([2**24, 2**24 + 1, 2**24 + 2]), small])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_changing_float_is_a_number_and_no_float64_tensor(place, dtype, shape):
+    def f(score, batch):
+        share = len(batch) / 10
+        return {"gt": score > share, "eq": score == share, "mul": score * share}
+
+    calls = ([place(n / 10, dtype).reshape(shape), place(torch.zeros(n))] for n in (3, 6, 7, 10))
+    assert_same_bits(f, *calls, dynamic=True)
+
+
+def constant_rows(place, width, dtype):
+    return place((torch.linspace(1e4, 6e4, 16) + 0.7)[:, None].repeat(1, width), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [7, 768, 1001])
+def test_a_constant_row_has_no_variance_and_normalises_to_zero(place, width, dtype):
+    x = constant_rows(place, width, dtype)
+    norm, variance, mean = compiled(lambda x: (F.layer_norm(x, (width,)), *torch.var_mean(x, 1)))(x)
+    assert not norm.any() and not variance.any()
+    assert torch.equal(mean, x[:, 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_constant_channel_normalises_to_its_bias(place, dtype):
+    """Eager's own kernels scale before they subtract the mean, and so miss it."""
+
+    def f(x, weight, bias):
+        x = x * 0.33
+        by_batch = F.batch_norm(x, None, None, weight, bias, training=True)
+        return (
+            by_batch,
+            F.group_norm(x, 16, weight, bias),
+            F.instance_norm(x, None, None, weight, bias),
+        )
+
+    x = constant_rows(place, 41, dtype).repeat(3, 1, 1)
+    weight, bias = place(torch.randn(2, 16), dtype)
+    for result in compiled(f)(x, weight, bias):
+        assert torch.equal(result, bias[:, None].expand_as(x))
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5, 1e-50, 0.5])
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_causal_mask_hides_keys_at_any_scale(place, scale, additive):
+    def f(q, k, v):
+        mask = torch.ones(5, 5, dtype=torch.bool, device=q.device).tril()
+        if additive:
+            mask = torch.zeros(5, 5, device=q.device).masked_fill(~mask, -math.inf)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+
+    inputs = place(torch.randn(3, 1, 2, 5, 8))
+    torch.testing.assert_close(compiled(f)(*inputs), f(*inputs), equal_nan=True)
+
+
+_WRITES = {
+    "index_add": lambda x, rows: x.index_add(0, rows, x[:2]),
+    "index_copy": lambda x, rows: x.index_copy(0, rows, x[:2]),
+    "index_add_": lambda x, rows: (x * 2).index_add_(0, rows, x[:2]),
+    "scatter": lambda x, rows: x.scatter(0, rows[None], 1.0),
+    "scatter_add": lambda x, rows: x.scatter_add(0, rows[None], x[:1]),
+}
+
+
+@pytest.mark.parametrize("bad", [-2, 5])
+@pytest.mark.parametrize("write", _WRITES)
+def test_an_index_that_eager_refuses_is_refused(write, bad):
+    """On the host, where the error comes at once."""
+    run, x = compiled(_WRITES[write]), torch.randn(5, 2)
+    torch.testing.assert_close(
+        run(x, torch.tensor([1, 4])), _WRITES[write](x, torch.tensor([1, 4]))
+    )
+    with pytest.raises(FusionError, match="out of range"):
+        run(x, torch.tensor([1, bad]))
+
+
+def test_index_fill_counts_a_negative_index_from_the_end(place):
+    assert_like_eager(
+        lambda x, at: x.index_fill(1, at, 2.0), place(torch.randn(2, 5)), place([-1, 0])
+    )
