@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from fusermlir.torch.compiler import Compiler
-from fusermlir.torch.options import Options
+from fusermlir.torch.options import Options, forget_warnings
 from fusermlir.torch.report import GraphReport, Unfused, reports
 
 __all__ = ["GraphReport", "Unfused", "backend", "reports"]
@@ -21,3 +21,6 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `mode` and `options` are `torch.compile`'s."""
     return Compiler(Options.of(mode, options))(module, example_inputs)
+
+
+backend.reset = forget_warnings  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it

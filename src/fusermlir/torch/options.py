@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
+
+from torch import _inductor as inductor
 
 from fusermlir.errors import FusionError
 
-_MODES = {"default": False, "reduce-overhead": True}  # whether each means CUDA graphs
+_OURS = ("cuda_graphs", "channels_last", "pad_matmuls", "report", "simulate")
+# Inductor's options that mean one of our fields.
+_HONOURED = {
+    "triton.cudagraphs": "cuda_graphs",
+    "layout_optimization": "channels_last",
+    "shape_padding": "pad_matmuls",
+    "max_autotune": "tune",
+}
+_VARIABLES = {"report": "FUSERMLIR_REPORT", "simulate": "FUSERMLIR_SIMULATE"}
+
+# The backend is called for each graph, and the user is to hear of an option once.
+_warned_of: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -18,18 +32,44 @@ class Options:
     channels_last: bool = True
     pad_matmuls: bool = True
     report: bool = False
+    simulate: bool = False
+    tune: bool = False
 
     @staticmethod
     def of(mode: str | None, given: Mapping[str, Any] | None) -> Options:
-        if (mode or "default") not in _MODES:
-            raise FusionError(f"unknown mode {mode!r}; choose from {', '.join(_MODES)}")
-        known = [field.name for field in fields(Options)]
-        for name, value in (given or {}).items():
-            if name not in known:
-                raise FusionError(f"unknown option {name!r}; choose from {', '.join(known)}")
+        fields = {
+            field: os.environ.get(variable, "0") not in ("", "0")
+            for field, variable in _VARIABLES.items()
+        }
+        return Options(**fields | _fields_of_mode(mode or "default") | _fields_of(given or {}))
+
+
+def forget_warnings() -> None:
+    _warned_of.clear()
+
+
+def _fields_of_mode(mode: str) -> dict[str, bool]:
+    modes = inductor.list_mode_options()
+    if mode not in modes:
+        raise FusionError(f"unknown mode {mode!r}; choose from {', '.join(modes)}")
+    return {_HONOURED[name]: value for name, value in modes[mode].items() if name in _HONOURED}
+
+
+def _fields_of(given: Mapping[str, Any]) -> dict[str, bool]:
+    fields, ignored = dict[str, bool](), list[str]()
+    for spelling, value in given.items():
+        name = str(spelling).replace("-", "_")
+        if name in _OURS or name in _HONOURED:
             if not isinstance(value, bool):
-                raise FusionError(f"option {name!r} must be True or False, got {value!r}")
-        report = os.environ.get("FUSERMLIR_REPORT", "0") not in ("", "0")
-        return Options(
-            **{"cuda_graphs": _MODES[mode or "default"], "report": report, **(given or {})}
-        )
+                raise FusionError(f"option {spelling!r} must be True or False, got {value!r}")
+            fields[_HONOURED.get(name, name)] = value
+        elif name not in inductor.list_options():
+            choices = f"{', '.join(_OURS)}, or Inductor's"
+            raise FusionError(f"unknown option {spelling!r}; choose from {choices}")
+        elif name not in _warned_of:
+            ignored.append(name)
+    if ignored:
+        _warned_of.update(ignored)
+        listed = ", ".join(ignored)
+        warnings.warn(f"fusermlir ignores these options of Inductor's: {listed}", stacklevel=1)
+    return fields

@@ -320,7 +320,7 @@ def test_sizes_that_depend_on_data(place):
     [
         ({"options": {"fast": True}}, "unknown option 'fast'"),
         ({"options": {"report": "yes"}}, "must be True or False"),
-        ({"mode": "max-autotune"}, "unknown mode"),
+        ({"mode": "fastest"}, "unknown mode"),
     ],
 )
 def test_bad_options_are_refused(options, complaint):
