@@ -28,7 +28,9 @@ def device(request):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _private_cache(tmp_path_factory):
+def _test_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSERMLIR_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("cache")))
+        # Where there is a GPU, torch.compile would leave host tensors to torch.
+        patch.setenv("FUSERMLIR_SIMULATE", "1")
         yield

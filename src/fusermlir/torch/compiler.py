@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+from torch._functorch import config as aot_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from fusermlir.torch import report
-from fusermlir.torch.graph import Graph, Layout, Node
+from fusermlir.torch import aot_metadata
+from fusermlir.torch.graph import Graph, Layout, Node, Role
 from fusermlir.torch.lower.conversion import Region
 from fusermlir.torch.options import Options
 from fusermlir.torch.partition.reading import read_graph
 from fusermlir.torch.partition.regions import partition
+from fusermlir.torch.partition.whole_graphs import why_untraced
+from fusermlir.torch.report import Recorder, record_untraced
 from fusermlir.torch.rewrite.attention_masks import drop_known_masks
 from fusermlir.torch.rewrite.channels_last import choose_layouts
 from fusermlir.torch.rewrite.decompositions import decomposition_table
+from fusermlir.torch.rewrite.eager_strides import mark_in_place_ops, with_eager_strides
+from fusermlir.torch.rewrite.in_place import write_in_place
 from fusermlir.torch.rewrite.joint import rewrite_joint_graph
+from fusermlir.torch.rewrite.old_values import save_old_values, updated_inputs
 from fusermlir.torch.rewrite.padding import pad_products
 from fusermlir.torch.rewrite.random_state import draw_random_states
 from fusermlir.torch.rewrite.simplify import simplify
-from fusermlir.torch.run import cuda_graphs
-from fusermlir.torch.run.cuda_graphs import Run
-from fusermlir.torch.run.launches import Uncompiled, compile_regions
+from fusermlir.torch.rewrite.strided_views import rewrite_strided_views
+from fusermlir.torch.run.cuda_graphs import CudaGraph, Run
+from fusermlir.torch.run.launches import compile_regions
+from fusermlir.torch.run.offset_guards import guard_offsets
 from fusermlir.torch.run.sequence import write_sequence
 
 
@@ -42,79 +48,95 @@ class Compiler:
         self._saved: dict[str, Layout] = {}  # of the activations that the forward graph keeps
         # AOTAutograd's, if the backward graph can take missing gradients.
         self._metadata: Any = None
-        self._captured_on: int | None = None
+        self._forward_capture: CudaGraph | None = None
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        drop_known_masks(module)
-        compiled = aot_autograd(
-            fw_compiler=lambda graph, _: self._forward(graph, "forward"),
-            inference_compiler=lambda graph, _: self._forward(graph, "inference"),
-            bw_compiler=lambda graph, _: self._backward(graph),
-            partition_fn=self._cut,
-            decompositions=dict(decomposition_table()),
-            keep_inference_input_mutations=True,
-        )(module, examples)
+        if reason := why_untraced(module, examples, self._options.simulate):
+            record_untraced(module, reason, self._options.report)
+            return module.forward
+        guard_offsets(module)
+        # A checkpoint around this call would count the tensors that a trial of an op saves.
+        with _disable_saved_tensors_hooks_during_tracing():
+            drop_known_masks(module)
+        mark_in_place_ops(module)
+        with _backward_outside_autocast():
+            compiled = aot_autograd(
+                fw_compiler=lambda graph, _: self._forward(graph, "forward"),
+                inference_compiler=lambda graph, _: self._forward(graph, "inference"),
+                bw_compiler=lambda graph, _: self._backward(graph),
+                partition_fn=self._cut,
+                decompositions=with_eager_strides(decomposition_table()),
+                keep_inference_input_mutations=True,
+            )(module, examples)
         if self._metadata is None:
             return compiled
         return _without_zero_gradients(compiled, self._metadata)
 
     def _cut(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-        self._visible = options["num_fwd_outputs"]
+        self._visible = visible = options["num_fwd_outputs"]
         rewrite_joint_graph(joint.graph)
-        return min_cut_rematerialization_partition(joint, inputs, **options)
+        late = aot_metadata.updated_afterwards(joint.graph)
+        # Torch takes parameters and buffers to cost nothing to save, but these need a copy.
+        changed, names = updated_inputs(joint.graph) | late, [n.name for n in joint.graph.nodes]
+        lasting = options.pop("static_lifetime_input_indices", None) or ()
+        lasting = [position for position in lasting if names[position] not in changed]
+        forward, backward = min_cut_rematerialization_partition(
+            joint, inputs, static_lifetime_input_indices=lasting, **options
+        )
+        save_old_values(forward.graph, backward.graph, visible, late)
+        return forward, backward
 
     def _forward(self, module: fx.GraphModule, kind: str) -> Run:
         metadata: Any = TracingContext.get().fw_metadata
+        rewrite_strided_views(module.graph)
+        write_in_place(module.graph, aot_metadata.views_of_inputs(module.graph, metadata))
         run, graph = self._compile(module, kind, metadata.static_input_indices)
         traced: Any = module.graph.output_node().args[0]
         for before, after in list(zip(traced, graph.outputs, strict=True))[graph.visible :]:
             if isinstance(after, Node) and after.layout:
                 self._saved[before.name] = after.layout
-        if kind == "forward" and not self._options.cuda_graphs and _is_plain(metadata, graph):
+        if isinstance(run, CudaGraph):
+            self._forward_capture = run
+        elif kind == "forward" and aot_metadata.has_plain_gradients(metadata, graph):
             self._metadata = metadata
         return _boxed(run)
 
     def _backward(self, module: fx.GraphModule) -> Run:
+        rewrite_strided_views(module.graph)
+        write_in_place(module.graph, ())
         names = [node.name for node in module.graph.find_nodes(op="placeholder")]
         tangents = [at for at, name in enumerate(names) if name.startswith("tangents_")]
+        saved = range(tangents[0] if tangents else len(names))
         variants: dict[tuple[int, ...], Run] = {}
 
         def run(inputs: list[Any]) -> list[Any]:
             zeros = tuple(at for at in tangents if inputs[at] is None)
+            for at in tangents:
+                inputs[at] = _in_memory(inputs[at])
             if zeros not in variants:
-                in_place = range(tangents[0] if tangents else len(names))
-                static = in_place if self._captured_on is not None else None
-                variants[zeros], _ = self._compile(module, "backward", static, zeros)
-            return variants[zeros](inputs)
+                variants[zeros], _ = self._compile(module, "backward", saved, zeros)
+            # The trace has all its casts. Torch sees to this only if the forward was in autocast.
+            with torch._C._DisableAutocast():
+                return variants[zeros](inputs)
 
         return _boxed(run)
 
     def _compile(
-        self,
-        module: fx.GraphModule,
-        kind: str,
-        static: Sequence[int] | None,
-        zeros: Sequence[int] = (),
+        self, module: fx.GraphModule, kind: str, static: Sequence[int], zeros: Collection[int] = ()
     ) -> tuple[Run, Graph]:
-        """`static` are the inputs whose addresses stay the same, if a CUDA graph may be used."""
-        barred: set[str] = set()
-        while True:
-            graph = read_graph(module, None if kind == "backward" else self._visible, zeros, barred)
-            self._rewrite(graph, self._arrived(graph) if kind == "backward" else {})
-            steps = partition(graph)
-            regions = [step for step in steps if isinstance(step, Region)]
-            try:
-                with unset_fake_temporarily():
-                    launches, distinct = compile_regions(graph, regions, f"the {kind} graph")
-                break
-            except Uncompiled as failure:
-                barred |= _given_up(failure, barred)
-        run, notes = write_sequence(graph, steps, launches), list[str]()
+        """`static` are the inputs whose addresses stay the same."""
+        graph = read_graph(module, None if kind == "backward" else self._visible, zeros)
+        self._rewrite(graph, self._arrived(graph) if kind == "backward" else {})
+        steps = partition(graph)
+        regions = [step for step in steps if isinstance(step, Region)]
+        recorder = Recorder(kind, steps, self._options.report)
+        with unset_fake_temporarily():
+            title = f"the {kind} graph"
+            launches, distinct = compile_regions(graph, regions, title, recorder.refuse)
+        run: Run = write_sequence(graph, steps, launches, _views_to_detach(graph, kind))
         if self._options.cuda_graphs:
-            run, notes = self._capture(run, graph, module, kind, static)
-        recorded = report.record(kind, steps, distinct, notes)
-        if self._options.report:
-            print(recorded, file=sys.stderr)
+            run = CudaGraph(run, graph, module, static, recorder, self._forward_capture)
+        recorder.publish(distinct)
         return run, graph
 
     def _arrived(self, graph: Graph) -> dict[Node, Layout]:
@@ -134,48 +156,44 @@ class Compiler:
             pad_products(graph)
         draw_random_states(graph)
 
-    def _capture(
-        self,
-        run: Run,
-        graph: Graph,
-        module: fx.GraphModule,
-        kind: str,
-        static: Sequence[int] | None,
-    ) -> tuple[Run, list[str]]:
-        if static is None:
-            return run, ["not run as a CUDA graph: the forward graph is not"]
-        obstacle, device = cuda_graphs.obstacle(graph, static), self._captured_on
-        if obstacle is None:
-            self._captured_on = cuda_graphs.device_of(graph)
-            return cuda_graphs.capture(run, graph, module, kind, static), ["run as a CUDA graph"]
-        if device is not None:
-            run = cuda_graphs.uncaptured_backward(run, device)
-        return run, [f"not run as a CUDA graph: {obstacle}"]
+
+def _backward_outside_autocast() -> Any:
+    """As eager's is. Torch would trace it inside, and narrow what the model kept in float32."""
+    chosen = aot_config.backward_pass_autocast
+    patch: Any = aot_config.patch
+    return patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
 
 
-def _given_up(failure: Uncompiled, barred: set[str]) -> set[str]:
-    """Warns of each bug, and names the nodes that torch is to run instead."""
-    names = {node.name for region in failure.bugs for node in region.nodes if node.is_fused}
-    if names <= barred:  # they are nodes of our own making
-        raise next(iter(failure.bugs.values())) from None
-    for bug in dict.fromkeys(failure.bugs.values()):
-        warnings.warn(f"fusermlir leaves a region to torch, because of a {bug}", stacklevel=1)
-    return names
-
-
-def _is_plain(metadata: Any, graph: Graph) -> bool:
-    """Whether there are several gradients, each one tensor whose shape is known beforehand."""
-    described = (*metadata.subclass_inp_meta, *metadata.subclass_tangent_meta)
-    return (
-        len(metadata.subclass_tangent_meta) > 1
-        and not any(hasattr(meta, "original_subclass_type") for meta in described)
-        and all(x.layout for x in graph.outputs if isinstance(x, Node))
+def _in_memory(gradient: Any) -> Any:
+    """A kernel sees neither the flag that negates a tensor, nor the one that makes it zero."""
+    flagged = isinstance(gradient, torch.Tensor) and (
+        gradient.is_neg() or gradient._is_zerotensor()
     )
+    return gradient.clone() if flagged else gradient
+
+
+def _views_to_detach(graph: Graph, kind: str) -> set[Node]:
+    """Autograd would forbid changing these outputs in place, and ask their base for a gradient.
+
+    Where the caller can tell that outputs are views of one another, torch makes them again after a
+    forward graph, but not after an inference graph.
+    """
+    outputs = [x for x in graph.outputs[: graph.visible] if isinstance(x, Node) and x.layout]
+    owners = [x.owner for x in outputs]
+    return {
+        x
+        for x, owner in zip(outputs, owners, strict=True)
+        if owner is not x and owner.role is not Role.INPUT
+        if kind == "forward" or (kind == "inference" and owners.count(owner) == 1)
+    }
 
 
 def _boxed(run: Run) -> Run:
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    def boxed(inputs: list[Any]) -> list[Any]:
+        return run(inputs)
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
 
 
 def _without_zero_gradients(compiled: Callable[..., Any], metadata: Any) -> Callable[..., Any]:

@@ -13,6 +13,11 @@ import torch
 
 from fusermlir.index import Index
 
+# The results of these have the strides of the part of a tensor that they replace.
+KEEP_GAPS = ("copy", "slice_scatter", "select_scatter")
+# Of the tensors that a custom op changes, those that torch's wrapper of it is to copy first.
+CLONED_BASES = "_only_clone_these_bases"
+
 
 class Layout(NamedTuple):
     """A tensor but for its data. `sizes` and `strides` are those of the call being compiled."""
@@ -32,6 +37,10 @@ class Layout(NamedTuple):
         """The axes from outermost to innermost."""
         axes = range(len(self.sizes))
         return tuple(sorted(axes, key=lambda a: (-self.strides[a], self.sizes[a] == 1, a)))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.is_like(self.dense_in(self.order))
 
     def dense_in(self, order: Sequence[int]) -> Layout:
         strides, step = [0] * len(order), 1
@@ -68,6 +77,7 @@ class Node:
     line: tuple[str, int] | None = None  # in the user's code
     reason: str | None = None  # why an op that works on tensors stays with torch
     is_number: bool = False  # a float that Python computes; its layout is a host scalar's
+    is_negated: bool = False  # by a flag, which a kernel would not see
 
     def __repr__(self) -> str:
         return self.name
@@ -106,10 +116,29 @@ class Node:
         return node
 
     @property
+    def owner(self) -> Node:
+        """As `base`, but also through the views that torch makes."""
+        node = self.base
+        while node.is_torchs_view or (is_part(node) and node.args[0].is_torchs_view):
+            node = node.args[0].base
+        return node
+
+    @property
+    def written(self) -> list[Node]:
+        """The tensors that this op changes in place."""
+        if CLONED_BASES in self.kwargs:
+            bases = enumerate(self.kwargs["_all_bases"])
+            return [base for at, base in bases if at not in self.kwargs[CLONED_BASES]]
+        schema = getattr(self.target, "_schema", None)
+        if schema is None or not schema.is_mutable:
+            return []
+        given = dict(zip((x.name for x in schema.arguments), self.args, strict=False)) | self.kwargs
+        return list(nodes_in([given.get(x.name) for x in schema.arguments if x.is_write]))
+
+    @property
     def mutates(self) -> bool:
         """Whether torch changes a tensor here, so that no read may move across."""
-        schema = getattr(self.target, "_schema", None)
-        return self.role is Role.TORCH and schema is not None and bool(schema.is_mutable)
+        return self.role is Role.TORCH and bool(self.written)
 
     @property
     def is_torchs_view(self) -> bool:

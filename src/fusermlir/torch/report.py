@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusermlir.torch.graph import Node, Role
+from torch import fx
+
+from fusermlir.torch.dynamo_graph import example_of, user_line
+from fusermlir.torch.graph import Node, Role, op_name
 from fusermlir.torch.lower.conversion import Region
 
 
@@ -40,29 +44,80 @@ class GraphReport:
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
-_recent: deque[GraphReport] = deque(maxlen=1024)
+# Each in a list of its own, so that a graph can replace its report.
+_recent: deque[list[GraphReport]] = deque(maxlen=1024)
 
 
 def reports(*, clear: bool = False) -> list[GraphReport]:
     """A report for each graph compiled in this process, oldest first. `clear` forgets them."""
-    found = list(_recent)
+    found = [report for (report,) in _recent]
     if clear:
         _recent.clear()
     return found
 
 
-def record(
-    kind: str, steps: Sequence[Node | Region], distinct: int, notes: Sequence[str]
-) -> GraphReport:
-    regions = tuple(
-        tuple(node.op for node in step.nodes if node.role not in (Role.VIEW, Role.PART))
-        for step in steps
-        if isinstance(step, Region)
-    )
-    unfused = tuple(
-        Unfused(step.op, step.reason, "{}:{}".format(*step.line) if step.line else None)
-        for step in steps
-        if isinstance(step, Node) and step.reason
-    )
-    _recent.append(GraphReport(kind, regions, distinct, unfused, tuple(notes)))
-    return _recent[-1]
+class Recorder:
+    """Keeps a graph's report, which still changes if a later call gives something up."""
+
+    def __init__(self, kind: str, steps: Sequence[Node | Region], prints: bool) -> None:
+        self.kind, self._steps, self._prints = kind, steps, prints
+        self._refused: dict[Region, str] = {}
+        self._notes: tuple[str, ...] = ()
+        self._distinct = 0
+        self._published: list[GraphReport] = []
+
+    @property
+    def has_refusals(self) -> bool:
+        return bool(self._refused)
+
+    def refuse(self, region: Region, reason: str) -> None:
+        self._refused[region] = reason
+        self._revise()
+
+    def note(self, note: str) -> None:
+        """It replaces the one before."""
+        self._notes = (note,)
+        self._revise()
+
+    def publish(self, distinct: int) -> None:
+        self._distinct = distinct
+        self._published = _publish(self._report(), self._prints)
+
+    def _revise(self) -> None:
+        if self._published and (report := self._report()) != self._published[0]:
+            self._published[0] = report
+            if self._prints:
+                print(report, file=sys.stderr)
+
+    def _report(self) -> GraphReport:
+        regions, unfused = list[tuple[str, ...]](), list[Unfused]()
+        for step in self._steps:
+            if isinstance(step, Node):
+                unfused += [_unfused(step.op, step.reason, step.line)] if step.reason else []
+                continue
+            ops = [node for node in step.nodes if node.role not in (Role.VIEW, Role.PART)]
+            if step in self._refused:
+                unfused += [_unfused(node.op, self._refused[step], node.line) for node in ops]
+            else:
+                regions.append(tuple(node.op for node in ops))
+        distinct = min(self._distinct, len(regions))
+        return GraphReport(self.kind, tuple(regions), distinct, tuple(unfused), self._notes)
+
+
+def record_untraced(module: fx.GraphModule, reason: str, prints: bool) -> None:
+    """For one of Dynamo's graphs that torch runs as it is, with its own backward pass."""
+    calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
+    trains = any(getattr(example_of(node), "requires_grad", False) for node in calls)
+    unfused = tuple(_unfused(op_name(node.target), reason, user_line(node)) for node in calls)
+    _publish(GraphReport("forward" if trains else "inference", (), 0, unfused), prints)
+
+
+def _unfused(op: str, reason: str, line: tuple[str, int] | None) -> Unfused:
+    return Unfused(op, reason, "{}:{}".format(*line) if line else None)
+
+
+def _publish(report: GraphReport, prints: bool) -> list[GraphReport]:
+    if prints:
+        print(report, file=sys.stderr)
+    _recent.append(entry := [report])
+    return entry

@@ -24,6 +24,7 @@ from fusermlir.torch.lower import lowering_of
 from fusermlir.torch.lower.values import Result, Value, element_type
 
 IN_PLACE = "it changes a part of a tensor in place"
+LIBRARY = "a library does this best"
 
 # Whole words of an op's name: `cummax` and `digamma` are no matrix products.
 _MATRIX_WORK = re.compile(
@@ -120,15 +121,19 @@ def refusal(node: Node) -> str | None:
     """Why an op cannot be fused, found by trying. Ops that are alike are tried once."""
     if lowering_of(node.target) is None:
         if _MATRIX_WORK.search(node.op):
-            return "a library does this best"
+            return LIBRARY
         if node.op.startswith(("_c10d", "c10d", "_dtensor")):
             return "it is a collective"
-        return IN_PLACE if node.op == "index_put_" else "it has no lowering"
+        return (
+            IN_PLACE
+            if node.op in ("index_put_", "scatter_", "scatter_add_")
+            else "it has no lowering"
+        )
     known = node.layout is not None or (node.parts and all(node.parts))
     if not known or not all(used.layout for used in node.inputs):
         return "a size or a number is known only once it runs"
     arguments = _frozen((node.args, node.kwargs), {used: _kind(used) for used in node.inputs})
-    dense = all(layout.is_like(layout.dense_in(layout.order)) for layout in node.layouts)
+    dense = all(layout.is_dense for layout in node.layouts)
     key = (node.target, arguments, _kind(node), dense, torch.are_deterministic_algorithms_enabled())
     reason = _refusals.get(key, None)
     if reason is None:

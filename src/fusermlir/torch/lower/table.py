@@ -39,3 +39,11 @@ def lowering_of(target: Any) -> Lowering | None:
         return _TABLE.get(target) if callable(target) else None
     name = op_name(target)
     return _TABLE.get(f"{name}.{target._overloadname}") or _TABLE.get(name)
+
+
+def lowered_overloads() -> list[Any]:
+    """Those of `aten`'s ops that have a lowering."""
+    names = {op.partition(".")[0] for op in _TABLE if isinstance(op, str)}
+    packets = [getattr(torch.ops.aten, name) for name in names if hasattr(torch.ops.aten, name)]
+    overloads = (getattr(packet, name) for packet in packets for name in packet.overloads())
+    return list(filter(lowering_of, overloads))

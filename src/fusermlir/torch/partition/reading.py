@@ -1,10 +1,7 @@
 """Reads one of AOTAutograd's graphs, and decides which of its ops can be fused."""
 
 import operator
-import os
-import re
 from collections.abc import Collection
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,20 +9,25 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fusermlir.index import Expr, total
-from fusermlir.torch.graph import Graph, Layout, Node, Role, is_part, map_leaves, nodes_in
+from fusermlir.torch.dynamo_graph import user_line
+from fusermlir.torch.graph import (
+    KEEP_GAPS,
+    Graph,
+    Layout,
+    Node,
+    Role,
+    is_part,
+    map_leaves,
+    nodes_in,
+)
 from fusermlir.torch.lower import lowering_of
 from fusermlir.torch.lower.conversion import IN_PLACE, refusal
 from fusermlir.torch.partition.symbols import Symbols
-from fusermlir.torch.rewrite.partial_updates import update_parts_in_place
-from fusermlir.torch.rewrite.strided_views import rewrite_strided_views, shows_strides
+from fusermlir.torch.rewrite.strided_views import shows_strides
 
 aten = torch.ops.aten
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_TORCH = os.path.dirname(torch.__file__)
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
-# Their results have the strides of the part of a tensor that they replace.
-_KEEP_GAPS = ("copy", "slice_scatter", "select_scatter")
 _TAKE_LITERALS = (
     aten.copy.default,
     aten.fill.Tensor,
@@ -34,21 +36,15 @@ _TAKE_LITERALS = (
     aten._to_copy.default,
 )
 _NUMBER = Layout(torch.float64, torch.device("cpu"), (), (), ())
-_BARRED = "the compiler failed on its region"
+# Before torch 2.13 a trace guesses one element for these, as in the gradient of `index_fill`.
+_GUESSED_SIZES = (aten._unique.default,)
 
 
-def read_graph(
-    module: fx.GraphModule, visible: int | None, zeros: Collection[int], barred: Collection[str]
-) -> Graph:
-    """`zeros` are the positions of inputs that are zero throughout, and that will not be passed.
-
-    `barred` names the nodes that the compiler has failed on.
-    """
-    rewrite_strided_views(module.graph)
-    update_parts_in_place(module.graph)
+def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[int]) -> Graph:
+    """`zeros` are the positions of inputs that are zero throughout, and that will not be passed."""
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     examples = [None if at in zeros else n.meta.get("val") for at, n in enumerate(placeholders)]
-    reader = _Reader(module, Symbols(examples), barred)
+    reader = _Reader(module, Symbols(examples))
     for position, placeholder in enumerate(placeholders):
         reader.read_input(placeholder, position in zeros)
     for node in module.graph.nodes:
@@ -63,9 +59,9 @@ def read_graph(
 
 
 class _Reader:
-    def __init__(self, module: fx.GraphModule, symbols: Symbols, barred: Collection[str]) -> None:
+    def __init__(self, module: fx.GraphModule, symbols: Symbols) -> None:
         self._module = module
-        self._barred = barred
+        self._guessed: set[fx.Node] = set()  # their traced sizes are wrong
         self._values: dict[fx.Node, Any] = {}
         self.symbols = symbols
         self.inputs: list[Node] = []
@@ -85,6 +81,7 @@ class _Reader:
         example, size = source.meta.get("val"), self._size(source)
         layout = self.symbols.layout(example)
         node = Node(source.name, Role.INPUT, layout=None if is_zero else layout)
+        node.is_negated = _is_negated(example)
         self.inputs.append(node)
         self._values[source] = node if size is None else size
         if is_zero:
@@ -100,23 +97,34 @@ class _Reader:
             self._values[source] = size
             return
         node = Node(source.name, Role.TORCH, source.target, layout=self.symbols.layout(example))
+        node.is_negated = _is_negated(example)
         if source.op == "get_attr":
             node.role, node.target = Role.INPUT, operator.attrgetter(str(node.target))(self._module)
             self.nodes.append(node)
         else:
             node.args, node.kwargs = self.arguments((source.args, source.kwargs))
-            node.line = _user_line(source.meta.get("stack_trace") or "")
+            node.line = user_line(source)
             if isinstance(example, torch.SymFloat):
                 node.layout, node.is_number = _NUMBER, True
             if isinstance(example, list | tuple):
                 node.parts = tuple(map(self.symbols.layout, example))
-            hides_gaps = node.op in _KEEP_GAPS and node.name not in self._barred
-            if hides_gaps and node.layout and not shows_strides(source):
+            if node.op in KEEP_GAPS and node.layout and not shows_strides(source):
                 node.layout = node.layout.dense_in(node.layout.order)
             if node.target is aten.lift_fresh_copy.default:
                 _read_literal(node, source)
+            elif node.target is aten._efficientzerotensor.default:  # which has no memory
+                node.target = aten.zeros.default
+            if node.target in _GUESSED_SIZES or not self._guessed.isdisjoint(
+                source.all_input_nodes
+            ):
+                self._forget_sizes(node, source)
             self._add(node)
         self._values[source] = node
+
+    def _forget_sizes(self, node: Node, source: fx.Node) -> None:
+        if node.layout is None or node.layout.sizes:
+            node.layout, node.parts = None, ()
+            self._guessed.add(source)
 
     def _add(self, node: Node) -> Node:
         whole = node.args[0] if is_part(node) else None
@@ -128,8 +136,8 @@ class _Reader:
             node.role = Role.PART if isinstance(whole, Node) and whole.is_fused else Role.TORCH
         elif not _is_bookkeeping(node):
             lowering = lowering_of(node.target)
-            reason = _misplaced(node, self.on_gpu) if lowering else None
-            reason = _BARRED if node.name in self._barred else reason or refusal(node)
+            reason = _out_of_reach(node, self.on_gpu) if lowering else None
+            reason = reason or refusal(node)
             if lowering and not reason:
                 node.role = lowering.role
             elif not node.is_torchs_view:
@@ -171,7 +179,14 @@ def _is_bookkeeping(node: Node) -> bool:
     return plain or name.startswith(("sym_", "_assert_scalar", "_assert_tensor_metadata"))
 
 
-def _misplaced(node: Node, on_gpu: bool) -> str | None:
+def _is_negated(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and (example.is_neg() or example.is_conj())
+
+
+def _out_of_reach(node: Node, on_gpu: bool) -> str | None:
+    """Why no kernel can get at the op's tensors."""
+    if any(x.is_negated for x in (node, *node.inputs)):
+        return "a tensor of its has the negative or the conjugate flag"
     devices = {layout.device for layout in node.layouts}
     for used in node.inputs:
         if used.layout and (used.layout.sizes or used.layout.device.type != "cpu"):
@@ -196,7 +211,7 @@ def _fuse_updates(graph: Graph, on_gpu: bool) -> None:
         for used in node.inputs
     }
     for node in reversed(graph.nodes):
-        if node.target is aten.copy_.default and node.layout and node.reason != _BARRED:
+        if node.target is aten.copy_.default and node.layout:
             target = node.args[0]
             if target not in inputs or target in hidden or {node, target} & used_later:
                 whole = target in inputs
@@ -204,7 +219,7 @@ def _fuse_updates(graph: Graph, on_gpu: bool) -> None:
                 used_later.update(used.base for used in node.inputs)
                 continue
             as_copy = node.derive(Role.CHEAP, aten.copy.default, *node.args, layout=node.tensor)
-            node.reason = _misplaced(as_copy, on_gpu) or refusal(as_copy) or _overlaps(target)
+            node.reason = _out_of_reach(as_copy, on_gpu) or refusal(as_copy) or _overlaps(target)
             if node.reason is None:
                 node.role = Role.UPDATE
                 used_later.add(target)
@@ -220,9 +235,3 @@ def _overlaps(target: Node) -> str | None:
     layout: Layout = target.tensor
     repeats = any(n > 1 and not step for n, step in zip(layout.sizes, layout.strides, strict=True))
     return "its target is expanded" if repeats else None
-
-
-@lru_cache(maxsize=4096)
-def _user_line(stack_trace: str) -> tuple[str, int] | None:
-    frames = [frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(_TORCH)]
-    return (frames[-1][0], int(frames[-1][1])) if frames else None

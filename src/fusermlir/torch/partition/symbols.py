@@ -23,6 +23,20 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
+class UnknownSize(Exception):
+    """It depends on data."""
+
+
+def hint(number: Any) -> Any:
+    """Its value in the call being compiled."""
+    if isinstance(number, int | float):
+        return number
+    value = None if number.node.is_nested_int() else number.node.hint
+    if not isinstance(value, int | float):
+        raise UnknownSize
+    return value
+
+
 class Symbols:
     """The symbols that a graph's inputs give a value. Any other size depends on data."""
 
@@ -39,16 +53,18 @@ class Symbols:
                     self._bind(size, position, axis)
 
     def _bind(self, size: Any, position: int, axis: int | None) -> None:
-        if isinstance(size, torch.SymInt) and size.node.hint is not None:
+        if isinstance(size, torch.SymInt) and _is_known(size):
             symbol = size.node.expr
             if symbol.is_Symbol and symbol not in self._exprs:
                 name = f"n{len(self.sources)}"
                 self._exprs[symbol] = var(name)
                 self.sources[name] = (position, axis)
-                self.example[name] = int(size.node.hint)
+                self.example[name] = hint(size)
 
     def expr(self, size: Any) -> Expr | None:
-        return const(size) if isinstance(size, int) else self._convert(size.node.expr)
+        if isinstance(size, int):
+            return const(size)
+        return None if size.node.is_nested_int() else self._convert(size.node.expr)
 
     def _convert(self, expr: Any) -> Expr | None:
         if expr not in self._exprs:
@@ -78,11 +94,19 @@ class Symbols:
         if not _is_strided(value):
             return None
         shape = tuple(extent for size in value.shape if (extent := self.expr(size)) is not None)
-        strides = tuple(s if isinstance(s, int) else s.node.hint for s in value.stride())
-        if len(shape) < value.ndim or None in strides:
+        if len(shape) < value.ndim or not all(map(_is_known, value.stride())):
             return None
         sizes = tuple(extent.evaluate(self.example) for extent in shape)
-        return Layout(value.dtype, value.device, shape, sizes, tuple(map(int, strides)))
+        return Layout(value.dtype, value.device, shape, sizes, tuple(map(hint, value.stride())))
+
+
+def _is_known(size: Any) -> bool:
+    """Neither one that depends on data is, nor the ragged extent of a nested tensor."""
+    try:
+        hint(size)
+    except UnknownSize:
+        return False
+    return True
 
 
 def _is_strided(value: Any) -> bool:

@@ -4,23 +4,20 @@ Libraries of models pass `is_causal` in eager mode, but build the mask when they
 cannot look at it then. With `is_causal`, attention skips half its work and reads no mask.
 """
 
-import re
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusermlir.torch.dynamo_graph import example_of, may_change, memory_of
 from fusermlir.torch.graph import op_name
 from fusermlir.torch.lower import lowering_of
 
 _attention: Any = torch._C._nn.scaled_dot_product_attention
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_OPAQUE = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _LEAST_SCALE = torch.finfo(torch.float32).tiny
-_IN_PLACE = re.compile(r"(__)?setitem(__)?|(?!(and|or|not|is)_$).*[^_]_")
 
 
 def drop_known_masks(module: fx.GraphModule) -> None:
@@ -33,12 +30,12 @@ def drop_known_masks(module: fx.GraphModule) -> None:
         mask = given.get("attn_mask")
         if mask not in constants or given.get("is_causal", False) is not False:
             continue
-        if not isinstance(_example(call), FakeTensor):  # a subclass chooses its own kernel
+        if not isinstance(example_of(call), FakeTensor):  # a subclass chooses its own kernel
             continue
         if mask not in causal:
             causal[mask] = _is_causal(_evaluate(module, mask))
-        lengths = tuple(_example(given[name]).shape[-2] for name in ("query", "key"))
-        whole = all(isinstance(n, int) for n in lengths) and lengths == _example(mask).shape[-2:]
+        lengths = tuple(example_of(given[name]).shape[-2] for name in ("query", "key"))
+        whole = all(isinstance(n, int) for n in lengths) and lengths == example_of(mask).shape[-2:]
         if causal[mask] is False or (causal[mask] and whole and _is_positive(given.get("scale"))):
             given |= {"attn_mask": None, "is_causal": causal[mask]}
             if _keeps_strides(call, given):
@@ -52,37 +49,15 @@ def _is_positive(scale: Any) -> bool:
     return scale is None or (isinstance(scale, int | float) and scale >= _LEAST_SCALE)
 
 
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value")
-
-
 def _constants(graph: fx.Graph) -> set[fx.Node]:
     """The tensors that depend on no input, and that nothing changes in place."""
-
-    def memory(node: Any) -> StorageWeakRef | None:
-        x = _example(node)
-        plain = isinstance(x, FakeTensor) and x.layout is torch.strided
-        return StorageWeakRef(x.untyped_storage()) if plain else None  # type: ignore[no-untyped-call]
-
-    changed = {None, *(memory(x) for node in graph.nodes for x in _may_change(node))}
+    changed = {None, *(memory_of(x) for node in graph.nodes for x in may_change(node))}
     found: set[fx.Node] = set()
     for node in graph.nodes:
         is_call = node.op in ("call_function", "call_method")
-        if is_call and found.issuperset(node.all_input_nodes) and memory(node) not in changed:
+        if is_call and found.issuperset(node.all_input_nodes) and memory_of(node) not in changed:
             found.add(node)
     return found
-
-
-def _may_change(node: fx.Node) -> list[fx.Node]:
-    """The version counter alone will not do: Dynamo does not run assignments or a user's kernels,
-    and neither `_foreach` ops nor running statistics count as changes."""
-    name, x = op_name(node.target), _example(node)
-    if isinstance(node.target, _OPAQUE) or "batch_norm" in name or "instance_norm" in name:
-        return node.all_input_nodes
-    changed = [node] if isinstance(x, FakeTensor) and (x.is_inference() or x._version) else []
-    if _IN_PLACE.fullmatch(name):
-        fx.node.map_arg(node.args[:1], changed.append)
-    return changed
 
 
 class _Unknown(Exception):
@@ -110,7 +85,7 @@ def _evaluate(module: fx.GraphModule, mask: fx.Node) -> Tensor | None:
                 value = interpreter.env[node] = interpreter.run_node(node)
             except _Unknown:
                 return None
-            if value.dtype is not _example(node).dtype:  # autocast had a say
+            if value.dtype is not example_of(node).dtype:  # autocast had a say
                 return None
     return interpreter.env[mask]  # type: ignore[no-any-return]
 
@@ -133,8 +108,8 @@ def _is_causal(mask: Tensor | None) -> bool | None:
 
 def _keeps_strides(call: fx.Node, given: dict[str, Any]) -> bool:
     """Another kernel may lay its result out otherwise, and then a later `view` could fail."""
-    before = _example(call)
-    arguments: Any = fx.node.map_arg(given, _example)
+    before = example_of(call)
+    arguments: Any = fx.node.map_arg(given, example_of)
     with before.fake_mode:
         cast = {name: arguments[name].to(before.dtype) for name in _PARAMETERS[:3]}
         after = _attention(**dict(arguments) | cast)

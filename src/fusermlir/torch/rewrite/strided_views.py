@@ -1,5 +1,6 @@
 """Where a graph looks at memory rather than at elements, as `as_strided` does."""
 
+import operator
 from typing import Any
 
 import torch
@@ -11,14 +12,31 @@ aten = torch.ops.aten
 _BY_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy, aten.sym_stride)
 
 
+def is_view(node: Any) -> bool:
+    """Or a list of views, as `split` gives, or one of such a list."""
+    maker = node.args[0] if node.target is operator.getitem else node
+    return getattr(maker.target, "is_view", False) or maker.target is aten._unsafe_view.default
+
+
+def viewed(node: Any) -> fx.Node:
+    """The node whose memory this one is in."""
+    while is_view(node):
+        node = node.args[0]
+    return node  # type: ignore[no-any-return]
+
+
+def counts_from_storage(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _BY_STRIDES
+
+
 def shows_strides(node: fx.Node) -> bool:
     """Whether the caller, or an op, could tell the tensor from a dense copy of it."""
     pending = list(node.users)
     while pending:
         user = pending.pop()
-        if user.op == "output" or getattr(user.target, "overloadpacket", None) in _BY_STRIDES:
+        if user.op == "output" or counts_from_storage(user):
             return True
-        if getattr(user.target, "is_view", False):
+        if is_view(user):
             pending += user.users
     return False
 
@@ -46,7 +64,9 @@ def _reshapes(base: Any, size: Any, stride: Any, storage_offset: Any = None) -> 
     counts = [_row_major_count(size, stride), _row_major_count(x.shape, x.stride())]
     if any(count is None for count in counts):
         return False
-    in_place = offset is None or statically_known_true(offset == x.storage_offset())
+    # An input may be elsewhere in its storage at the next call.
+    is_ours = viewed(base).op != "placeholder"
+    in_place = offset is None or (is_ours and statically_known_true(offset == x.storage_offset()))
     return in_place and statically_known_true(counts[0] == counts[1])
 
 

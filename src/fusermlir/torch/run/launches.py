@@ -1,94 +1,156 @@
 """Compiles a graph's regions: those that are alike once, and their kernels in parallel."""
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fusermlir.dialects.target import DEFAULT_TARGET
+from fusermlir.errors import FusionError
 from fusermlir.passes.runner import CompilerBug
 from fusermlir.runtime import Executor, prepare_all
 from fusermlir.runtime.cache.bounded import BoundedCache
 from fusermlir.torch.graph import Graph, Node
 from fusermlir.torch.lower.conversion import Region
+from fusermlir.torch.run.fallback import run_by_torch
 from fusermlir.torch.run.progress import progress_line
 from fusermlir.torch.run.sequence import Launch
+
+Refuse = Callable[[Region, str], None]  # hears that torch runs a region, and why
 
 _executors: BoundedCache[Hashable, Executor] = BoundedCache(4096)
 
 
-class Uncompiled(Exception):
-    """The compiler has a bug, which these regions meet."""
-
-    def __init__(self, bugs: dict[Region, CompilerBug]) -> None:
-        self.bugs = bugs
+def compile_regions(
+    graph: Graph, regions: Sequence[Region], title: str, refuse: Refuse
+) -> tuple[dict[Region, Launch], int]:
+    """How to run each region, and how many distinct fusions they are."""
+    variants: dict[Hashable, _Variant] = {}
+    fake_mode = FakeTensorMode()
+    for region in regions:
+        key = (region.key(), region.device, *(node.layout for node in region.inputs))
+        if key not in variants:
+            examples = [_example(region, node, fake_mode) for node in region.inputs]
+            examples += [graph.example[name] for name in region.symbols]
+            variants[key] = _Variant(key[0], region, examples)
+        variants[key].regions.append(region)
+    _prepare(list(variants.values()), title)
+    launches: dict[Region, Launch] = {}
+    for variant in variants.values():
+        for region in variant.regions:
+            if variant.refusal is None:
+                launches[region] = variant.launch(region, refuse)
+            else:
+                launches[region] = Launch(run_by_torch(region), None)
+                refuse(region, variant.refusal)
+    return launches, len({v.executor for v in variants.values() if v.refusal is None})
 
 
 class _Variant:
     """A fusion with the layouts of its inputs, which several regions may share."""
 
-    def __init__(self, executor: Executor, region: Region, examples: list[Any]) -> None:
-        self._executor, self._examples = executor, examples
+    def __init__(self, key: Hashable, region: Region, examples: list[Any]) -> None:
+        self._examples, self._device = examples, region.device
         self.regions: list[Region] = []
-        self.bound = executor.bind(examples) if region.device.type == "cuda" else None
+        self.refusal: str | None = None
+        self.bound: Callable[..., list[Any]] | None = None
+        try:
+            self.executor = _executors.get(key) or _executors.put(key, Executor(region.convert()))
+            if region.device.type == "cuda":
+                self.bound = self.executor.bind(examples)
+        except FusionError as error:
+            self.refusal = _reason(error)
 
     def prepare(self) -> None:
-        if self.bound:
-            prepare_all([self.bound])
-        else:
-            self._executor.compile(self._examples, target=DEFAULT_TARGET)
+        try:
+            if self.bound:
+                prepare_all([self.bound])
+            else:
+                _compile(self.executor, self._examples, self._device)
+        except CompilerBug as bug:
+            self.refusal = _reason(bug)
+        except FusionError as error:
+            self.refusal = _refusal(self.executor, self._examples, self._device)
+            if self.refusal is None:  # NVRTC or the driver failed, which is no routine matter
+                warnings.warn(f"fusermlir leaves a region to torch: {error}", stacklevel=1)
+                self.refusal = _reason(error)
 
-
-def compile_regions(
-    graph: Graph, regions: Sequence[Region], title: str
-) -> tuple[dict[Region, Launch], int]:
-    """How to run each region, and how many distinct fusions they are."""
-    launches: dict[Region, Launch] = {}
-    executors: set[Executor] = set()
-    variants: dict[Hashable, _Variant] = {}
-    fake_mode = FakeTensorMode()
-    for region in regions:
-        key = region.key()
-        executor = _executors.get(key) or _executors.put(key, Executor(region.convert()))
-        executors.add(executor)
-        layouts = (executor, region.device, *(node.layout for node in region.inputs))
-        if layouts not in variants:
-            examples = [_example(region, node, fake_mode) for node in region.inputs]
-            examples += [graph.example[name] for name in region.symbols]
-            variants[layouts] = _Variant(executor, region, examples)
-        variants[layouts].regions.append(region)
+    def launch(self, region: Region, refuse: Refuse) -> Launch:
         # With sizes that change, binding serves only to compile ahead.
         fixed = not region.variables and not all(map(region.is_scalar, region.inputs))
-        bound = variants[layouts].bound if fixed else None
-        launches[region] = Launch(_general(executor, region), bound)
-    _prepare(list(variants.values()), title)
-    return launches, len(executors)
+        return Launch(_GeneralCall(self.executor, region, refuse), self.bound if fixed else None)
 
 
 def _prepare(variants: Sequence[_Variant], title: str) -> None:
-    bugs: dict[Region, CompilerBug] = {}
     with progress_line(title) as progress:
         try:
             prepare_all([variant.bound for variant in variants if variant.bound], progress)
-        except CompilerBug as bug:  # below, it is met again and tied to its regions
-            if bug.reproducer:
-                bug.reproducer.unlink()
+        except FusionError as error:  # below, it is met again and tied to its regions
+            if isinstance(error, CompilerBug) and error.reproducer:
+                error.reproducer.unlink()
         for done, variant in enumerate(variants):
             if not variant.bound:
                 progress(done, len(variants))
-            try:
+            if variant.refusal is None:
                 variant.prepare()
-            except CompilerBug as bug:
-                bugs |= dict.fromkeys(variant.regions, bug)
-    if bugs:
-        raise Uncompiled(bugs)
 
 
-def _general(executor: Executor, region: Region) -> Callable[..., list[Any]]:
-    execute = executor.execute
-    device = "sim" if region.device.type == "cpu" else region.device.index
-    return lambda *inputs: execute(inputs, device=device)
+class _GeneralCall:
+    """Takes any sizes and strides. New ones may need new code, which a pass may refuse."""
+
+    def __init__(self, executor: Executor, region: Region, refuse: Refuse) -> None:
+        self._executor, self._region, self._refuse = executor, region, refuse
+        device = "sim" if region.device.type == "cpu" else region.device.index
+        self._execute = partial(executor.execute, device=device)
+        self._refused: set[Hashable] = set()
+
+    @cached_property
+    def _by_torch(self) -> Callable[..., list[Any]]:
+        return run_by_torch(self._region)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        if not self._refused or _layouts(inputs) not in self._refused:
+            try:
+                return self._execute(inputs)
+            except FusionError as error:
+                is_bug, device = isinstance(error, CompilerBug), self._region.device
+                reason = _reason(error) if is_bug else _refusal(self._executor, inputs, device)
+                if reason is None:  # the call is at fault, as with an index out of range
+                    raise
+            self._refused.add(_layouts(inputs))
+            self._refuse(self._region, reason)
+        return self._by_torch(*inputs)
+
+
+def _layouts(inputs: Sequence[Any]) -> Hashable:
+    return tuple(
+        (x.shape, x.stride()) if isinstance(x, torch.Tensor) else isinstance(x, int) and x
+        for x in inputs
+    )
+
+
+def _compile(executor: Executor, inputs: Sequence[Any], device: torch.device) -> None:
+    """Runs the passes, and nothing after them."""
+    executor.compile(inputs, target=DEFAULT_TARGET if device.type == "cpu" else None)
+
+
+def _refusal(executor: Executor, inputs: Sequence[Any], device: torch.device) -> str | None:
+    try:
+        _compile(executor, inputs, device)
+    except FusionError as error:
+        return _reason(error)
+    return None
+
+
+def _reason(error: FusionError) -> str:
+    """For the report. A bug is worth a warning too."""
+    if isinstance(error, CompilerBug):
+        warnings.warn(f"fusermlir leaves a region to torch, because of a {error}", stacklevel=1)
+        return "the compiler failed on its region"
+    return f"the compiler refused its region: {str(error).partition(chr(10))[0]}"
 
 
 def _example(region: Region, node: Node, fake_mode: FakeTensorMode) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from fusermlir.index import Expr, var
 from fusermlir.runtime.python_source import PythonSource, tuple_text
 from fusermlir.torch.graph import Graph, Node, Role, nodes_in
+from fusermlir.torch.lower import lowering_of
 from fusermlir.torch.lower.conversion import Region
 
 aten = torch.ops.aten
@@ -37,6 +39,13 @@ class Launch(NamedTuple):
     bound: Callable[..., list[Any]] | None  # for inputs with just the layouts that their nodes say
 
 
+def laid_out(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    """`x` or a copy of it, dense with its axes in `order`."""
+    if x.permute(order).is_contiguous():
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
 class _Line(NamedTuple):
     text: str
     defines: Sequence[Node]
@@ -44,16 +53,22 @@ class _Line(NamedTuple):
 
 
 def write_sequence(
-    graph: Graph, steps: Sequence[Node | Region], launches: Mapping[Region, Launch]
+    graph: Graph,
+    steps: Sequence[Node | Region],
+    launches: Mapping[Region, Launch],
+    detached: Collection[Node] = (),
 ) -> Callable[[list[Any]], list[Any]]:
-    """The function empties the list of arguments, so that it holds the last reference to each."""
+    """The function empties the list of arguments, so that it holds the last reference to each.
+
+    `detached` are outputs that are to be no views in autograd's eyes.
+    """
     writer = _Writer(graph)
     for step in steps:
         if isinstance(step, Region):
             writer.region(step, launches[step])
         else:
             writer.call(step)
-    function = writer.finish()
+    function = writer.finish(detached)
     sources = tuple(graph.symbols.items())
 
     def run(inputs: list[Any]) -> list[Any]:
@@ -115,6 +130,9 @@ class _Writer:
             arguments += [f"**{self._text(node.kwargs)}"] if node.kwargs else []
             function = self._source.constant(_FASTER.get(node.target, node.target), "op")
             text = f"{function}({', '.join(arguments)})"
+            if node.layout and inspect.isfunction(node.target) and lowering_of(node.target):
+                # An op of our own stands for one of torch's, whose layout the trace has.
+                text = f"{self._source.constant(laid_out, 'op')}({text}, {node.tensor.order})"
         self._lines.append(_Line(f"{self._define(node)} = {text}", [node], node.inputs))
 
     def region(self, region: Region, launch: Launch) -> None:
@@ -134,8 +152,10 @@ class _Writer:
         text = f"{results} = {function}({', '.join(arguments)})"
         self._lines.append(_Line(text, region.outputs, region.inputs))
 
-    def finish(self) -> Any:
+    def finish(self, detached: Collection[Node]) -> Any:
         returned = f"return {self._text(self._graph.outputs)}"
+        for name in sorted(self._names[node] for node in detached):
+            self._lines.append(_Line(f"{name} = {name}.detach()", (), ()))
         seen, body = set(nodes_in(self._graph.outputs)), [returned]
         for line in reversed(self._lines):
             last = [node for node in dict.fromkeys((*line.defines, *line.uses)) if node not in seen]

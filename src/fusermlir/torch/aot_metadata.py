@@ -1,0 +1,55 @@
+"""What AOTAutograd does around a graph, read from its descriptions of the inputs and outputs."""
+
+from typing import Any
+
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import (
+    InputMutationAOTOutput,
+    PlainAOTOutput,
+    SubclassGetAttrAOTInput,
+    SubclassGetAttrAOTOutput,
+)
+from torch._functorch._aot_autograd.schemas import OutputType
+
+from fusermlir.torch.graph import Graph, Node
+
+
+def _whole(description: Any) -> Any:
+    """A graph takes and gives the inner tensors of a subclass."""
+    while isinstance(description, SubclassGetAttrAOTInput | SubclassGetAttrAOTOutput):
+        description = description.base
+    return description
+
+
+def _outputs(graph: fx.Graph) -> list[Any]:
+    """Torch loses the descriptions of a forward graph that has random ops in a checkpoint."""
+    return list(map(_whole, graph.output_node().meta.get("desc", ())))
+
+
+def updated_afterwards(joint: fx.Graph) -> set[str]:
+    """The names of the inputs whose new values the forward graph returns, for torch to copy in."""
+    updated = [x.mutated_input for x in _outputs(joint) if isinstance(x, InputMutationAOTOutput)]
+    inputs = joint.find_nodes(op="placeholder")
+    return {node.name for node in inputs if _whole(node.meta.get("desc")) in updated}
+
+
+def views_of_inputs(graph: fx.Graph, metadata: Any) -> set[int]:
+    """The positions of the outputs that torch discards, and makes again from the inputs."""
+    remade = (OutputType.alias_of_input, OutputType.is_input)
+    return {
+        position
+        for position, output in enumerate(_outputs(graph))
+        if isinstance(output, PlainAOTOutput)
+        and output.idx < len(metadata.output_info)
+        and metadata.output_info[output.idx].output_type in remade
+    }
+
+
+def has_plain_gradients(metadata: Any, graph: Graph) -> bool:
+    """Whether there are several gradients, each one tensor whose shape is known beforehand."""
+    described = (*metadata.subclass_inp_meta, *metadata.subclass_tangent_meta)
+    return (
+        len(metadata.subclass_tangent_meta) > 1
+        and not any(hasattr(meta, "original_subclass_type") for meta in described)
+        and all(x.layout for x in graph.outputs if isinstance(x, Node))
+    )

@@ -1,0 +1,185 @@
+"""Gives each op that we fuse or take apart the strides that eager torch gives its result.
+
+A trace has them from a decomposition or a meta function, and neither always agrees with the kernel.
+So the kernel is asked, on blank tensors laid out like its operands. That happens during the trace,
+because what `reshape` and `contiguous` become, and what `as_strided` sees, depends on the answer.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import no_python_dispatcher
+from torch.fx.traceback import get_current_meta
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.torch.dynamo_graph import all_nodes, works_in_place
+from fusermlir.torch.graph import KEEP_GAPS, Layout, op_name
+from fusermlir.torch.lower.table import lowered_overloads
+from fusermlir.torch.partition.symbols import UnknownSize, hint
+
+Order = tuple[int, ...]  # axes, from outermost to innermost
+Decomposition = Callable[..., Any]
+
+_IN_PLACE = "fusermlir_in_place"  # marks a node of Dynamo's
+_LARGEST_TRIAL = 1 << 30  # bytes of one tensor
+
+_orders: BoundedCache[Hashable, tuple[Order | None, ...]] = BoundedCache(1 << 12)
+_within_op: ContextVar[bool] = ContextVar("within_op", default=False)
+
+
+def mark_in_place_ops(module: fx.GraphModule) -> None:
+    """A trace puts an op's namesake in its place, which may choose other strides."""
+    for node in all_nodes(module):
+        if works_in_place(node):
+            node.meta[_IN_PLACE] = True
+
+
+def with_eager_strides(decompositions: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
+    """`decompositions`, with an entry also for each op that has a lowering."""
+    ops = filter(_chooses_strides, {*decompositions, *lowered_overloads()})
+    return {**decompositions, **{op: partial(_trace, op, decompositions.get(op)) for op in ops}}
+
+
+@cache
+def _chooses_strides(op: Any) -> bool:
+    # The decompositions of convolutions and `_foreach` ops only pass on to ops that do.
+    passes_on = op_name(op).startswith(("convolution", "_foreach"))
+    has_memory = not (op.is_view or op._schema.is_mutable or op_name(op) == "_unsafe_view")
+    return op.namespace == "aten" and has_memory and not passes_on and op_name(op) not in KEEP_GAPS
+
+
+def _trace(op: Any, decompose: Decomposition | None, *args: Any, **kwargs: Any) -> Any:
+    """NotImplemented has torch record the op as it is."""
+    if _within_op.get():
+        return decompose(*args, **kwargs) if decompose else NotImplemented
+    operands = [x for x in pytree.arg_tree_leaves(*args, **kwargs) if isinstance(x, Tensor)]
+    row_major = all(map(_is_row_major, operands))
+    if row_major and not decompose:
+        return NotImplemented
+    token = _within_op.set(True)
+    try:
+        results, tree = pytree.tree_flatten(op(*args, **kwargs))
+        if not any(map(_has_a_choice, results)):
+            return pytree.tree_unflatten(results, tree)
+        if not (row_major and all(map(_is_row_major, results))):
+            orders = _eager_orders(op, args, kwargs, results)
+            results = [_laid_out(*pair) for pair in zip(results, orders, strict=True)]
+        return pytree.tree_unflatten(results, tree)
+    finally:
+        _within_op.reset(token)
+
+
+def _layout(x: Any) -> Layout | None:
+    """Of the call being compiled, without its symbolic shape."""
+    if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
+        return None
+    try:
+        return Layout(x.dtype, x.device, (), *(tuple(map(hint, n)) for n in (x.shape, x.stride())))
+    except UnknownSize:
+        return None
+
+
+def _is_row_major(x: Any) -> bool:
+    layout = _layout(x)
+    return layout is None or all(a >= b for a, b in pairwise(filter(None, layout.strides)))
+
+
+def _has_a_choice(x: Any) -> bool:
+    layout = _layout(x)
+    return layout is not None and layout.numel > 0 and sum(n > 1 for n in layout.sizes) > 1
+
+
+def _dense_order(x: Any) -> Order | None:
+    layout = _layout(x)
+    return layout.order if layout and layout.is_dense else None
+
+
+def _laid_out(x: Any, order: Order | None) -> Any:
+    """By ops that a region absorbs, and that the backward pass may repeat."""
+    layout = _layout(x)
+    if (
+        not layout
+        or order is None
+        or len(order) != x.ndim
+        or layout.is_like(layout.dense_in(order))
+    ):
+        return x
+    inverse = [order.index(axis) for axis in range(x.ndim)]
+    return x.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)
+
+
+def _eager_orders(
+    op: Any, args: Any, kwargs: Any, results: Sequence[Any]
+) -> Sequence[Order | None]:
+    """None where nothing better than the trace is known."""
+    unknown = (None,) * len(results)
+    leaves, tree = pytree.tree_flatten((args, kwargs))
+    try:
+        leaves = [_described(leaf) for leaf in leaves]
+    except UnknownSize:
+        return unknown
+    operands = [leaf for leaf in leaves if isinstance(leaf, Layout)]
+    traced = list(filter(None, map(_layout, results)))
+    if not operands or not operands[0].numel:  # no index into it would be valid
+        return unknown
+    if get_current_meta().get(_IN_PLACE) and [x.sizes for x in traced] == [operands[0].sizes]:
+        return [operands[0].order] * len(results)
+    if torch.Tag.pointwise in op.tags:
+        leaves = [_miniature(leaf) if isinstance(leaf, Layout) else leaf for leaf in leaves]
+    elif max(x.numel * x.dtype.itemsize for x in (*operands, *traced)) > _LARGEST_TRIAL:
+        return unknown
+    key = (op, repr([_miniature(leaf) if isinstance(leaf, Layout) else leaf for leaf in leaves]))
+    orders = _orders.get(key) or _orders.put(key, _ask_kernel(op, leaves, tree))
+    return orders if len(orders) == len(results) else unknown
+
+
+def _described(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        if layout := _layout(leaf):
+            return layout
+        raise UnknownSize
+    return hint(leaf) if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool) else leaf
+
+
+def _miniature(layout: Layout) -> Layout:
+    """With extents of at most 2, and all that a kernel's choice depends on: the order of the
+    strides, their ties and zeros, and where there are gaps."""
+    sizes = tuple(min(size, 2) for size in layout.sizes)
+    small, reach, small_reach = {0: 0}, 1, 1
+    for axis in reversed(layout.order):
+        stride = layout.strides[axis]
+        if stride not in small:
+            small[stride] = max(small_reach + (stride != reach), max(small.values()) + 1)
+        if stride and sizes[axis] > 1:
+            reach, small_reach = stride * layout.sizes[axis], small[stride] * 2
+    return layout._replace(sizes=sizes, strides=tuple(small[stride] for stride in layout.strides))
+
+
+def _ask_kernel(op: Any, leaves: Sequence[Any], tree: Any) -> tuple[Order | None, ...]:
+    # Any index may be zero, and any divisor one.
+    fill = int(torch.Tag.pointwise in op.tags)
+
+    def blank(x: Layout) -> Tensor:
+        span = 1 + sum((n - 1) * step for n, step in zip(x.sizes, x.strides, strict=True))
+        memory = torch.full([max(span, 0)], fill, dtype=x.dtype, device=x.device)
+        return memory.as_strided(x.sizes, x.strides)
+
+    with ExitStack() as eager:
+        eager.enter_context(_disable_current_modes())
+        eager.enter_context(no_python_dispatcher())
+        eager.enter_context(torch._C.DisableTorchFunction())
+        eager.enter_context(torch._C._DisableAutocast())
+        try:
+            real = [blank(leaf) if isinstance(leaf, Layout) else leaf for leaf in leaves]
+            args, kwargs = pytree.tree_unflatten(real, tree)
+            return tuple(map(_dense_order, pytree.tree_leaves(op(*args, **kwargs))))
+        except (RuntimeError, IndexError, ValueError, TypeError):
+            return (None,)  # there is no such kernel, or no memory to spare
