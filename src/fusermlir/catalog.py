@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields
 from difflib import get_close_matches
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, get_pass_option_infos
-from xdsl.utils.arg_spec import parse_pipeline
-from xdsl.utils.exceptions import ArgSpecParseError
+from xdsl.utils.arg_spec import ArgSpec
 
 from fusermlir.dialects.plugins import plugins
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import LEVELS
+from fusermlir.passes.pipeline_text import read_pipeline
 from fusermlir.passes.registry import all_passes, find_pass
 
 PIPELINE = "fuser-pipeline"
@@ -37,16 +38,16 @@ def spelled_out(passes: Iterable[ModulePass], module: ModuleOp) -> Iterator[Modu
 
 
 def parse_passes(text: str) -> list[ModulePass]:
-    """The passes of `-p a,b{option=1}`."""
+    """The passes of `a,b{option=1}`, or of `builtin.module(a,b{option=1})`."""
     try:
-        specs = list(parse_pipeline(text))
-    except ArgSpecParseError as error:
-        raise FusionError(f"cannot read -p {text!r}: {_last_line(error)}") from None
+        specs = read_pipeline(text)
+    except ValueError as error:
+        raise FusionError(f"cannot read -p {text!r}: {error}") from None
     passes = []
     for spec in specs:
-        kind = _pass_named(spec.name)
+        kind = pass_named(spec.name)
         try:
-            passes.append(kind.from_spec(spec))
+            passes.append(kind.from_spec(_with_switches(kind, spec)))
         except (ValueError, TypeError) as error:
             raise FusionError(
                 f"bad option for {spec.name}: {' '.join(str(error).split())} "
@@ -55,23 +56,34 @@ def parse_passes(text: str) -> list[ModulePass]:
     return passes
 
 
-def _last_line(error: BaseException) -> str:
-    return str(error).strip().splitlines()[-1].strip()
+def _with_switches(kind: type[ModulePass], spec: ArgSpec) -> ArgSpec:
+    """As in MLIR, a bool option may also be bare, 1 or 0."""
+    options = dict(spec.normalize_parameter_names().parameters)
+    for option in fields(kind):
+        if isinstance(option.default, bool) and options.get(option.name) in ((), (0,), (1,)):
+            options[option.name] = (options[option.name] != (0,),)
+    return ArgSpec(spec.name, options)
 
 
 def _foreign_passes() -> dict[str, Callable[[], type[ModulePass]]]:
     return {name: load for each in plugins().values() for name, load in each.all_passes.items()}
 
 
-def _pass_named(name: str) -> type[ModulePass]:
+def find(name: str) -> type[ModulePass] | None:
     if name == PIPELINE:
         return whole_pipeline()
     foreign = _foreign_passes()
-    if name in foreign:
-        return foreign[name]()
-    if kind := find_pass(name):
+    return foreign[name]() if name in foreign else find_pass(name)
+
+
+def names() -> list[str]:
+    return [PIPELINE, *all_passes(), *_foreign_passes()]
+
+
+def pass_named(name: str) -> type[ModulePass]:
+    if kind := find(name):
         return kind
-    close = get_close_matches(name, [PIPELINE, *all_passes(), *foreign], n=1)
+    close = get_close_matches(name, names(), n=1)
     hint = f"did you mean {close[0]}?" if close else "fuser-opt --list-passes shows them all"
     raise FusionError(f"unknown pass {name!r}: {hint}")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, DenseResourceAttr, ModuleOp
 
 from fusermlir.dialects import gpu
 from fusermlir.dialects.host import ProgramOp, programs
@@ -13,10 +13,19 @@ from fusermlir.errors import FusionError
 from fusermlir.passes.base import LEVELS, kernels, level_of, refuse_foreign
 
 
+def printed(module: ModuleOp, args: Namespace) -> str:
+    if args.most_elements is not None:
+        module = module.clone()
+        for op in module.walk():
+            for name, value in op.properties.items():
+                if isinstance(value, DenseIntOrFPElementsAttr) and len(value) > args.most_elements:
+                    op.properties[name] = DenseResourceAttr.from_params("__elided__", value.type)
+    return print_module(module, locations=args.print_debuginfo, generic=args.print_op_generic)
+
+
 def emit(module: ModuleOp, args: Namespace) -> bytes:
     if args.target == "ir":
-        text = print_module(module, locations=args.print_debuginfo, generic=args.print_op_generic)
-        return text.encode()
+        return printed(module, args).encode()
     found = list(programs(module))
     if not found or (args.target == "cubin" and len(found) > 1):
         raise FusionError(f"--emit={args.target} needs one fuser.program, got {len(found)}")

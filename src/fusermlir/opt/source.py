@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 import sys
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.utils.lexer import Location
 
@@ -16,15 +16,17 @@ MAX_FILE_BYTES = 64 << 20
 SEPARATOR = "// -----"
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     text: str
     filename: str
     first_line: int = 1
 
-    def split(self) -> list[Chunk]:
+    def lines(self) -> dict[int, str]:
+        return dict(enumerate(self.text.split("\n"), self.first_line))
+
+    def split(self, marker: str) -> list[Chunk]:
         chunks, line = [], self.first_line
-        for text in re.split(rf"(?m)^[ \t]*{SEPARATOR}-*[ \t]*$", self.text):
+        for text in re.split(rf"(?m)^[ \t]*{re.escape(marker)}-*[ \t]*$", self.text):
             chunks.append(Chunk(text, self.filename, line))
             line += text.count("\n")
         return chunks

@@ -11,28 +11,47 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fusermlir.dialects import host
+from fusermlir.dialects.base import is_foreign
 from fusermlir.errors import FusionError
 from fusermlir.opt.execution import Results, difference, execute
 from fusermlir.opt.inputs import load_files, make_arguments
-from fusermlir.passes.base import level_of
+from fusermlir.passes.base import level_of, refuse_foreign
 from fusermlir.passes.runner import run_passes
 
 
 class Trial:
-    """Runs versions of one module on the same arguments."""
+    """Runs versions of one module on the same arguments.
+
+    The reference is the first version that can run: the first in which all ops are ours.
+    """
 
     def __init__(
         self, module: ModuleOp, seed: int, files: Sequence[str], device: str, context: Context
     ) -> None:
+        self._seed, self._device, self._context = seed, device, context
+        self._files = load_files(files)
+        self._begun = False
+        if _is_all_ours(module):
+            self._begin(module)
+
+    def _begin(self, module: ModuleOp) -> None:
         if (count := len(list(host.programs(module)))) != 1:
             raise FusionError(f"--run needs one fuser.program, got {count}")
         self._source = self._last_right = module.clone()
         self._program = next(host.programs(self._source))
-        self._seed, self._device, self._context = seed, device, context
-        self._files = load_files(files)
+        self._begun = True
+
+    def follow(self, step: ModulePass, module: ModuleOp, *, check: bool) -> None:
+        """`step` has left `module`. With `check`, it must still give the same results."""
+        if not self._begun and _is_all_ours(module):
+            self._begin(module)
+        elif check and _is_all_ours(module):
+            self._check_after(step, module)
 
     def conclude(self, module: ModuleOp) -> str:
         """Run `module`. The results are checked if the evaluator can read the input, else shown."""
+        if not self._begun:
+            self._begin(module)
         title, results = self._program.title.data, self._executed(module)
         checked = _can_evaluate(self._source)
         if checked and (fault := difference(self._expected, results)):
@@ -46,7 +65,7 @@ class Trial:
                 lines.append(f"{title}: {label} : {result} =\n{values}\n")
         return "".join(lines)
 
-    def check_after(self, step: ModulePass, module: ModuleOp) -> None:
+    def _check_after(self, step: ModulePass, module: ModuleOp) -> None:
         """Below the tensor level, IR is run by taking a copy the rest of the way."""
         expected = self._expected
         if fault := self._fault(expected, module, evaluated=_can_evaluate(module)):
@@ -88,7 +107,12 @@ class Trial:
         run_passes(module, passes, verify=True, rebuild=rebuild, context=self._context)
         if level_of(next(host.programs(module))) not in (None, "gpu"):
             raise FusionError("the passes did not reach the gpu level")
+        refuse_foreign(next(host.programs(module)).walk(), "--run")
         return execute(module, arguments, self._device)
+
+
+def _is_all_ours(module: ModuleOp) -> bool:
+    return not any(is_foreign(op) for program in host.programs(module) for op in program.walk())
 
 
 def _can_evaluate(module: ModuleOp) -> bool:

@@ -85,3 +85,9 @@ def test_an_unregistered_op_goes_by_its_own_name(save):
     text = PLACES["tensor"].replace("mine.identity %x", f'"no.such"(%x) : ({tensor}) -> {tensor}')
     options = ("--allow-unregistered-dialect", "-p", "segment")
     assert "segment cannot take no.such" in fuser_opt(save(text), *options).error()
+
+
+def test_a_run_is_checked_against_the_program_that_its_pass_leaves(save):
+    options = ("--lower-mine", "--segment", "--check-each")
+    assert "matches the tensor evaluator" in fuser_opt(save(PLACES["tensor"]), *options).output()
+    assert "cannot take mine.identity" in fuser_opt(save(PLACES["host"]), "--run").error()

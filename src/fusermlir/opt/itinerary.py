@@ -1,0 +1,44 @@
+"""Which passes run: those given, with `fuser-pipeline` spelled out, as far as `--stop-at`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from fusermlir.catalog import PIPELINE, spelled_out, whole_pipeline
+from fusermlir.dialects.host import programs
+from fusermlir.errors import FusionError
+from fusermlir.passes.base import LEVELS, level_of
+
+
+def itinerary(
+    given: Sequence[ModulePass], stop_at: str | None, module: ModuleOp
+) -> Iterator[ModulePass]:
+    """Lazily, since what remains of the pipeline depends on what the passes before it leave."""
+    if stop_at is None:
+        yield from spelled_out(given, module)
+        return
+    from fusermlir.pipeline import passes_until
+
+    order = list(LEVELS)
+    for program in programs(module):
+        if (level := level_of(program)) and order.index(level) > order.index(stop_at):
+            title = program.title.data
+            raise FusionError(f"--stop-at={stop_at}: {title} is already at the {level} level")
+    for step in spelled_out([*given, whole_pipeline()()], module):
+        if not passes_until(stop_at, [step]):
+            return
+        yield step
+
+
+def described(given: Sequence[ModulePass], stop_at: str | None, module: ModuleOp) -> str:
+    """For `--dump-pass-pipeline`. After other passes, the rest is known only by its name."""
+    first = [step for step in given[:1] if step.name == PIPELINE]
+    if len(first) == len(given):
+        steps = list(itinerary(given, stop_at, module))
+    else:
+        steps = [*spelled_out(first, module), *given[len(first) :]]
+    listed = ",\n".join(f"  {step}" for step in steps)
+    return f"Pass Manager with {len(steps)} passes:\nbuiltin.module(\n{listed}\n)\n"
