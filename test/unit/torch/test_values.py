@@ -1,4 +1,4 @@
-"""Lowerings and rewrites give eager's values on the same device, to the bit and the sign of zero."""
+"""Lowerings and rewrites give eager's values on the same device, to the last bit."""
 
 import math
 

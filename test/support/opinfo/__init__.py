@@ -1,0 +1,1 @@
+"""Runs torch's own database of ops through the backend, beside eager. See `tools/check-ops`."""

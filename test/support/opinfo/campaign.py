@@ -1,0 +1,178 @@
+"""Shares the ops out among processes, replaces those that die, and reports.
+
+Every op gets a first small batch before any gets a second, so a deadline cuts depth, not breadth.
+Workers are not forked, because loading the database starts CUDA.
+"""
+
+import argparse
+import contextlib
+import heapq
+import multiprocessing
+import os
+import random
+import re
+import time
+from collections import Counter
+from multiprocessing.connection import wait
+from typing import NamedTuple
+
+_FIRST_BATCH, _BATCH = 3, 8  # cases
+_LONGEST_BATCH = 300  # seconds
+_LISTED = 60  # ops in the summary
+
+
+class Batch(NamedTuple):
+    round: int
+    op: str
+    numbers: range
+    all_ours: bool = False
+
+
+class Verdict(NamedTuple):
+    whose: str  # "passed", "ours", "torch's" or "known"
+    detail: str
+
+
+class Outcome(NamedTuple):
+    verdicts: list[Verdict]
+    fused: bool = False
+    all_ours: bool = False
+
+
+def _work(pipe, device, seed):
+    import torch
+
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    from support.opinfo.cases import database
+    from support.opinfo.trial import run_batch
+
+    pipe.send(list(database()))
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send(run_batch(pipe.recv(), device, seed, pipe.send))
+
+
+class _Worker:
+    def __init__(self, options):
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_work, args=(theirs, options.device, options.seed))
+        self.process.start()
+        theirs.close()
+        self.ready, self.batch, self.in_our_code, self.since = False, None, False, time.monotonic()
+
+    def give(self, batch):
+        self.batch, self.since = batch, time.monotonic()
+        self.pipe.send(batch)
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+class _Campaign:
+    def __init__(self, options):
+        self.options = options
+        self.ops, self.waiting = None, []
+        self.tried, self.fused = set(), set()
+        self.counts, self.faults = Counter(), {}
+
+    def choose(self, names):
+        self.ops = [name for name in names if re.search(self.options.ops, name)]
+        if self.options.choose:
+            draw = random.Random(self.options.seed)
+            self.ops = draw.sample(self.ops, min(self.options.choose, len(self.ops)))
+        first = range(min(_FIRST_BATCH, self.options.samples))
+        self.waiting = sorted(Batch(0, op, first) for op in self.ops)
+
+    def record(self, batch, outcome):
+        self.tried.add(batch.op)
+        for whose, detail in outcome.verdicts:
+            self.counts[whose] += 1
+            if whose == "ours":
+                self.faults.setdefault(batch.op, detail)
+            if whose == "ours" or (whose != "passed" and self.options.verbose):
+                print(f"{whose}: {detail}", flush=True)
+        if outcome.fused and not batch.round:
+            self.fused.add(batch.op)
+            numbers = range(_FIRST_BATCH, self.options.samples)
+            for turn, at in enumerate(range(0, len(numbers), _BATCH), 1):
+                later = Batch(turn, batch.op, numbers[at : at + _BATCH], outcome.all_ours)
+                heapq.heappush(self.waiting, later)
+
+    def hear(self, worker):
+        message = worker.pipe.recv()
+        if isinstance(message, bool):
+            worker.in_our_code = message
+        elif isinstance(message, Outcome):
+            self.record(worker.batch, message)
+            worker.batch = None
+        else:
+            worker.ready = True
+            if self.ops is None:
+                self.choose(message)
+
+    def replace(self, worker, what):
+        worker.stop()
+        if not worker.ready:
+            raise SystemExit("a worker could not start")
+        if batch := worker.batch:
+            whose = "ours" if worker.in_our_code else "torch's"
+            verdict = Verdict(whose, f"{batch.op}, cases {list(batch.numbers)}: the process {what}")
+            self.record(batch, Outcome([verdict]))
+        return _Worker(self.options)
+
+    def run(self, workers):
+        deadline = time.monotonic() + self.options.seconds
+        while self.ops is None or self.waiting or any(worker.batch for worker in workers):
+            if time.monotonic() > deadline:
+                return
+            heard = wait([worker.pipe for worker in workers], timeout=1)
+            for at, worker in enumerate(workers):
+                try:
+                    if worker.pipe in heard:
+                        self.hear(worker)
+                    elif worker.batch and time.monotonic() - worker.since > _LONGEST_BATCH:
+                        workers[at] = self.replace(worker, "hung")
+                except (EOFError, ConnectionError):
+                    workers[at] = self.replace(worker, "died")
+            for worker in workers:
+                if worker.ready and not worker.batch and self.waiting:
+                    worker.give(heapq.heappop(self.waiting))
+
+    def summary(self):
+        ops = self.ops or []
+        for detail in list(self.faults.values())[:_LISTED]:
+            yield f"  {detail[:180]}"
+        if missed := sorted(set(ops) - self.tried):
+            yield f"not reached: {' '.join(missed[:_LISTED])}"
+        yield f"{len(self.tried)} of {len(ops)} ops, {len(self.fused)} with fused work"
+        kinds = ("passed", "known", "torch's", "ours")
+        counts = ", ".join(f"{self.counts[whose]} {whose}" for whose in kinds)
+        yield f"{self.counts.total()} cases: {counts}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Check the torch backend on torch's op database.")
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cpu runs on the simulator")
+    add("--jobs", type=int, default=os.cpu_count(), help="processes")
+    add("--seconds", type=float, default=float("inf"), help="stop after this long")
+    add("--samples", type=int, default=51, help="cases for each op that has fused work")
+    add("--ops", default="", help="a regular expression to find in an op's name")
+    add("--choose", type=int, help="try only this many ops, drawn by the seed")
+    add("--seed", type=int, default=0)
+    add("--verbose", action="store_true", help="also print torch's faults and known differences")
+    campaign = _Campaign(parser.parse_args())
+    workers = [_Worker(campaign.options) for _ in range(campaign.options.jobs)]
+    try:
+        campaign.run(workers)
+    finally:
+        for worker in workers:
+            worker.stop()
+    print("", *campaign.summary(), sep="\n")
+    return int(
+        bool(campaign.faults) or not campaign.tried or len(campaign.tried) < len(campaign.ops)
+    )
