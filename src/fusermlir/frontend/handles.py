@@ -11,12 +11,10 @@ from fusermlir.dialects.types import tensor_of
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DATA_TYPES, DataType
 from fusermlir.frontend.promotion import Tier
+from fusermlir.frontend.recording import RecordedOps
 from fusermlir.frontend.scheduling.methods import Schedulable
 from fusermlir.index import Expr
 from fusermlir.scalars.dtypes import DType, Number
-
-if TYPE_CHECKING:
-    from fusermlir.frontend.ops import Operators
 
 
 def _forward(op: str) -> Callable[..., Any]:
@@ -33,7 +31,7 @@ class Handle:
     _truth = True
     __array_ufunc__ = None  # so that a NumPy number on the left defers to us
 
-    def __init__(self, ops: Operators, dtype: DType, tier: Tier) -> None:
+    def __init__(self, ops: RecordedOps, dtype: DType, tier: Tier) -> None:
         self._ops = ops
         self._dtype = dtype
         self._tier = tier
@@ -90,7 +88,7 @@ class Handle:
 
 
 class Tensor(Handle, Schedulable):
-    def __init__(self, ops: Operators, value: SSAValue, *, reduced: bool = False) -> None:
+    def __init__(self, ops: RecordedOps, value: SSAValue, *, reduced: bool = False) -> None:
         dtype, self._shape = tensor_of(value)
         # What a reduction leaves promotes as a tensor even if it has no axes.
         super().__init__(
@@ -104,10 +102,12 @@ class Tensor(Handle, Schedulable):
         return len(self._shape)
 
     def shape(self) -> Vector:
-        return self._ops.shape(self)
+        shape: Vector = _forward("shape")(self)
+        return shape
 
     def size(self, dim: int) -> Scalar:
-        return self._ops.size(self, dim)
+        size: Scalar = _forward("size")(self, dim)
+        return size
 
     def _as(self, dtype: DType) -> SSAValue:
         return self._ops._graph.cast(self._value, dtype)
@@ -124,7 +124,7 @@ class Scalar(Handle):
 
     def __init__(
         self,
-        ops: Operators,
+        ops: RecordedOps,
         dtype: DType,
         *,
         constant: Number | None = None,

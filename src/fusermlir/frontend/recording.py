@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.utils.exceptions import VerifyException
@@ -131,6 +131,13 @@ class Recorder:
         self.calls.append(Call(method, args, kwargs, made := _snapshot(result)))
         self.journal.append(Entry(owner, method.__name__, *given, where, made))
         return result
+
+
+class RecordedOps(Protocol):
+    """What a handle knows of `fd.ops`. It finds the ops themselves by name."""
+
+    _recorder: Recorder
+    _graph: Graph
 
 
 def recorded(method: Callable[..., R]) -> Callable[..., R]:

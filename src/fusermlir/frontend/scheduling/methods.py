@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import Any, Protocol
 
+from fusermlir.frontend.recording import RecordedOps
 from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
 
-if TYPE_CHECKING:
-    from fusermlir.frontend.ops import Operators
-    from fusermlir.frontend.scheduling.calls import SchedulingCalls, SchedulingRecorder
+
+class _Calls(Protocol):
+    """`fd.sched`, which is built on tensors and so cannot be imported by them."""
+
+    rfactor: Callable[..., Intermediate]
+    cache_after: Callable[..., Intermediate]
+    cache_before: Callable[..., Intermediate]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
 
 class Schedulable:
     """A tensor with loop axes. Each method is the call of the same name on `fd.sched`."""
 
-    _ops: Operators
+    _ops: RecordedOps
 
     @property
-    def _sched(self) -> SchedulingCalls:
-        return cast("SchedulingRecorder", self._ops._recorder).sched
+    def _sched(self) -> _Calls:
+        calls: _Calls = vars(self._ops._recorder)["sched"]
+        return calls
 
     def split(self, axis: int, factor: int, inner_split: bool = True) -> None:
         self._sched.split(self, axis, factor, inner_split)
@@ -63,7 +71,7 @@ class Schedulable:
 class Intermediate(Schedulable):
     """A cache, a partial reduction or a reduction inside an op. It cannot be an operand."""
 
-    def __init__(self, ops: Operators, key: object) -> None:
+    def __init__(self, ops: RecordedOps, key: object) -> None:
         self._ops, self._key = ops, key
 
     def __repr__(self) -> str:
