@@ -1,9 +1,13 @@
 """A GPU fusion compiler with nvFuser's Python API."""
 
+import importlib
+from typing import Any
+
 from fusermlir import pytorch_utils
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType
 from fusermlir.frontend.definition import FusionDefinition
+from fusermlir.frontend.functions import define_function
 from fusermlir.frontend.handles import Scalar, Tensor, Vector
 from fusermlir.frontend.nvfuser.caches import FusionCache, LRUCache
 from fusermlir.frontend.nvfuser.descriptors import compute_contiguity, compute_tensor_descriptor
@@ -32,7 +36,15 @@ __all__ = [
     "Vector",
     "compute_contiguity",
     "compute_tensor_descriptor",
+    "define_function",
     "install_as_nvfuser",
     "pytorch_utils",
     "version",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`fusermlir.torch` imports torch, so it waits until it is asked for."""
+    if name != "torch":
+        raise AttributeError(f"module 'fusermlir' has no attribute {name!r}")
+    return importlib.import_module("fusermlir.torch")

@@ -15,7 +15,8 @@ from fusermlir.scalars.functions import FUNCTIONS
 
 
 def verify_function(op: Op, function: str, operands: Sequence[DType], result: DType) -> None:
-    op.expect(function in FUNCTIONS, f"unknown function {function}")
+    remedy = "one that is not built in needs fusermlir.define_function first"
+    op.expect(function in FUNCTIONS, f"unknown function {function}: {remedy}")
     complaint = FUNCTIONS[function].complaint(operands, result)
     op.expect(complaint is None, f"{function} {complaint}")
 

@@ -132,10 +132,7 @@ class Definition:
         element = optional_element_type(dtype)
         if value is None:
             return self._scalar_input(element or DType.F64)
-        given = self.ops._scalar(value)
-        if given._constant is None:
-            raise TypeError(f"expected a number, got {value!r}")
-        return self.ops._constant(given._constant, element or given._dtype)
+        return self.ops._convert_number(value, element)
 
     def _scalar_input(self, dtype: DType) -> Scalar:
         expr = self._graph.symbol(signed=True) if dtype.kind is Kind.INTEGER else None

@@ -140,6 +140,11 @@ class Graph:
         self._symbols[name] = signed
         return var(name)
 
+    def declare(self, expr: Expr, *, signed: bool) -> None:
+        """Takes note of symbols that were named elsewhere."""
+        for name in sorted(expr.variables):
+            self._symbols[name] = signed and self._symbols.get(name, True)
+
     def is_from_integer_inputs(self, expr: Expr) -> bool:
         """Whether it is a plain sum or product with such an input, and so may be negative."""
         plain = all(atom.name for atom in expr.atoms())

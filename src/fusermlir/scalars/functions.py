@@ -53,6 +53,7 @@ class Function:
     expand: Callable[..., Any] | None = None
     selects: bool = False  # the first operand is a bool
     converts: bool = False  # the op states the result's dtype
+    template: str = ""  # a user's own function has the CUDA that it was defined with
 
     @property
     def compares(self) -> bool:

@@ -6,10 +6,11 @@ from typing import Any
 from torch import fx
 
 from fusermlir.torch.compiler import Compiler
+from fusermlir.torch.lower.registered import register_lowering
 from fusermlir.torch.options import Options, forget_warnings
 from fusermlir.torch.report import GraphReport, Unfused, reports
 
-__all__ = ["GraphReport", "Unfused", "backend", "reports"]
+__all__ = ["GraphReport", "Unfused", "backend", "register_lowering", "reports"]
 
 
 def backend(

@@ -94,7 +94,7 @@ def fill(template: str, operands: Sequence[str]) -> str:
             return text
         return f"({text})" if before.endswith("-") and text.startswith("-") else tight(text)
 
-    return re.sub(r"\{(\d)\}", operand, template)
+    return re.sub(r"\{(\d+)\}", operand, template)
 
 
 def from_bits(bits: str, dtype: DType) -> str:

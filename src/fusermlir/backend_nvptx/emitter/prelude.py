@@ -28,7 +28,6 @@ _HARDWARE = {
         "await_previous", "griddepcontrol.wait; griddepcontrol.launch_dependents;"
     ),
 }
-_FIXED = {**HELPERS, **INDEX_HELPERS, **_HARDWARE}
 
 # Strings and comments are matched only to be skipped.
 _IDENTIFIER = re.compile(r'"[^"\n]*"|//.*|\b([A-Za-z_]\w*)')
@@ -36,7 +35,7 @@ _IDENTIFIER = re.compile(r'"[^"\n]*"|//.*|\b([A-Za-z_]\w*)')
 
 def prelude(code: str, generated: Mapping[str, str]) -> list[str]:
     """The lines that define what `code` mentions, each definition after those that it needs."""
-    known = {**_FIXED, **generated}
+    known = {**HELPERS, **INDEX_HELPERS, **_HARDWARE, **generated}
     seen: set[str] = set()
     aliases: list[str] = []
     functions: list[str] = []

@@ -12,11 +12,13 @@ import numpy as np
 
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.frontend.data_types import type_of_number
+from fusermlir.frontend.functions import DefinedFunction
 from fusermlir.frontend.handles import Handle, Scalar, Tensor
 from fusermlir.frontend.recording import Call
 from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.base import DTYPE_NAMES, HOST, row_major
 from fusermlir.scalars.dtypes import DType, Kind, Number
+from fusermlir.scalars.functions import FUNCTIONS
 
 _OF_THE_DEFINITION = ("define_tensor", "define_scalar", "define_vector", "add_input", "add_output")
 _OPERANDS = ("arg", "lhs", "rhs", "condition")
@@ -66,6 +68,8 @@ class _Printer:
     def _text(self, argument: Any) -> str:
         if isinstance(argument, Handle):
             return self._names[id(argument)]
+        if isinstance(argument, DefinedFunction):
+            return repr(argument.name)
         if isinstance(argument, enum.Enum | str | None):
             return repr(argument)
         if isinstance(argument, np.generic):
@@ -117,11 +121,22 @@ def _input_source(value: Any) -> str:
     return f"{values}.as_strided({tuple(shape)}, {strides}{f', {offset}' if offset else ''})"
 
 
+def _function_definitions(calls: Sequence[Call]) -> list[str]:
+    """Of the user's own functions. Their NumPy has no source to print."""
+    applied = (call for call in calls if call.method.__name__ == "apply")
+    functions = (call.args[0] if call.args else call.kwargs["function"] for call in applied)
+    names = dict.fromkeys(getattr(function, "name", function) for function in functions)
+    lines = [f"define_function({name!r}, cuda={FUNCTIONS[name].template!r})" for name in names]
+    remark = "# Add `numpy=` to run these without a GPU."
+    return ["from fusermlir import define_function", "", remark, *lines, ""] if lines else []
+
+
 def repro_script(calls: Sequence[Call], inputs: Sequence[Any] | None) -> str:
     lines = [
         "import torch",
         "from fusermlir import FusionDefinition, DataType",
         "",
+        *_function_definitions(calls),
         definition_source(calls),
         "with FusionDefinition() as fd:",
         "    nvfuser_fusion(fd)",

@@ -86,6 +86,12 @@ class Family:
         expr = const(int(number.real)) if dtype.kind is Kind.INTEGER else None
         return Scalar(self._ops, dtype, constant=number, expr=expr)
 
+    def _convert_number(self, number: object, dtype: DType | None) -> Scalar:
+        given = self._scalar(number)
+        if given._constant is None:
+            raise TypeError(f"expected a number, got {number!r}")
+        return self._constant(given._constant, dtype or given._dtype)
+
     def _size(self, expr: Expr) -> Scalar:
         return Scalar(self._ops, DType.I64, expr=expr)
 

@@ -13,7 +13,7 @@ from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType, element_type, label, literal
 from fusermlir.frontend.handles import Handle, Operand, Scalar, ScalarLike, Tensor
 from fusermlir.frontend.ops import pointwise_rules as rules
-from fusermlir.frontend.ops.family import Family, expect_kind, promoted
+from fusermlir.frontend.ops.family import ORDERED, Family, expect_kind, promoted
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import Expr, const
 from fusermlir.scalars.dtypes import DType, Kind
@@ -205,6 +205,20 @@ class PointwiseOps(Family):
             expr = self._held(x._expr, x._dtype, dtype)
             return Scalar(self._ops, dtype, value=x._as(dtype), expr=expr)
         return self._like([x], x._as(dtype))
+
+    @recorded
+    def apply(self, function: Any, operands: Sequence[Operand]) -> Any:
+        """A function from `define_function`, or its name. It promotes as `atan2` does."""
+        name = getattr(function, "name", function)
+        row = FUNCTIONS.get(name) if isinstance(name, str) else None
+        if row is None or not row.template:
+            raise FusionError(f"{name!r} is no function that define_function has defined")
+        if len(operands) != row.arity:
+            wanted = f"{row.arity} operand{'s' * (row.arity > 1)}"
+            raise FusionError(f"{name} takes {wanted}, got {len(operands)}")
+        given = [self._operand(operand) for operand in operands]
+        expect_kind(f"the operands of {name}", promoted(*given), *ORDERED)
+        return self._apply(name, rules.FRACTIONAL, *given)
 
     @recorded
     def cast(self, arg: Operand, dtype: DataType) -> Any:

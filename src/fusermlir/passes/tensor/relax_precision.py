@@ -61,18 +61,20 @@ Loose = dict[SSAValue, _Slack]
 
 
 def _has_steps(op: MapOp) -> bool:
-    return op.function.data in _STEPPED or dtype_of(op.results[0]).kind < Kind.FLOAT
+    """A user's own function may have."""
+    function, exact = op.function.data, dtype_of(op.results[0]).kind < Kind.FLOAT
+    return function in _STEPPED or exact or bool(FUNCTIONS[function].template)
 
 
 def _slack_given(op: Operation, own: _Slack) -> _Slack:
     """What `op` allows its operands, if its results are allowed `own`."""
     if isinstance(op, MapOp):
         function = op.function.data
+        if _has_steps(op):
+            return _Slack.MAGNIFIED
         narrows = function == "cast" and dtype_of(op.results[0]).is_narrow
         if narrows or function.startswith("round_to_"):
             return _Slack.NARROWED
-        if _has_steps(op):
-            return _Slack.MAGNIFIED
         if function in _CONTINUOUS:
             return own
     if isinstance(op, ReduceOp) and op.combiner.data == "sum" and own is not _Slack.MAGNIFIED:

@@ -9,14 +9,18 @@ from typing import Any, NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, SSAValue
 
+from fusermlir.dialects import iter_domain
 from fusermlir.dialects.attributes import Plain
 from fusermlir.dialects.base import source_line
+from fusermlir.dialects.scalar import ApplyOp
 from fusermlir.dialects.target import Target
+from fusermlir.dialects.tensor import MapOp
 from fusermlir.index import Condition, Expr, Relation, call, product, total, var
 from fusermlir.runtime.cache import disk, versions
 from fusermlir.runtime.specialise.layouts import Layouts
 from fusermlir.runtime.specialise.plan import Allocate, Buffer, Call, Input, Launch, Plan
 from fusermlir.scalars.dtypes import DTYPES, DType
+from fusermlir.scalars.functions import FUNCTIONS
 from fusermlir.settings import Settings
 
 
@@ -36,17 +40,24 @@ class Fingerprint(NamedTuple):
     @staticmethod
     def of(module: ModuleOp) -> Fingerprint:
         numbers: dict[SSAValue, int] = {}
-        ops, lines = [], []
+        ops, lines = list[object](), []
         for op in module.walk():
             attributes = [
                 (k, _text(v)) for k, v in (*op.properties.items(), *op.attributes.items())
             ]
             results = [(result.name_hint, _text(result.type)) for result in op.results]
             ops.append((op.name, [numbers[value] for value in op.operands], attributes, results))
+            if isinstance(op, MapOp | ApplyOp | iter_domain.MapOp):
+                ops.append(_definition_of(op.function.data))
             lines.append(source_line(op))
             for result in op.results:
                 numbers[result] = len(numbers)
         return Fingerprint(disk.digest(ops), disk.digest(lines))
+
+
+def _definition_of(function: str) -> str:
+    """Another process may give the name of a user's function another meaning."""
+    return FUNCTIONS[function].template if function in FUNCTIONS else ""
 
 
 def _text(attribute: Attribute) -> str:

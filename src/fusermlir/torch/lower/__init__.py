@@ -9,6 +9,6 @@ from fusermlir.torch.lower import (  # noqa: F401
     random,
     reductions,
 )
-from fusermlir.torch.lower.table import Lowering, lowering_of
+from fusermlir.torch.lower.table import Lowering, built_in_lowering, lowering_of
 
-__all__ = ["Lowering", "lowering_of"]
+__all__ = ["Lowering", "built_in_lowering", "lowering_of"]

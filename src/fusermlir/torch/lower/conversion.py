@@ -21,6 +21,7 @@ from fusermlir.runtime.cache.bounded import BoundedCache
 from fusermlir.scalars.dtypes import DType
 from fusermlir.torch.graph import Layout, Node, Role, map_leaves
 from fusermlir.torch.lower import lowering_of
+from fusermlir.torch.lower.registered import LoweringError, UsersLowering
 from fusermlir.torch.lower.values import Result, Value, element_type
 
 IN_PLACE = "it changes a part of a tensor in place"
@@ -72,7 +73,7 @@ class Region:
             torch.get_default_dtype(),
             tuple((_kind(node), self.is_scalar(node), node.is_number) for node in self.inputs),
             tuple(
-                (node.target, _frozen((node.args, node.kwargs), numbers), _kind(node))
+                (*_meaning(node), _frozen((node.args, node.kwargs), numbers), _kind(node))
                 for node in self.nodes
             ),
             tuple((numbers[node], node.tensor.order) for node in self.outputs),
@@ -134,7 +135,8 @@ def refusal(node: Node) -> str | None:
         return "a size or a number is known only once it runs"
     arguments = _frozen((node.args, node.kwargs), {used: _kind(used) for used in node.inputs})
     dense = all(layout.is_dense for layout in node.layouts)
-    key = (node.target, arguments, _kind(node), dense, torch.are_deterministic_algorithms_enabled())
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    key = (*_meaning(node), arguments, _kind(node), dense, deterministic)
     reason = _refusals.get(key, None)
     if reason is None:
         reason = _try(node, dense)
@@ -157,6 +159,8 @@ def _try(node: Node, dense: bool) -> str:
     try:
         inputs = {used: _declare(builder, used, at, False) for at, used in enumerate(node.inputs)}
         _lower(builder, node, inputs)
+    except LoweringError:
+        raise
     except FusionError as error:
         return str(error)
     return ""
@@ -182,7 +186,8 @@ def _lower(builder: Builder, node: Node, values: dict[Node, Any]) -> Any:
         Result(builder, element_type(x.dtype), x.shape, x.device.type == "cuda")
         for x in node.layouts
     ]
-    built = lowering.build(results[0], *args, **kwargs)
+    told = results if isinstance(lowering.build, UsersLowering) else results[0]
+    built = lowering.build(told, *args, **kwargs)
     if not node.parts:
         return _conform(built, results[0])
     return [_conform(*pair) for pair in zip(built, results, strict=True)]
@@ -192,6 +197,11 @@ def _conform(value: Value, result: Result) -> Value:
     if value.dtype is not result.dtype.widened:
         value = value.to(result.dtype)
     return replace(value.expand(result.shape), nominal=result.dtype)
+
+
+def _meaning(node: Node) -> tuple[Hashable, Hashable]:
+    """A user may register a lowering after the op was first compiled."""
+    return node.target, lowering_of(node.target)
 
 
 def _kind(node: Node) -> Hashable:

@@ -22,6 +22,7 @@ class Lowering(NamedTuple):
 
 
 _TABLE: dict[object, Lowering] = {}
+REGISTERED: dict[object, Lowering] = {}  # users' own, by overload; they come first
 
 
 def lowers(*ops: object, role: Role = Role.CHEAP, random: bool = False) -> Callable[[F], F]:
@@ -35,6 +36,11 @@ def lowers(*ops: object, role: Role = Role.CHEAP, random: bool = False) -> Calla
 
 
 def lowering_of(target: Any) -> Lowering | None:
+    registered = REGISTERED.get(target) if isinstance(target, torch._ops.OpOverload) else None
+    return registered or built_in_lowering(target)
+
+
+def built_in_lowering(target: Any) -> Lowering | None:
     if not isinstance(target, torch._ops.OpOverload):
         return _TABLE.get(target) if callable(target) else None
     name = op_name(target)
@@ -42,8 +48,8 @@ def lowering_of(target: Any) -> Lowering | None:
 
 
 def lowered_overloads() -> list[Any]:
-    """Those of `aten`'s ops that have a lowering."""
+    """Those of `aten`'s ops that have a lowering, and the ops that users gave one."""
     names = {op.partition(".")[0] for op in _TABLE if isinstance(op, str)}
     packets = [getattr(torch.ops.aten, name) for name in names if hasattr(torch.ops.aten, name)]
     overloads = (getattr(packet, name) for packet in packets for name in packet.overloads())
-    return list(filter(lowering_of, overloads))
+    return [*filter(built_in_lowering, overloads), *REGISTERED]

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusermlir.torch.dynamo_graph import example_of, may_change, memory_of
 from fusermlir.torch.graph import op_name
-from fusermlir.torch.lower import lowering_of
+from fusermlir.torch.lower import built_in_lowering
 
 _attention: Any = torch._C._nn.scaled_dot_product_attention
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -66,7 +66,7 @@ class _Unknown(Exception):
 
 class _OnlyRepeatable(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        lowering = lowering_of(op)
+        lowering = built_in_lowering(op)
         if (lowering is None or lowering.random) and op_name(op) != "lift_fresh":
             raise _Unknown
         return op(*args, **(kwargs or {}))

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch._decomp.decompositions import embedding_dense_backward
 
+from fusermlir.torch.lower.table import REGISTERED
+
 aten = torch.ops.aten
 
 _TORCHS_OWN = """
@@ -167,8 +169,12 @@ def _convolution_backward(grad: Tensor, *rest: Any) -> Any:
     return grad_x, grad_weight, grad.sum([0, *range(2, grad.ndim)])
 
 
-@cache
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
+    return {op: decompose for op, decompose in _built_in().items() if op not in REGISTERED}
+
+
+@cache
+def _built_in() -> dict[Any, Callable[..., Any]]:
     names = [name for name in _TORCHS_OWN.split() if hasattr(aten, name)]
     table = dict(get_decompositions([getattr(aten, name) for name in names]))
     table |= {op: mend(table[op]) for op, mend in _MENDED.items()}

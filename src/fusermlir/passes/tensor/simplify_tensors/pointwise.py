@@ -75,7 +75,8 @@ def _compute_before_broadcast(op: MapOp, build: Builder) -> Replacement:
 
 def _fold_constants(op: MapOp, build: Builder) -> Replacement:
     elements = [constant_of(value) for value in op.operands]
-    if None in elements:
+    # A user's function is what its CUDA says, and no cache knows of its NumPy.
+    if None in elements or FUNCTIONS[op.function.data].template:
         return None
     dtypes = [dtype_of(value) for value in op.operands]
     dtype, shape = tensor_of(op.results[0])
