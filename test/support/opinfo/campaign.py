@@ -14,10 +14,12 @@ import re
 import time
 from collections import Counter
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import NamedTuple
 
 _FIRST_BATCH, _BATCH = 3, 8  # cases
-_LONGEST_BATCH = 300  # seconds
+_LONGEST_BATCH = 100  # seconds
+_LISTED_FOR_AN_OP = 4  # faults in the file
 _LISTED = 60  # ops in the summary
 
 
@@ -26,6 +28,10 @@ class Batch(NamedTuple):
     op: str
     numbers: range
     all_ours: bool = False
+
+    def __lt__(self, other):
+        """In a round, the ops that are wholly ours come first."""
+        return (self.round, other.all_ours, self.op) < (other.round, self.all_ours, other.op)
 
 
 class Verdict(NamedTuple):
@@ -50,7 +56,14 @@ def _work(pipe, device, seed):
     pipe.send(list(database()))
     with contextlib.suppress(EOFError):
         while True:
-            pipe.send(run_batch(pipe.recv(), device, seed, pipe.send))
+            batch = pipe.recv()
+            try:
+                pipe.send(run_batch(batch, device, seed, pipe.send))
+            except Exception as error:
+                if "CUDA error" in str(error):
+                    return  # the context is ruined
+                complaint = f"{batch.op}: the runner itself failed: {error!r:.300}"
+                pipe.send(Outcome([Verdict("ours", complaint)]))
 
 
 class _Worker:
@@ -77,7 +90,7 @@ class _Campaign:
         self.options = options
         self.ops, self.waiting = None, []
         self.tried, self.fused = set(), set()
-        self.counts, self.faults = Counter(), {}
+        self.counts, self.rounds, self.faults = Counter(), Counter(), {}
 
     def choose(self, names):
         self.ops = [name for name in names if re.search(self.options.ops, name)]
@@ -89,11 +102,12 @@ class _Campaign:
 
     def record(self, batch, outcome):
         self.tried.add(batch.op)
+        self.rounds[batch.round] += 1
         for whose, detail in outcome.verdicts:
             self.counts[whose] += 1
             if whose == "ours":
-                self.faults.setdefault(batch.op, detail)
-            if whose == "ours" or (whose != "passed" and self.options.verbose):
+                self.faults.setdefault(batch.op, []).append(f"[{batch.round}] {detail}")
+            if whose != "passed" and self.options.verbose:
                 print(f"{whose}: {detail}", flush=True)
         if outcome.fused and not batch.round:
             self.fused.add(batch.op)
@@ -142,19 +156,24 @@ class _Campaign:
                 if worker.ready and not worker.batch and self.waiting:
                     worker.give(heapq.heappop(self.waiting))
 
+    def listing(self):
+        for _, details in sorted(self.faults.items()):
+            yield from details[:_LISTED_FOR_AN_OP]
+            if more := len(details[_LISTED_FOR_AN_OP:]):
+                yield f"  and {more} more"
+
     def summary(self):
         ops = self.ops or []
-        for detail in list(self.faults.values())[:_LISTED]:
-            yield f"  {detail[:180]}"
         if missed := sorted(set(ops) - self.tried):
             yield f"not reached: {' '.join(missed[:_LISTED])}"
         yield f"{len(self.tried)} of {len(ops)} ops, {len(self.fused)} with fused work"
+        yield f"ops in each round: {' '.join(str(n) for _, n in sorted(self.rounds.items()))}"
         kinds = ("passed", "known", "torch's", "ours")
         counts = ", ".join(f"{self.counts[whose]} {whose}" for whose in kinds)
         yield f"{self.counts.total()} cases: {counts}"
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description="Check the torch backend on torch's op database.")
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cpu runs on the simulator")
@@ -164,15 +183,20 @@ def main():
     add("--ops", default="", help="a regular expression to find in an op's name")
     add("--choose", type=int, help="try only this many ops, drawn by the seed")
     add("--seed", type=int, default=0)
-    add("--verbose", action="store_true", help="also print torch's faults and known differences")
-    campaign = _Campaign(parser.parse_args())
-    workers = [_Worker(campaign.options) for _ in range(campaign.options.jobs)]
+    add("--verbose", action="store_true", help="print each difference, whoever's it is")
+    add("--out", type=Path, help="a file for the faults and the summary")
+    options = parser.parse_args(arguments)
+    campaign = _Campaign(options)
+    workers = [_Worker(options) for _ in range(options.jobs)]
     try:
         campaign.run(workers)
     finally:
         for worker in workers:
             worker.stop()
-    print("", *campaign.summary(), sep="\n")
+    if options.out:
+        options.out.write_text("\n".join([*campaign.listing(), *campaign.summary(), ""]))
+    firsts = [details[0][:180] for details in campaign.faults.values()]
+    print(*firsts[:_LISTED], *campaign.summary(), sep="\n")
     return int(
         bool(campaign.faults) or not campaign.tried or len(campaign.tried) < len(campaign.ops)
     )

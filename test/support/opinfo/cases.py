@@ -111,7 +111,7 @@ def _mixed(case, draw):
     dtype = getattr(torch, draw.choice(_DTYPES.split()))
     others = [draw.choice(_NUMBERS), torch.tensor(draw.choice([3, 0.7]), device=x.device).to(dtype)]
     if isinstance(y, torch.Tensor):
-        others.append(y.detach().nan_to_num(1, 1, 1).abs().to(dtype))
+        others.append(y.detach().double().nan_to_num(1, 1, 1).abs().to(dtype))
     return replace(case, arguments=((x, draw.choice(others), *rest), kwargs))
 
 
