@@ -13,6 +13,7 @@ from fusermlir.dialects.host import programs
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import LEVELS, ProgramPass, level_of
 from fusermlir.passes.iter_domain.analyze_vectorization import AnalyzeVectorization
+from fusermlir.passes.iter_domain.apply_hand_schedule import ApplyHandSchedule
 from fusermlir.passes.iter_domain.choose_cache_hints import ChooseCacheHints
 from fusermlir.passes.iter_domain.cut_directions import CutDirections
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
@@ -126,7 +127,21 @@ def default_passes(level: str = "tensor") -> list[ModulePass]:
 def passes_for(module: ModuleOp) -> list[ModulePass]:
     """The default passes from the level that `module` is at."""
     levels = (level_of(program) or "gpu" for program in programs(module))
-    return default_passes(min(levels, key=_depth, default="gpu"))
+    return fit_to_schedule(default_passes(min(levels, key=_depth, default="gpu")), module)
+
+
+def fit_to_schedule(passes: list[ModulePass], module: ModuleOp) -> list[ModulePass]:
+    """`passes`, changed so that they follow the hand schedule of `module`, if it has one."""
+    scheduled = {program.schedule is not None for program in programs(module)}
+    if True not in scheduled:
+        return passes
+    if False in scheduled:
+        raise FusionError("only some of these programs have a schedule: compile them apart")
+    # Our other tensor passes replace and merge the tensors that a schedule names.
+    kept = (ConcretizeBroadcasts, RemoveEmpty, SplitComplex, Segment, LowerToIter)
+    dropped = {step.name for step in _PASSES if step.level == "tensor" and type(step) not in kept}
+    steps = (step for step in passes if step.name not in dropped)
+    return [ApplyHandSchedule() if isinstance(step, LowerToIter) else step for step in steps]
 
 
 def passes_until(level: str, passes: Sequence[ModulePass] | None = None) -> list[ModulePass]:
@@ -141,7 +156,11 @@ def passes_until(level: str, passes: Sequence[ModulePass] | None = None) -> list
 
 @dataclass(frozen=True)
 class FuserPipeline(ModulePass):
-    """Take IR of any level the rest of the way to `fgpu`."""
+    """Take IR of any level the rest of the way to `fgpu`.
+
+    A program with a `schedule` gets `apply-hand-schedule` in place of `lower-to-iter`, and skips
+    the passes that would replace its tensors.
+    """
 
     name = "fuser-pipeline"
 

@@ -51,7 +51,12 @@ class Settings:
 
     def passes_for(self, module: ModuleOp | None = None) -> list[ModulePass]:
         """The passes to run on `module`, by default on one of the tensor level."""
-        return _default_passes(module) if self.passes is None else list(self.passes.steps)
+        if self.passes is None:
+            return _default_passes(module)
+        from fusermlir.pipeline import fit_to_schedule
+
+        steps = list(self.passes.steps)
+        return steps if module is None else fit_to_schedule(steps, module)
 
 
 def _default_passes(module: ModuleOp | None) -> list[ModulePass]:

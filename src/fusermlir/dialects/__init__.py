@@ -1,13 +1,24 @@
 """The dialects: ops, types and verifiers.
 
 `ftensor`, `fiter`, `floop` and `fgpu` are the four levels. `fuser` holds what they share: the
-program and its host side (`host`), and scalar arithmetic (`scalar`).
+program and its host side (`host`), and scalar arithmetic (`scalar`). `fschedule` spells a hand
+schedule.
 """
 
 from xdsl.dialects.builtin import Builtin
 from xdsl.ir import Dialect
 
-from fusermlir.dialects import attributes, gpu, host, iter_domain, loop, scalar, tensor, types
+from fusermlir.dialects import (
+    attributes,
+    gpu,
+    host,
+    iter_domain,
+    loop,
+    scalar,
+    schedule,
+    tensor,
+    types,
+)
 
 FUSER = Dialect(
     "fuser",
@@ -15,4 +26,12 @@ FUSER = Dialect(
     [*attributes.ATTRIBUTES, types.ScalarType, types.BufferType],
 )
 
-DIALECTS = (Builtin, FUSER, tensor.FTENSOR, iter_domain.FITER, loop.FLOOP, gpu.FGPU)
+DIALECTS = (
+    Builtin,
+    FUSER,
+    tensor.FTENSOR,
+    schedule.FSCHEDULE,
+    iter_domain.FITER,
+    loop.FLOOP,
+    gpu.FGPU,
+)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import FileLineColLoc, LocationAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
-from xdsl.irdl import IRDLOperation
+from xdsl.irdl import IRDLOperation, OptionalDef
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
@@ -44,12 +44,12 @@ class Op(IRDLOperation):
         **properties: Any,
     ) -> Self:
         """Build the op, with empty regions. Properties are given as plain values."""
-        classes = _property_classes(cls)
+        classes, regions = _property_classes(cls), cls.get_irdl_definition().regions
         return cls.create(
             operands=operands,
             result_types=cls.implied_types(operands) if types is None else types,
             properties={k: classes[k](v) for k, v in properties.items() if v is not None},
-            regions=[Region(Block()) for _ in cls.get_irdl_definition().regions],
+            regions=[Region(Block()) for _, kind in regions if not isinstance(kind, OptionalDef)],
             location=location,
         )
 
@@ -103,7 +103,9 @@ class Op(IRDLOperation):
             result_types=cls.implied_types(operands) if parsed.types is None else parsed.types,
             properties=parsed.properties,
             attributes=extra.data if extra else {},
-            regions=[parsed.regions[name] for name, _ in definition.regions],
+            regions=[
+                parsed.regions[name] for name, _ in definition.regions if name in parsed.regions
+            ],
         )
 
 

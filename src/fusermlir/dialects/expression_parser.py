@@ -38,6 +38,8 @@ def _parse_product(parser: AttrParser) -> Expr:
 def _parse_factor(parser: AttrParser) -> Expr:
     if parser.parse_optional_punctuation("-"):
         return -_parse_factor(parser)
+    if parser.parse_optional_punctuation("?"):
+        return var("?")  # no program can declare it, so only a hand schedule's roots may use it
     if parser.parse_optional_punctuation("("):
         inner = parse_expr(parser)
         parser.parse_punctuation(")")

@@ -12,6 +12,7 @@ from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
     opt_prop_def,
+    opt_region_def,
     prop_def,
     region_def,
     result_def,
@@ -38,6 +39,8 @@ from fusermlir.dialects.target import DEFAULT_TARGET
 from fusermlir.dialects.types import BufferType, buffer_of, shape_of
 from fusermlir.index import ZERO, Facts
 
+_SCHEDULE_AXES = {"fiter.axis", "fiter.split", "fiter.merge", "fiter.parallelize"}
+
 
 @irdl_op_definition
 class ProgramOp(Op):
@@ -45,7 +48,7 @@ class ProgramOp(Op):
 
     `sizes` declares the symbols, each with the value that it had in the call being compiled. The
     program is right for all values that satisfy `assume`; a pass that looks at a value adds what it
-    relied on, and the runtime checks it on every call.
+    relied on, and the runtime checks it on every call. `schedule` holds a hand schedule.
 
     ```mlir
     fuser.program scale sizes (m = 1024) assume (m >= 2) target sm_90 {
@@ -56,17 +59,24 @@ class ProgramOp(Op):
     """
 
     name = "fuser.program"
-    SYNTAX: ClassVar = " $title <<sizes $sizes>> <<assume $assumed>> <<target $target>> $body"
+    SYNTAX: ClassVar = (
+        " $title <<sizes $sizes>> <<assume $assumed>> <<target $target>> $body"
+        " <<schedule $schedule>>"
+    )
     title = prop_def(Name)
     sizes = prop_def(Assignments, default_value=Assignments(()))
     assumed = prop_def(Conditions, default_value=Conditions(()))
     target = prop_def(TargetAttr, default_value=TargetAttr(DEFAULT_TARGET))
     body = region_def("single_block")
+    schedule = opt_region_def("single_block")
     traits = traits_def(NoTerminator())
 
     @property
     def block(self) -> Block:
         return self.body.block
+
+    def schedule_ops(self) -> list[Operation]:
+        return [] if self.schedule is None else list(self.schedule.block.ops)
 
     def example(self) -> dict[str, int]:
         return {name: value.offset for name, value in self.sizes.data}
@@ -94,6 +104,9 @@ class ProgramOp(Op):
             self.expect(condition.evaluate(example), f"the sizes given contradict {condition}")
 
     def _verify_members(self) -> None:
+        for op in self.schedule_ops():
+            if op.dialect_name() != "fschedule" and op.name not in _SCHEDULE_AXES:
+                raise BrokenRule(op, "cannot be in a schedule")
         positions = set()
         for op in filterfalse(is_foreign, self.block.ops):
             on_host = isinstance(op, (Kernel, *OPS)) or op.dialect_name() == "ftensor"

@@ -17,7 +17,7 @@ from functools import cache
 from typing import Any
 
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
-from xdsl.irdl import BaseAttr, IRDLOperation, OpDef, VariadicDef
+from xdsl.irdl import BaseAttr, IRDLOperation, OpDef, OptionalDef, VariadicDef
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
@@ -69,6 +69,8 @@ def _print_tokens(
             value = getattr(op, clause[1])
             if clause[1] in definition.properties:
                 present = value != definition.properties[clause[1]].default_value
+            elif isinstance(dict(definition.regions).get(clause[1]), OptionalDef):
+                present = value is not None
             else:
                 present = bool(value.block.first_op if isinstance(value, Region) else value)
             if present:
@@ -98,10 +100,11 @@ def _bare(attribute: Attribute) -> str:
 def parse_op(definition: OpDef, syntax: str, parser: Parser) -> Parsed:
     parsed = Parsed()
     _parse_tokens(definition, _tokens(syntax), parser, parsed)
-    for name, _ in definition.regions:
-        region = parsed.regions.setdefault(name, Region())
-        if not region.blocks:
-            region.add_block(Block())
+    for name, kind in definition.regions:
+        if name in parsed.regions or not isinstance(kind, OptionalDef):
+            region = parsed.regions.setdefault(name, Region())
+            if not region.blocks:
+                region.add_block(Block())
     return parsed
 
 

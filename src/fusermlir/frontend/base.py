@@ -215,11 +215,12 @@ class Definition:
         return self._is_scheduled
 
     def _by_hand(self) -> WatchedExecutor:
-        from fusermlir.frontend.scheduling.executor import HandExecutor
+        from fusermlir.frontend.nvfuser.watching import WatchedExecutor
 
         self._has_schedule()
         if self._hand_executor is None:
-            self._hand_executor = HandExecutor(self.sched._tensors(), self._settings)
+            module = self.sched._tensors().scheduled_module()
+            self._hand_executor = WatchedExecutor(module, **vars(self._settings))
             self._recorder.closed = True
         return self._hand_executor
 

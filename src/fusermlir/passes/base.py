@@ -24,6 +24,8 @@ LEVELS = {"tensor": "ftensor", "iter": "fiter", "loop": "floop", "gpu": "fgpu"}
 def level_of(program: ProgramOp) -> str | None:
     """The highest level of any op in `program`; None if it only makes views and calls."""
     present = {op.dialect_name() for op in program.block.ops}
+    if program.schedule is not None:  # even with no kernel, it has yet to be applied or refused
+        return "tensor"
     return next((level for level, dialect in LEVELS.items() if dialect in present), None)
 
 

@@ -77,7 +77,7 @@ class Executor(Dispatcher):
         chosen = target_for(arguments) if target is None else target_named(target)
         if wanted == self._given:
             return Program(self._find(observation, chosen, from_disk=False), observation.sizes)
-        compilation = self._make(observation, chosen, self._adapted(wanted), from_disk=False)
+        compilation = self._make(observation, chosen, wanted, from_disk=False)
         return Program(compilation, observation.sizes)
 
     def evaluate(self, inputs: Sequence[Any], *, device: Any = SIMULATOR) -> list[Any]:
@@ -100,10 +100,6 @@ class Executor(Dispatcher):
         sizes are still checked. Examples may be fake tensors, and are not kept.
         """
         return bind(self, examples)
-
-    def _adapted(self, settings: Settings) -> Settings:
-        """What is compiled with when the user asks for `settings`."""
-        return settings
 
     @property
     def _program(self) -> ProgramOp:
@@ -137,7 +133,7 @@ class Executor(Dispatcher):
             for compilation in known:
                 if compilation.accepts(observation.sizes):
                     return compilation
-            compilation = self._make(observation, target, self._adapted(self._given), from_disk)
+            compilation = self._make(observation, target, self._given, from_disk)
             self._compiled.put(key, (*known, compilation)[-_COMPILATIONS_A_LAYOUT:])
             return compilation
 

@@ -82,6 +82,10 @@ def in_context(name, example):
     sizes = SIZES
     if name == "fuser.program":
         return example
+    if dialect == "fschedule":
+        roots = ["%row = fiter.axis ?", "%col = fiter.axis ?"]
+        handles = [f"%{v} = fschedule.match {v} (%row, %col)" for v in used if v in ("x", "total")]
+        return "\n".join(["fuser.program example {} schedule {", *roots, *handles, example, "}"])
     if name in ("ftensor.read", "ftensor.write"):
         inner = ["%out = ftensor.read %y"] if word == "write" else []
         lines = [*buffers(), "ftensor.segment s roots (row = m, col = n) {", *inner, example, "}"]

@@ -1,19 +1,23 @@
-"""Sorts values into families: those that a chain of given links connects."""
+"""Sorts values, or other things, into families: those that a chain of links connects."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import Generic, TypeVar
 
-from xdsl.ir import SSAValue
+T = TypeVar("T", bound=Hashable)
 
 
-class Families:
-    def __init__(self, links: Iterable[tuple[SSAValue, SSAValue]]) -> None:
-        self._above: dict[SSAValue, SSAValue] = {}
+class Families(Generic[T]):
+    def __init__(self, links: Iterable[tuple[T, T]] = ()) -> None:
+        self._above: dict[T, T] = {}
         for a, b in links:
-            a, b = self.head(a), self.head(b)
-            if a is not b:
-                self._above[a] = b
+            self.link(a, b)
 
-    def head(self, value: SSAValue) -> SSAValue:
+    def link(self, a: T, b: T) -> None:
+        """The head of `b` becomes that of both."""
+        if (a := self.head(a)) != (b := self.head(b)):
+            self._above[a] = b
+
+    def head(self, value: T) -> T:
         """The one member that stands for the family of `value`."""
         path = []
         while value in self._above:

@@ -2,6 +2,7 @@
 
 from xdsl.ir import Dialect
 
+from fusermlir.dialects.iter_domain.axes import UNKNOWN as UNKNOWN
 from fusermlir.dialects.iter_domain.axes import AxisOp as AxisOp
 from fusermlir.dialects.iter_domain.axes import AxisType as AxisType
 from fusermlir.dialects.iter_domain.axes import MergeOp as MergeOp
@@ -15,6 +16,7 @@ from fusermlir.dialects.iter_domain.axes import SwizzleOp as SwizzleOp
 from fusermlir.dialects.iter_domain.axes import Transform as Transform
 from fusermlir.dialects.iter_domain.axes import binding_of as binding_of
 from fusermlir.dialects.iter_domain.axes import extent_of as extent_of
+from fusermlir.dialects.iter_domain.axes import lineage as lineage
 from fusermlir.dialects.iter_domain.axes import name_of as name_of
 from fusermlir.dialects.iter_domain.axes import roots_of as roots_of
 from fusermlir.dialects.iter_domain.stages import AccessStage as AccessStage

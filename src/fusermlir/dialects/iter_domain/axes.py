@@ -7,7 +7,7 @@ a point of its operands.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from xdsl.ir import Attribute, OpResult, ParametrizedAttribute, SSAValue, TypeAttribute
@@ -23,7 +23,9 @@ from xdsl.irdl import (
 from fusermlir.dialects.attributes import BindingAttr, Flag, Value
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.hardware import Binding
-from fusermlir.index import Expr, Guard, Index, below, call, ceil_div, within
+from fusermlir.index import Expr, Guard, Index, below, call, ceil_div, var, within
+
+UNKNOWN = var("?")  # the extent of a root in a hand schedule
 
 
 @irdl_attr_definition
@@ -52,12 +54,20 @@ def binding_of(axis: SSAValue) -> Binding:
     return axis.owner.binding.data if isinstance(axis.owner, ParallelizeOp) else Binding.SERIAL
 
 
+def lineage(axis: SSAValue) -> Iterator[OpResult]:
+    """`axis` and all that it was made from, each once."""
+    waiting, seen = [axis], set()
+    while waiting:
+        if (axis := waiting.pop()) not in seen:
+            assert isinstance(axis, OpResult)
+            seen.add(axis)
+            yield axis
+            waiting += axis.op._operands[::-1]
+
+
 def roots_of(axis: SSAValue) -> list[SSAValue]:
     """The root axes that `axis` was made from."""
-    assert isinstance(axis, OpResult)
-    if not axis.op.operands:
-        return [axis]
-    return list(dict.fromkeys(root for source in axis.op.operands for root in roots_of(source)))
+    return [source for source in lineage(axis) if not source.op._operands]
 
 
 class Transform(Op):
@@ -266,7 +276,8 @@ class ParallelizeOp(Transform):
     def verify_(self) -> None:
         binding, extent = self.binding.data, self.extents()[0]
         if binding.is_unrolled or binding is Binding.CLUSTER_X:
-            self.expect(not extent.terms, f"{binding} needs a constant extent, got {extent}")
+            constant = extent.variables <= UNKNOWN.variables
+            self.expect(constant, f"{binding} needs a constant extent, got {extent}")
 
 
 @irdl_op_definition

@@ -1,1 +1,1 @@
-"""Hand schedules: nvFuser's scheduling calls, checked as they are made and kept as a plan."""
+"""Hand schedules: nvFuser's scheduling calls, checked as they are made and written as IR."""

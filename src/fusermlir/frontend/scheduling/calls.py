@@ -6,7 +6,9 @@ import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusermlir.dialects.hardware import Space
+from xdsl.ir import SSAValue
+
+from fusermlir.dialects import iter_domain as fiter
 from fusermlir.errors import FusionError, ScheduleRefused
 from fusermlir.frontend.graph import Graph
 from fusermlir.frontend.handles import Scalar, Tensor
@@ -15,12 +17,11 @@ from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, Memory
 from fusermlir.frontend.scheduling.loops import Loops
 from fusermlir.frontend.scheduling.methods import Intermediate, Schedulable
 from fusermlir.frontend.scheduling.tensors import Tensors
-from fusermlir.passes.iter_domain.apply_hand_schedule.plan import Axis, Merged, Root
 
 if TYPE_CHECKING:
     from fusermlir.frontend.ops import Operators
 
-_SPACES = {"local": Space.REGISTER, "shared": Space.SHARED, "global": Space.GLOBAL}
+_Method = Callable[..., None]  # of `Loops` or `Tensors`, and named as the user's call is
 _Change = Callable[[Tensors], object]
 
 
@@ -35,18 +36,13 @@ def _expect(argument: object, kind: type) -> None:
         raise TypeError(f"expected a {kind.__name__}, got {argument!r}")
 
 
-def _either(tensor: Schedulable | None, reference_tv: Schedulable | None) -> Schedulable | None:
-    """The two spellings name the parameter differently. Not `or`: a comparison may be false."""
-    return reference_tv if tensor is None else tensor
-
-
-def _text(axis: Axis) -> str:
-    if isinstance(axis, Root):
-        return f"i{axis.number}"
-    if isinstance(axis, Merged):
-        return f"({_text(axis.outer)}*{_text(axis.inner)})"
-    fixed = axis.is_inner == axis.inner_split
-    return str(axis.factor) if fixed else f"{_text(axis.source)}/{axis.factor}"
+def _text(axis: SSAValue) -> str:
+    if isinstance(op := axis.owner, fiter.MergeOp):
+        return f"({_text(op.outer)}*{_text(op.inner)})"
+    if isinstance(op, fiter.SplitOp):
+        fixed = (axis is op.outer) == op.fixes_outer.data
+        return str(op.factor.data) if fixed else f"{_text(op.source)}/{op.factor.data}"
+    return fiter.name_of(axis)
 
 
 @journaled
@@ -77,7 +73,9 @@ class SchedulingCalls:
             tensors, self._known = self._tensors(), None  # a refused call may leave half a change
             change(tensors)
         except ScheduleRefused as error:
-            raise ScheduleRefused("{}: {} (at {}:{})".format(call, error, *users_line())) from None
+            complaint = str(error).removeprefix("cannot schedule ")
+            where = "{}:{}".format(*users_line())
+            raise ScheduleRefused(f"{call}: {complaint} (at {where})") from None
         self._known = len(self._ops._recorder.calls), tensors
         self._changes.append(change)
         self._on_change()
@@ -98,38 +96,32 @@ class SchedulingCalls:
             raise FusionError(f"{tensor} belongs to another fusion")
         return tensor._value if isinstance(tensor, Tensor) else tensor._key
 
-    def _edit(self, call: str, tensor: object, change: Callable[[Loops], object]) -> None:
-        key = self._key(tensor)
-        self._apply(call, lambda tensors: change(tensors[key]))
+    def _loops(self, tensor: object) -> Loops:
+        return self._tensors()[self._key(tensor)]
 
-    def _add(
-        self, call: str, tensor: object, add: Callable[[Tensors, Loops, object], None]
-    ) -> Intermediate:
+    def _edit(self, change: _Method, tensor: object, *args: object) -> None:
+        key = self._key(tensor)
+        remedy = "parallelize_like" if change is Loops.parallelize else "transform_like"
+        self._apply(change.__name__, lambda tensors: change(tensors.asked(key, remedy), *args))
+
+    def _add(self, add: _Method, tensor: object, *args: object) -> Intermediate:
         key, new = self._key(tensor), object()
-        self._apply(call, lambda tensors: add(tensors, tensors[key], new))
+        self._apply(add.__name__, lambda t: add(t, t.asked(key, "transform_like"), new, *args))
         return Intermediate(self._ops, new)
 
     def _spread(
-        self,
-        call: str,
-        reference: object,
-        selected: Sequence[Schedulable],
-        change: Callable[[Loops, Loops], object],
+        self, change: _Method, model: tuple[object, object], selected: Sequence[object], *args: Any
     ) -> None:
-        """Change each of `selected`, or each tensor, after the model of `reference`."""
-        key, keys = self._key(reference), list(map(self._key, selected))
+        """Change each of `selected`, or each tensor, after a model that has two keywords."""
+        key = self._key(model[model[0] is None])  # not `or`: a comparison may be false
+        keys = list(map(self._key, selected))
 
         def spread(tensors: Tensors) -> None:
-            for loops in [tensors[k] for k in keys] or tensors:
-                change(loops, tensors[key])
+            for loops in (chosen := [tensors[k] for k in keys] or list(tensors)):
+                change(loops, tensors[key], *args)
+            tensors.pass_on(change.__name__, tensors[key], chosen)
 
-        self._apply(call, spread)
-
-    def _axis_count(self, tensor: Schedulable) -> int:
-        return len(self._tensors()[self._key(tensor)].leaves)
-
-    def _axis_number(self, tensor: Schedulable, axis: int) -> int:
-        return self._tensors()[self._key(tensor)].number(axis)
+        self._apply(change.__name__, spread)
 
     def split(
         self, arg: Schedulable, dim: int, factor: int | Scalar, inner_split: bool = True
@@ -138,31 +130,24 @@ class SchedulingCalls:
         given: Any = factor._constant if isinstance(factor, Scalar) else factor
         if isinstance(given, bool) or not hasattr(given, "__index__"):
             raise TypeError(f"the factor must be a constant integer, got {factor!r}")
-        count, inner = operator.index(given), bool(inner_split)
-        self._edit("split", arg, lambda loops: loops.split(dim, count, inner))
+        self._edit(Loops.split, arg, dim, operator.index(given), bool(inner_split))
 
     def merge(self, arg: Schedulable, dim: int, inner: int | None = None) -> None:
         """One axis for `dim` and `inner`, by default the next, in the place of the earlier."""
-
-        def merge(loops: Loops) -> None:
-            loops.merge(dim, loops.number(dim) + 1 if inner is None else inner)
-
-        self._edit("merge", arg, merge)
+        self._edit(Loops.merge, arg, dim, inner)
 
     def reorder(self, arg: Schedulable, old2new: Mapping[int, int]) -> None:
         """Moves some axes. The others keep their order."""
         _expect(old2new, Mapping)
-        moves = dict(old2new)
-        self._edit("reorder", arg, lambda loops: loops.reorder(moves))
+        self._edit(Loops.reorder, arg, dict(old2new))
 
     def parallelize(self, tensor: Schedulable, axis: int, parallel_type: ParallelType) -> None:
         _expect(parallel_type, ParallelType)
-        self._edit("parallelize", tensor, lambda loops: loops.parallelize(axis, parallel_type))
+        self._edit(Loops.parallelize, tensor, axis, parallel_type)
 
     def rfactor(self, arg: Schedulable, dims: Sequence[int]) -> Intermediate:
         """A new producer that reduces `dims`. `arg` reduces what is left."""
-        axes = list(dims)
-        return self._add("rfactor", arg, lambda all, loops, key: all.rfactor(loops, axes, key))
+        return self._add(Tensors.rfactor, arg, list(dims))
 
     reduction_factor = rfactor
 
@@ -174,38 +159,20 @@ class SchedulingCalls:
     ) -> Intermediate:
         """A copy that the readers of `tensor` read instead. A pass chooses the cache hints."""
         _expect(cache_op, CacheOp)
-        self._expect_plain("cache_after", tensor, op_type)
-        return self._add("cache_after", tensor, Tensors.cache_after)
+        _expect(op_type, LoadStoreOpType)
+        return self._add(Tensors.cache_after, tensor, op_type)
 
     def cache_before(
         self, tensor: Schedulable, op_type: LoadStoreOpType = LoadStoreOpType.set
     ) -> Intermediate:
         """A tensor that takes over the computation, and which `tensor` then copies."""
-        self._expect_plain("cache_before", tensor, op_type)
-        return self._add("cache_before", tensor, Tensors.cache_before)
-
-    def _expect_plain(self, call: str, tensor: Schedulable, op_type: LoadStoreOpType) -> None:
-        def refuse(loops: Loops) -> None:
-            raise loops.refusal(None, f"LoadStoreOpType.{op_type.name} is not supported")
-
         _expect(op_type, LoadStoreOpType)
-        if op_type is not LoadStoreOpType.set:
-            self._edit(call, tensor, refuse)
+        return self._add(Tensors.cache_before, tensor, op_type)
 
     def set_memory_type(self, tensor: Schedulable, memory_type: MemoryType) -> None:
         _expect(memory_type, MemoryType)
-        key, space = self._key(tensor), _SPACES.get(memory_type.name)
-
-        def change(tensors: Tensors) -> None:
-            loops = tensors[key]
-            if space is None:
-                raise loops.refusal(None, f"MemoryType.{memory_type.name} is not supported")
-            if space is not Space.GLOBAL and (loops.kind == "input" or tensors.is_output(loops)):
-                raise loops.refusal(None, "inputs and outputs are in global memory; cache it first")
-            if not tensors.is_only_returned(loops):  # or it needs no buffer but the output
-                loops.space = space
-
-        self._apply("set_memory_type", change)
+        key = self._key(tensor)
+        self._apply("set_memory_type", lambda tensors: tensors.set_memory(key, memory_type))
 
     def transform_like(
         self,
@@ -215,14 +182,7 @@ class SchedulingCalls:
         reference_tv: Schedulable | None = None,
     ) -> None:
         """Gives others the splits, merges and order of this tensor, on the axes that they have."""
-        key, keys = self._key(_either(tensor, reference_tv)), list(map(self._key, selected_tensors))
-
-        def change(tensors: Tensors) -> None:
-            for loops in [tensors[k] for k in keys] or tensors:
-                if loops is not tensors[key]:
-                    loops.transform_like(tensors[key], tensors.roots)
-
-        self._apply("transform_like", change)
+        self._spread(Loops.transform_like, (tensor, reference_tv), selected_tensors)
 
     def parallelize_like(
         self,
@@ -238,17 +198,7 @@ class SchedulingCalls:
         kinds = set(selected_parallel_types) or set(ParallelType)
         for kind in kinds:
             _expect(kind, ParallelType)
-
-        def change(loops: Loops, reference: Loops) -> None:
-            shared = (axis for axis in _leading(reference, pos) if axis in loops.leaves)
-            wanted = {axis: reference.bindings.get(axis, ParallelType.serial) for axis in shared}
-            wanted = {axis: kind for axis, kind in wanted.items() if kind in kinds}
-            for axis in wanted:
-                loops.bindings.pop(axis, None)
-            for axis, kind in wanted.items():
-                loops.parallelize(loops.leaves.index(axis), kind)
-
-        self._spread("parallelize_like", _either(tensor, reference_tv), selected_tensors, change)
+        self._spread(Loops.parallelize_like, (tensor, reference_tv), selected_tensors, pos, kinds)
 
     def inline_at(
         self,
@@ -263,15 +213,8 @@ class SchedulingCalls:
 
         Where that is not legal the schedule is refused, or with `best_effort` they share fewer.
         """
-
-        def change(loops: Loops, reference: Loops) -> None:
-            outer, count = iter(_leading(reference, pos)), 0
-            while count < len(loops.leaves) and loops.leaves[count] in outer:
-                count += 1
-            if loops.kind != "input" and loops.inline is not None and count > loops.inline:
-                loops.inline, loops.strict = count, not best_effort
-
-        self._spread("inline_at", _either(tensor, reference_tv), selected_tensors, change)
+        strict = not best_effort
+        self._spread(Loops.inline_at, (tensor, reference_tv), selected_tensors, pos, strict)
 
     def inline_most(self, selected_tensors: Sequence[Schedulable] = ()) -> None:
         """Tensors share as many loops with their readers as is legal."""
@@ -293,23 +236,15 @@ class SchedulingCalls:
         ]
 
     def is_reduction(self, tensor: Schedulable) -> bool:
-        return bool(self._tensors()[self._key(tensor)].reduces)
+        return bool(self._loops(tensor).reduces)
 
     def to_string(self, tensor: Schedulable) -> str:
         """Its name and loop axes, such as `tv1[i0 grid_x, reduce i1/128, reduce 128 block_x]`."""
-        loops = self._tensors()[self._key(tensor)]
+        loops = self._loops(tensor)
         axes = (
             "reduce " * loops.is_reduced(axis)
             + _text(axis)
             + (f" {loops.bindings[axis].name}" if axis in loops.bindings else "")
-            for axis in loops.leaves
+            for axis in loops.axes
         )
         return f"{loops.name}[{', '.join(axes)}]"
-
-
-def _leading(loops: Loops, pos: int) -> list[Axis]:
-    """The first `pos` leaves. -1 stands for all, -2 for all but the last."""
-    count = len(loops.leaves)
-    if not -count - 1 <= operator.index(pos) <= count:
-        raise loops.refusal(None, f"position {pos} is not among its {count} loop axes")
-    return loops.leaves[: pos % (count + 1)]

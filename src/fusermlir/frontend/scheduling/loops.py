@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from xdsl.ir import SSAValue as Axis
+
 from fusermlir.dialects.hardware import Binding, Space
-from fusermlir.errors import ScheduleRefused
+from fusermlir.dialects.iter_domain import AxisOp, SplitOp, Transform, lineage
 from fusermlir.frontend.scheduling.enums import ParallelType
 from fusermlir.frontend.scheduling.roots import Roots
-from fusermlir.passes.iter_domain.apply_hand_schedule.plan import (
-    Axis,
-    Kind,
-    Leaf,
-    Merged,
-    Part,
-    Root,
-    Step,
-    lineage,
-    sources,
-)
+from fusermlir.passes.iter_domain.apply_hand_schedule.chains import Step
 
 BINDINGS = {
     ParallelType.serial: Binding.SERIAL,
@@ -37,48 +29,41 @@ BINDINGS = {
 _MOST_AXES = 64  # that one loop axis is made from
 
 
-@dataclass(eq=False)
-class Loops:
-    """`leaves` are made from `bases`: its roots, or after an `rfactor` the leaves that it had then.
+@dataclass(eq=False, kw_only=True)
+class Loops(Step):
+    """Its unbound `axes` are made from `bases`: its roots, or its axes as an `rfactor` left them.
 
-    Unless it is `closed`, as the steps of a reduction are, a leaf may hold others' roots too.
+    Unless it is `closed`, as the steps of a reduction are, an axis may hold others' roots too.
     """
 
-    name: str
-    kind: Kind
+    roots: Roots
     bases: list[Axis]
-    leaves: list[Axis]
     reduces: frozenset[Axis] = frozenset()  # of the bases
     closed: bool = False
     bindings: dict[Axis, ParallelType] = field(default_factory=dict)
-    space: Space = Space.REGISTER
-    inline: int | None = 0
-    strict: bool = False
-
-    def refusal(self, number: int | None, complaint: str) -> ScheduleRefused:
-        where = "" if number is None else f", axis {number}"
-        return ScheduleRefused(f"{self.name}{where}: {complaint}")
+    asked: frozenset[str] = frozenset()  # what calls on it changed, and no other tensor took over
 
     def number(self, axis: int) -> int:
-        count = len(self.leaves)
+        count = len(self.axes)
         if not -count <= operator.index(axis) < count:
             raise self.refusal(axis, f"it has {count} loop axes")
         return operator.index(axis) % count
 
     def _made_of(self, axis: Axis) -> set[Axis]:
         """The bases under `axis`, and any foreign roots."""
-        if axis in self.bases or isinstance(axis, Root):
+        assert isinstance(axis.owner, Transform)
+        if axis in self.bases or not axis.owner.operands:
             return {axis}
-        return set().union(*map(self._made_of, sources(axis)))
+        return set().union(*map(self._made_of, axis.owner.operands))
 
     def is_reduced(self, axis: Axis) -> bool:
         return bool(self.reduces) and self._made_of(axis) <= self.reduces
 
     def _serial(self, axis: int) -> int:
         number = self.number(axis)
-        if (bound := self.bindings.get(self.leaves[number])) is not None:
+        if (bound := self.bindings.get(self.axes[number])) is not None:
             raise self.refusal(number, f"it is already {bound.name}; transform it before that")
-        if sum(1 for _ in lineage(self.leaves[number])) > _MOST_AXES:
+        if sum(1 for _ in lineage(self.axes[number])) > _MOST_AXES:
             raise self.refusal(number, f"it is already made from {_MOST_AXES} axes")
         return number
 
@@ -86,81 +71,106 @@ class Loops:
         number = self._serial(axis)
         if not 0 < factor < 2**31:
             raise self.refusal(number, f"the factor must be from 1 to 2**31 - 1, got {factor}")
-        outer = Part(self.leaves[number], factor, inner_split, is_inner=False)
-        self.leaves[number : number + 1] = outer, outer.sibling
+        halves = self.roots.writer.axes.split(self.axes[number], factor, outer=not inner_split)
+        self.axes[number : number + 1] = halves
 
-    def merge(self, outer: int, inner: int) -> None:
-        numbers = self._serial(outer), self._serial(inner)
-        merged = Merged(*(self.leaves[number] for number in numbers))
-        if numbers[0] == numbers[1]:
-            raise self.refusal(numbers[0], "it cannot be merged with itself")
-        if self.is_reduced(merged.outer) != self.is_reduced(merged.inner):
-            raise self.refusal(numbers[0], f"only one of it and axis {numbers[1]} is reduced")
-        self.leaves[min(numbers)] = merged
-        del self.leaves[max(numbers)]
+    def merge(self, outer: int, inner: int | None) -> None:
+        a, b = self._serial(outer), self._serial(self.number(outer) + 1 if inner is None else inner)
+        if a == b:
+            raise self.refusal(a, "it cannot be merged with itself")
+        if self.is_reduced(self.axes[a]) != self.is_reduced(self.axes[b]):
+            raise self.refusal(a, f"only one of it and axis {b} is reduced")
+        merged = self.roots.writer.axes.merge([self.axes[a], self.axes[b]])
+        assert merged is not None
+        self.axes[min(a, b)] = merged
+        del self.axes[max(a, b)]
 
     def reorder(self, old2new: Mapping[int, int]) -> None:
         moves = {self.number(new): self.number(old) for old, new in old2new.items()}
         if len(set(moves.values())) != len(old2new):
             raise self.refusal(None, f"{dict(old2new)} names an axis or a place twice")
-        count = len(self.leaves)
+        count = len(self.axes)
         others = (number for number in range(count) if number not in moves.values())
-        self.leaves = [self.leaves[moves[n] if n in moves else next(others)] for n in range(count)]
+        self.axes = [self.axes[moves[n] if n in moves else next(others)] for n in range(count)]
 
     def parallelize(self, axis: int, kind: ParallelType) -> None:
         number = self.number(axis)
         if kind not in BINDINGS:
             raise self.refusal(number, f"ParallelType.{kind.name} is not supported")
-        self.bindings.pop(self.leaves[number], None)
+        self.bindings.pop(self.axes[number], None)
         if (other := self.bound_to(kind)) is not None:
             raise self.refusal(number, f"axis {other} is already {kind.name}")
         if kind is not ParallelType.serial:
-            self.bindings[self.leaves[number]] = kind
+            self.bindings[self.axes[number]] = kind
 
     def bound_to(self, kind: ParallelType) -> int | None:
         """The axis that is `kind`, if only one may be."""
         if not BINDINGS[kind].is_hardware and kind is not ParallelType.vectorize:
             return None
-        return next((n for n, a in enumerate(self.leaves) if self.bindings.get(a) is kind), None)
+        return next((n for n, a in enumerate(self.axes) if self.bindings.get(a) is kind), None)
 
     def twin(self, name: str) -> Loops:
-        return replace(
-            self, name=name, bases=[*self.bases], leaves=[*self.leaves], bindings={**self.bindings}
-        )
+        """A new tensor on the same loops, in registers and not inlined."""
+        twin = replace(self, name=name, space=Space.REGISTER, inline=0)
+        twin.keep_only(self.axes)
+        return twin
 
-    def keep_only(self, leaves: Sequence[Axis]) -> None:
-        self.leaves = list(leaves)
-        self.bindings = {axis: kind for axis, kind in self.bindings.items() if axis in leaves}
+    def keep_only(self, axes: Sequence[Axis]) -> None:
+        self.axes = list(axes)
+        self.bindings = {axis: kind for axis, kind in self.bindings.items() if axis in axes}
 
     def rfactor(self, axes: Sequence[int], name: str) -> Loops:
         numbers = [self.number(axis) for axis in axes]
-        reduced = {leaf for leaf in self.leaves if self.is_reduced(leaf)}
+        reduced = {leaf for leaf in self.axes if self.is_reduced(leaf)}
         for number in numbers:
-            if self.leaves[number] not in reduced:
+            if self.axes[number] not in reduced:
                 raise self.refusal(number, "it is not reduced")
-        first = frozenset(self.leaves[number] for number in numbers)
+        first = frozenset(self.axes[number] for number in numbers)
         if not first or first == reduced:
             raise self.refusal(None, "give some of its reduced axes, and leave at least one")
         partial = self.twin(name)
-        partial.kind, partial.bases, partial.reduces = "partial", [*self.leaves], first
-        partial.space, partial.inline = Space.REGISTER, 0
-        self.keep_only([leaf for leaf in self.leaves if leaf not in first])
-        self.bases, self.reduces = [*self.leaves], frozenset(reduced - first)
+        partial.kind, partial.bases, partial.reduces = "partial", [*self.axes], first
+        self.keep_only([leaf for leaf in self.axes if leaf not in first])
+        self.bases, self.reduces = [*self.axes], frozenset(reduced - first)
         return partial
 
     def become_copy(self) -> None:
         """Of its own result, which lacks the reduced axes."""
-        self.keep_only([leaf for leaf in self.leaves if not self.is_reduced(leaf)])
+        self.keep_only([leaf for leaf in self.axes if not self.is_reduced(leaf)])
         self.bases = [base for base in self.bases if base not in self.reduces]
         self.closed &= self.kind != "compute"
         self.kind, self.reduces = "copy", frozenset()
 
-    def transform_like(self, reference: Loops, roots: Roots) -> None:
-        made = dict.fromkeys(axis for leaf in reference.leaves for axis in lineage(leaf))
-        self._cross_reshapes([axis for axis in made if isinstance(axis, Root)], roots, reference)
+    def parallelize_like(self, reference: Loops, pos: int, kinds: Collection[ParallelType]) -> None:
+        shared = (axis for axis in reference.leading(pos) if axis in self.axes)
+        wanted = {axis: reference.bindings.get(axis, ParallelType.serial) for axis in shared}
+        wanted = {axis: kind for axis, kind in wanted.items() if kind in kinds}
+        self.bindings = {axis: kind for axis, kind in self.bindings.items() if axis not in wanted}
+        for axis, kind in wanted.items():
+            self.parallelize(self.axes.index(axis), kind)
+
+    def inline_at(self, reference: Loops, pos: int, strict: bool) -> None:
+        outer, count = iter(reference.leading(pos)), 0
+        while count < len(self.axes) and self.axes[count] in outer:
+            count += 1
+        if self.kind != "input" and self.inline is not None and count > self.inline:
+            self.inline, self.strict = count, strict
+
+    def leading(self, pos: int) -> list[Axis]:
+        """The first `pos` axes. -1 stands for all, -2 for all but the last."""
+        count = len(self.axes)
+        if not -count - 1 <= operator.index(pos) <= count:
+            raise self.refusal(None, f"position {pos} is not among its {count} loop axes")
+        return self.axes[: pos % (count + 1)]
+
+    def transform_like(self, reference: Loops) -> None:
+        if reference is self:
+            return
+        made = dict.fromkeys(axis for leaf in reference.axes for axis in lineage(leaf))
+        self._cross_reshapes([a for a in made if isinstance(a.op, AxisOp)], reference)
         # After an rfactor the reference has lost one half of a split.
-        lost = [a.sibling for a in made if isinstance(a, Part) and a.sibling not in made]
-        offered = [*reference.leaves, *(axis for axis in lost if axis not in self.bases)]
+        lost = [b for a in made if isinstance(a.op, SplitOp) for b in a.op.results if b not in made]
+        offered = [*reference.axes, *(axis for axis in lost if axis not in self.bases)]
         reached = set(self.bases)
         taken: list[Axis] = []
         while len(more := [a for a in offered if self._made_of(a) & reached]) > len(taken):
@@ -177,17 +187,15 @@ class Loops:
         """Leaves for the bases that `taken` lacks: those that it has now, if they allow."""
         touched = set().union(*map(self._made_of, taken))
         rest = [base for base in self.bases if base not in touched]
-        leaves = [leaf for leaf in self.leaves if self._made_of(leaf).intersection(rest)]
+        leaves = [leaf for leaf in self.axes if self._made_of(leaf).intersection(rest)]
         return leaves if all(self._made_of(leaf) <= set(rest) for leaf in leaves) else rest
 
-    def _cross_reshapes(self, offered: Sequence[Root], roots: Roots, reference: Loops) -> None:
+    def _cross_reshapes(self, offered: Sequence[Axis], reference: Loops) -> None:
         """Take the reference's roots in place of those that a reshape makes of them."""
         bases: dict[Axis, bool] = {}
         for base in self.bases:
-            kin: list[Axis] = []
-            if isinstance(base, Root) and base not in offered:
-                foreign = (root for root in offered if root not in self.bases)
-                kin = [root for root in foreign if roots.are_related(root.number, base.number)]
+            foreign = (root for root in offered if root not in self.bases and base not in offered)
+            kin = [root for root in foreign if self.roots.are_related(root, base)]
             for axis in kin or [base]:
                 if bases.setdefault(axis, base in self.reduces) != (base in self.reduces):
                     complaint = f"it reduces part of an axis of {reference.name}"
@@ -195,11 +203,10 @@ class Loops:
         self.bases = list(bases)
         self.reduces = frozenset(axis for axis, reduced in bases.items() if reduced)
 
-    def step(self, inherited: Mapping[Axis, ParallelType]) -> Step:
+    def bound(self, inherited: Mapping[Axis, ParallelType]) -> Loops:
+        """As it is written: with each binding in its axis."""
         bindings = {**inherited, **self.bindings}
-        kinds = (bindings.get(axis, ParallelType.serial) for axis in self.leaves)
-        leaves = tuple(
-            Leaf(axis, BINDINGS[kind].value, self.is_reduced(axis))
-            for axis, kind in zip(self.leaves, kinds, strict=True)
-        )
-        return Step(self.name, self.kind, leaves, self.space.value, self.inline, self.strict)
+        kinds = (BINDINGS[bindings.get(axis, ParallelType.serial)] for axis in self.axes)
+        axes = list(map(self.roots.writer.bind, self.axes, kinds))
+        reducing = tuple(n for n, axis in enumerate(self.axes) if self.is_reduced(axis))
+        return replace(self, axes=axes, reducing=reducing)

@@ -46,10 +46,10 @@ class Schedulable:
         self._sched.reorder(self, old2new)
 
     def axis(self, index: int) -> LoopAxis:
-        return LoopAxis(self, self._sched._axis_number(self, index))
+        return LoopAxis(self, self._sched._loops(self).number(index))
 
     def get_loop_domain(self) -> list[LoopAxis]:
-        return [LoopAxis(self, number) for number in range(self._sched._axis_count(self))]
+        return [LoopAxis(self, number) for number in range(len(self._sched._loops(self).axes))]
 
     def rfactor(self, axes: Sequence[int]) -> Intermediate:
         return self._sched.rfactor(self, axes)

@@ -4,36 +4,20 @@ This only guides a schedule. Indices are still composed op by op, so a poor pair
 an answer.
 """
 
-from __future__ import annotations
-
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Iterator, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
+from fusermlir.analysis.tensor.families import Families
 from fusermlir.dialects import tensor as ft
-from fusermlir.dialects.tensor.compute import CombiningOp, IndexingOp
+from fusermlir.dialects.iter_domain import UNKNOWN
+from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import shape_of
 from fusermlir.index import ONE, ZERO, Index
+from fusermlir.passes.iter_domain.apply_hand_schedule.chains import ScheduleWriter
 
-T = TypeVar("T", bound=Hashable)
 _TensorAxis = tuple[SSAValue, int]
 _Pair = tuple[_TensorAxis, _TensorAxis]
-
-
-class DisjointSets(Generic[T]):
-    def __init__(self) -> None:
-        self._parents: dict[T, T] = {}
-
-    def find(self, member: T) -> T:
-        parents = self._parents
-        while (parent := parents.get(member, member)) != member:
-            parents[member] = parents.get(parent, parent)
-            member = parent
-        return member
-
-    def join(self, member: T, leader: T) -> None:
-        self._parents[self.find(member)] = self.find(leader)
 
 
 def _alike(operands: Sequence[SSAValue], whole: SSAValue) -> Iterator[_Pair]:
@@ -66,32 +50,30 @@ def _pairs(op: Operation) -> Iterator[_Pair]:
                 if alike and index.variables == {coordinate.name}:
                     yield (op.source, a), (op.result, b)
     elif isinstance(op, ft.GatherOp | ft.ScatterOp):
-        indexed, domain = (op.result, op.updates) if isinstance(op, ft.ScatterOp) else _ends(op)
+        ends = op.operands[0], op.result
+        indexed, domain = (op.result, op.updates) if isinstance(op, ft.ScatterOp) else ends
         yield from _alike(op.indices, domain)
         yield from (((indexed, a), (domain, b)) for a, b in enumerate(op.axes.data) if b >= 0)
         yield from _alike([op.base] if isinstance(op, ft.ScatterOp) else [], op.result)
 
 
-def _ends(op: IndexingOp) -> tuple[SSAValue, SSAValue]:
-    return op.operands[0], op.results[0]
-
-
 class Roots:
-    """Numbers the axes of all tensors. Those that go together get one number, but never two axes
-    of one tensor. Roots that a reshape makes from one another are of one family."""
+    """Gives each tensor's axis a root. Those that go together get one root, but never two axes
+    of one tensor. Roots that a reshape makes from one another are related."""
 
-    def __init__(self, ops: Sequence[Operation]) -> None:
-        self._sets: DisjointSets[_TensorAxis] = DisjointSets()
-        self._numbers: dict[_TensorAxis, int] = {}
-        self._families: DisjointSets[int] = DisjointSets()
+    def __init__(self, ops: Sequence[Operation], writer: ScheduleWriter) -> None:
+        self.writer = writer
+        self._paired = Families[_TensorAxis]()
+        self._roots: dict[_TensorAxis, SSAValue] = {}
+        self._reshaped = Families[SSAValue]()
         tensors: dict[_TensorAxis, set[SSAValue]] = {}
         pairs = [pair for op in ops for pair in _pairs(op)]
         # An axis of extent 1 may stretch to several, so it has the last word.
         for pair in sorted(pairs, key=lambda pair: shape_of(pair[0][0])[pair[0][1]] is ONE):
-            leaders = [self._sets.find(axis) for axis in pair]
+            leaders = [self._paired.head(axis) for axis in pair]
             small, large = sorted(leaders, key=lambda a: len(tensors.setdefault(a, {a[0]})))
             if tensors[small].isdisjoint(tensors[large]):
-                self._sets.join(small, large)
+                self._paired.link(small, large)
                 tensors[large] |= tensors.pop(small)
         for op in ops:
             for result in op.results:
@@ -101,11 +83,13 @@ class Roots:
                 for root, index in zip(self.of(op.source), op.source_index(own), strict=True):
                     for other, coordinate in zip(self.of(op.result), own, strict=True):
                         if coordinate.name in index.variables:
-                            self._families.join(other, root)
+                            self._reshaped.link(other, root)
 
-    def of(self, value: SSAValue) -> tuple[int, ...]:
-        leaders = [self._sets.find((value, axis)) for axis in range(len(shape_of(value)))]
-        return tuple(self._numbers.setdefault(leader, len(self._numbers)) for leader in leaders)
+    def of(self, value: SSAValue) -> tuple[SSAValue, ...]:
+        leaders = [self._paired.head((value, axis)) for axis in range(len(shape_of(value)))]
+        for leader in (leader for leader in leaders if leader not in self._roots):
+            self._roots[leader] = self.writer.axes.root(UNKNOWN, f"i{len(self._roots)}")
+        return tuple(self._roots[leader] for leader in leaders)
 
-    def are_related(self, a: int, b: int) -> bool:
-        return self._families.find(a) == self._families.find(b)
+    def are_related(self, a: SSAValue, b: SSAValue) -> bool:
+        return self._reshaped.head(a) == self._reshaped.head(b)

@@ -1,7 +1,6 @@
-"""A definition's tensors as a schedule sees them, and the plan that they add up to."""
+"""A definition's tensors as a schedule sees them, and the `fschedule` ops that they add up to."""
 
-from __future__ import annotations
-
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -10,22 +9,25 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from fusermlir.analysis.names import Names
+from fusermlir.analysis.tensor.families import Families
 from fusermlir.dialects import tensor as ft
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import programs
+from fusermlir.dialects.schedule import MatchOp
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.errors import ScheduleRefused
-from fusermlir.frontend.scheduling.enums import ParallelType
+from fusermlir.frontend.scheduling.enums import LoadStoreOpType, MemoryType, ParallelType
 from fusermlir.frontend.scheduling.loops import Loops
-from fusermlir.frontend.scheduling.roots import DisjointSets, Roots
+from fusermlir.frontend.scheduling.roots import Roots
 from fusermlir.index import ONE
-from fusermlir.passes.iter_domain.apply_hand_schedule.plan import Axis, Chain, Named, Plan, Root
+from fusermlir.passes.iter_domain.apply_hand_schedule.chains import Chain, ScheduleWriter, Step
 from fusermlir.scalars.dtypes import Kind
 
 # What these read and make is in global memory.
 _BOUNDARIES = (ft.InputOp, ft.OutputOp, ft.UpdateOp, ft.LibraryOp, ft.CutOp, ft.ScatterOp)
+_SPACES = {"local": Space.REGISTER, "shared": Space.SHARED, "global": Space.GLOBAL}
 
 
 @dataclass(eq=False)
@@ -35,30 +37,25 @@ class _Chain:
     steps: list[Loops] = field(default_factory=list)
 
 
-def _is_all_of(value: SSAValue, op: CombiningOp) -> bool:
-    keepdim = tuple(ONE if axis in op.axes.data else n for axis, n in enumerate(op.domain))
-    return shape_of(value) in (op.result_shape(), keepdim)
+def _name(value: SSAValue) -> str:
+    return re.sub(r"(_\d+)+$", "", value.name_hint or "")  # xDSL drops one from each clone
 
 
 class Tensors:
     """The tensors that the user was `given`, and the reductions and scans inside their ops."""
 
     def __init__(self, module: ModuleOp, given: Sequence[SSAValue]) -> None:
-        self._module = module
-        self._ops = ops = list(next(iter(programs(module))).block.ops)
+        self._program = next(programs(module))
+        self._ops = ops = list(self._program.block.ops)
         values = [result for op in ops for result in op.results]
-        for result in values:
-            if dtype_of(result).kind is Kind.COMPLEX:
-                complaint = "complex numbers cannot be scheduled by hand"
-                raise ScheduleRefused(describe(result.op, complaint))
+        for bad in (value.op for value in values if dtype_of(value).kind is Kind.COMPLEX):
+            raise ScheduleRefused(describe(bad, "complex numbers cannot be scheduled by hand"))
         stored = (v for op in ops if isinstance(op, _BOUNDARIES) for v in op.operands)
         seen = dict.fromkeys((*given, *stored))
         self._fresh = Names().fresh
-        self._names = {v: self._fresh(v.name_hint or f"tv{n}") for n, v in enumerate(seen)}
-        self._names |= {
-            v: self._fresh(v.name_hint) for v in values if v.name_hint and v not in seen
-        }
-        self.roots = Roots(ops)
+        self._names = {v: self._fresh(_name(v) or f"tv{n}") for n, v in enumerate(seen)}
+        self._names |= {v: self._fresh(_name(v)) for v in values if _name(v) and v not in seen}
+        self.roots = Roots(ops, ScheduleWriter(self._program))
         inside = {op: _Chain([], op) for op in ops if isinstance(op, CombiningOp)}
         self._chain_of: dict[SSAValue, _Chain] = {}
         for value in seen:
@@ -75,23 +72,23 @@ class Tensors:
         self._keys: dict[object, Loops] = {}
         self._owners: dict[Loops, _Chain] = {}
         for chain in self._chains:
-            loops = self._unscheduled(chain)
-            self._insert(chain, 0, loops, chain.values[0])
-            self._keys.update(dict.fromkeys(chain.values, loops))
+            self._start(chain)
 
-    def _unscheduled(self, chain: _Chain) -> Loops:
+    def _start(self, chain: _Chain) -> None:
         value, op = chain.values[0], chain.combining
-        roots: list[Axis] = list(map(Root, self.roots.of(op.operands[0] if op else value)))
-        loops = Loops(self._names[value], "compute", roots, [*roots])
+        roots = self.roots.of(op.operands[0] if op else value)
+        loops = Loops(self._names[value], "compute", [*roots], roots=self.roots, bases=[*roots])
         if isinstance(op, ft.ReduceOp):
             loops.reduces, loops.closed = frozenset(roots[axis] for axis in op.axes.data), True
         elif isinstance(value.owner, _BOUNDARIES):
-            loops.kind, loops.space = "input", Space.GLOBAL
-        return loops
+            loops.kind = "input"
+        chain.steps, self._owners[loops] = [loops], chain
+        self._keys.update(dict.fromkeys(chain.values, loops))
 
-    def _insert(self, chain: _Chain, place: int, loops: Loops, key: object) -> None:
-        chain.steps.insert(place, loops)
-        self._owners[loops], self._keys[key] = chain, loops
+    def _insert(self, new: Loops, key: object, beside: Loops, offset: int) -> None:
+        chain = self._owners[new] = self._owners[beside]
+        chain.steps.insert(chain.steps.index(beside) + offset, new)
+        self._keys[key] = new
 
     def __getitem__(self, key: object) -> Loops:
         """`key` is a value of the graph, or what was given when a tensor was added."""
@@ -103,42 +100,56 @@ class Tensors:
     def key_of(self, loops: Loops) -> object:
         return next(key for key, found in self._keys.items() if found is loops)
 
-    def is_output(self, loops: Loops) -> bool:
-        return any(isinstance(op, ft.OutputOp) for op in self._readers(loops))
-
-    def is_only_returned(self, loops: Loops) -> bool:
-        return {type(op) for op in self._readers(loops)} == {ft.OutputOp}
-
-    def _readers(self, loops: Loops) -> list[Operation]:
+    def _readers(self, loops: Loops) -> set[type[Operation]]:
         chain = self._owners[loops]
         values = chain.values if loops is chain.steps[-1] else []
-        return [use.operation for value in values for use in value.uses]
+        return {type(use.operation) for value in values for use in value.uses}
 
-    def rfactor(self, loops: Loops, axes: Sequence[int], key: object) -> None:
-        partial, chain = (
-            loops.rfactor(axes, self._fresh(f"{loops.name}_partial")),
-            self._owners[loops],
-        )
-        self._insert(chain, chain.steps.index(loops), partial, key)
+    def _is_from(self, loops: Loops, kind: type[Operation]) -> bool:
+        return isinstance(self._owners[loops].values[0].owner, kind)
 
-    def cache_before(self, loops: Loops, key: object) -> None:
+    def asked(self, key: object, remedy: str) -> Loops:
+        """For a call that a kernel must follow, unless the call `remedy` passes it on to others."""
+        if (loops := self[key]).kind != "input" or not self._is_from(loops, ft.InputOp):
+            loops.asked |= {remedy}
+        return loops
+
+    def pass_on(self, call: str, reference: Loops, others: Iterable[Loops]) -> None:
+        """A view may launch nothing, so it neither passes a call on nor takes one over."""
+        heirs = (t for t in others if t is not reference and {*t.axes} & {*reference.axes})
+        taken = any(t.kind != "input" and not self._is_from(t, ft.ViewOp) for t in heirs)
+        if taken and not self._is_from(reference, ft.ViewOp):
+            reference.asked -= {call}
+
+    def set_memory(self, key: object, memory: MemoryType) -> None:
+        space, readers = _SPACES.get(memory.name), self._readers(loops := self[key])
+        if space is None:
+            raise loops.refusal(None, f"MemoryType.{memory.name} is not supported")
+        if space is not Space.GLOBAL and (loops.kind == "input" or ft.OutputOp in readers):
+            raise loops.refusal(None, "inputs and outputs are in global memory; cache it first")
+        if readers != {ft.OutputOp} and loops.kind != "input":  # or it has its buffer already
+            self.asked(key, "none").space = space
+
+    def rfactor(self, loops: Loops, key: object, axes: Sequence[int]) -> None:
+        self._insert(loops.rfactor(axes, self._fresh(f"{loops.name}_partial")), key, loops, 0)
+
+    def cache_before(self, loops: Loops, key: object, op_type: LoadStoreOpType) -> None:
+        self._insert(self._cache(loops, op_type), key, loops, 0)
         if loops.kind == "input":
             raise loops.refusal(None, "this kernel does not compute it; use cache_after")
-        cache, chain = self._cache(loops), self._owners[loops]
         loops.become_copy()
-        self._insert(chain, chain.steps.index(loops), cache, key)
 
-    def cache_after(self, loops: Loops, key: object) -> None:
-        if self.is_output(loops):
+    def cache_after(self, loops: Loops, key: object, op_type: LoadStoreOpType) -> None:
+        (cache := self._cache(loops, op_type)).become_copy()
+        if ft.OutputOp in self._readers(loops):
             raise loops.refusal(None, "it is an output; use cache_before")
-        cache, chain = self._cache(loops), self._owners[loops]
-        cache.become_copy()
-        self._insert(chain, chain.steps.index(loops) + 1, cache, key)
+        self._insert(cache, key, loops, 1)
+        loops.asked = frozenset()
 
-    def _cache(self, loops: Loops) -> Loops:
-        cache = loops.twin(self._fresh(f"{loops.name}_cache"))
-        cache.space, cache.inline = Space.REGISTER, 0
-        return cache
+    def _cache(self, loops: Loops, op_type: LoadStoreOpType) -> Loops:
+        if op_type is not LoadStoreOpType.set:
+            raise loops.refusal(None, f"LoadStoreOpType.{op_type.name} is not supported")
+        return loops.twin(self._fresh(f"{loops.name}_cache"))
 
     def _reads(self) -> Iterator[tuple[Loops, Loops]]:
         """Each producer with each of its readers."""
@@ -153,54 +164,60 @@ class Tensors:
         for chain in self._chains:
             yield from pairwise(chain.steps)
 
-    def _inherited(self) -> dict[Loops, dict[Axis, ParallelType]]:
+    def _inherited(self) -> dict[Loops, dict[SSAValue, ParallelType]]:
         """A loop that tensors share has one binding, so it is enough to give it to one of them."""
-        shared: DisjointSets[tuple[Loops, Axis]] = DisjointSets()
+        shared = Families[tuple[Loops, SSAValue]]()
         for producer, reader in self._reads():
-            theirs = iter(reader.leaves)
-            for axis in producer.leaves[: producer.inline]:
+            theirs = iter(reader.axes)
+            for axis in producer.axes[: producer.inline]:
                 if producer.is_reduced(axis) or axis not in theirs:
                     break
-                shared.join((producer, axis), (reader, axis))
-        given: dict[tuple[Loops, Axis], set[ParallelType]] = {}
+                shared.link((producer, axis), (reader, axis))
+        given: dict[tuple[Loops, SSAValue], set[ParallelType]] = {}
         for loops in self:
             for axis, kind in loops.bindings.items():
-                given.setdefault(shared.find((loops, axis)), set()).add(kind)
-        inherited: dict[Loops, dict[Axis, ParallelType]] = {loops: {} for loops in self}
+                given.setdefault(shared.head((loops, axis)), set()).add(kind)
+        inherited: dict[Loops, dict[SSAValue, ParallelType]] = {loops: {} for loops in self}
         for loops, own in inherited.items():
-            for axis in loops.leaves:
-                kind, *others = given.get(shared.find((loops, axis)), [ParallelType.vectorize])
+            for axis in loops.axes:
+                kind, *others = given.get(shared.head((loops, axis)), [ParallelType.vectorize])
                 repeats = kind is not ParallelType.unroll and kind in own.values()
                 free = loops.bound_to(kind) is None and not repeats
                 if free and not others and kind is not ParallelType.vectorize:
                     own[axis] = kind
         return inherited
 
-    def plan(self) -> Plan:
-        inherited = self._inherited()
-
-        def named(value: SSAValue, like: SSAValue) -> Named:
-            return Named(self._names[value], self.roots.of(like))
-
-        return tuple(
-            Chain(
-                tuple(named(value, value) for value in chain.values),
-                named(op.results[0], op.operands[0]) if (op := chain.combining) else None,
-                tuple(loops.step(inherited[loops]) for loops in chain.steps),
-            )
-            for chain in self._chains
+    def _write(self, chain: _Chain, steps: list[Step], is_live: bool) -> None:
+        first, op = chain.values[0], chain.combining
+        match = MatchOp.make(
+            roots := self.roots.of(op.operands[0] if op else first),
+            location=first.op.location if isinstance(first, OpResult) else None,
+            tensor=self._names[op.results[0] if op else first],
+            reducing=op.axes.data if isinstance(op, ft.ReduceOp) else (),
+            optional=bool(op) or not is_live or not any(loops.asked for loops in chain.steps),
         )
+        if steps[0].kind == "input" and not chain.steps[0].asked:  # only a store uses its loops
+            steps[0].is_placed = len(steps) == 1 and steps[0].axes != list(roots)
+        gives = {self._names[value]: self.roots.of(value) for value in chain.values}
+        self.roots.writer.write(Chain(match, steps, gives), steps[chain.steps.index(self[first])])
 
-    def named_module(self) -> ModuleOp:
-        """The fusion, with the names that the plan uses. As in nvFuser, outputs are row-major."""
+    def scheduled_module(self) -> ModuleOp:
+        """The fusion with its schedule. As in nvFuser, outputs are row-major."""
         copies: dict[SSAValue, SSAValue] = {}
-        module = self._module.clone(copies)
+        program, inherited, live = self._program.clone(copies), self._inherited(), set[SSAValue]()
         for value, name in self._names.items():
             copies[value].name_hint = name
-        for op in module.walk():
+        for op in program.block.ops:
             if isinstance(op, ft.OutputOp) and op.order is None:
                 op.set(order=tuple(range(len(shape_of(op.value)))))
-        return module
+        for op in reversed(self._ops):
+            live.update(op.operands if not op.results or live.intersection(op.results) else ())
+        for chain in self._chains:
+            self._write(
+                chain, [t.bound(inherited[t]) for t in chain.steps], chain.values[0] in live
+            )
+        program.add_region(self.roots.writer.finish())
+        return ModuleOp([program])
 
 
 def _combining_within(value: SSAValue, seen: Iterable[SSAValue]) -> CombiningOp | None:
@@ -217,4 +234,7 @@ def _combining_within(value: SSAValue, seen: Iterable[SSAValue]) -> CombiningOp 
             visited |= hidden
             waiting += hidden
     op = found.pop() if len(found) == 1 else None
-    return op if isinstance(op, CombiningOp) and _is_all_of(value, op) else None
+    if not isinstance(op, CombiningOp):
+        return None
+    keepdim = tuple(ONE if axis in op.axes.data else n for axis, n in enumerate(op.domain))
+    return op if shape_of(value) in (op.result_shape(), keepdim) else None

@@ -258,6 +258,8 @@ class LowerToIter(ProgramPass):
     def run(self, program: host.ProgramOp) -> None:
         if not isinstance(program.block.last_op, host.ReturnOp):
             raise FusionError("lower-to-iter needs segments: run segment first")
+        if program.schedule is not None:
+            raise FusionError("lower-to-iter would ignore the schedule: run apply-hand-schedule")
         for segment in kernels(program, tensor.SegmentOp):
             lowering = SegmentLowering(segment, program)
             lowering.run()

@@ -7,6 +7,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.schedule import required_matches
 from fusermlir.dialects.tensor import (
     FTENSOR,
     CatOp,
@@ -79,6 +80,7 @@ def _empty_contraction(op: LibraryOp, build: Builder) -> Replacement:
     function = op.function.data
     if function not in ("matmul", "linear") or not _is_empty(op.operands[0]):
         return None
+    op.results[0].name_hint = None  # a hand schedule takes that name for a tensor in memory
     if len(op.operands) == 2:
         return _zeros_like(op.results[0], build)
     bias, (dtype, shape) = op.operands[2], tensor_of(op.results[0])
@@ -125,3 +127,5 @@ class RemoveEmpty(ProgramPass):
             return
         if any(_is_empty(result) for op in program.block.ops for result in op.results):
             sweep(program, Rules(program, _RULES))
+            for match in required_matches(program):
+                match.set(optional=True)  # its tensor may be gone

@@ -1,6 +1,4 @@
-"""Writes the user's schedule, in place of `lower-to-iter` and the schedulers."""
-
-from __future__ import annotations
+"""Follows a program's `schedule`, in place of `lower-to-iter` and the schedulers."""
 
 from dataclasses import dataclass
 
@@ -8,19 +6,21 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import host, tensor
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.iter_domain.apply_hand_schedule.chains import read_chains
 from fusermlir.passes.iter_domain.apply_hand_schedule.inlining import inline
-from fusermlir.passes.iter_domain.apply_hand_schedule.marks import MarkedLowering
-from fusermlir.passes.iter_domain.apply_hand_schedule.placement import Placement
-from fusermlir.passes.iter_domain.apply_hand_schedule.plan import parse_plan
+from fusermlir.passes.iter_domain.apply_hand_schedule.lowering import LoweringByHandle
+from fusermlir.passes.iter_domain.apply_hand_schedule.matching import match_tensors
+from fusermlir.passes.iter_domain.apply_hand_schedule.placing import StagePlacer
+from fusermlir.passes.iter_domain.apply_hand_schedule.plan_option import convert_plan
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class ApplyHandSchedule(ProgramPass):
-    """Turn each `ftensor.segment` into a `fiter.kernel` that is scheduled as `plan` says.
+    """Turn each `ftensor.segment` into a `fiter.kernel`, scheduled as the `fschedule` ops say.
 
-    The front end writes the plan from the user's scheduling calls. It refers to tensors by name.
-    A reduction, scan or store that it does not mention runs in one thread.
+    It consumes them. A reduction, scan or store that they do not mention runs in one thread.
+    `plan` takes a schedule in its older form, a Python tuple, for a program that has none.
     """
 
     name = "apply-hand-schedule"
@@ -30,13 +30,18 @@ class ApplyHandSchedule(ProgramPass):
     def run(self, program: host.ProgramOp) -> None:
         if not isinstance(program.block.last_op, host.ReturnOp):
             raise FusionError(f"{self.name} needs segments: run segment first")
-        plan, sizes = parse_plan(self.plan), Sizes(program)
+        if program.schedule is not None and self.plan != "()":
+            raise FusionError(f"{self.name} got a plan, but {program.title.data} has a schedule")
+        given = program.schedule
+        ops = convert_plan(self.plan, program) if given is None else program.detach_region(given)
+        chains, sizes = read_chains(ops.block.ops), Sizes(program)
+        match_tensors(chains, program)
         for segment in kernels(program, tensor.SegmentOp):
-            marked = MarkedLowering(segment, program, plan)
-            marked.run()
-            program.block.insert_op_before(marked.kernel, segment)
+            lowering = LoweringByHandle(segment, program, chains)
+            lowering.run()
+            program.block.insert_op_before(lowering.kernel, segment)
             program.block.erase_op(segment)
-            schedule = Schedule(marked.kernel, sizes)
-            placed = Placement(marked, schedule, program.target.data).run()
-            inline(marked.kernel, placed, sizes.facts)
+            schedule = Schedule(lowering.kernel, sizes)
+            placed = StagePlacer(lowering, schedule, program.target.data).run()
+            inline(lowering.kernel, placed, sizes.facts)
             schedule.finish("hand", "scheduled by hand")

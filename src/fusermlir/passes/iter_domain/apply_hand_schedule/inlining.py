@@ -1,35 +1,25 @@
-"""Turns `inline_at` and `inline_most` into the limits that `max-inline-position` keeps to."""
-
-from __future__ import annotations
+"""Turns `fschedule.inline` into the limits that `max-inline-position` keeps to."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.iter_domain import Stage, binding_of, extent_of
+from fusermlir.dialects.iter_domain import Stage, extent_of
 from fusermlir.index import Facts
-from fusermlir.passes.iter_domain.apply_hand_schedule.axes import Loop, refusal
-from fusermlir.passes.iter_domain.apply_hand_schedule.plan import Step
+from fusermlir.passes.iter_domain.apply_hand_schedule.loops import Loop, Placed
 from fusermlir.passes.iter_domain.max_inline_position import inline_most
 
 
-class Placed(NamedTuple):
-    step: Step
-    loops: list[Loop]
-
-    @property
-    def wanted(self) -> list[Loop]:
-        """The loops that it is to share with its readers."""
-        count = len(self.step.leaves) if self.step.inline is None else self.step.inline
-        loops = (loop for loop in self.loops if not binding_of(loop.axis).is_hardware)
-        return [loop for loop in loops if loop.number < count]
+def _wanted(placed: Placed) -> list[Loop]:
+    """The loops that it is to share with its readers."""
+    count = placed.step.inline or 0
+    return [loop for loop in placed.loops if loop.number < count and not loop.binding.is_hardware]
 
 
 def _limit(stage: Stage, placed: Placed) -> int:
-    wanted = [loop.axis for loop in placed.wanted]
+    wanted = [loop.axis for loop in _wanted(placed)]
     return max((depth + 1 for depth, axis in enumerate(stage.loops) if axis in wanted), default=0)
 
 
@@ -64,19 +54,19 @@ def inline(kernel: fiter.KernelOp, stages: Mapping[Stage, Placed], facts: Facts)
 def _check_registers(stage: Stage, placed: Placed, facts: Facts) -> None:
     """The lowering would refuse this too, but it does not know the user's numbers for the axes."""
     held = stage.loops[stage.position.data :] if stage.space.data is Space.REGISTER else ()
-    for number, axis, reduced in reversed(placed.loops):
-        extent = facts.simplify(extent_of(axis))
-        if axis in held and not reduced and extent.terms:
-            complaint = (
+    for loop in reversed(placed.loops):
+        extent = facts.simplify(extent_of(loop.axis))
+        if loop.axis in held and not loop.reduced and extent.terms:
+            raise loop.refusal(
                 f"registers cannot hold an axis whose extent, {extent}, varies: "
                 "inline the tensor past it, bind it, or use shared memory"
             )
-            raise refusal(placed.step, number, complaint)
 
 
 def _check_reached(stage: Stage, placed: Placed, nests: set[tuple[SSAValue, ...]]) -> None:
-    for number, axis, reduced in placed.wanted:
-        if reduced:
+    for loop in _wanted(placed):
+        axis = loop.axis
+        if loop.reduced:
             complaint = "its readers cannot share a loop that it reduces"
         elif axis not in stage.loops[stage.position.data :]:
             continue
@@ -84,4 +74,4 @@ def _check_reached(stage: Stage, placed: Placed, nests: set[tuple[SSAValue, ...]
             return  # it does not vary along an outer loop, and is computed once ahead of that
         else:
             complaint = "its readers lack that loop there, or need all of it at once"
-        raise refusal(placed.step, number, f"cannot inline: {complaint}; try best_effort=True")
+        raise loop.refusal(f"cannot inline: {complaint}; try best_effort=True")

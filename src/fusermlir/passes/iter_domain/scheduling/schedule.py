@@ -13,7 +13,7 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.iter_domain import Stage, extent_of, name_of, roots_of
+from fusermlir.dialects.iter_domain import Stage, extent_of, lineage, name_of, roots_of
 from fusermlir.dialects.types import dtype_of, scalar_type
 from fusermlir.index import Expr, ExprLike, const, equal, var
 from fusermlir.passes.remarks import remark
@@ -38,14 +38,13 @@ class Schedule:
         self._made: dict[object, Sequence[SSAValue]] = {}
         self._last_axis: Operation | None = None
 
-    def _insertion_point(self) -> Operation:
-        """The last axis or nest. `prune` may have erased the one that was."""
-        if self._last_axis is None or self._last_axis.parent is None:
-            ops = reversed(self.kernel.block.ops)
-            self._last_axis = next(
-                op for op in ops if isinstance(op, fiter.Transform | fiter.NestOp)
-            )
-        return self._last_axis
+    def _insert(self, op: Operation) -> None:
+        """After the last axis or nest. `prune` may have erased the one that was."""
+        block, last = self.kernel.block, self._last_axis
+        if last is None or last.parent is None:
+            axes = (o for o in reversed(block.ops) if isinstance(o, fiter.Transform | fiter.NestOp))
+            last = next(axes, None)
+        block.add_op(op) if last is None else block.insert_op_after(op, last)
 
     def extent(self, axis: SSAValue) -> Expr:
         return self.sizes.facts.simplify(extent_of(axis))
@@ -56,7 +55,7 @@ class Schedule:
         key = (kind, *axes, *properties.items())
         if key not in self._made or self._made[key][0].owner.parent is None:
             op = kind.make(axes, location=self.kernel.location, **properties)
-            self.kernel.block.insert_op_after(op, self._insertion_point())
+            self._insert(op)
             self._last_axis, self._made[key] = op, op.results
             for result, name in zip(op.results, names, strict=True):
                 if kind is fiter.NestOp:
@@ -127,7 +126,7 @@ class Schedule:
     ) -> None:
         """Move stages from their roots to those of `leaves`, in that order, that they depend on."""
         ordered = [leaf for leaf in leaves if leaf is not None]
-        sources = {leaf: self._ancestors(leaf) for leaf in ordered}
+        sources = {leaf: set[SSAValue](lineage(leaf)) for leaf in ordered}
         for stage in self.kernel.stages() if stages is None else stages:
             roots, spanned = set(stage.axes), set(stage.axes)
             chosen = self._determining(spanned, sources)
@@ -145,9 +144,6 @@ class Schedule:
                 stage.set(over=tuple(name_of(leaf) for leaf in chosen if combined & sources[leaf]))
             stage.move_to(self.nest(chosen))
 
-    def _ancestors(self, axis: SSAValue) -> set[SSAValue]:
-        return {axis}.union(*map(self._ancestors, axis.owner.operands))  # type: ignore[union-attr]
-
     def _determining(
         self, axes: set[SSAValue], sources: dict[SSAValue, set[SSAValue]]
     ) -> list[SSAValue]:
@@ -159,7 +155,7 @@ class Schedule:
                 self.axes[name]
                 for leaf in chosen
                 for axis in sources[leaf]
-                if isinstance(axis.owner, fiter.ResizeOp) and self._ancestors(axis) & needed
+                if isinstance(axis.owner, fiter.ResizeOp) and needed.intersection(lineage(axis))
                 for name in axis.owner.left.data.variables & self.axes.keys()
             }
             if offsets <= needed:

@@ -11,12 +11,12 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import host, tensor
 from fusermlir.dialects.base import describe, named
 from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.schedule import required_matches
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import buffer_of, buffer_type, shape_of, tensor_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Index, dense_strides, equal
 from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import view_base
 from fusermlir.passes.tensor.segment.anchors import Anchor, Group
 from fusermlir.passes.tensor.segment.groups import SMALL_BYTES, Grouper
 from fusermlir.passes.tensor.segment.host_plan import HostPlan
@@ -61,6 +61,7 @@ class _Segmenter:
         self._grouper = Grouper(order, self._sizes, self._layouts, self._origins)
         self._plan = HostPlan(order, self._sizes)
         self._updated = {op.input for op in self._ops if isinstance(op, tensor.UpdateOp)}
+        self._scheduled = {match.tensor.data for match in required_matches(program)}
         self._buffers: dict[SSAValue, SSAValue] = {}
         self._ready: dict[SSAValue, int] = {}  # the first round whose kernels can compute it
         self._stored: dict[SSAValue, int] = {}  # the first round that finds its buffer filled
@@ -196,7 +197,9 @@ class _Segmenter:
         """Memory that holds `value`: a view where that will do, else a write of its own."""
         if value in self._buffers:
             return self._buffers[value]
-        base = view_base(value)
+        base = value
+        while isinstance(base.owner, tensor.ViewOp) and base.name_hint not in self._scheduled:
+            base = base.owner.source
         if base is not value and (base in self._buffers or base in self._returned):
             whole = self._buffer(base)
             view = as_view(value, base, buffer_of(whole).strides, self._sizes)

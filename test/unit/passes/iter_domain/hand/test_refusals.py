@@ -14,7 +14,6 @@ from fusermlir import (
     MemoryType,
     ParallelType,
 )
-from fusermlir.passes.iter_domain.apply_hand_schedule.plan import parse_plan
 
 P = ParallelType
 X = np.random.default_rng(0).integers(-9, 10, (6, 40)).astype(np.float32)
@@ -202,9 +201,3 @@ def test_a_cache_of_fusions_does_not_pass_a_schedule_on(monkeypatch):
     scheduled.fd.evaluate([X])
     assert scheduled.fd.compile([X]).kernels[0].scheduler == "hand"
     assert plain.fd.compile([X]).kernels[0].scheduler != "hand"
-
-
-@pytest.mark.parametrize("text", ["(", "exit()", "(Root(1),)", "Chain(1)"])
-def test_a_plan_is_only_data(text):
-    with pytest.raises(FusionError, match="not a schedule's plan"):
-        parse_plan(text)
