@@ -59,25 +59,26 @@ def _resume_collector() -> None:
 
 
 _entrance = threading.Lock()  # held from before a fork until after it
-_native_calls: set[threading.Event] = set()  # each is set when its call has returned
+_native_calls: dict[int, threading.Event] = {}  # by thread; set when its call has returned
 
 
 @contextmanager
 def forks_delayed() -> Iterator[None]:
-    """Around calls of a native library that has locks of its own. It must not be nested."""
-    returned = threading.Event()
+    """Around calls of a native library that has locks of its own."""
+    if (thread := threading.get_ident()) in _native_calls:
+        yield
+        return
     with _entrance:
-        _native_calls.add(returned)
+        _native_calls[thread] = threading.Event()
     try:
         yield
     finally:
-        _native_calls.discard(returned)
-        returned.set()
+        _native_calls.pop(thread).set()
 
 
 def _wait_for_native_calls() -> None:
     _entrance.acquire()
-    for returned in _native_calls.copy():
+    for returned in _native_calls.copy().values():
         returned.wait()
 
 

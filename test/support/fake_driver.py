@@ -7,6 +7,7 @@ structures are the real bindings'.
 import contextlib
 import ctypes
 import threading
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ H100 = {
     "MAX_REGISTERS_PER_MULTIPROCESSOR": 65536,
     "MAX_THREADS_PER_BLOCK": 1024,
     "CLUSTER_LAUNCH": 1,
+    **{"MAX_GRID_DIM_X": 2**31 - 1, "MAX_GRID_DIM_Y": 65535, "MAX_GRID_DIM_Z": 65535},
+    **{"MAX_BLOCK_DIM_X": 1024, "MAX_BLOCK_DIM_Y": 1024, "MAX_BLOCK_DIM_Z": 64},
 }
 
 
@@ -78,19 +81,23 @@ class FakeDriver:
         self.kernels = {}
         self.launches = []
         self.attributes = []
-        self.waits = []
-        self.loaded = 0
+        self.waits = []  # each stream that the host waited for, and the launches before that
+        self.loaded = []  # the images
+        self.largest_cluster = 8
         self.memory = {}
         self.contexts = _Contexts()
         self.stream = 0
-        self.events_reached = True
+        self.captures = {}  # from a stream to its graph, which is a list of destructors
 
     def __getattr__(self, name):
         if not name.startswith("cu"):
             return getattr(real, name)
         getattr(real, name)  # no call that the bindings lack
         if name in self.failing:
-            return lambda *_: (self.failing[name], *([None] * (name == "cuMemAlloc")))
+            return lambda *_: (
+                self.failing[name],
+                *([None] * (name in ("cuMemAlloc", "cuDriverGetVersion"))),
+            )
         function = object.__getattribute__(self, f"_{name}")
         return lambda *arguments: (OK, *(function(*arguments) or ()))
 
@@ -134,15 +141,21 @@ class FakeDriver:
         self._gpu()
 
     def _cuModuleLoadData(self, image):
-        assert image.startswith(b"\x7fELF")
-        self.loaded += 1
+        assert image.startswith(b"\x7fELF") or (b".entry" in image and image.endswith(b"\0"))
+        if b".entry empty" not in image:
+            self.loaded.append(image)
         return (self._gpu(),)
+
+    def _cuOccupancyMaxPotentialClusterSize(self, function, config):
+        assert function == (self._gpu(), "empty") and not config.numAttrs
+        return (self.largest_cluster,)
 
     def _cuModuleGetFunction(self, module, name):
         return ((module, name.decode()),)
 
     def _cuFuncSetAttribute(self, function, attribute, value):
-        self.attributes.append((attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_"), value))
+        if function[1] != "empty":
+            self.attributes.append((attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_"), value))
 
     def _cuMemAlloc(self, size):
         self._gpu()
@@ -163,19 +176,22 @@ class FakeDriver:
 
     _cuMemcpyDtoH = _cuMemcpyHtoD
 
-    def _cuEventCreate(self, flags):
-        return ([],)
+    def _cuStreamSynchronize(self, stream):
+        self._gpu()
+        self.waits.append((int(stream), len(self.launches)))
 
-    def _cuEventRecord(self, event, stream):
-        event.append(int(stream))
+    def _cuStreamGetCaptureInfo(self, stream):
+        self._gpu()
+        active = real.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+        return active, 1, self.captures[int(stream)], [], [], 0
 
-    def _cuStreamWaitEvent(self, stream, event, flags):
-        self.waits.append((int(stream), *event))
+    def _cuUserObjectCreate(self, pointer, destroy, references, flags):
+        assert references == flags == 1
+        return (partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destroy), pointer),)
 
-    def cuEventQuery(self, event):
-        return (OK if self.events_reached else real.CUresult.CUDA_ERROR_NOT_READY,)
-
-    def _cuEventDestroy(self, event): ...
+    def _cuGraphRetainUserObject(self, graph, destructor, references, flags):
+        assert references == flags == 1
+        graph.append(destructor)
 
     def _cuLaunchKernel(self, function, *rest, early=False):
         *extents, shared, stream, table, _ = rest
@@ -197,7 +213,12 @@ class FakeDriver:
 @contextlib.contextmanager
 def installed(monkeypatch):
     def forget():
-        for cached in (driver._started, driver.target_of, arrays.allocator):
+        for cached in (
+            driver._started,
+            driver.major_versions,
+            driver._reported_target,
+            arrays.allocator,
+        ):
             cached.cache_clear()
 
     fake, pages = FakeDriver(), faults.pages[:]

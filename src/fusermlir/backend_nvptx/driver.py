@@ -6,13 +6,15 @@ each device's primary context, which torch, CuPy and JAX use too.
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from fusermlir.dialects.target import Target
+from fusermlir.dialects.target import DEFAULT_TARGET, OLDEST_ARCH, Target
 from fusermlir.errors import FusionError
 from fusermlir.forking import Lock, forks_delayed
 
@@ -22,8 +24,12 @@ Launch: TypeAlias = Callable[[Any, int, int], tuple[int]]
 
 _SHARED_WITHOUT_OPT_IN = 48 << 10
 _PORTABLE_CLUSTER = 8
-_OLDEST_ARCH = 80
+_OLDEST_DRIVER = 12000
 _STREAMS_REMEMBERED = 256
+# The driver tells the largest cluster only for a kernel. As PTX, this one needs no NVRTC.
+_EMPTY_KERNEL = (
+    b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
+)
 
 _UPDATE = "Update the NVIDIA driver, or install fusermlir[cu12] if the driver is for CUDA 12."
 _RESTART = "A kernel, not always this one, has failed, and CUDA cannot recover in this process."
@@ -35,6 +41,8 @@ _REMEDIES = {
     "INSUFFICIENT_DRIVER": _UPDATE,
     "CALL_REQUIRES_NEWER_DRIVER": _UPDATE,
     "INVALID_IMAGE": _UPDATE,
+    "UNSUPPORTED_PTX_VERSION": _UPDATE,
+    "INVALID_CLUSTER_SIZE": "Its clusters are too large: compile for this GPU's own target.",
     "NO_BINARY_FOR_GPU": "The kernel was built for another GPU: compile for this one's target.",
     "SYSTEM_DRIVER_MISMATCH": "The driver's library and its kernel module differ: reboot, or"
     " reinstall the NVIDIA driver.",
@@ -65,7 +73,7 @@ def _started() -> Any:
     try:
         cuda = _bindings()
     except ImportError:
-        return "the cuda-python package is not installed"
+        return "the cuda-bindings package is not installed"
     try:
         (status,) = cuda.cuInit(0)
     except RuntimeError:  # what the bindings raise when libcuda is missing
@@ -74,12 +82,27 @@ def _started() -> Any:
         return "the NVIDIA driver sees no device"
     check(status, "starting the driver")
     version = cuda.cuDriverGetVersion()[1]
-    if version // 1000 < cuda.CUDA_VERSION // 1000:
+    if version < _OLDEST_DRIVER:
         raise FusionError(
-            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, but the"
-            f" installed packages are for CUDA {cuda.CUDA_VERSION // 1000}. {_UPDATE}"
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, but kernels"
+            f" need CUDA {_OLDEST_DRIVER // 1000}. Update the NVIDIA driver."
         )
     return cuda
+
+
+@cache
+@forks_delayed()
+def major_versions() -> tuple[int, int]:
+    """Of CUDA: the bindings', and the latest that the driver supports, or 0. It starts nothing."""
+    try:
+        cuda = _bindings()
+    except ImportError:
+        return 0, 0
+    try:
+        status, version = cuda.cuDriverGetVersion()
+    except RuntimeError:  # libcuda is missing
+        status, version = None, 0
+    return cuda.CUDA_VERSION // 1000, 0 if status else version // 1000
 
 
 def _cuda() -> Any:
@@ -111,22 +134,26 @@ def current_index() -> int:
     return int(_call("cuCtxGetDevice")) if int(_call("cuCtxGetCurrent")) else 0
 
 
+def _figure(index: int, name: str) -> int:
+    attribute = getattr(_cuda().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call("cuDeviceGetAttribute", attribute, _call("cuDeviceGet", index)))
+
+
+def _largest(index: int, what: str) -> Extents:
+    x, y, z = (_figure(index, f"MAX_{what}_DIM_{axis}") for axis in "XYZ")
+    return x, y, z
+
+
 @cache
-def target_of(index: int) -> Target:
-    """What a device can do. Asking creates no context on it."""
-    cuda = _cuda()
-    if not 0 <= index < (count := device_count()):
+def _reported_target(index: int) -> Target:
+    """What a device's attributes tell, which is all but the size of its clusters."""
+    if not 0 <= index < (count := _call("cuDeviceGetCount")):
         raise FusionError(f"there is no GPU {index}: this process sees {count}")
-    handle = _call("cuDeviceGet", index)
-
-    def figure(name: str) -> int:
-        attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_call("cuDeviceGetAttribute", attribute, handle))
-
+    figure = partial(_figure, index)
     arch = figure("COMPUTE_CAPABILITY_MAJOR") * 10 + figure("COMPUTE_CAPABILITY_MINOR")
-    if arch < _OLDEST_ARCH:
+    if arch < OLDEST_ARCH:
         raise FusionError(
-            f"GPU {index} is sm_{arch}, but kernels need sm_{_OLDEST_ARCH} (Ampere) or newer."
+            f"GPU {index} is sm_{arch}, but kernels need sm_{OLDEST_ARCH} (Ampere) or newer."
             ' Choose another GPU, or pass device="sim" to run on the simulator.'
         )
     return Target(
@@ -152,12 +179,24 @@ class _Streams(dict[int, Any]):
         return stream
 
 
+@contextmanager
+def _pushed(context: Any) -> Iterator[None]:
+    _call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent")
+
+
 class Device:
     """One GPU. Its methods need its context to be current, save where they say otherwise."""
 
+    is_simulated = False
+
     def __init__(self, index: int) -> None:
         self.index = index
-        self.target = target_of(index)
+        self.target = _reported_target(index)
+        self.largest_grid, self.largest_block = _largest(index, "GRID"), _largest(index, "BLOCK")
         self.streams = _Streams()
         self._context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
         self._functions: dict[tuple[bytes, str], Function] = {}
@@ -168,28 +207,39 @@ class Device:
             return not status and int(context) == own
 
         self.is_current = is_current
+        if self.target.cluster > 1:
+            self.target = replace(self.target, cluster=self._largest_cluster())
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Makes the context current, and then restores the caller's."""
-        _call("cuCtxPushCurrent", self._context)
+    def _largest_cluster(self) -> int:
+        """Of blocks that each fill a multiprocessor. A small GPU, or a slice of one, has few."""
+        threads, shared = self.target.threads_per_block, self.target.shared_per_block
         try:
-            yield
-        finally:
-            _call("cuCtxPopCurrent")
+            with self.current():
+                blocks = self.load(_EMPTY_KERNEL, "empty").largest_cluster(threads, shared)
+        except FusionError:  # such as a driver that may not compile PTX
+            blocks = 0
+        return (
+            min(1 << (blocks.bit_length() - 1), _PORTABLE_CLUSTER) if blocks else _PORTABLE_CLUSTER
+        )
+
+    def current(self) -> AbstractContextManager[None]:
+        """Makes the context current, and then restores the caller's."""
+        return _pushed(self._context)
 
     def adopt_thread(self) -> None:
         """Gives the context to a thread that has none, as the CUDA runtime's first call would."""
         if not int(_call("cuCtxGetCurrent")):
             _call("cuCtxSetCurrent", self._context)
 
-    def load(self, cubin: bytes, name: str) -> Function:
+    def load(self, image: bytes, name: str, cluster: int = 1) -> Function:
         """Modules stay loaded, since a CUDA graph may have captured any, but none loads twice."""
-        if (cubin, name) not in self._functions:
-            module = _call("cuModuleLoadData", cubin)
+        if (image, name) not in self._functions:
+            module = _call("cuModuleLoadData", image)
             function = Function(_call("cuModuleGetFunction", module, name.encode()), self)
-            self._functions.setdefault((cubin, name), function)
-        return self._functions[cubin, name]
+            if cluster > _PORTABLE_CLUSTER:
+                function.allow("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+            self._functions.setdefault((image, name), function)
+        return self._functions[image, name]
 
     def allocate(self, size: int) -> int:
         status, address = _cuda().cuMemAlloc(max(size, 1))
@@ -219,31 +269,69 @@ class Device:
     def synchronize(self) -> None:
         _call("cuCtxSynchronize")
 
-    def record(self, stream: int) -> Event:
-        return Event(self, stream)
+    def wait_for(self, stream: int) -> None:
+        _call("cuStreamSynchronize", self.streams[stream])
+
+    def kept_by_capture(self, stream: int) -> list[object]:
+        """A list that lives as long as the graph which `stream` is capturing, and its launches."""
+        cuda, kept = _cuda(), list[object]()
+        status, capture, _, graph, *_ = cuda.cuStreamGetCaptureInfo(self.streams[stream])
+        check(status, "cuStreamGetCaptureInfo")
+        if capture == cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+            # The driver calls the destructor on a thread of its own, maybe after Python has ended.
+            # So it is C's `time`, which makes a word of C's heap non-zero.
+            word, mark = _libc().calloc(1, 8), ctypes.cast(_libc().time, ctypes.c_void_p).value
+            flags = int(cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+            owned = _call("cuUserObjectCreate", word, mark, 1, flags)
+            moved = int(cuda.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+            _call("cuGraphRetainUserObject", graph, owned, 1, moved)
+            _kept_by_graphs[word] = kept
+        return kept
 
 
-class Event:
-    """The point that a stream's queue had reached."""
+_kept_by_graphs: dict[int, list[object]] = {}  # by the word that tells when the graph is gone
+_forgetting = Lock()
 
-    def __init__(self, device: Device, stream: int) -> None:
-        self._device = device
-        self._handle = _call("cuEventCreate", int(_cuda().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        _call("cuEventRecord", self._handle, device.streams[stream])
 
-    def precede(self, stream: int) -> None:
-        """Makes what `stream` is given from now on wait for this point."""
-        _call("cuStreamWaitEvent", self._device.streams[stream], self._handle, 0)
+@cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None)
+    libc.calloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    return libc
 
-    def is_reached(self) -> bool:
-        (status,) = _cuda().cuEventQuery(self._handle)
-        if status.name == "CUDA_ERROR_NOT_READY":
-            return False
-        check(status, "cuEventQuery")
-        return True
 
-    def destroy(self) -> None:
-        _call("cuEventDestroy", self._handle)
+def forget_destroyed_graphs() -> None:
+    with _forgetting:
+        for word in [word for word in list(_kept_by_graphs) if ctypes.c_int64.from_address(word)]:
+            del _kept_by_graphs[word]
+            _libc().free(word)
+
+
+class SimulatedDevice(Device):
+    """The simulator in a GPU's place. It has no context, no streams and no memory of its own."""
+
+    is_simulated = True
+
+    def __init__(self) -> None:
+        self.index, self.target = -1, DEFAULT_TARGET
+        self.largest_grid, self.largest_block = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
+        self.streams = _Streams({0: 0})
+        self.is_current = lambda: True
+
+    def current(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Attributes(NamedTuple):
+    """What a launch may ask for beside its shape. Each field has a row in `_ATTRIBUTES`."""
+
+    early: bool = False  # it is set up while the kernel before it ends, and waits for that
+
+
+# The driver's name for the attribute, and for the member that holds its value.
+_ATTRIBUTES = {
+    "early": ("PROGRAMMATIC_STREAM_SERIALIZATION", "programmaticStreamSerializationAllowed"),
+}
 
 
 class Function:
@@ -254,22 +342,27 @@ class Function:
         self._device = device
         self._shared_allowed = _SHARED_WITHOUT_OPT_IN
 
-    def _allow(self, name: str, value: int) -> None:
+    def allow(self, name: str, value: int) -> None:
         attribute = getattr(_cuda().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
         _call("cuFuncSetAttribute", self._handle, attribute, value)
 
-    def allow_cluster(self, blocks: int) -> None:
-        if blocks > _PORTABLE_CLUSTER:
-            self._allow("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
-
-    def configure(self, grid: Extents, block: Extents, shared: int, early: bool) -> Launch:
-        """With `early`, the kernel is set up while the one before it ends, and waits for it."""
-        cuda = _cuda()
+    def _allow_shared(self, shared: int) -> None:
         if shared > self._shared_allowed:
             # All that the device has: a limit that only ever rises needs no lock.
-            self._allow("MAX_DYNAMIC_SHARED_SIZE_BYTES", self._device.target.shared_per_block)
+            self.allow("MAX_DYNAMIC_SHARED_SIZE_BYTES", self._device.target.shared_per_block)
             self._shared_allowed = self._device.target.shared_per_block
-        if not early:
+
+    def largest_cluster(self, threads: int, shared: int) -> int:
+        self._allow_shared(shared)
+        config = _config((_PORTABLE_CLUSTER * 64, 1, 1), (threads, 1, 1), shared, Attributes())
+        return int(_call("cuOccupancyMaxPotentialClusterSize", self._handle, config))
+
+    def configure(
+        self, grid: Extents, block: Extents, shared: int, attributes: Attributes
+    ) -> Launch:
+        cuda = _cuda()
+        self._allow_shared(shared)
+        if not any(attributes):
             return partial(cuda.cuLaunchKernel, self._handle, *grid, *block, shared)
         handle, launch_with = self._handle, cuda.cuLaunchKernelEx
         configs: dict[int, Any] = {}  # one a stream, never changed, so that threads can share them
@@ -279,24 +372,29 @@ class Function:
             if config is None:
                 if len(configs) >= _STREAMS_REMEMBERED:
                     configs.clear()
-                config = configs[int(stream)] = _early_config(grid, block, shared, stream)
+                config = _config(grid, block, shared, attributes)
+                config.hStream = stream
+                configs[int(stream)] = config
             return launch_with(config, handle, pointers, extra)
 
         return launch
 
 
-def _early_config(grid: Extents, block: Extents, shared: int, stream: Any) -> Any:
+def _config(grid: Extents, block: Extents, shared: int, attributes: Attributes) -> Any:
     cuda = _cuda()
-    attribute = cuda.CUlaunchAttribute()
-    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
     config.blockDimX, config.blockDimY, config.blockDimZ = block
     config.sharedMemBytes = shared
-    config.hStream = stream
-    config.attrs = [attribute]
-    config.numAttrs = 1
+    listed = []
+    for field, value in attributes._asdict().items():
+        if value:
+            name, member = _ATTRIBUTES[field]
+            listed.append(attribute := cuda.CUlaunchAttribute())
+            attribute.id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+            setattr(attribute.value, member, int(value))
+    if listed:
+        config.attrs, config.numAttrs = listed, len(listed)
     return config
 
 
@@ -310,3 +408,11 @@ def device(index: int) -> Device:
             if index not in _devices:
                 _devices[index] = Device(index)
     return _devices[index]
+
+
+def target_of(index: int) -> Target:
+    """What a device can do. Only to ask about its clusters does this create a context on it."""
+    target = _reported_target(index)
+    with suppress(FusionError):  # compiling needs no GPU, so it needs no room on one
+        return device(index).target if target.cluster > 1 else target
+    return target

@@ -1,30 +1,38 @@
-"""CUDA text to a CUBIN, through NVRTC. It needs no GPU, and threads may compile at once."""
+"""CUDA text to a binary, through NVRTC. It needs no GPU, and threads may compile at once."""
 
+import ctypes
 import importlib
+import os
 import re
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from fusermlir.backend_nvptx import driver
 from fusermlir.errors import FusionError
 from fusermlir.forking import Lock, forks_delayed
 
 _loading = Lock()
-
-
-_FEW_BYTES = 64
-_REGISTERS = 1 << 16  # of a multiprocessor, from sm_80 on
+# Where NVIDIA's wheel for each major version of CUDA keeps the library.
+_WHEELS = {12: "nvidia/cuda_nvrtc/lib/libnvrtc.so.12", 13: "nvidia/cu13/lib/libnvrtc.so.13"}
 
 
 @dataclass(frozen=True)
 class Binary:
     """One compiled source. Where it holds several kernels, the figures are the largest."""
 
-    cubin: bytes
+    cubin: bytes  # empty for a GPU that is newer than NVRTC
     ptx: str
     registers: int  # of each thread
     spill_bytes: int  # stored by each thread for lack of registers
     log: str
+
+    @property
+    def image(self) -> bytes:
+        """What the driver loads. From PTX it compiles for its own GPU."""
+        return self.cubin or self.ptx.encode() + b"\0"
 
     @property
     def stack_bytes(self) -> int:
@@ -37,26 +45,16 @@ def nvrtc_version() -> tuple[int, int]:
         return _load()[1]
 
 
-def compile_cuda(source: str, arch: int, *, line_info: bool = False) -> Binary:
-    """Compile for `sm_<arch>`. `line_info` lets profilers follow the source's `#line`s."""
-    binary = _compile(source, arch, line_info)
-    bounds = re.search(r"__launch_bounds__\((\d+)(, \d+)?\)", source)
-    # Blocks that loop may be just as many as fit at once, and one fewer would cost a second wave.
-    resident = bounds and bounds[2] and "#pragma unroll 1\n" in source
-    if bounds and binary.spill_bytes > (_FEW_BYTES if resident else 0):
-        # Left to itself, the assembler spills to fit one more block. Ask for one fewer.
-        blocks = _REGISTERS // (max(int(bounds[1]), 32) * (binary.registers + 16))
-        looser = source.replace(
-            bounds[0], f"__launch_bounds__({bounds[1]}, {min(max(blocks, 1), 16)})"
-        )
-        return min(binary, _compile(looser, arch, line_info), key=lambda b: b.spill_bytes)
-    return binary
-
-
 @forks_delayed()
-def _compile(source: str, arch: int, line_info: bool) -> Binary:
+def compile_cuda(source: str, arch: int, *, line_info: bool = False) -> Binary:
+    """Compile for `sm_<arch>`. `line_info` lets profilers follow the source's `#line`s.
+
+    If NVRTC does not know that GPU, the PTX and the figures are for the latest before it.
+    """
     with _loading:
         nvrtc, version = _load()
+    (known,) = _call(nvrtc, "GetSupportedArchs")
+    wanted, arch = arch, max((each for each in known if each <= arch), default=arch)
     # Contraction would let one SSA value have two values; the IR spells out each safe fma.
     options = [f"--gpu-architecture=sm_{arch}", "--fmad=false", "--minimal", "--ptxas-options=-v"]
     if version >= (12, 9):
@@ -76,21 +74,44 @@ def _compile(source: str, arch: int, line_info: bool) -> Binary:
     finally:
         _call(nvrtc, "DestroyProgram", program)
     registers = _figure(r"Used (\d+) registers", log)
-    return Binary(cubin, ptx, registers, _figure(r"(\d+) bytes spill stores", log), log)
+    spilled = _figure(r"(\d+) bytes spill stores", log)
+    return Binary(cubin if arch == wanted else b"", ptx, registers, spilled, log)
+
+
+@cache
+def library() -> str:
+    """The NVRTC that suits this machine: a wheel's file, or a name for the system to find.
+
+    A driver runs no code from a later major version of CUDA. Of the rest, the bindings' is best.
+    """
+    bindings, supported = driver.major_versions()
+    wheels = {
+        major: path
+        for folder in reversed(sys.path)
+        for major, file in _WHEELS.items()
+        if major <= (supported or major) and os.path.exists(path := os.path.join(folder, file))
+    }
+    best = min(bindings, supported or bindings)
+    return wheels.get(best) or (wheels[max(wheels)] if wheels else f"libnvrtc.so.{best}")
 
 
 @cache
 def _load() -> tuple[Any, tuple[int, int]]:
+    with suppress(OSError):  # the bindings take what is loaded, and else the latest that they find
+        ctypes.CDLL(library())
     try:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         major, minor = _call(nvrtc, "Version")
     except (ImportError, OSError, RuntimeError) as error:
         raise FusionError(
             "NVRTC, which compiles the kernels, could not be loaded. On Linux or Windows, install "
-            "it with: pip install cuda-python 'cuda-toolkit[nvrtc]' (beside a CUDA 12 build of "
-            f"torch: pip install 'cuda-python<13' 'cuda-toolkit[nvrtc]<13'). "
-            f"The cause: {error}"
+            f"it with: pip install cuda-bindings 'cuda-toolkit[nvrtc]'. The cause: {error}"
         ) from error
+    if major > (supported := driver.major_versions()[1] or major):
+        raise FusionError(
+            f"the NVIDIA driver supports CUDA {supported}, but NVRTC is from CUDA {major}.{minor}."
+            f" Update the driver, or: pip install nvidia-cuda-nvrtc-cu{supported}"
+        )
     return nvrtc, (major, minor)
 
 

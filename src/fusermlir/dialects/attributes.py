@@ -17,7 +17,7 @@ from xdsl.printer import Printer
 
 from fusermlir.dialects.expression_parser import parse_condition, parse_expr
 from fusermlir.dialects.hardware import Binding, CacheHint, Scope, Shuffle, Space
-from fusermlir.dialects.target import TARGETS, Target
+from fusermlir.dialects.target import OLDEST_ARCH, Target, target_named
 from fusermlir.index import Expr, Guard, Index
 from fusermlir.scalars.dtypes import Number
 
@@ -334,13 +334,8 @@ class TargetAttr(Plain[Target]):
 
     name = "fuser.target"
 
-    @staticmethod
-    def _nearest(arch: int) -> Target:
-        older = [known for known in TARGETS.values() if known.arch <= arch]
-        return dataclasses.replace(older[-1], arch=arch)
-
     def text(self) -> str:
-        usual = dataclasses.asdict(self._nearest(self.data.arch))
+        usual = dataclasses.asdict(target_named(self.data.name))
         own = [pair for pair in dataclasses.asdict(self.data).items() if pair not in usual.items()]
         return self.data.name + (_pairs_text(own) if own else "")
 
@@ -348,9 +343,9 @@ class TargetAttr(Plain[Target]):
     def read(cls, parser: AttrParser) -> Target:
         name = Name.read(parser)
         arch = name.removeprefix("sm_")
-        if arch == name or not arch.isdecimal() or int(arch) < 80:
+        if arch == name or not arch.isdecimal() or int(arch) < OLDEST_ARCH:
             parser.raise_error(f"expected a target from sm_80 up, got {name}")
-        usual = cls._nearest(int(arch))
+        usual = target_named(name)
         if parser.lexer.input.content[parser.pos : parser.pos + 1] != "(":
             return usual
         fields = [field.name for field in dataclasses.fields(Target)]

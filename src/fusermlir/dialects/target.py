@@ -1,7 +1,11 @@
 """What a GPU can do, as data. Heuristics read these figures and no others."""
 
+import re
 from dataclasses import dataclass, replace
 
+from fusermlir.errors import FusionError
+
+OLDEST_ARCH = 80
 WARP = 32
 WIDEST_ACCESS = 16  # bytes
 SECTOR = 32  # bytes that memory moves at least
@@ -39,6 +43,7 @@ class Target:
 
 
 _KB, _MB = 1 << 10, 1 << 20
+_A100 = Target(80, 108, 163 * _KB, 164 * _KB, 40 * _MB)
 _H100 = Target(90, 132, 227 * _KB, 228 * _KB, 50 * _MB, cluster=8)
 _SMALL = Target(86, 84, 99 * _KB, 100 * _KB, 6 * _MB, threads_per_sm=1536)
 
@@ -46,12 +51,29 @@ _SMALL = Target(86, 84, 99 * _KB, 100 * _KB, 6 * _MB, threads_per_sm=1536)
 TARGETS = {
     target.name: target
     for target in (
-        Target(80, 108, 163 * _KB, 164 * _KB, 40 * _MB),
+        _A100,
         _SMALL,
+        replace(_A100, arch=87, sms=16, l2=4 * _MB, threads_per_sm=1536),
+        replace(_SMALL, arch=88),
         replace(_SMALL, arch=89, sms=128, l2=72 * _MB),
         _H100,
         replace(_H100, arch=100, sms=148, l2=126 * _MB),
+        replace(_H100, arch=103, sms=148, l2=126 * _MB),
+        replace(_H100, arch=110, sms=20, l2=32 * _MB, threads_per_sm=1536),
         replace(_SMALL, arch=120, sms=170, l2=96 * _MB, cluster=8),
+        replace(_SMALL, arch=121, sms=48, l2=24 * _MB, cluster=8),
     )
 }
 DEFAULT_TARGET = _H100
+
+
+def target_named(target: object) -> Target:
+    """Any `sm_N` from sm_80 on. One that is not in `TARGETS` is like the latest before it."""
+    if isinstance(target, Target):
+        return target
+    match = re.fullmatch(r"sm_([0-9]{2,9})", target) if isinstance(target, str) else None
+    if match is None or (arch := int(match[1])) < OLDEST_ARCH:
+        raise FusionError(
+            f"target must be one of {', '.join(TARGETS)} or a later sm_N, got {target!r}"
+        )
+    return replace([known for known in TARGETS.values() if known.arch <= arch][-1], arch=arch)

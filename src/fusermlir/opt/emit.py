@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from contextlib import suppress
 
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, DenseResourceAttr, ModuleOp
 
@@ -34,6 +35,7 @@ def emit(module: ModuleOp, args: Namespace) -> bytes:
 
 def _compiled(program: ProgramOp, kind: str, line_info: bool) -> bytes:
     from fusermlir.backend_nvptx import compile_cuda, emit_cuda, emit_program
+    from fusermlir.backend_nvptx.spills import assemble
 
     refuse_foreign(program.walk(), f"--emit={kind}")
     if (level := level_of(program)) not in (None, "gpu"):
@@ -41,6 +43,9 @@ def _compiled(program: ProgramOp, kind: str, line_info: bool) -> bytes:
             f"--emit={kind} needs the gpu level, but {program.title.data} is at the {level} level "
             f"({LEVELS[str(level)]}): add -p fuser-pipeline"
         )
+    with suppress(FusionError):  # as the runtime does. The CUDA needs no NVRTC
+        for kernel in kernels(program, gpu.KernelOp):
+            assemble(kernel)
     if kind == "cuda" and not line_info:
         return emit_program(program).encode()
     units = [emit_cuda(kernel, line_info=line_info) for kernel in kernels(program, gpu.KernelOp)]

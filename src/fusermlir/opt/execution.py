@@ -14,8 +14,8 @@ from fusermlir.opt.inputs import parameters
 from fusermlir.runtime import load
 from fusermlir.runtime.arrays.base import HOST
 from fusermlir.runtime.arrays.numpy_arrays import NUMPY
+from fusermlir.runtime.evaluation import call_results, returned_dtypes
 from fusermlir.runtime.launch import library_calls
-from fusermlir.runtime.launch.simulation import call_results, returned_dtypes
 from fusermlir.scalars.dtypes import DType, Kind, Number
 from fusermlir.scalars.numpy_types import Array, decode, encode
 from fusermlir.simulator import Library, evaluate, simulate

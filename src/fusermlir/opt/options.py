@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import NoReturn
 
-from fusermlir.dialects.target import TARGETS
+from fusermlir.dialects.target import Target, target_named
 from fusermlir.errors import FusionError
 from fusermlir.opt.source import SEPARATOR
 from fusermlir.passes.base import LEVELS
@@ -44,7 +44,8 @@ def _add_compiling(parser: argparse.ArgumentParser) -> None:
     add("--stop-at", metavar="LEVEL", type=_level,
         help=f"go on with the pipeline as far as one of {', '.join(LEVELS)}")
     add("--emit", dest="target", choices=OUTPUTS, default="ir", help="what to write (default: ir)")
-    add("--target", dest="gpu", choices=TARGETS, help="compile for this GPU, not the file's")
+    add("--target", dest="gpu", type=_target, metavar="sm_N",
+        help="compile for this GPU, not the file's")
     add("--sizes", metavar="NAME=N,...", type=_sizes, action="extend", default=[],
         help="compile for these sizes, not the file's")
     add("--list-passes", action="store_true", help="list the passes and their options")
@@ -124,6 +125,13 @@ def _level(text: str) -> str:
         if text in (level, dialect):
             return level
     raise argparse.ArgumentTypeError(f"expected one of {', '.join(LEVELS)}, got {text!r}")
+
+
+def _target(text: str) -> Target:
+    try:
+        return target_named(text)
+    except FusionError as error:
+        raise argparse.ArgumentTypeError(f"invalid choice: {error}") from None
 
 
 def _sizes(text: str) -> list[tuple[str, int]]:

@@ -7,7 +7,6 @@ from argparse import Namespace
 from xdsl.dialects.builtin import ModuleOp
 
 from fusermlir.dialects.host import programs
-from fusermlir.dialects.target import TARGETS
 from fusermlir.errors import FusionError
 from fusermlir.index import const
 
@@ -27,4 +26,4 @@ def override(module: ModuleOp, args: Namespace) -> None:
         values = ((name, given.get(name, old)) for name, old in program.example().items())
         program.set(sizes=tuple((name, const(value)) for name, value in values))
         if args.gpu:
-            program.set(target=TARGETS[args.gpu])
+            program.set(target=args.gpu)

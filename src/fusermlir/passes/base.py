@@ -13,7 +13,7 @@ from xdsl.passes import ModulePass
 
 from fusermlir.dialects.base import describe, is_foreign
 from fusermlir.dialects.host import Kernel, ProgramOp, programs
-from fusermlir.errors import FusionError
+from fusermlir.errors import FusionError, SettingError
 
 K = TypeVar("K", bound=Kernel)
 
@@ -61,7 +61,7 @@ class ProgramPass(ModulePass):
             if found == self.level:
                 self.run(program)
             elif found is not None:
-                raise FusionError(
+                raise SettingError(
                     f"{self.name} works on the {self.level} level ({LEVELS[self.level]}), "
                     f"but {program.title.data} is at the {found} level ({LEVELS[found]})"
                 )

@@ -13,7 +13,8 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from fusermlir.backend_nvptx import compile_cuda, emit_cuda, emit_cuda_lines
+from fusermlir.backend_nvptx import emit_cuda_lines
+from fusermlir.backend_nvptx.spills import assemble
 from fusermlir.dialects import gpu
 from fusermlir.errors import FusionError
 from fusermlir.report.drawing import colour_class, draw
@@ -46,8 +47,7 @@ def write_report(
 
 def _page(history: History, sizes: Mapping[str, int]) -> str:
     program, lines = history.program, SourceLines()
-    arch = program.target.data.arch
-    steps = steps_of(program, lambda kernel, _: compile_cuda(emit_cuda(kernel), arch), sizes)
+    steps = steps_of(program, lambda kernel, _: assemble(kernel)[1], sizes)
     lineages = history.lineages()
     # Segments that were packed into one kernel take the colour of the first.
     colours = {segment: each.segments[0] for each in lineages for segment in each.segments}

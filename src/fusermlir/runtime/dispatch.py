@@ -1,6 +1,6 @@
 """From a call to its launcher. A second call with the same kind of arguments touches no IR.
 
-Any call can take the general path, which describes and checks each argument. Calls with CUDA torch
+Any call can take the general path, which describes and checks each argument. Calls with torch
 tensors leave a shortcut behind for the next.
 """
 
@@ -8,19 +8,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
-from fusermlir.dialects.target import Target
+from fusermlir.backend_nvptx.driver import Device
 from fusermlir.runtime import arrays
-from fusermlir.runtime.arrays.base import HOST, Allocator, Argument, Run
+from fusermlir.runtime.arrays.base import Allocator, Argument, Run
 from fusermlir.runtime.cache.bounded import BoundedCache
 from fusermlir.runtime.launch import faults
+from fusermlir.runtime.launch.guards import unless_overlapping
 from fusermlir.runtime.launch.shortcuts import Shortcuts
-from fusermlir.runtime.launch.simulation import run_on_host
 from fusermlir.runtime.specialise import overlap
 from fusermlir.runtime.specialise.compilation import Compilation
-from fusermlir.runtime.specialise.layouts import only_program
-from fusermlir.runtime.specialise.placement import Placement, place
+from fusermlir.runtime.specialise.placement import Site, place
 from fusermlir.runtime.specialise.signature import Signature
 
 _SHAPES_REMEMBERED = 4096
@@ -54,9 +54,9 @@ class Dispatcher(ABC):
 
     @abstractmethod
     def _select(
-        self, arguments: Sequence[Any], gpu: Target | None
+        self, arguments: Sequence[Any], device: Device
     ) -> tuple[Compilation, Mapping[str, int]]:
-        """The code for these arguments on that GPU or the simulator, and their sizes."""
+        """The code for these arguments on that device, and their sizes."""
 
     def execute(self, inputs: Sequence[Any], *, device: Any = None) -> list[Any]:
         """The outputs, in the inputs' own kind of array and on their device.
@@ -68,7 +68,7 @@ class Dispatcher(ABC):
         faults.check()
         return self._execute(inputs, device)
 
-    def _admit(self, inputs: Sequence[Any], device: Any) -> tuple[list[Any], Placement]:
+    def _admit(self, inputs: Sequence[Any], device: Any) -> tuple[list[Any], Site]:
         arguments = self._signature.accept(inputs)
         placement = place(self._signature, arguments, device)
         if self._updated:
@@ -77,23 +77,18 @@ class Dispatcher(ABC):
 
     def _execute(self, inputs: Sequence[Any], device: Any) -> list[Any]:
         arguments, (library, home, gpu) = self._admit(inputs, device)
-        if gpu is None:
-            from fusermlir.simulator import simulate
-
-            compilation, sizes = self._select(arguments, None)
-            program = only_program(compilation.module)
-            return run_on_host(simulate, program, arguments, sizes, (library, home), self._updated)
-        allocator = arrays.allocator(library, gpu, home == HOST)
+        are_alike = all(a.library is library for a in arguments if isinstance(a, Argument))
+        allocator = arrays.allocator(library, home, gpu, are_alike)
         run = self._runner(arguments, allocator)
-        if home != HOST and library.name == "torch" and _pass_as_they_are(inputs, arguments):
+        if allocator.takes_tensors and _pass_as_they_are(inputs, arguments):
             if self._shortcuts is None:
                 self._shortcuts = Shortcuts(self._signature, _SHAPES_REMEMBERED, self._execute)
                 self.execute = self._shortcuts.execute  # type: ignore[method-assign]  # a call fewer
             self._shortcuts.add(inputs, device, self._guarded(run, arguments, device))
         results = allocator.execute(run, arguments, self._updated)
-        if home == HOST:
+        if allocator.waits:
             faults.check(earlier=False)
-        return results
+        return library.returned(results)
 
     def _runner(self, arguments: Sequence[Any], allocator: Allocator) -> Run:
         pairs = zip(self._signature.parameters, arguments, strict=True)
@@ -105,7 +100,7 @@ class Dispatcher(ABC):
             ),
         )
         if (run := self._runs.get(key)) is None:
-            compilation, sizes = self._select(arguments, allocator.device.target)
+            compilation, sizes = self._select(arguments, allocator.device)
             run = self._runs.put(key, self._new_run(compilation, sizes, allocator))
         return run
 
@@ -115,25 +110,9 @@ class Dispatcher(ABC):
         return compilation.runner(allocator, sizes)
 
     def _guarded(self, run: Run, arguments: Sequence[Any], device: Any) -> Run:
-        """For torch tensors like `arguments`. A call with overlapping updates goes the long way."""
-        if not self._updated:
-            return run
-        spans = {p: a.layout.span() for p, a in enumerate(arguments) if isinstance(a, Argument)}
-        updated = frozenset(self._updated)
-        cleared: list[int] = []
-
-        def guarded(inputs: Sequence[Any]) -> list[Any]:
-            nonlocal cleared
-            addresses = [inputs[position].data_ptr() for position in spans]
-            if addresses != cleared:
-                starts = zip(spans.items(), addresses, strict=True)
-                placed = {p: (start + low, start + high) for (p, (low, high)), start in starts}
-                if any(overlap.clashes(placed, updated)):
-                    return self._execute(inputs, device)
-                cleared = addresses
-            return run(inputs)
-
-        return guarded
+        """A call with overlapping updates goes the long way."""
+        general = partial(self._execute, device=device)
+        return unless_overlapping(run, arguments, self._updated, general)
 
 
 def _pass_as_they_are(inputs: Sequence[Any], arguments: Sequence[Any]) -> bool:

@@ -9,17 +9,18 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from fusermlir.backend_nvptx.driver import Device
 from fusermlir.dialects import tensor
 from fusermlir.dialects.base import is_foreign
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.target import DEFAULT_TARGET, Target
+from fusermlir.dialects.target import Target, target_named
 from fusermlir.errors import FusionError
 from fusermlir.forking import Lock
 from fusermlir.runtime.cache.bounded import BoundedCache
 from fusermlir.runtime.cache.plans import Fingerprint, StoredPlans
 from fusermlir.runtime.dispatch import Dispatcher
+from fusermlir.runtime.evaluation import evaluated
 from fusermlir.runtime.launch.bound import bind
-from fusermlir.runtime.launch.simulation import run_on_host
 from fusermlir.runtime.program import Program
 from fusermlir.runtime.specialise.compilation import Compilation, wants_line_info
 from fusermlir.runtime.specialise.layouts import (
@@ -29,7 +30,7 @@ from fusermlir.runtime.specialise.layouts import (
     only_program,
     specialize,
 )
-from fusermlir.runtime.specialise.placement import SIMULATOR, target_for, target_named
+from fusermlir.runtime.specialise.placement import SIMULATOR, target_for
 from fusermlir.runtime.specialise.portable import PortableModule
 from fusermlir.runtime.specialise.signature import Signature
 from fusermlir.settings import Passes, Settings
@@ -85,21 +86,18 @@ class Executor(Dispatcher):
 
         `device` only decides where the results of a call with no array are.
         """
-        from fusermlir.simulator import evaluate
-
         arguments, (library, home, _) = self._admit(inputs, device)
         sizes = self._signature.bind(arguments, layouts=False)
-        return run_on_host(
-            evaluate, self._program, arguments, sizes, (library, home), self._updated
-        )
+        return evaluated(self._program, arguments, sizes, (library, home), self._updated)
 
-    def bind(self, examples: Sequence[Any]) -> Callable[..., list[Any]]:
+    def bind(self, examples: Sequence[Any], *, device: Any = None) -> Callable[..., list[Any]]:
         """The cheapest `f(*inputs)` for callers who vouch that inputs are like `examples`.
 
         Dtypes, shapes, strides and the device are trusted. Alignment, overlap and scalars that are
-        sizes are still checked. Examples may be fake tensors, and are not kept.
+        sizes are still checked. Examples may be fake tensors, and are not kept. `device` is
+        `execute`'s.
         """
-        return bind(self, examples)
+        return bind(self, examples, device)
 
     @property
     def _program(self) -> ProgramOp:
@@ -120,10 +118,10 @@ class Executor(Dispatcher):
         return Fingerprint.of(self._generic.module)
 
     def _select(
-        self, arguments: Sequence[Any], gpu: Target | None
+        self, arguments: Sequence[Any], device: Device
     ) -> tuple[Compilation, Mapping[str, int]]:
         observation = observe(self._signature, arguments)
-        found = self._find(observation, gpu or DEFAULT_TARGET, from_disk=gpu is not None)
+        found = self._find(observation, device.target, from_disk=not device.is_simulated)
         return found, observation.sizes
 
     def _find(self, observation: Observation, target: Target, from_disk: bool) -> Compilation:

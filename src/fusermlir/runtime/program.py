@@ -12,8 +12,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fusermlir.backend_nvptx import Binary, emit_program
-from fusermlir.backend_nvptx.driver import Extents
-from fusermlir.dialects.target import Target
+from fusermlir.backend_nvptx.driver import Device, Extents
+from fusermlir.dialects.target import Target, target_named
 from fusermlir.dialects.text import parse_module, print_module
 from fusermlir.errors import FusionError
 from fusermlir.index import Index
@@ -23,7 +23,6 @@ from fusermlir.runtime.arrays.numpy_arrays import stored_argument
 from fusermlir.runtime.dispatch import Dispatcher
 from fusermlir.runtime.specialise.compilation import Compilation
 from fusermlir.runtime.specialise.layouts import only_program
-from fusermlir.runtime.specialise.placement import target_named
 from fusermlir.runtime.specialise.signature import Signature, unmet
 from fusermlir.settings import Passes, Settings
 
@@ -31,7 +30,7 @@ from fusermlir.settings import Passes, Settings
 class Kernel:
     """One launch. Its figures are for the sizes that the program was compiled with.
 
-    NVRTC runs when `cubin`, `ptx`, `registers` or `spill_bytes` is first read.
+    NVRTC runs when any of its code, `registers` or `spill_bytes` is first read.
     """
 
     def __init__(self, compilation: Compilation, number: int, sizes: Mapping[str, int]) -> None:
@@ -53,7 +52,7 @@ class Kernel:
 
     @property
     def _binary(self) -> Binary:
-        return self._compilation.binaries[self._number]
+        return self._compilation.binaries()[self._number]
 
     @property
     def cuda(self) -> str:
@@ -97,7 +96,7 @@ class Program(Dispatcher):
 
     @property
     def module(self) -> ModuleOp:
-        """The IR after the last pass."""
+        """The IR after the last pass, with the launch bounds that NVRTC's results have settled."""
         return self._compilation.module
 
     @property
@@ -155,7 +154,7 @@ class Program(Dispatcher):
         return self._compilation.plan.updated
 
     def _select(
-        self, arguments: Sequence[Any], gpu: Target | None
+        self, arguments: Sequence[Any], device: Device
     ) -> tuple[Compilation, Mapping[str, int]]:
         sizes = self._signature.bind(arguments, layouts=True)
         for condition in self._compilation.plan.assumed:

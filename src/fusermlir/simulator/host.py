@@ -1,23 +1,23 @@
 """Runs the host side of a program: buffers, library calls and launches, in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects import gpu, host
-from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.hardware import BLOCK, GRID, Binding, Space
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.errors import FusionError
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.arguments import stored
 from fusermlir.simulator.launch import launch
-from fusermlir.simulator.library import Library, call
+from fusermlir.simulator.library import Library, Shape, call
 from fusermlir.simulator.report import SimulationError, cite
 from fusermlir.simulator.statements import buffer_name
-from fusermlir.simulator.storage import Layout, Window
+from fusermlir.simulator.storage import Layout, Storage, Window
 
 
 def simulate(
@@ -31,25 +31,31 @@ def simulate(
     Arrays come and go in their storage dtypes, and inputs have the strides that their types say.
     `sizes` defaults to the program's example.
     """
-    machine = _Host(program, arguments, program.example() if sizes is None else sizes, library)
-    # Lanes that are turned off compute with garbage.
-    with np.errstate(all="ignore"):
-        for op in program.block.ops:
-            machine.run(op)
-    return machine.returned
+    sizes = program.example() if sizes is None else sizes
+    side = HostSide(program, arguments, sizes)
+    for op in side.steps():
+        if isinstance(op, gpu.KernelOp):
+            side.launch(op)
+            continue
+        for buffer in op.results:
+            side.provide(buffer)
+        if isinstance(op, host.CallOp):
+            with np.errstate(all="ignore"):
+                results = call(library, op, list(map(side.operand, op.inputs)), sizes)
+            for buffer, array in zip(op.outputs, results, strict=True):
+                side.array(buffer)[...] = array
+    return side.returned
 
 
-class _Host:
+class HostSide:
+    """One call's buffers. Whoever runs the program gives them memory and starts the kernels."""
+
     def __init__(
-        self,
-        program: host.ProgramOp,
-        arguments: Sequence[Any],
-        sizes: Mapping[str, int],
-        library: Library | None,
+        self, program: host.ProgramOp, arguments: Sequence[Any], sizes: Mapping[str, int]
     ) -> None:
+        self._program = program
         self._arguments = arguments
         self._sizes = {name: int(value) for name, value in sizes.items()}
-        self._library = library
         self._windows: dict[SSAValue, Window] = {}
         self._cells: dict[SSAValue, int] = {}
         for op in program.block.ops:
@@ -65,26 +71,65 @@ class _Host:
     def _layout(self, buffer: SSAValue) -> Layout:
         return Layout.of(buffer_of(buffer), self._sizes)
 
-    def run(self, op: Operation) -> None:
-        windows = self._windows
-        match op:
-            case host.InputOp():
-                windows[op.result] = self._input(op)
-            case host.AllocOp():
-                windows[op.result] = Window.allocate(self._layout(op.result), self._cell(op.result))
-            case host.ViewOp():
-                windows[op.result] = self._view(op)
-            case host.CallOp():
-                self._call(op)
-            case gpu.KernelOp():
-                launch(op, windows, self._sizes)
-                for storage in (windows[buffer].storage for buffer in op.captured()):
-                    if storage.written is not None and storage.written.all():
-                        storage.written = None
-            case host.ReturnOp():
-                self.returned = [self._contents(op, buffer) for buffer in op.buffers]
-            case _:
-                raise SimulationError(f"the simulator runs fgpu, not {op.name}")
+    def steps(self) -> Iterator[Operation]:
+        """Each allocation, library call and launch, to be made before the next is drawn."""
+        for op in self._program.block.ops:
+            match op:
+                case host.InputOp():
+                    self._windows[op.result] = self._input(op)
+                case host.ViewOp():
+                    self._windows[op.result] = self._view(op)
+                case host.AllocOp() | host.CallOp():
+                    for buffer in op.operands:
+                        self._contents(op, buffer)
+                    yield op
+                case gpu.KernelOp():
+                    grid, block, _ = self.launch_shape(op)
+                    if min(*grid, *block) > 0:
+                        yield op
+                    else:  # a launcher skips it, but a negative extent is a fault
+                        self.launch(op)
+                case host.ReturnOp():
+                    self.returned = [self._contents(op, buffer) for buffer in op.buffers]
+                case _:
+                    raise SimulationError(f"the simulator runs fgpu, not {op.name}")
+
+    def provide(self, buffer: SSAValue, data: Array | None = None) -> None:
+        """Gives an allocation or a call's result these bytes, or else new ones."""
+        layout, cell = self._layout(buffer), self._cell(buffer)
+        if data is None:
+            window = Window.allocate(layout, cell)
+        else:
+            window = Window(Storage(data, cell, written=False), 0, layout)
+        if not window.fits():
+            raise SimulationError(
+                f"{buffer_name(buffer)} does not fit the memory that it was given"
+            )
+        if isinstance(buffer.owner, host.CallOp):
+            window.storage.written = None
+        self._windows[buffer] = window
+
+    def array(self, buffer: SSAValue) -> Array:
+        return self._windows[buffer].array()
+
+    def operand(self, buffer: SSAValue) -> Any:
+        """As a library call gets it."""
+        array, by_value = self.array(buffer), buffer_of(buffer).space is Space.PARAM
+        return numpy_types.decode(array, dtype_of(buffer)).item() if by_value else array
+
+    def launch_shape(self, kernel: gpu.KernelOp) -> tuple[Shape, Shape, int]:
+        """The grid in blocks, the block, and the bytes of shared memory."""
+        x, y, z = map(kernel.extent, GRID)
+        parts = (x * kernel.extent(Binding.CLUSTER_X), y, z), map(kernel.extent, BLOCK)
+        grid, block = (tuple(int(n.evaluate(self._sizes)) for n in part) for part in parts)
+        return grid, block, int(kernel.shared_bytes().evaluate(self._sizes))
+
+    def launch(self, kernel: gpu.KernelOp) -> None:
+        with np.errstate(all="ignore"):  # lanes that are turned off compute with garbage
+            launch(kernel, self._windows, self._sizes)
+        for storage in (self._windows[buffer].storage for buffer in kernel.captured()):
+            if storage.written is not None and storage.written.all():
+                storage.written = None
 
     def _input(self, op: host.InputOp) -> Window:
         layout, position = self._layout(op.result), op.position.data
@@ -117,19 +162,3 @@ class _Host:
                 f"element {element} of {buffer_name(buffer)} was never written\n  in {cite(op)}"
             )
         return window.array()
-
-    def _call(self, op: host.CallOp) -> None:
-        operands: list[Any] = []
-        for buffer in op.inputs:
-            array = self._contents(op, buffer)
-            by_value = buffer_of(buffer).space is Space.PARAM
-            operands.append(
-                numpy_types.decode(array, dtype_of(buffer)).item() if by_value else array
-            )
-        results = call(self._library, op, operands, self._sizes)
-        for buffer, array in zip(op.outputs, results, strict=True):
-            window = self._windows[buffer] = Window.allocate(
-                self._layout(buffer), self._cell(buffer)
-            )
-            window.array()[...] = array
-            window.storage.written = None

@@ -132,7 +132,9 @@ class Compiler:
         recorder = Recorder(kind, steps, self._options.report)
         with unset_fake_temporarily():
             title = f"the {kind} graph"
-            launches, distinct = compile_regions(graph, regions, title, recorder.refuse)
+            launches, distinct = compile_regions(
+                graph, regions, title, recorder.refuse, self._options.settings
+            )
         run: Run = write_sequence(graph, steps, launches, _views_to_detach(graph, kind))
         if self._options.cuda_graphs:
             run = CudaGraph(run, graph, module, static, recorder, self._forward_capture)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import _inductor as inductor
 
 from fusermlir.errors import FusionError
+from fusermlir.settings import Settings
 
 _OURS = ("cuda_graphs", "channels_last", "pad_matmuls", "report", "simulate")
-# Inductor's options that mean one of our fields.
+_SETTINGS = tuple(vars(Settings()))
+# Inductor's options that mean one of ours.
 _HONOURED = {
     "triton.cudagraphs": "cuda_graphs",
     "layout_optimization": "channels_last",
@@ -33,15 +35,17 @@ class Options:
     pad_matmuls: bool = True
     report: bool = False
     simulate: bool = False
-    tune: bool = False
+    settings: Settings = field(default_factory=Settings)
 
     @staticmethod
     def of(mode: str | None, given: Mapping[str, Any] | None) -> Options:
-        fields = {
-            field: os.environ.get(variable, "0") not in ("", "0")
-            for field, variable in _VARIABLES.items()
+        fields: dict[str, Any] = {
+            name: os.environ.get(variable, "0") not in ("", "0")
+            for name, variable in _VARIABLES.items()
         }
-        return Options(**fields | _fields_of_mode(mode or "default") | _fields_of(given or {}))
+        fields |= _fields_of_mode(mode or "default") | _fields_of(given or {})
+        settings = Settings().updated({name: fields.pop(name, None) for name in _SETTINGS})
+        return Options(**fields, settings=settings)
 
 
 def forget_warnings() -> None:
@@ -55,16 +59,18 @@ def _fields_of_mode(mode: str) -> dict[str, bool]:
     return {_HONOURED[name]: value for name, value in modes[mode].items() if name in _HONOURED}
 
 
-def _fields_of(given: Mapping[str, Any]) -> dict[str, bool]:
-    fields, ignored = dict[str, bool](), list[str]()
+def _fields_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    fields, ignored = dict[str, Any](), list[str]()
     for spelling, value in given.items():
         name = str(spelling).replace("-", "_")
-        if name in _OURS or name in _HONOURED:
+        if name in _SETTINGS:
+            fields[name] = value
+        elif name in _OURS or name in _HONOURED:
             if not isinstance(value, bool):
                 raise FusionError(f"option {spelling!r} must be True or False, got {value!r}")
             fields[_HONOURED.get(name, name)] = value
         elif name not in inductor.list_options():
-            choices = f"{', '.join(_OURS)}, or Inductor's"
+            choices = f"{', '.join((*_OURS, *_SETTINGS))}, or Inductor's"
             raise FusionError(f"unknown option {spelling!r}; choose from {choices}")
         elif name not in _warned_of:
             ignored.append(name)

@@ -85,7 +85,7 @@ def test_the_table_says_why_it_lacks_registers(monkeypatch):
     def missing(*arguments, **options):
         raise FusionError("NVRTC could not be loaded")
 
-    monkeypatch.setattr(compilation.Compilation, "binaries", property(missing))
+    monkeypatch.setattr(compilation.Compilation, "_build", missing)
     assert "not assembled: NVRTC could not be loaded" in str(load(SCALE))
 
 

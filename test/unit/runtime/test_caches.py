@@ -67,10 +67,10 @@ def test_what_is_in_the_key(fake, lowerings, nvrtc_runs, monkeypatch):
     assert (len(lowerings), len(nvrtc_runs)) == (2, 1)
     monkeypatch.setattr(versions, "nvrtc", lambda: "newer")
     in_a_new_process(5)
-    assert (len(lowerings), len(nvrtc_runs)) == (2, 2)
+    assert (len(lowerings), len(nvrtc_runs)) == (3, 2)
     monkeypatch.setattr(versions, "compiler", lambda: "newer")
     in_a_new_process(5)
-    assert (len(lowerings), len(nvrtc_runs)) == (3, 3)
+    assert (len(lowerings), len(nvrtc_runs)) == (4, 3)
 
 
 def test_fingerprints_tell_ops_from_lines():

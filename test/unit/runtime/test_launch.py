@@ -115,7 +115,7 @@ def test_host_arrays_keep_their_alignment_and_are_freed(fake):
         load(programs.NEGATE).execute([x[start:]], device=1)
     assert seen == [0, 4, 8, 12]
     assert not fake.memory
-    assert fake.loaded == 1
+    assert len(fake.loaded) == 1
     assert {launch.gpu for launch in fake.launches} == {1}
     assert fake.contexts.stack == [0]
 
@@ -288,27 +288,23 @@ class Foreign:
         return self.array.__dlpack__(**options)
 
 
-def test_dlpack_arrays_shake_hands_and_outlive_their_kernels(fake, monkeypatch):
+def test_a_dlpack_call_waits_for_its_kernels_and_keeps_no_array(fake, monkeypatch):
     library, export = dlpack_arrays.DLPack(np), dlpack.export
-    monkeypatch.setattr(dlpack, "export", lambda array: export(array)._replace(device=0))
 
-    def consume(filled):
-        filled._array = Foreign(getattr(filled._array, "array", filled._array))
-        filled.__dlpack__(stream=55)
-        return filled._array.array
+    def on_gpu(array):
+        return export(array)._replace(device=0)
 
-    monkeypatch.setattr(np, "from_dlpack", consume)
-    fake.events_reached = False
-    x = Foreign(np.arange(24, dtype=np.float32).reshape(4, 6))
+    monkeypatch.setattr(dlpack, "export", on_gpu)
+    x = np.arange(24, dtype=np.float32).reshape(4, 6)
     views = load(programs.VIEWS).execute([library.describe(x)])
-    expected = (x.array, x.array.T, x.array[:, 2::2], x.array.view(np.complex64)[:, 1:])
+    expected = (x, x.T, x[:, 2::2], x.view(np.complex64)[:, 1:])
     assert [view.tolist() for view in views] == [array.tolist() for array in expected]
-    program, row = load(programs.THRICE), Foreign(x.array[0])
-    assert program.execute([library.describe(row)])[0].tolist() == (-row.array).tolist()
-    assert fake.waits[-1] == (55, fake.launches[-1].stream)
-    held = weakref.ref(row)
-    del row
-    assert held() is not None
-    fake.events_reached = True
-    program.execute([library.describe(Foreign(x.array[2]))])
-    assert held() is None
+    program, row = load(programs.THRICE), Foreign(x[0].copy())
+    y, _ = program.execute([library.describe(row)])
+    assert y.tolist() == (-row.array).tolist() and y.base is None
+    assert fake.waits[-1] == (fake.launches[-1].stream, 3)
+    held = [weakref.ref(array) for array in (row, row.array, y)]
+    del row, y, _
+    assert [array() for array in held] == [None] * 3
+    with pytest.raises(FusionError, match=r"too large \(at model.py:7\)$"):
+        load(programs.CHECKED).execute([library.describe(x[0])])

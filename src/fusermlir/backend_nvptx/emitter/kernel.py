@@ -72,14 +72,18 @@ def _signature(kernel: KernelOp, parameters: list[str]) -> list[str]:
     return f'extern "C" __global__ void {attributes} {title}({listed}) {{'.split("\n")
 
 
-def _launch_bounds(kernel: KernelOp) -> str:
+def most_threads(kernel: KernelOp) -> int:
+    """Without a bound the assembler could take more registers than a large block may have."""
     threads = product(kernel.extent(dimension) for dimension in BLOCK)
-    if threads.terms:
-        # Without a bound the assembler could take more registers than a large block may have.
-        program = program_of(kernel)
-        most = min(program.facts().bounds(threads)[1], program.target.data.threads_per_block)
-        return str(max(int(most), 1))
-    return f"{max(threads.offset, 1)}" + (f", {kernel.occupancy.data}" if kernel.occupancy else "")
+    if not threads.terms:
+        return max(threads.offset, 1)
+    program = program_of(kernel)
+    most = min(program.facts().bounds(threads)[1], program.target.data.threads_per_block)
+    return max(int(most), 1)
+
+
+def _launch_bounds(kernel: KernelOp) -> str:
+    return f"{most_threads(kernel)}" + (f", {kernel.occupancy.data}" if kernel.occupancy else "")
 
 
 def _hardware_ids(kernel: KernelOp, indices: Indices) -> list[str]:

@@ -22,10 +22,6 @@ class WatchedExecutor(Executor):
             raise FusionError("the fusion has not been executed yet")
         return Program(*self._last)
 
-    def _select(self, arguments: Sequence[Any], gpu: Any) -> tuple[Compilation, Mapping[str, int]]:
-        choice = self._last = super()._select(arguments, gpu)
-        return choice
-
     def _new_run(
         self, compilation: Compilation, sizes: Mapping[str, int], allocator: Allocator
     ) -> Run:

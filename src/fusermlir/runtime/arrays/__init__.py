@@ -16,9 +16,10 @@ from fusermlir.runtime.arrays.base import HOST, Allocator, Argument, Library
 from fusermlir.runtime.arrays.dlpack_arrays import DLPack
 from fusermlir.runtime.arrays.host_memory import array_at
 from fusermlir.runtime.arrays.numpy_arrays import NUMPY, numpy_dtype
-from fusermlir.runtime.arrays.staging import StagingAllocator
+from fusermlir.runtime.arrays.staging import HostAllocator, StagingAllocator
+from fusermlir.scalars.dtypes import DType
 
-_ADAPTERS = (("torch", "Tensor"), ("cupy", "ndarray"))
+_ADAPTERS = (("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array"))
 
 
 @cache
@@ -33,7 +34,7 @@ def _dlpack_adapter(namespace: Any) -> Library:
     return DLPack(namespace)
 
 
-def describe(value: Any) -> Argument:
+def describe(value: Any, wanted: DType | None = None) -> Argument:
     """Its errors continue a sentence that begins with the input's name."""
     if isinstance(value, Argument):
         return value
@@ -41,7 +42,8 @@ def describe(value: Any) -> Argument:
         return NUMPY.describe(value)
     for name, array_class in _ADAPTERS:
         if isinstance(value, getattr(sys.modules.get(name), array_class, ())):
-            return _adapter(name).describe(value)
+            library = _adapter(name)
+            return library.describe(library.standing_for(value, wanted) if wanted else value)
     if not hasattr(value, "__dlpack__"):
         raise FusionError(f"must be an array, got {type(value).__name__}")
     if hasattr(value, "__array_namespace__"):
@@ -77,7 +79,11 @@ def default_home(on_gpu: int | None) -> tuple[Library, int]:
 
 
 @cache
-def allocator(library: Library, gpu: int, staged: bool) -> Allocator:
-    """With `staged`, for arrays that are on the host."""
-    device = driver.device(gpu)
-    return StagingAllocator(library, device) if staged else library.allocator(device)
+def allocator(library: Library, home: int, gpu: int | None, are_alike: bool, /) -> Allocator:
+    """For arrays at `home` that run on `gpu` or the simulator. `are_alike`: all are `library`'s."""
+    if gpu is not None:
+        device = driver.device(gpu)
+        return StagingAllocator(library, device) if home == HOST else library.allocator(device)
+    if library.name == "torch" and home == HOST and are_alike:
+        return library.allocator(driver.SimulatedDevice())
+    return HostAllocator(library, home)

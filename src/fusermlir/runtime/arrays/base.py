@@ -129,9 +129,17 @@ class Library(ABC):
         """Surrounds a library call."""
         return nullcontext()
 
+    def standing_for(self, value: Any, dtype: DType) -> Any:
+        """`value` as `dtype`, if it is as near as this library's arrays come to that."""
+        return value
+
+    def returned(self, results: list[Any]) -> list[Any]:
+        """A call's results, as the caller gets them."""
+        return results
+
 
 class Allocator(ABC):
-    """One library's memory and stream on one GPU.
+    """One library's memory and stream on one GPU, or on the simulator.
 
     Launchers hold arrays by *handles*, which for torch and CuPy are the arrays themselves. The
     callable attributes are what a launch costs, so they are C functions where there are any.
@@ -140,10 +148,15 @@ class Allocator(ABC):
     empty: Callable[[Ints, Ints, Any], Any]  # from shape, strides and `self.dtype(...)`
     address: Callable[[Any], int]
     stream: Callable[[], int]
+    waits = False  # a call returns only when its kernels have ended on the GPU
+    takes_tensors = (
+        False  # its handles are torch's tensors, so a call can go straight to a launcher
+    )
 
     def __init__(self, library: Library, device: Device) -> None:
         self.library = library
         self.device = device
+        self.home = device.index  # where the caller's arrays are, and library calls run
         self.is_current = device.is_current
 
     def current(self) -> AbstractContextManager[None]:

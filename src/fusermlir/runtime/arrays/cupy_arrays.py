@@ -3,20 +3,65 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from fusermlir.backend_nvptx import driver
 from fusermlir.backend_nvptx.driver import Device
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.errors import FusionError
-from fusermlir.runtime.arrays.base import Allocator, Argument, Ints, Layout, Library, Namespace
+from fusermlir.runtime.arrays.base import (
+    LEGACY_STREAM,
+    Allocator,
+    Argument,
+    Ints,
+    Layout,
+    Library,
+    Namespace,
+    Run,
+)
 from fusermlir.runtime.arrays.numpy_arrays import is_addressable, layout_of, numpy_dtype
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import Array
 
 cupy: Any = importlib.import_module("cupy")
+
+
+_call = threading.local()  # its `kept` is that of the outermost `capturing`
+
+
+@contextmanager
+def capturing(index: int) -> Iterator[list[object] | None]:
+    """Selects a GPU. If its stream is capturing a graph, gives a list that the graph keeps.
+
+    All that is allocated inside goes on that list. In the pool, other arrays would get memory that
+    each replay writes.
+    """
+    with cupy.cuda.Device(index):
+        stream = cupy.cuda.get_current_stream()
+        if (kept := getattr(_call, "kept", None)) is not None:
+            yield kept
+        elif stream.ptr in (0, LEGACY_STREAM) or not stream.is_capturing():
+            yield None
+        else:
+            with (device := driver.device(index)).current():
+                kept = _call.kept = device.kept_by_capture(stream.ptr)
+            try:
+                with cupy.cuda.using_allocator(partial(_keep, cupy.cuda.get_allocator(), kept)):
+                    yield kept
+            finally:
+                _call.kept = None
+
+
+def _keep(allocate: Any, kept: list[object], size: int) -> Any:
+    pointer = allocate(size)
+    if not isinstance(pointer.mem, cupy.cuda.MemoryAsync):  # which is the graph's own already
+        kept.append(pointer)
+    return pointer
 
 
 class CuPy(Library):
@@ -28,11 +73,16 @@ class CuPy(Library):
         return Argument(value, self, value.device.id, layout_of(value), value.data.ptr)
 
     def from_host(self, stored: Array, dtype: DType, device: int) -> Any:
-        with cupy.cuda.Device(device):
+        with capturing(device) as kept:
+            if kept is not None:
+                raise FusionError(
+                    "a host array cannot be copied to the GPU while a CUDA graph is captured:"
+                    " pass a CuPy array"
+                )
             return cupy.asarray(stored.view(numpy_dtype(dtype)))
 
     def copy(self, argument: Argument) -> Any:
-        with cupy.cuda.Device(argument.device):
+        with capturing(argument.device):
             return argument.value.copy(order="K")
 
     def namespace(self, device: int) -> Namespace:
@@ -82,6 +132,11 @@ class _CuPyAllocator(Allocator):
         dense = _empty(layout.shape, layout.strides, array.dtype)
         dense[...] = array
         return dense
+
+    def execute(self, run: Run, arguments: Sequence[Any], updated: Sequence[int]) -> list[Any]:
+        driver.forget_destroyed_graphs()
+        with capturing(self.device.index):
+            return super().execute(run, arguments, updated)
 
 
 CUPY = CuPy()

@@ -1,23 +1,21 @@
-"""JAX, and any other library with DLPack and the array API.
+"""Any library with DLPack and the array API.
 
-Kernels run on the legacy stream. Results are allocated by the library itself, filled, and handed
-back through `from_dlpack`, whose stream then waits for ours. So no memory of ours outlives a call.
+Kernels run on the legacy stream, and fill arrays that the library itself allocated. DLPack has no
+way to make the owner of an array wait for its consumer, so a call waits for its own kernels. Then
+nothing of ours refers to an array, and the library is free to reuse it or donate it.
 """
 
 from __future__ import annotations
 
 import math
-import sys
 import threading
-from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from fusermlir.backend_nvptx.driver import Device, Event
+from fusermlir.backend_nvptx.driver import Device
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.errors import FusionError
-from fusermlir.forking import Lock
 from fusermlir.runtime.arrays import dlpack
 from fusermlir.runtime.arrays.base import (
     DTYPE_NAMES,
@@ -45,23 +43,23 @@ class DLPack(Library):
     def describe(self, value: Any) -> Argument:
         capsule, device, layout, address, writable = dlpack.export(value)
         self.places[device] = getattr(value, "device", None)
-        writable = writable and self.name != "jax"
         return Argument(value, self, device, layout, address, writable, capsule=capsule)
 
     def dtype(self, dtype: DType) -> Any:
         name = DTYPE_NAMES[dtype]
-        if self.name == "jax" and sys.modules["jax"].dtypes.canonicalize_dtype(name) != name:
-            raise FusionError(f"the fusion makes a {name} array, so JAX needs jax_enable_x64")
         if not hasattr(self.xp, name):
             raise FusionError(f"{self.name} has no {name}: cast the result to another dtype")
         return getattr(self.xp, name)
 
     def from_host(self, stored: Array, dtype: DType, device: int) -> Any:
         values = stored.view(numpy_dtype(dtype))
-        return self.xp.asarray(values, dtype=self.dtype(dtype), device=self.places.get(device))
+        with self.calling():  # a copy, as one that shared the memory would not be the library's own
+            place = self.places.get(device)
+            return self.xp.asarray(values, dtype=self.dtype(dtype), device=place, copy=True)
 
     def copy(self, argument: Argument) -> Any:
-        return self.xp.asarray(argument.value, copy=True)
+        with self.calling():
+            return self.xp.asarray(argument.value, copy=True)
 
     def namespace(self, device: int) -> Namespace:
         return Namespace(self.name, self.places.get(device))
@@ -76,28 +74,9 @@ class _Handle(NamedTuple):
     layout: Layout
 
 
-class _Filled:
-    """An array that kernels of ours may still be writing."""
-
-    def __init__(self, array: Any, device: Device) -> None:
-        self._array = array
-        self._device = device
-
-    def __dlpack_device__(self) -> Any:
-        return self._array.__dlpack_device__()
-
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        if stream not in (None, -1, LEGACY_STREAM):
-            assert stream is not None
-            with self._device.current():
-                event = self._device.record(LEGACY_STREAM)
-                event.precede(stream)
-                event.destroy()
-        return self._array.__dlpack__(stream=stream, **options)
-
-
 class _DLPackAllocator(Allocator):
     library: DLPack
+    waits = True
 
     def __init__(self, library: DLPack, device: Device) -> None:
         super().__init__(library, device)
@@ -105,11 +84,9 @@ class _DLPackAllocator(Allocator):
         self.address = attrgetter("address")
         self.stream = lambda: LEGACY_STREAM
         self._call = threading.local()
-        # The library frees memory in its own streams' order, so arrays are held past our kernels.
-        self._in_flight: deque[tuple[Event, list[Argument]]] = deque()
-        self._retiring = Lock()
 
     def _hold(self, whole: Argument, layout: Layout) -> _Handle:
+        # The library frees memory in its own streams' order, so it is held past our kernels.
         self._call.held.append(whole)
         return _Handle(whole, whole.address, layout)
 
@@ -137,10 +114,10 @@ class _DLPackAllocator(Allocator):
         if 0 in layout.shape:
             place = self.library.places.get(self.device.index)
             return xp.empty(layout.shape, dtype=self.library.dtype(layout.dtype), device=place)
-        array = xp.from_dlpack(_Filled(whole.value, self.device))
+        self.device.wait_for(LEGACY_STREAM)
         if (address, layout) == (whole.address, whole.layout):
-            return array
-        return self._select(array, whole.layout, layout, address - whole.address)
+            return whole.value
+        return self._select(whole.value, whole.layout, layout, address - whole.address)
 
     def _select(self, array: Any, own: Layout, wanted: Layout, offset: int) -> Any:
         """A view, for a library whose arrays have no strides to set."""
@@ -162,26 +139,16 @@ class _DLPackAllocator(Allocator):
         return xp.reshape(xp.take(flat, xp.reshape(index, (-1,))), wanted.shape)
 
     def execute(self, run: Run, arguments: Sequence[Any], updated: Sequence[int]) -> list[Any]:
-        held: list[Argument] = []
-        self._call.held = held
-        with self.current():
-            self._retire()
+        self._call.held = []
+        with self.current(), self.library.calling():
             try:
                 handles = [
                     self._hold(a, a.layout) if isinstance(a, Argument) else a for a in arguments
                 ]
-                results = run(handles)
-                for position in updated:  # its library's stream must wait for the change too
-                    self.publish(handles[position])
-                return [self.publish(result) for result in results]
+                return [self.publish(result) for result in run(handles)]
             finally:
+                self.device.wait_for(LEGACY_STREAM)
                 del self._call.held
-                self._in_flight.append((self.device.record(LEGACY_STREAM), held))
-
-    def _retire(self) -> None:
-        with self._retiring:
-            while self._in_flight and self._in_flight[0][0].is_reached():
-                self._in_flight.popleft()[0].destroy()
 
 
 def _outermost_first(layout: Layout) -> Ints:

@@ -73,7 +73,7 @@ class Torch(Library):
         return Namespace(self.name, _torch_device(device))
 
     def allocator(self, device: Device) -> Allocator:
-        return _TorchAllocator(self, device)
+        return (_TorchAllocator if device.is_simulated else _CudaAllocator)(self, device)
 
     @contextmanager
     def calling(self) -> Iterator[None]:
@@ -83,28 +83,19 @@ class Torch(Library):
 
 
 class _TorchAllocator(Allocator):
+    """As it is, for host tensors on the simulator."""
+
+    takes_tensors = True
+
     def __init__(self, library: Library, device: Device) -> None:
         super().__init__(library, device)
-        torch.cuda.init()  # type: ignore[no-untyped-call]
         self._place = _torch_device(device.index)
-        # Inductor's allocator skips the dispatcher. It uses the current device.
-        self.empty = getattr(_C._dynamo.guards, "_empty_strided_cuda", self._empty)
+        self.empty = self._empty
         self.address = torch.Tensor.data_ptr
-        self.stream = partial(_C._cuda_getCurrentRawStream, device.index)
-        if device_count() > 1:
-            # torch switches devices lazily, so the driver's context is not the whole answer.
-            selected, index, has_context = _C._cuda_getDevice, device.index, device.is_current
-            self.is_current = lambda: selected() == index and has_context()
+        self.stream = int
 
     def _empty(self, shape: Ints, strides: Ints, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._place)
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        if torch.cuda.current_device() == self.device.index:
-            self.device.adopt_thread()  # autograd's threads start without a context
-        with torch.cuda.device(self.device.index), self.device.current():
-            yield
 
     def dtype(self, dtype: DType) -> Any:
         return _DTYPES[dtype]
@@ -130,6 +121,26 @@ class _TorchAllocator(Allocator):
         ):
             return array
         return self._empty(layout.shape, layout.strides, array.dtype).copy_(array)
+
+
+class _CudaAllocator(_TorchAllocator):
+    def __init__(self, library: Library, device: Device) -> None:
+        super().__init__(library, device)
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        # Inductor's allocator skips the dispatcher. It uses the current device.
+        self.empty = getattr(_C._dynamo.guards, "_empty_strided_cuda", self._empty)
+        self.stream = partial(_C._cuda_getCurrentRawStream, device.index)
+        if device_count() > 1:
+            # torch switches devices lazily, so the driver's context is not the whole answer.
+            selected, index, has_context = _C._cuda_getDevice, device.index, device.is_current
+            self.is_current = lambda: selected() == index and has_context()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        if torch.cuda.current_device() == self.device.index:
+            self.device.adopt_thread()  # autograd's threads start without a context
+        with torch.cuda.device(self.device.index), self.device.current():
+            yield
 
 
 TORCH = Torch()

@@ -1,14 +1,17 @@
-"""CUDA text to binaries: from memory, from disk, or from NVRTC in parallel threads."""
+"""CUDA text to binaries: from memory, from disk, or from NVRTC."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from fusermlir.backend_nvptx import Binary, compile_cuda
+from fusermlir.forking import Lock
 from fusermlir.runtime.cache import disk, versions
 from fusermlir.runtime.cache.bounded import BoundedCache
 
@@ -20,6 +23,8 @@ class Source(NamedTuple):
 
 
 _built: BoundedCache[Source, Binary] = BoundedCache(1024)
+_building: WeakValueDictionary[Source, Lock] = WeakValueDictionary()
+_asking = Lock()
 
 
 def _key(source: Source) -> str:
@@ -45,30 +50,19 @@ def _compile(source: Source) -> Binary:
     return _built.put(source, binary)
 
 
-class Builder:
-    """Starts each distinct source as it is given. NVRTC releases the GIL, so passes run on."""
-
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fusermlir-nvrtc")
-        self._started: dict[Source, Future[Binary]] = {}
-
-    def __enter__(self) -> Builder:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
-    def start(self, source: Source) -> Callable[[], Binary]:
-        """Gives a function that waits for the binary."""
-        if source not in self._started:
-            if (binary := _cached(source)) is not None:
-                return lambda: binary
-            self._started[source] = self._pool.submit(_compile, source)
-        return self._started[source].result
+def build(source: Source) -> Binary:
+    """Of threads that ask for one source, the first builds it and the others wait."""
+    with _asking:
+        building = _building.setdefault(source, Lock())
+    with building:
+        return _cached(source) or _compile(source)
 
 
-def build(sources: Sequence[Source]) -> list[Binary]:
-    if len(sources) == 1:
-        return [_cached(sources[0]) or _compile(sources[0])]
-    with Builder() as builder:
-        return [wait() for wait in [builder.start(source) for source in sources]]
+@contextmanager
+def assemblers() -> Iterator[ThreadPoolExecutor]:
+    """Threads for NVRTC, which releases the GIL. None outlives its compile, to die in a fork."""
+    pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fusermlir-nvrtc")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)

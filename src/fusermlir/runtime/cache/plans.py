@@ -74,7 +74,8 @@ class StoredPlans(NamedTuple):
     def of(
         fusion: Fingerprint, layouts: Layouts, target: Target, settings: Settings
     ) -> StoredPlans:
-        key = disk.digest("plan", fusion.ops, layouts, target, settings, versions.compiler())
+        tools = versions.compiler(), versions.nvrtc()  # its spills decide the launch bounds
+        key = disk.digest("plan", fusion.ops, layouts, target, settings, tools)
         return StoredPlans(key, fusion.lines)
 
     def store(self, plan: Plan, cuda: tuple[str, ...], example: dict[str, int]) -> None:

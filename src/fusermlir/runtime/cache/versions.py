@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from fusermlir.backend_nvptx import nvrtc_version
+from fusermlir.backend_nvptx.nvrtc import library
 from fusermlir.runtime.cache.disk import digest
 
-_NVRTC_FOLDERS = ("cu13/lib", "cuda_nvrtc/lib")
 
-
-def _stamp(entry: os.DirEntry[str]) -> tuple[str, int, int]:
-    status = entry.stat()
-    return entry.name, status.st_size, status.st_mtime_ns
+def _stamp(path: str) -> tuple[str, int, int]:
+    status = os.stat(path)
+    return os.path.basename(path), status.st_size, status.st_mtime_ns
 
 
 @cache
@@ -25,7 +22,7 @@ def compiler() -> str:
     while folders:
         for entry in os.scandir(folders.pop()):
             if entry.name.endswith(".py"):
-                stamps.append(_stamp(entry))
+                stamps.append(_stamp(entry.path))
             elif entry.name != "__pycache__" and entry.is_dir():
                 folders.append(entry.path)
     return digest(sorted(stamps))
@@ -34,11 +31,4 @@ def compiler() -> str:
 @cache
 def nvrtc() -> str:
     """Loading NVRTC to ask would take as long as all the rest of a call from the cache."""
-    wheels = importlib.util.find_spec("nvidia")
-    stamps: list[tuple[str, int, int]] = []
-    for root in (wheels and wheels.submodule_search_locations) or ():
-        for folder in _NVRTC_FOLDERS:
-            with suppress(OSError):
-                entries = os.scandir(os.path.join(root, folder))
-                stamps += [_stamp(e) for e in entries if e.name.startswith("libnvrtc.so")]
-    return digest(sorted(stamps) or nvrtc_version())
+    return digest(_stamp(library()) if os.path.exists(library()) else nvrtc_version())

@@ -7,12 +7,13 @@ from typing import Any
 
 from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.base import HOST, Allocator, Argument, Run
-from fusermlir.runtime.cache.binaries import Builder
+from fusermlir.runtime.cache.binaries import assemblers
 from fusermlir.runtime.dispatch import Dispatcher
-from fusermlir.runtime.launch import faults
-from fusermlir.runtime.python_source import PythonSource, tuple_text
+from fusermlir.runtime.launch.guards import Guards, entry_point
+from fusermlir.runtime.python_source import tuple_text
 from fusermlir.runtime.specialise.compilation import Compilation
 from fusermlir.runtime.specialise.overlap import check_updatable
+from fusermlir.runtime.specialise.placement import Site, gpu_for
 from fusermlir.scalars.dtypes import Number
 
 _BINDING = "fusermlir_binding"  # the attribute by which `prepare_all` knows a bound function
@@ -21,73 +22,70 @@ _BINDING = "fusermlir_binding"  # the attribute by which `prepare_all` knows a b
 class _Binding:
     """Writes `call`, whose global `run` compiles the fusion and then replaces itself."""
 
-    def __init__(self, dispatcher: Dispatcher, arguments: list[Any], tensor: Argument) -> None:
-        self._dispatcher = dispatcher
-        self._arguments = arguments
-        self._library, self._gpu = tensor.library, tensor.device
+    def __init__(
+        self, dispatcher: Dispatcher, arguments: list[Any], site: Site, device: Any
+    ) -> None:
+        self._dispatcher, self._arguments = dispatcher, arguments
+        self._site, self._device = site, device
         self.is_prepared = False
-        names = [f"x{position}" for position in range(len(arguments))]
-        changed = []
-        for x, parameter, example in zip(
-            names, dispatcher._signature.parameters, arguments, strict=True
-        ):
-            if not parameter.scalar:
-                changed.append(f"{x}.data_ptr() % {example.align:d}")
-            elif parameter.equals is not None:
-                changed.append(f"{x} != {example:d}")
+        guards = Guards(dispatcher._signature)
+        inputs = tuple_text(guards.names)
         body = [
-            "if pages:",
-            "    check_faults()",
-            f"if {' or '.join(changed)}:",
-            f"    return execute({tuple_text(names)})",
-            f"return run({tuple_text(names)})",
+            f"if {guards.differences(arguments)}:",
+            f"    return execute({inputs}, device=device)",
+            f"return run({inputs})",
         ]
-        self.call = PythonSource().define(
-            ", ".join(names),
+        self.call = entry_point(
+            ", ".join(guards.names),
             body,
-            pages=faults.pages,
-            check_faults=faults.check,
             execute=dispatcher.execute,
+            device=device,
             run=lambda inputs: self.prepare()(inputs),
         )
         setattr(self.call, _BINDING, self)
 
     @property
     def _allocator(self) -> Allocator:
-        return arrays.allocator(self._library, self._gpu, False)
+        return arrays.allocator(*self._site, True)
 
-    def compile(self) -> Compilation:
-        return self._dispatcher._select(self._arguments, self._allocator.device.target)[0]
+    def compile(self) -> Compilation | None:
+        """What NVRTC has still to assemble, which on the simulator is nothing."""
+        device = self._allocator.device
+        compilation, _ = self._dispatcher._select(self._arguments, device)
+        return None if device.is_simulated else compilation
 
     def prepare(self) -> Run:
         dispatcher = self._dispatcher
         for position in dispatcher._updated:
             check_updatable(dispatcher._signature.parameters[position], self._arguments[position])
         run = dispatcher._runner(self._arguments, self._allocator)
-        run = self.call.__globals__["run"] = dispatcher._guarded(run, self._arguments, None)
+        run = self.call.__globals__["run"] = dispatcher._guarded(run, self._arguments, self._device)
         self.is_prepared = True
         return run
 
 
-def bind(dispatcher: Dispatcher, examples: Sequence[Any]) -> Callable[..., list[Any]]:
+def bind(dispatcher: Dispatcher, examples: Sequence[Any], device: Any) -> Callable[..., list[Any]]:
     def execute(*inputs: Any) -> list[Any]:
-        return dispatcher.execute(inputs)
+        return dispatcher.execute(inputs, device=device)
 
     if not all(map(_is_concrete, examples)):
         return execute
     arguments = dispatcher._signature.accept(examples)
     tensors = [a for a in arguments if isinstance(a, Argument)]
     plain = all(
-        a.library.name == "torch" and a.device == tensors[0].device != HOST and a.value is example
+        a.library.name == "torch" and a.device == tensors[0].device and a.value is example
         if isinstance(a, Argument)
         else isinstance(example, Number)
         for a, example in zip(arguments, examples, strict=True)
     )
     if not tensors or not plain:
         return execute
+    home = tensors[0].device
+    gpu = gpu_for(home, device)
+    if gpu != (None if home == HOST else home):  # the tensors are copied to where they run
+        return execute
     kept = [a._replace(value=None) if isinstance(a, Argument) else a for a in arguments]
-    call: Callable[..., list[Any]] = _Binding(dispatcher, kept, tensors[0]).call
-    return call
+    return _Binding(dispatcher, kept, Site(tensors[0].library, home, gpu), device).call
 
 
 def _is_concrete(example: Any) -> bool:
@@ -108,15 +106,16 @@ def prepare_all(
     """
     found = (getattr(call, _BINDING, None) for call in bound)
     pending = [b for b in dict.fromkeys(found) if b is not None and not b.is_prepared]
-    with Builder() as builder:
+    with assemblers() as pool:
         started = []
         for done, binding in enumerate(pending):
             if progress:
                 progress(done, len(pending))
             compilation = binding.compile()
-            started.append((compilation, [builder.start(s) for s in compilation.sources]))
-        for binding, (compilation, waits) in zip(pending, started, strict=True):
-            compilation.binaries = [wait() for wait in waits]
+            started.append(compilation and pool.submit(compilation.binaries))
+        for binding, assembling in zip(pending, started, strict=True):
+            if assembling:
+                assembling.result()
             binding.prepare()
     if progress and pending:
         progress(len(pending), len(pending))

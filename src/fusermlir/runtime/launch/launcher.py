@@ -24,18 +24,17 @@ import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from fusermlir.backend_nvptx import driver
-from fusermlir.backend_nvptx.driver import Extents
+from fusermlir.backend_nvptx.driver import Attributes, Device, Extents
 from fusermlir.dialects.target import Target
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, product
-from fusermlir.runtime.arrays.base import HOST, Allocator, Layout, Run
+from fusermlir.runtime.arrays.base import Allocator, Layout, Run
 from fusermlir.runtime.arrays.host_memory import address_of
-from fusermlir.runtime.arrays.staging import StagingAllocator
 from fusermlir.runtime.launch import faults, library_calls
 from fusermlir.runtime.python_source import PythonSource, indented, tuple_text
 from fusermlir.runtime.specialise.plan import Allocate, Call, Input, Launch, Plan
@@ -44,8 +43,14 @@ from fusermlir.scalars.numpy_types import encode, storage
 
 _SLOT = 16  # bytes for each of a kernel's arguments: the widest scalar
 _MOST_ARGUMENTS = 32764 // 4
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
-_BLOCK_LIMITS = (1024, 1024, 64)
+
+
+class Function(Protocol):
+    """A kernel, loaded on a GPU or on the simulator."""
+
+    def configure(
+        self, grid: Extents, block: Extents, shared: int, attributes: Attributes, /
+    ) -> driver.Launch: ...
 
 
 class _Thread(threading.local):
@@ -73,31 +78,14 @@ def scalar_encoder(dtype: DType) -> Callable[[Any], bytes]:
     return struct.Struct(fast[dtype]).pack if dtype in fast else encoded
 
 
-def check_limits(name: str, grid: Extents, block: Extents, shared: int, target: Target) -> None:
-    for what, needed, limit in (
-        *zip(
-            ("blocks along x", "blocks along y", "blocks along z"), grid, _GRID_LIMITS, strict=True
-        ),
-        *zip(
-            ("threads along x", "threads along y", "threads along z"),
-            block,
-            _BLOCK_LIMITS,
-            strict=True,
-        ),
-        ("threads a block", math.prod(block), target.threads_per_block),
-        ("bytes of shared memory", shared, target.shared_per_block),
-    ):
-        if needed > limit:
-            raise FusionError(f"kernel {name} needs {needed} {what}, but {target.name} has {limit}")
-
-
 def _skip(stream: object, pointers: int, extra: int) -> tuple[int]:
     return (0,)
 
 
 def _configure(
     step: Launch,
-    function: driver.Function,
+    function: Function,
+    device: Device,
     target: Target,
     grid: Extents,
     block: Extents,
@@ -105,24 +93,35 @@ def _configure(
 ) -> driver.Launch:
     if min(*grid, *block) <= 0:
         return _skip
-    check_limits(step.name, grid, block, shared, target)
-    return function.configure(grid, block, shared, step.early and target.overlaps_launches)
+    for what, needed, limit in (
+        *zip((f"blocks along {axis}" for axis in "xyz"), grid, device.largest_grid, strict=True),
+        *zip((f"threads along {axis}" for axis in "xyz"), block, device.largest_block, strict=True),
+        ("threads a block", math.prod(block), target.threads_per_block),
+        ("bytes of shared memory", shared, target.shared_per_block),
+    ):
+        if needed > limit:
+            raise FusionError(
+                f"kernel {step.name} needs {needed} {what}, but {target.name} has {limit}"
+            )
+    attributes = Attributes(early=step.early and target.overlaps_launches)
+    return function.configure(grid, block, shared, attributes)
 
 
 def _call(
     step: Call, allocator: Allocator, operands: Sequence[Any], layouts: Sequence[Layout]
 ) -> list[Any]:
-    device = HOST if isinstance(allocator, StagingAllocator) else allocator.device.index
+    library, home = allocator.library, allocator.home
     given = [x if isinstance(x, Number) else allocator.publish(x) for x in operands]
     wanted = [(layout.shape, layout.dtype) for layout in layouts]
     options = dict(step.options)
-    made = library_calls.call(allocator.library, device, step.function, options, given, wanted)
+    made = library_calls.call(library, home, step.function, options, given, wanted)
     return [allocator.adopt(m.value, layout) for m, layout in zip(made, layouts, strict=True)]
 
 
 class _Writer:
-    def __init__(self, plan: Plan, allocator: Allocator) -> None:
+    def __init__(self, plan: Plan, allocator: Allocator, target: Target) -> None:
         self._plan = plan
+        self._target = target
         self._allocator = allocator
         self._source = PythonSource()
         self._body = ["stream = streams[current_stream()]", "slots, pointers = thread.table"]
@@ -132,9 +131,9 @@ class _Writer:
         lent = {plan.buffers[number].storage for call in calls for number in call.operands}
         self._visible = self._returned | lent
 
-    def write(self, cubins: Sequence[bytes]) -> Callable[[Mapping[str, int]], Run]:
+    def write(self, functions: Sequence[Function]) -> Callable[[Mapping[str, int]], Run]:
         plan, allocator = self._plan, self._allocator
-        remaining = iter(cubins)
+        remaining = iter(functions)
         for step, dead in zip(plan.steps, self._last_uses(), strict=True):
             if isinstance(step, Input):
                 self._body.append(f"array{step.buffer:d} = inputs[{step.position:d}]")
@@ -241,17 +240,17 @@ class _Writer:
         shift = "" if buffer.offset is ZERO else f" + {self._offset(number)}"
         return "q8x", f"address{owner:d}{shift}"
 
-    def _launch(self, step: Launch, cubin: bytes) -> None:
+    def _launch(self, step: Launch, function: Function) -> None:
         source, device = self._source, self._allocator.device
-        function = device.load(cubin, step.name)
-        function.allow_cluster(step.cluster.offset)
         slots = [self._operand(number) for number in step.operands]
         for expr in step.arguments:
             slots.append(("Q8x", source.precomputed(f"({source.expr(expr)}) % 2**64", "argument")))
-        if step.faults:
+        if step.faults and not device.is_simulated:  # which raises at once
             slots.append(("q8x", f"{faults.flag_for(step.faults, device):d}"))
         pack = struct.Struct("<" + "".join(code for code, _ in slots)).pack_into
-        configure = source.constant(partial(_configure, step, function, device.target), "configure")
+        configure = source.constant(
+            partial(_configure, step, function, device, self._target), "configure"
+        )
         shape = (source.exprs(step.grid), source.exprs(step.block), source.expr(step.shared_bytes))
         launch = source.precomputed(configure + tuple_text(shape), "launch")
         self._body += [
@@ -262,7 +261,7 @@ class _Writer:
 
 
 def make_launcher(
-    plan: Plan, cubins: Sequence[bytes], allocator: Allocator
+    plan: Plan, functions: Sequence[Function], allocator: Allocator, target: Target
 ) -> Callable[[Mapping[str, int]], Run]:
-    """Loads the kernels. Both this and the function it gives need the context to be current."""
-    return _Writer(plan, allocator).write(cubins)
+    """Both this and the function it gives need the context to be current."""
+    return _Writer(plan, allocator, target).write(functions)

@@ -31,7 +31,12 @@ def call_library(
         from fusermlir.runtime.library.torch_calls import TorchCalls
 
         calls: Calls = TorchCalls(namespace, results)
+    elif namespace.kind == "cupy":
+        from fusermlir.runtime.library.cupy_calls import CuPyCalls
+
+        calls = CuPyCalls(namespace, results)
     else:
         calls = Calls(namespace, results)
+    calls.admit(name)
     made = getattr(calls, name)(*arrays[: len(arrays) - len(places)], **keywords)
     return [calls.cast(array, dtype) for array, (_, dtype) in zip(made, results, strict=True)]

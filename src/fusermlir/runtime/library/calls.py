@@ -32,13 +32,30 @@ class Calls:
         self.xp: Any = importlib.import_module(_MODULES[namespace.kind])
         self.device = namespace.device
         self.shape, self.dtype = results[0]
+        # JAX has a default device of its own, and may have to return a seed as 32-bit integers.
+        self._where = {"device": self.device} if namespace.kind in ("jax", "torch") else {}
+        self._seed_bits = 31 if namespace.kind == "jax" else 62
+
+    def admit(self, function: str) -> None:
+        """Raises if `function` cannot be called now."""
 
     def cast(self, array: Array, dtype: DType) -> Array:
         return self.xp.asarray(array).astype(DTYPE_NAMES[dtype], copy=False)
 
     def placed(self, array: Array) -> Array:
         """A NumPy array or a number, as one of the library's."""
-        return self.xp.asarray(array)
+        return self.xp.asarray(array, **self._where)
+
+    def listed(self, array: Array) -> list[int]:
+        """The elements, on the host."""
+        elements: list[int] = array.reshape(-1).tolist()
+        return elements
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
+        return self.xp.zeros(shape, dtype=getattr(self.xp, DTYPE_NAMES[dtype]), **self._where)
+
+    def arange(self, count: int) -> Array:
+        return self.xp.arange(count, **self._where)
 
     def wide(self, array: Array) -> Array:
         return self.cast(array, self.dtype.widened)
@@ -46,7 +63,7 @@ class Calls:
     def random_integers(self, count: int) -> Array:
         """From the library's global generator; JAX has none, so NumPy's stands in."""
         random = getattr(self.xp, "random", np.random)
-        return self.placed(random.randint(0, 2**62, count, dtype=np.int64))
+        return self.placed(random.randint(0, 2**self._seed_bits, count, dtype=np.int64))
 
     def uniform(self, shape: Sequence[int], seed: list[int]) -> Array:
         return self.placed(np.random.default_rng(seed).random(shape, np.float32))
@@ -75,7 +92,7 @@ class Calls:
             shapes = f"{list(scale.shape)} do not tile a matrix of {list(matrix.shape)}"
             raise FusionError(f"scales of shape {shapes}")
         if blocks > 1:
-            block = self.placed(np.arange(length) // (length // blocks))
+            block = self.arange(length) // (length // blocks)
             scale = scale[:, block] if inner == 1 else scale[block]
         return matrix * scale
 
@@ -87,7 +104,7 @@ class Calls:
     ) -> list[Array]:
         """`offsets` ends each group: of `a`'s rows, of `b`'s columns, or of the axis they share."""
         length = a.shape[0] if b.ndim == 3 else b.shape[1] if a.ndim == 3 else a.shape[1]
-        ends = [0, *offsets.tolist()]
+        ends = [0, *self.listed(offsets)]
         if ends != sorted(ends) or ends[-1] > length:
             raise FusionError(f"grouped_mm: offsets must rise from 0 to {length}, got {ends[1:]}")
 
@@ -112,16 +129,17 @@ class Calls:
                 left, right = (a[columns], a_scale), (b[rows], b_scale)
             products.append(side(*left, 1, group) @ side(*right, 0, group))
         if a.ndim == b.ndim:
-            return [self.xp.stack(products) if products else self.placed(np.zeros(self.shape))]
+            return [self.xp.stack(products) if products else self.zeros(self.shape, DType.F32)]
         axis = int(a.ndim == 3)
         rest = [length - ends[-1] if at == axis else n for at, n in enumerate(self.shape)]
-        return [self.xp.concatenate([*products, self.wide(self.placed(np.zeros(rest)))], axis)]
+        return [self.xp.concatenate([*products, self.zeros(rest, self.dtype.widened)], axis)]
 
     def _scores(self, query: Array, key: Array, is_causal: bool, scale: float) -> Array:
         scores = self.wide(query) @ self.wide(key).swapaxes(-1, -2) * scale
         if not is_causal:
             return scores
-        return self.xp.where(self.placed(np.tri(*scores.shape[-2:], dtype=bool)), scores, -math.inf)
+        queries, keys = map(self.arange, scores.shape[-2:])
+        return self.xp.where(queries[:, None] >= keys, scores, -math.inf)
 
     def _weights(self, scores: Array, logsumexp: Array) -> Array:
         # A row that is all masked attends to nothing.
@@ -130,7 +148,7 @@ class Calls:
     def _kept(self, shape: Sequence[int], dropout_p: float, seed: Array) -> Array:
         if not dropout_p:
             return 1
-        words = [int(seed)] if isinstance(seed, int) else seed.reshape(-1).tolist()
+        words = [int(seed)] if isinstance(seed, int) else self.listed(seed)
         kept = self.wide(self.uniform(shape, words) >= dropout_p)
         return kept / (1 - dropout_p) if dropout_p < 1 else kept
 
@@ -154,9 +172,9 @@ class Calls:
         peak = scores.sum(-1)[..., None] if not key.shape[-2] else xp.amax(scores, -1)[..., None]
         with np.errstate(divide="ignore"):
             logsumexp = peak + xp.log(self._weights(scores, peak).sum(-1))[..., None]
-        seed = self.random_integers(2) if dropout_p else self.placed(np.zeros(2, np.int64))
+        seed = self.random_integers(2) if dropout_p else self.zeros((2,), DType.I64)
         weights = self._weights(scores, logsumexp) * self._kept(scores.shape, dropout_p, seed)
-        return [weights @ self.wide(value), logsumexp[..., 0], seed, self.placed(0)]
+        return [weights @ self.wide(value), logsumexp[..., 0], seed, self.zeros((), DType.I64)]
 
     def sdpa_backward(
         self,

@@ -53,7 +53,15 @@ class TorchCalls(Calls):
         if isinstance(array, torch.Tensor):
             return array
         dtype = torch.float64 if isinstance(array, float) else None
-        return torch.as_tensor(array, dtype=dtype, device=self.device)
+        return torch.full((), array, dtype=dtype, device=self.device)  # a copy cannot be captured
+
+    def listed(self, array: Array) -> list[int]:
+        if array.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise FusionError(
+                "a CUDA graph cannot capture a library call that reads offsets or a seed on the"
+                " host: run this fusion outside the capture"
+            )
+        return super().listed(array)
 
     def random_integers(self, count: int) -> Array:
         # Drawn by a kernel, so that each replay of a CUDA graph draws again.

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fusermlir.backend_nvptx import Binary, emit_cuda
+from fusermlir.backend_nvptx.spills import assemble
 from fusermlir.dialects import gpu
 from fusermlir.dialects.target import Target
 from fusermlir.errors import FusionError, SettingError
+from fusermlir.forking import Lock
 from fusermlir.passes.base import kernels, level_of
 from fusermlir.passes.runner import run_passes
 from fusermlir.runtime.arrays.base import Allocator, Run
-from fusermlir.runtime.cache.binaries import Source, build
+from fusermlir.runtime.cache.binaries import Source, assemblers, build
 from fusermlir.runtime.cache.plans import Entry, StoredPlans
 from fusermlir.runtime.launch.launcher import make_launcher
 from fusermlir.runtime.python_source import PythonSource
@@ -26,6 +29,9 @@ from fusermlir.runtime.specialise.plan import Plan, plan_of
 from fusermlir.runtime.specialise.portable import PortableModule
 from fusermlir.runtime.specialise.signature import Signature
 from fusermlir.settings import Settings
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def wants_line_info() -> bool:
@@ -52,10 +58,13 @@ class Compilation:
         self._settings = settings
         self._stored = stored
         self._line_info = wants_line_info()
+        self._assembling = Lock()
+        self._assembled: list[tuple[str, Binary]] | None = None
+        self._stored_cuda: tuple[str, ...] | None = None
         self._launchers: dict[Allocator, Callable[[Mapping[str, int]], Run]] = {}
 
     def restored(self, entry: Entry) -> Compilation:
-        self.plan, self.cuda = entry.plan, entry.cuda
+        self.plan, self._stored_cuda = entry.plan, entry.cuda
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,11 +77,11 @@ class Compilation:
 
     @property
     def passes(self) -> list[ModulePass]:
-        self.module  # noqa: B018  # only running them shows what `fuser-pipeline` stands for
+        self._lowered  # noqa: B018  # only running them shows what `fuser-pipeline` stands for
         return list(self._ran)
 
     @cached_property
-    def module(self) -> ModuleOp:
+    def _lowered(self) -> ModuleOp:
         module, are_chosen = self.source(), self._settings.passes is not None
         self.signature = Signature.of(only_program(module))
         ran: list[ModulePass] = []
@@ -94,7 +103,7 @@ class Compilation:
 
     @cached_property
     def plan(self) -> Plan:
-        return plan_of(only_program(self.module), self.signature)
+        return plan_of(only_program(self._lowered), self.signature)
 
     @cached_property
     def accepts(self) -> Callable[[Mapping[str, int]], bool]:
@@ -103,31 +112,69 @@ class Compilation:
         accepts: Callable[[Mapping[str, int]], bool] = source.define("sizes", [f"return {test}"])
         return accepts
 
+    @property
+    def _kernels(self) -> list[gpu.KernelOp]:
+        return list(kernels(only_program(self._lowered), gpu.KernelOp))
+
+    def _build(self, cuda: str) -> Binary:
+        return build(Source(cuda, self.target.arch, self._line_info))
+
+    def _assemble(self) -> list[tuple[str, Binary]]:
+        """Each kernel's CUDA and binary. Only this settles its launch bounds in the IR."""
+        with self._assembling:
+            if self._assembled is None:
+                each = partial(assemble, build=self._build, line_info=self._line_info)
+                self._assembled = _in_parallel(each, self._kernels)
+            return self._assembled
+
+    def binaries(self) -> list[Binary]:
+        if self._stored_cuda is not None:
+            return _in_parallel(self._build, self.cuda)
+        return [binary for _, binary in self._assemble()]
+
+    @cached_property
+    def module(self) -> ModuleOp:
+        """The IR that the binaries are made from. It can be read even if they cannot be made."""
+        module = self._lowered
+        with suppress(FusionError):
+            self._assemble()
+        return module
+
     @cached_property
     def cuda(self) -> tuple[str, ...]:
+        if self._stored_cuda is not None:
+            return self._stored_cuda
         launched = kernels(only_program(self.module), gpu.KernelOp)
         return tuple(emit_cuda(kernel, line_info=self._line_info) for kernel in launched)
 
-    @property
-    def sources(self) -> list[Source]:
-        return [Source(text, self.target.arch, self._line_info) for text in self.cuda]
-
-    @cached_property
-    def binaries(self) -> list[Binary]:
-        return build(self.sources)
-
     def runner(self, allocator: Allocator, sizes: Mapping[str, int]) -> Run:
-        found = allocator.device.target
-        if found.arch != self.target.arch:
+        if allocator not in self._launchers:
+            self._launchers[allocator] = self._launcher(allocator)
+        with allocator.current():
+            return self._launchers[allocator](sizes)
+
+    def _launcher(self, allocator: Allocator) -> Callable[[Mapping[str, int]], Run]:
+        device, plan = allocator.device, self.plan
+        if device.is_simulated:
+            from fusermlir.runtime.launch.simulation import simulated_launcher
+
+            return simulated_launcher(plan, only_program(self._lowered), allocator)
+        if (name := device.target.name) != self.target.name:
             raise FusionError(
-                f"the program was compiled for {self.target.name}, but GPU"
-                f' {allocator.device.index} is {found.name}: pass target="{found.name}"'
+                f"the program was compiled for {self.target.name}, but GPU {device.index} is"
+                f' {name}: pass target="{name}"'
             )
-        cubins = [binary.cubin for binary in self.binaries]
+        pairs = list(zip(self.binaries(), plan.launches, strict=True))
         if (stored := self._stored) is not None:
             self._stored = None
-            stored().store(self.plan, self.cuda, self.example)
+            stored().store(plan, tuple(cuda for cuda, _ in self._assemble()), self.example)
         with allocator.current():
-            if allocator not in self._launchers:
-                self._launchers[allocator] = make_launcher(self.plan, cubins, allocator)
-            return self._launchers[allocator](sizes)
+            functions = [device.load(b.image, step.name, step.cluster.offset) for b, step in pairs]
+            return make_launcher(plan, functions, allocator, device.target)
+
+
+def _in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    if len(items) <= 1:
+        return list(map(work, items))
+    with assemblers() as pool:
+        return list(pool.map(work, items))

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from fusermlir.backend_nvptx import driver
-from fusermlir.dialects.target import DEFAULT_TARGET, TARGETS, Target
+from fusermlir.dialects.target import DEFAULT_TARGET, Target
 from fusermlir.errors import FusionError
 from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.base import HOST, Argument, Library
@@ -19,7 +19,7 @@ from fusermlir.runtime.specialise.signature import Signature
 SIMULATOR = "sim"
 
 
-class Placement(NamedTuple):
+class Site(NamedTuple):
     library: Library
     home: int  # the device of the arguments and the results
     gpu: int | None  # None: the simulator
@@ -63,19 +63,24 @@ def _home(signature: Signature, arguments: list[Any]) -> tuple[Library, int] | N
     return library, device
 
 
-def place(signature: Signature, arguments: list[Any], device: Any) -> Placement:
+def place(signature: Signature, arguments: list[Any], device: Any) -> Site:
+    library, home = _home(signature, arguments) or arrays.default_home(_requested(device))
+    return Site(library, home, gpu_for(home, device))
+
+
+def gpu_for(home: int, device: Any) -> int | None:
+    """The GPU on which arrays at `home` run, given the caller's `device`. None: the simulator."""
     requested = _requested(device)
-    library, home = _home(signature, arguments) or arrays.default_home(requested)
     if requested == HOST:
-        return Placement(library, home, None)
+        return None
     if home != HOST:
         if requested not in (None, home):
             raise FusionError(f"the inputs are on GPU {home}, but device is {device!r}")
-        return Placement(library, home, home)
+        return home
     if device is None and not driver.device_count():
         _announce_simulator()
-        return Placement(library, home, None)
-    return Placement(library, home, driver.current_index() if requested is None else requested)
+        return None
+    return driver.current_index() if requested is None else requested
 
 
 @cache
@@ -85,14 +90,6 @@ def _announce_simulator() -> None:
         ' Pass device="sim" to ask for it.',
         file=sys.stderr,
     )
-
-
-def target_named(target: str | Target) -> Target:
-    if isinstance(target, Target):
-        return target
-    if not isinstance(target, str) or target not in TARGETS:
-        raise FusionError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
-    return TARGETS[target]
 
 
 def target_for(arguments: Sequence[Any]) -> Target:

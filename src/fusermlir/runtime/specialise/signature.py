@@ -45,7 +45,7 @@ class Parameter(NamedTuple):
             raise self.error(str(error)) from error.__cause__
 
     def _accept_array(self, value: Any) -> Argument:
-        argument = arrays.describe(value)
+        argument = arrays.describe(value, self.dtype)
         dtype, shape, _ = argument.layout
         if dtype is not self.dtype:
             raise FusionError(

@@ -9,10 +9,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fusermlir.dialects.target import DEFAULT_TARGET
-from fusermlir.errors import FusionError
+from fusermlir.errors import FusionError, SettingError
 from fusermlir.passes.runner import CompilerBug
 from fusermlir.runtime import Executor, prepare_all
 from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.settings import Settings
 from fusermlir.torch.graph import Graph, Node
 from fusermlir.torch.lower.conversion import Region
 from fusermlir.torch.run.fallback import run_by_torch
@@ -25,7 +26,7 @@ _executors: BoundedCache[Hashable, Executor] = BoundedCache(4096)
 
 
 def compile_regions(
-    graph: Graph, regions: Sequence[Region], title: str, refuse: Refuse
+    graph: Graph, regions: Sequence[Region], title: str, refuse: Refuse, settings: Settings
 ) -> tuple[dict[Region, Launch], int]:
     """How to run each region, and how many distinct fusions they are."""
     variants: dict[Hashable, _Variant] = {}
@@ -35,7 +36,7 @@ def compile_regions(
         if key not in variants:
             examples = [_example(region, node, fake_mode) for node in region.inputs]
             examples += [graph.example[name] for name in region.symbols]
-            variants[key] = _Variant(key[0], region, examples)
+            variants[key] = _Variant(key[0], region, examples, settings)
         variants[key].regions.append(region)
     _prepare(list(variants.values()), title)
     launches: dict[Region, Launch] = {}
@@ -52,24 +53,25 @@ def compile_regions(
 class _Variant:
     """A fusion with the layouts of its inputs, which several regions may share."""
 
-    def __init__(self, key: Hashable, region: Region, examples: list[Any]) -> None:
+    def __init__(
+        self, key: Hashable, region: Region, examples: list[Any], settings: Settings
+    ) -> None:
         self._examples, self._device = examples, region.device
         self.regions: list[Region] = []
         self.refusal: str | None = None
-        self.bound: Callable[..., list[Any]] | None = None
+        key = (key, settings)
         try:
-            self.executor = _executors.get(key) or _executors.put(key, Executor(region.convert()))
-            if region.device.type == "cuda":
-                self.bound = self.executor.bind(examples)
+            known = _executors.get(key)
+            self.executor = known or _executors.put(
+                key, Executor(region.convert(), **vars(settings))
+            )
+            self.bound = self.executor.bind(examples, device=_where(region))
         except FusionError as error:
             self.refusal = _reason(error)
 
     def prepare(self) -> None:
         try:
-            if self.bound:
-                prepare_all([self.bound])
-            else:
-                _compile(self.executor, self._examples, self._device)
+            prepare_all([self.bound])
         except CompilerBug as bug:
             self.refusal = _reason(bug)
         except FusionError as error:
@@ -87,13 +89,13 @@ class _Variant:
 def _prepare(variants: Sequence[_Variant], title: str) -> None:
     with progress_line(title) as progress:
         try:
-            prepare_all([variant.bound for variant in variants if variant.bound], progress)
+            prepare_all(
+                [variant.bound for variant in variants if variant.refusal is None], progress
+            )
         except FusionError as error:  # below, it is met again and tied to its regions
             if isinstance(error, CompilerBug) and error.reproducer:
                 error.reproducer.unlink()
-        for done, variant in enumerate(variants):
-            if not variant.bound:
-                progress(done, len(variants))
+        for variant in variants:
             if variant.refusal is None:
                 variant.prepare()
 
@@ -103,8 +105,7 @@ class _GeneralCall:
 
     def __init__(self, executor: Executor, region: Region, refuse: Refuse) -> None:
         self._executor, self._region, self._refuse = executor, region, refuse
-        device = "sim" if region.device.type == "cpu" else region.device.index
-        self._execute = partial(executor.execute, device=device)
+        self._execute = partial(executor.execute, device=_where(region))
         self._refused: set[Hashable] = set()
 
     @cached_property
@@ -132,21 +133,22 @@ def _layouts(inputs: Sequence[Any]) -> Hashable:
     )
 
 
-def _compile(executor: Executor, inputs: Sequence[Any], device: torch.device) -> None:
-    """Runs the passes, and nothing after them."""
-    executor.compile(inputs, target=DEFAULT_TARGET if device.type == "cpu" else None)
+def _where(region: Region) -> Any:
+    return "sim" if region.device.type == "cpu" else region.device.index
 
 
 def _refusal(executor: Executor, inputs: Sequence[Any], device: torch.device) -> str | None:
-    try:
-        _compile(executor, inputs, device)
+    try:  # the passes, and nothing after them
+        executor.compile(inputs, target=DEFAULT_TARGET if device.type == "cpu" else None)
     except FusionError as error:
         return _reason(error)
     return None
 
 
 def _reason(error: FusionError) -> str:
-    """For the report. A bug is worth a warning too."""
+    """For the report. A bug is worth a warning too, and a wrong setting is no region's fault."""
+    if isinstance(error, SettingError):
+        raise error
     if isinstance(error, CompilerBug):
         warnings.warn(f"fusermlir leaves a region to torch, because of a {error}", stacklevel=1)
         return "the compiler failed on its region"
