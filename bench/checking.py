@@ -31,7 +31,7 @@ def check(workload: Workload, inputs: Sequence[Tensor], run: Run) -> list[Tensor
     results = seeded(inputs)
     wide = [x.float() if x.is_floating_point() and x.element_size() < 4 else x for x in inputs]
     expected = workload.replay(rerun, *wide) if workload.replay else workload.function(*wide)
-    declared = as_list(workload.function(*(x.to("meta") for x in inputs)))
+    declared = as_list(workload.function(*inputs))
     if [x.dtype for x in results] != [x.dtype for x in declared]:  # they set the floor
         raise AssertionError(f"the results' dtypes are {[x.dtype for x in results]}")
     for number, pair in enumerate(zip(results, as_list(expected), strict=True)):
@@ -42,6 +42,10 @@ def check(workload: Workload, inputs: Sequence[Tensor], run: Run) -> list[Tensor
 def _compare(what: str, result: Tensor, expected: Tensor) -> None:
     if result.shape != expected.shape:
         raise AssertionError(f"{what} has shape {list(result.shape)}, not {list(expected.shape)}")
+    if not result.is_floating_point():
+        if wrong := int((result != expected).sum()):
+            raise AssertionError(f"{what}: {wrong} of {result.numel()} elements are wrong")
+        return
     size = expected.float().abs()
     # Sums cancel, so an element may also be off by a share of the typical one.
     allowed = size.add_(size.mean()).mul_(_TOLERANCE[result.element_size()])

@@ -8,7 +8,7 @@ from pathlib import Path
 from bench.reference_times import best_time
 
 _OURS = "fusermlir"
-_BEST = "best published peer"
+_BEST = "best reference time"
 _COLOURS = {_OURS: "#1a6fdf", _BEST: "#7a4fb3", "inductor": "#e8833a", "eager": "#9aa3ad"}
 _LEFT, _SCALE, _ROW, _TOP = 190, 500, 34, 50  # pixels; _SCALE is a copy's rate
 
@@ -20,7 +20,7 @@ def _cell(found: dict | None, key: str, spec: str) -> str:
 def table(rows: dict, dynamic: dict) -> str:
     lines = [
         "| workload | µs | share of copy | sizes `-1` | via torch.compile | inductor | eager "
-        "| best published peer |",
+        "| best reference time |",
         "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for name, row in rows.items():
