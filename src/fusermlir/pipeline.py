@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 from fusermlir.dialects.host import programs
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import LEVELS, ProgramPass, level_of
+from fusermlir.passes.gpu.check_accesses import CheckAccesses
 from fusermlir.passes.iter_domain.analyze_vectorization import AnalyzeVectorization
 from fusermlir.passes.iter_domain.apply_hand_schedule import ApplyHandSchedule
 from fusermlir.passes.iter_domain.choose_cache_hints import ChooseCacheHints
@@ -101,10 +102,10 @@ _PASSES: tuple[ProgramPass, ...] = (
     WidenFloats(),
     FoldCounts(),
     RemoveDeadCode(),
+    RemoveRedundantSyncs(),
     HoistLoads(),
     ReuseBuffers(),
     InsertSyncs(),
-    RemoveRedundantSyncs(),
     Unswitch(),
     PackKernels(),
     HoistIndices(),
@@ -121,7 +122,8 @@ def _depth(level: str) -> int:
 
 def default_passes(level: str = "tensor") -> list[ModulePass]:
     """The passes that take IR of `level` the rest of the way."""
-    return [step for step in _PASSES if _depth(step.level) >= _depth(level)]
+    passes: list[ModulePass] = [step for step in _PASSES if _depth(step.level) >= _depth(level)]
+    return passes if level == "tensor" else [*passes, CheckAccesses()]
 
 
 def passes_for(module: ModuleOp) -> list[ModulePass]:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.index import Condition, Expr, Facts, Relation, at_least, equal
+from fusermlir.index import Condition, Expr, Facts, Guard, Relation, at_least, equal
 
 
 def _is_looser(old: Condition, new: Condition) -> bool:
-    alike = old.expr.terms == new.expr.terms and old.relation is new.relation is Relation.GE
-    return alike and old.expr.offset >= new.expr.offset
+    return old.relation is Relation.GE and old.expr.offset >= new.expr.offset
 
 
 class Sizes:
     """Answers questions from the program's example sizes, and adds each answer to what it assumes.
 
-    So a program is specialised on exactly what its passes asked about, and on nothing else.
+    So a program is specialised on what its passes asked about. Only `peek` looks without assuming.
     """
 
     def __init__(self, program: ProgramOp) -> None:
@@ -31,10 +30,16 @@ class Sizes:
         truth = bool(condition.evaluate(self._example))
         if condition.variables and self.facts.decide(condition) is None:
             learnt = condition if truth else condition.negated()
-            kept = (c for c in self._program.assumed.data if not _is_looser(c, learnt))
-            self._program.set(assumed=(*kept, learnt))
+            self._program.set(assumed=(*self._not_implied_by(learnt), learnt))
             self.facts = self.facts.assume(learnt)
         return truth
+
+    def _not_implied_by(self, new: Condition) -> Guard:
+        """What the program assumes, less the looser bounds on the same expression."""
+        assumed, terms = self._program.assumed.data, new.expr.terms
+        if new.relation is not Relation.GE:
+            return assumed
+        return tuple([old for old in assumed if old[0].terms != terms or not _is_looser(old, new)])
 
     def same(self, a: Expr, b: Expr) -> bool:
         """Whether two extents are equal. Being told no assumes nothing: it may only cost speed."""

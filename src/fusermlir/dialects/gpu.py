@@ -93,6 +93,29 @@ class IfOp(statements.If):
     name = "fgpu.if"
     traits = traits_def(NoTerminator())
 
+    def verify_(self) -> None:
+        self.verify_yields()
+
+
+@irdl_op_definition
+class YieldOp(statements.Yield):
+    """As `floop.yield`.
+
+    ```mlir
+    %chosen = fgpu.if (tx == 0) yields f32 {
+      fgpu.yield (%v)
+    } else {
+      %zero = fuser.constant 0.0 : f32
+      fgpu.yield (%zero)
+    }
+    ```
+    """
+
+    name = "fgpu.yield"
+
+    def verify_(self) -> None:
+        self.verify_branch()
+
 
 @irdl_op_definition
 class LetOp(statements.Let):
@@ -187,6 +210,34 @@ class CopyOp(statements.Copy):
 
 
 @irdl_op_definition
+class AsyncCopyOp(statements.AsyncCopy):
+    """As `floop.async_copy`, at flat offsets.
+
+    ```mlir
+    fgpu.async_copy %x[tx*4] to %tile[tx*4] width 4
+    ```
+    """
+
+    name = "fgpu.async_copy"
+    ALWAYS_FLAT: ClassVar = True
+
+    def verify_(self) -> None:
+        self.verify_copy()
+
+
+@irdl_op_definition
+class AsyncWaitOp(statements.AsyncWait):
+    """As `floop.async_wait`.
+
+    ```mlir
+    fgpu.async_wait
+    ```
+    """
+
+    name = "fgpu.async_wait"
+
+
+@irdl_op_definition
 class BarrierOp(statements.Barrier):
     """As `floop.barrier`.
 
@@ -273,7 +324,8 @@ class AwaitPreviousOp(Op):
 FGPU = Dialect(
     "fgpu",
     [
-        *(KernelOp, ForOp, IfOp, LetOp, BindOp, AllocOp, LoadOp, StoreOp, CopyOp),
-        *(BarrierOp, ShuffleOp, FaultOp, ClusterArriveOp, ClusterWaitOp, AwaitPreviousOp),
+        *(KernelOp, ForOp, IfOp, YieldOp, LetOp, BindOp, AllocOp, LoadOp, StoreOp, CopyOp),
+        *(AsyncCopyOp, AsyncWaitOp, BarrierOp, ShuffleOp, FaultOp),
+        *(ClusterArriveOp, ClusterWaitOp, AwaitPreviousOp),
     ],
 )

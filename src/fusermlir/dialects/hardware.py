@@ -53,6 +53,9 @@ class Scope(enum.StrEnum):
     BLOCK = "block"
     CLUSTER = "cluster"
 
+    def includes(self, other: "Scope") -> bool:
+        return list(Scope).index(self) >= list(Scope).index(other)
+
 
 class CacheHint(enum.StrEnum):
     NONE = "none"

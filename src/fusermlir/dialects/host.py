@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import filterfalse
-from typing import ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -40,6 +42,30 @@ from fusermlir.dialects.types import BufferType, buffer_of, shape_of
 from fusermlir.index import ZERO, Facts
 
 _SCHEDULE_AXES = {"fiter.axis", "fiter.split", "fiter.merge", "fiter.parallelize"}
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class _Same(Generic[T]):
+    """A cache key that stands for one object. Hashing thousands of sizes would cost too much."""
+
+    held: T
+
+    def __hash__(self) -> int:
+        return id(self.held)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.held is self.held
+
+
+@lru_cache(maxsize=8)
+def _example(sizes: _Same[Assignments]) -> dict[str, int]:
+    return {name: value.offset for name, value in sizes.held.data}
+
+
+@lru_cache(maxsize=8)
+def _facts(sizes: _Same[Assignments], assumed: _Same[Conditions]) -> Facts:
+    return Facts(_example(sizes)).assume(*assumed.held.data)
 
 
 @irdl_op_definition
@@ -79,10 +105,10 @@ class ProgramOp(Op):
         return [] if self.schedule is None else list(self.schedule.block.ops)
 
     def example(self) -> dict[str, int]:
-        return {name: value.offset for name, value in self.sizes.data}
+        return dict(_example(_Same(self.sizes)))
 
     def facts(self) -> Facts:
-        return Facts.given(self.example(), self.assumed.data)
+        return _facts(_Same(self.sizes), _Same(self.assumed)).afresh()
 
     def verify_(self) -> None:
         example = self.example()
@@ -91,15 +117,20 @@ class ProgramOp(Op):
             self.expect(not value.terms, f"size {name} needs a number, got {value}")
             self.expect(abs(value.offset) <= 2**63, f"size {name} does not fit 64 bits")
         self._verify_members()
+        known = set(example)
         for op in (self, *self.block.ops):
             mentioned = set(op.variables()) if isinstance(op, Op) else set()
             for result in op.results:
                 if isinstance(result.type, Plain):
                     mentioned.update(*(expr.variables for expr in result.type.mentions()))
             mentioned -= set(getattr(op, "own_variables", ()))
-            unknown = sorted(mentioned - example.keys())
+            unknown = sorted(mentioned - known)
             if unknown:
                 raise BrokenRule(op, f"uses {', '.join(unknown)}, not among the sizes")
+            if (defined := getattr(op, "defined_size", None)) is not None:
+                if defined in known:
+                    raise BrokenRule(op, f"the size {defined} is defined twice")
+                known.add(defined)
         for condition in self.assumed.data:
             self.expect(condition.evaluate(example), f"the sizes given contradict {condition}")
 

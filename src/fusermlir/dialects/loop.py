@@ -9,6 +9,7 @@ from xdsl.traits import HasParent, NoTerminator
 from fusermlir.dialects import statements
 from fusermlir.dialects.attributes import Dimensions, Name
 from fusermlir.dialects.base import Op
+from fusermlir.dialects.effects import Effects, updates
 from fusermlir.dialects.hardware import BLOCK, Binding, Space
 from fusermlir.dialects.host import KERNEL_NOTES, ProgramOp, program_of
 from fusermlir.dialects.scalar import verify_combiner
@@ -18,6 +19,9 @@ from fusermlir.dialects.types import BufferType, buffer_of, dtype_of, shape_of
 @irdl_op_definition
 class KernelOp(statements.LaunchedKernel):
     """A kernel as a loop nest. `mask-thread-extents` turns its hardware loops into a `launch`.
+
+    `private` promises that no element of those buffers is touched by two threads, so that
+    `insert-syncs` need not prove it.
 
     ```mlir
     floop.kernel fill {
@@ -30,7 +34,8 @@ class KernelOp(statements.LaunchedKernel):
     """
 
     name = "floop.kernel"
-    SYNTAX: ClassVar = f" $title <<launch $launch>> {KERNEL_NOTES} $body"
+    SYNTAX: ClassVar = f" $title <<launch $launch>> {KERNEL_NOTES} $body <<private ($private)>>"
+    private = var_operand_def(BufferType)
     traits = traits_def(NoTerminator(), HasParent(ProgramOp))
 
     def verify_(self) -> None:
@@ -41,8 +46,12 @@ class KernelOp(statements.LaunchedKernel):
 class ForOp(statements.For):
     """Runs its body for `variable` from 0 up to `extent`: in turn, unrolled or on hardware.
 
+    A serial or unrolled loop may have a start, which is not negative, and a positive step.
+
     ```mlir
     floop.for k < 4 unroll {
+    }
+    floop.for tile < n from i step 132 serial {
     }
     ```
     """
@@ -61,7 +70,7 @@ class ForOp(statements.For):
 
 @irdl_op_definition
 class IfOp(statements.If):
-    """Runs one of its regions.
+    """Runs one of its regions. Its results, if it `yields` any, are what that region gives.
 
     ```mlir
     floop.if (i >= 1, i < n) {
@@ -71,6 +80,29 @@ class IfOp(statements.If):
 
     name = "floop.if"
     traits = traits_def(NoTerminator())
+
+    def verify_(self) -> None:
+        self.verify_yields()
+
+
+@irdl_op_definition
+class YieldOp(statements.Yield):
+    """Ends a region of a branch, with a value for each of its results.
+
+    ```mlir
+    %chosen = floop.if (i < n) yields f32 {
+      %inside = floop.load %x[i, 0] : f32
+      floop.yield (%inside)
+    } else {
+      floop.yield (%v)
+    }
+    ```
+    """
+
+    name = "floop.yield"
+
+    def verify_(self) -> None:
+        self.verify_branch()
 
 
 @irdl_op_definition
@@ -171,6 +203,35 @@ class CopyOp(statements.Copy):
 
 
 @irdl_op_definition
+class AsyncCopyOp(statements.AsyncCopy):
+    """Starts a wide copy from global to shared memory, if the guard holds.
+
+    It takes no registers, and is aligned as a `floop.copy` is. `insert-syncs` waits for it.
+
+    ```mlir
+    floop.async_copy %x[i, j*4] to %tile[0, j*4] width 4
+    ```
+    """
+
+    name = "floop.async_copy"
+
+    def verify_(self) -> None:
+        self.verify_copy()
+
+
+@irdl_op_definition
+class AsyncWaitOp(statements.AsyncWait):
+    """Waits for the copies that this thread has started.
+
+    ```mlir
+    floop.async_wait
+    ```
+    """
+
+    name = "floop.async_wait"
+
+
+@irdl_op_definition
 class BarrierOp(statements.Barrier):
     """Waits for all threads of the block or cluster, and orders their memory accesses.
 
@@ -221,6 +282,9 @@ class Collective(Op):
     dimensions = prop_def(Dimensions)
     state = var_operand_def(BufferType)
 
+    def effects(self) -> Effects:
+        return Effects(updates(*self.operands), joins=True)
+
     def verify_state(self, allowed: tuple[Binding, ...]) -> None:
         verify_combiner(self, self.combiner.data, [dtype_of(part) for part in self.state])
         in_registers = all(buffer_of(part).space is Space.REGISTER for part in self.state)
@@ -263,7 +327,7 @@ class ScanOp(Collective):
 FLOOP = Dialect(
     "floop",
     [
-        *(KernelOp, ForOp, IfOp, LetOp, BindOp, AllocOp, LoadOp, StoreOp, CopyOp),
-        *(BarrierOp, ShuffleOp, FaultOp, ReduceOp, ScanOp),
+        *(KernelOp, ForOp, IfOp, YieldOp, LetOp, BindOp, AllocOp, LoadOp, StoreOp, CopyOp),
+        *(AsyncCopyOp, AsyncWaitOp, BarrierOp, ShuffleOp, FaultOp, ReduceOp, ScanOp),
     ],
 )

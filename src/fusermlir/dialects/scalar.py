@@ -8,6 +8,7 @@ from xdsl.traits import Pure
 
 from fusermlir.dialects.attributes import Conditions, Literal, Name, Value
 from fusermlir.dialects.base import Op
+from fusermlir.dialects.effects import WithoutEffects
 from fusermlir.dialects.types import ScalarType, dtype_of
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.dtypes import DType, Kind, Number
@@ -46,7 +47,7 @@ def verify_literal(op: Op, value: Number, dtype: DType) -> None:
 
 
 @irdl_op_definition
-class ConstantOp(Op):
+class ConstantOp(WithoutEffects, Op):
     """The value of this type nearest to the literal.
 
     ```mlir
@@ -65,7 +66,7 @@ class ConstantOp(Op):
 
 
 @irdl_op_definition
-class ApplyOp(Op):
+class ApplyOp(WithoutEffects, Op):
     """One of the pointwise functions in `fusermlir.scalars.functions`.
 
     ```mlir
@@ -90,7 +91,7 @@ class ApplyOp(Op):
 
 
 @irdl_op_definition
-class IndexOp(Op):
+class IndexOp(WithoutEffects, Op):
     """An index expression as an integer value.
 
     ```mlir
@@ -109,7 +110,7 @@ class IndexOp(Op):
 
 
 @irdl_op_definition
-class TestOp(Op):
+class TestOp(WithoutEffects, Op):
     """Whether a guard holds, as a value.
 
     ```mlir

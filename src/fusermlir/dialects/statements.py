@@ -8,10 +8,18 @@ object that passes compare by identity. No name may hide another.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from xdsl.ir import Attribute, Block, SSAValue
-from xdsl.irdl import operand_def, opt_prop_def, prop_def, region_def, result_def
+from xdsl.irdl import (
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    var_operand_def,
+    var_result_def,
+)
 
 from fusermlir.dialects import scalar
 from fusermlir.dialects.attributes import (
@@ -27,29 +35,16 @@ from fusermlir.dialects.attributes import (
     Text,
     Value,
     Values,
+    listed,
 )
-from fusermlir.dialects.base import BrokenRule, Op
+from fusermlir.dialects.base import BrokenRule, Op, is_foreign
+from fusermlir.dialects.effects import Access, Effect, Effects, WithoutEffects
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, CacheHint, Scope, Space
 from fusermlir.dialects.host import Kernel, program_of
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import BufferType, ScalarType, buffer_of, dtype_of, scalar_type
-from fusermlir.index import ONE, ZERO, Expr, Index, dot
+from fusermlir.index import ONE, ZERO, Expr, Guard, ceil_div
 from fusermlir.scalars.dtypes import DType, Kind
-
-
-class Access(NamedTuple):
-    """`width` consecutive elements of a buffer that a statement reads or writes."""
-
-    buffer: SSAValue
-    index: Index  # type: ignore[assignment]  # hides tuple.index
-    flat: bool  # the index is one offset, in elements
-    writes: bool
-    width: int = 1
-    peer: Expr | None = None  # the block of the cluster whose shared memory is meant
-
-    @property
-    def offset(self) -> Expr:
-        return self.index[0] if self.flat else dot(self.index, buffer_of(self.buffer).strides)
 
 
 class LaunchedKernel(Kernel):
@@ -69,7 +64,7 @@ class LaunchedKernel(Kernel):
         self.expect(len(set(dimensions)) == len(dimensions), "launches a dimension twice")
         for op in self.body.walk():
             belongs = op.dialect_name() == self.dialect_name() or isinstance(op, scalar.OPS)
-            self.expect(belongs, f"cannot hold {op.name}")
+            self.expect(belongs or is_foreign(op), f"cannot hold {op.name}")
         bound = {*sizes, *(name for name, _ in self.hardware_ranges())}
         _verify_scopes(self.block, bound, set(program_of(self).example()))
         _verify_definitions(self.block, self.parent, set())
@@ -106,10 +101,12 @@ def _verify_scopes(block: Block, outer: set[str], sizes: set[str]) -> None:
             _verify_scopes(region.block, inner, sizes)
 
 
-class For(Op):
-    SYNTAX: ClassVar = " $variable < $extent $binding $body"
+class For(WithoutEffects, Op):
+    SYNTAX: ClassVar = " $variable < $extent <<from $start>> <<step $step>> $binding $body"
     variable = prop_def(Name)
     extent = prop_def(Value)
+    start = prop_def(Value, default_value=Value(ZERO))
+    step = prop_def(Value, default_value=Value(ONE))
     binding = prop_def(BindingAttr, default_value=BindingAttr(Binding.SERIAL))
     body = region_def("single_block")
 
@@ -117,25 +114,58 @@ class For(Op):
     def block(self) -> Block:
         return self.body.block
 
+    @property
+    def counts(self) -> bool:
+        """Whether the variable takes every value from 0 up to the extent."""
+        return self.start.data is ZERO and self.step.data is ONE
+
+    @property
+    def trips(self) -> Expr:
+        """How often the body runs, if that is not negative."""
+        return ceil_div(self.extent.data - self.start.data, self.step.data)
+
     def verify_loop(self) -> None:
-        fixed = not self.binding.data.is_unrolled or not self.extent.data.terms
-        self.expect(fixed, f"an unrolled loop needs a constant extent, got {self.extent.data}")
+        binding, start, step = self.binding.data, self.start.data, self.step.data
+        for part, value in (("extent", self.extent.data), ("start", start), ("step", step)):
+            fixed = not binding.is_unrolled or not value.terms
+            self.expect(fixed, f"an unrolled loop needs a constant {part}, got {value}")
+        self.expect(start.terms or start.offset >= 0, f"the start {start} is negative")
+        self.expect(step.terms or step.offset > 0, f"the step must be positive, got {step}")
+        sequential = binding in (Binding.SERIAL, Binding.UNROLL)
+        self.expect(self.counts or sequential, f"a {binding} loop has no start and no step")
 
 
-class If(Op):
-    SYNTAX: ClassVar = " $guard $then <<else $otherwise>>"
+class If(WithoutEffects, Op):
+    SYNTAX: ClassVar = " $guard <<yields $types>> $then <<else $otherwise>>"
     guard = prop_def(Conditions)
+    values = var_result_def(ScalarType)
     then = region_def("single_block")
     otherwise = region_def("single_block")
 
+    def verify_yields(self) -> None:
+        for region in self.regions if self.results else ():
+            self.expect(isinstance(region.block.last_op, Yield), "each region must end in a yield")
 
-class Let(Op):
+
+class Yield(WithoutEffects, Op):
+    SYNTAX: ClassVar = " ($values)"
+    values = var_operand_def(ScalarType)
+
+    def verify_branch(self) -> None:
+        branch = self.parent_op()
+        self.expect(isinstance(branch, If) and self.next_op is None, "must end a region of an if")
+        assert branch is not None
+        wanted, given = ([dtype_of(v) for v in part] for part in (branch.results, self.operands))
+        self.expect(given == wanted, f"the branch yields {listed(wanted)}, not {listed(given)}")
+
+
+class Let(WithoutEffects, Op):
     SYNTAX: ClassVar = " $variable = $value"
     variable = prop_def(Name)
     value = prop_def(Value)
 
 
-class Bind(Op):
+class Bind(WithoutEffects, Op):
     SYNTAX: ClassVar = " $variable = $source below $extent"
     variable = prop_def(Name)
     source = operand_def(ScalarType)
@@ -146,7 +176,7 @@ class Bind(Op):
         self.expect(dtype.kind is Kind.INTEGER, f"binds an integer, not {dtype}")
 
 
-class Alloc(Op):
+class Alloc(WithoutEffects, Op):
     SYNTAX: ClassVar = " <<at $offset>> : $types"
     offset = opt_prop_def(Value)
     result = result_def(BufferType)
@@ -178,8 +208,12 @@ class MemoryOp(Op):
     def accesses(self) -> tuple[Access, ...]:
         raise NotImplementedError
 
+    def effects(self) -> Effects:
+        return Effects(self.accesses())
+
     def verify_accesses(self) -> None:
         for access in self.accesses():
+            assert access.index is not None
             buffer = buffer_of(access.buffer)
             rank = 1 if access.flat else len(buffer.shape)
             self.expect(
@@ -208,7 +242,11 @@ class Load(MemoryOp):
         return [scalar_type(dtype_of(operands[0]))]
 
     def accesses(self) -> tuple[Access, ...]:
-        return (Access(self.operands[0], self.index.data, self.is_flat, False),)
+        return (
+            Access(
+                self.operands[0], Effect.READ, self.index.data, self.is_flat, 1, self.guard.data
+            ),
+        )
 
     def verify_load(self) -> None:
         self.verify_accesses()
@@ -229,7 +267,13 @@ class Store(MemoryOp):
 
     def accesses(self) -> tuple[Access, ...]:
         peer = None if self.peer is None else self.peer.data
-        return (Access(self.operands[1], self.index.data, self.is_flat, True, 1, peer),)
+        effect = Effect.OVERLAP if self.overlapping.data else Effect.WRITE
+        effect = Effect.ACCUMULATE if self.accumulate.data else effect
+        return (
+            Access(
+                self.operands[1], effect, self.index.data, self.is_flat, 1, self.guard.data, peer
+            ),
+        )
 
     def verify_store(self) -> None:
         self.verify_accesses()
@@ -240,7 +284,9 @@ class Store(MemoryOp):
             self.expect(atomic, "accumulates into global elements of 32 or 64 bits")
 
 
-class Copy(MemoryOp):
+class Transfer(MemoryOp):
+    """Moves `width` consecutive elements from one buffer to another."""
+
     SYNTAX: ClassVar = (
         " $source$source_index to $target$target_index width $width <<flat $flat>> <<hint $hint>>"
         " <<if $guard>>"
@@ -252,17 +298,25 @@ class Copy(MemoryOp):
     width = prop_def(Int)
     hint = prop_def(HintAttr, default_value=HintAttr(CacheHint.NONE))
 
+    def ends(self, written: Guard, *, finished: bool) -> tuple[Access, ...]:
+        (source, target), flat, width = self.operands, self.is_flat, self.width.data
+        read = self.guard.data
+        return (
+            Access(source, Effect.READ, self.source_index.data, flat, width, read, None, finished),
+            Access(
+                target, Effect.WRITE, self.target_index.data, flat, width, written, None, finished
+            ),
+        )
+
+
+class Copy(Transfer):
     @property
     def loads(self) -> bool:
         """Whether it goes to registers."""
         return buffer_of(self.operands[1]).space is Space.REGISTER
 
     def accesses(self) -> tuple[Access, ...]:
-        source, target = self.operands
-        return (
-            Access(source, self.source_index.data, self.is_flat, False, self.width.data),
-            Access(target, self.target_index.data, self.is_flat, True, self.width.data),
-        )
+        return self.ends(() if self.loads else self.guard.data, finished=True)
 
     def verify_copy(self) -> None:
         self.verify_accesses()
@@ -278,9 +332,34 @@ class Copy(MemoryOp):
         self.expect(legal, f"moves a power of two of elements, from 2 up to {WIDEST_ACCESS} bytes")
 
 
+class AsyncCopy(Transfer):
+    def accesses(self) -> tuple[Access, ...]:
+        return self.ends(self.guard.data, finished=False)
+
+    def verify_copy(self) -> None:
+        self.verify_accesses()
+        source, target = map(buffer_of, self.operands)
+        inward = (source.space, target.space) == (Space.GLOBAL, Space.SHARED)
+        self.expect(
+            inward and source.dtype is target.dtype, "copies global to shared memory of one dtype"
+        )
+        size = self.width.data * source.dtype.itemsize
+        self.expect(size in (4, 8, WIDEST_ACCESS), f"moves 4, 8 or 16 bytes, not {size}")
+
+
+class AsyncWait(Op):
+    SYNTAX: ClassVar = ""
+
+    def effects(self) -> Effects:
+        return Effects(finishes=True)
+
+
 class Barrier(Op):
     SYNTAX: ClassVar = " $scope"
     scope = prop_def(ScopeAttr, default_value=ScopeAttr(Scope.BLOCK))
+
+    def effects(self) -> Effects:
+        return Effects(joins=True, orders=self.scope.data)
 
 
 class Shuffle(Op):
@@ -294,12 +373,18 @@ class Shuffle(Op):
     def implied_types(cls, operands: Sequence[SSAValue]) -> Sequence[Attribute]:
         return [operands[0].type]
 
+    def effects(self) -> Effects:
+        return Effects(joins=True)
+
 
 class Fault(Op):
     SYNTAX: ClassVar = " $failed $complaint <<if $guard>>"
     failed = operand_def(ScalarType)
     complaint = prop_def(Text)
     guard = prop_def(Conditions, default_value=Conditions(()))
+
+    def effects(self) -> Effects:
+        return Effects(signals=True)
 
     def verify_flag(self) -> None:
         self.expect(dtype_of(self.failed) is DType.BOOL, "takes a bool")

@@ -66,7 +66,7 @@ def _print_tokens(
 ) -> None:
     for token in tokens:
         if clause := _clause(token):
-            value = getattr(op, clause[1])
+            value = op.results if clause[1] == "types" else getattr(op, clause[1])
             if clause[1] in definition.properties:
                 present = value != definition.properties[clause[1]].default_value
             elif isinstance(dict(definition.regions).get(clause[1]), OptionalDef):

@@ -23,6 +23,7 @@ from fusermlir.index import (
     Index,
     at_least,
     broadcast_extent,
+    call,
     const,
     var,
 )
@@ -32,14 +33,10 @@ from fusermlir.scalars.functions import FUNCTIONS
 MAX_RANK = 32
 MAX_INPUTS = 2048
 
-# A size that is built from an earlier one twice doubles in length with each such step.
-_LONG_EXPRESSION = 400
-
-
-def is_long(expr: Expr) -> bool:
-    """Whether `expr` must not be built on more than once. A flat list of symbols never is."""
-    nested = any(arg.terms and not arg.name for atom in expr.atoms() for arg in atom.args)
-    return nested and len(repr(expr)) > _LONG_EXPRESSION
+_LONG_EXPRESSION = 160  # characters, from which on a size gets a name
+_NAMED = "size"
+_MOST_SUMS = 4  # among the extents of one shape; each doubles the terms in its count of elements
+_INNERMOST = 2  # the axes whose extents always stay open, since wide accesses depend on them
 
 
 def meet(extents: Iterable[Expr]) -> Expr:
@@ -47,14 +44,15 @@ def meet(extents: Iterable[Expr]) -> Expr:
     distinct = [extent for extent in dict.fromkeys(extents) if extent is not ONE]
     if len(distinct) <= 1:
         return distinct[0] if distinct else ONE
-    met = broadcast_extent(*distinct)
-    if not is_long(met):
-        return met
-    # Rounds of `x + shifted(x)` would double it each time. Where the others were made from the
-    # shortest, give up that it may be 1 while they are not: such a call is refused.
-    shortest = min(distinct, key=lambda extent: len(repr(extent)))
-    derived = all(shortest.variables <= extent.variables for extent in distinct)
-    return shortest if derived else met
+    return broadcast_extent(*distinct)
+
+
+def _may_be_a_sum(extent: Expr) -> bool:
+    """Now, or once its `min` and `max` are decided."""
+    calls = any(
+        atom.args and not atom.is_call("sealed", "broadcast", "div") for atom in extent.atoms()
+    )
+    return calls or len(extent.terms) + bool(extent.offset) > 1
 
 
 def common_shape(shapes: Sequence[Index]) -> Index:
@@ -109,6 +107,7 @@ class Graph:
         self.updated: list[SSAValue] = []
         self.outputs: list[SSAValue] = []
         self._symbols: dict[str, bool] = {}  # whether each may be negative
+        self._named: dict[Expr, ft.SizeOp] = {}
         self._placed = 0
         self._facts = Facts()
         self._types: dict[Tensor, TensorType] = {}
@@ -116,7 +115,9 @@ class Graph:
         self._random_streams = 0
 
     def module(self) -> ModuleOp:
-        self._program.set(sizes=tuple((name, const(2)) for name in self._symbols))
+        self._program.set(
+            sizes=tuple((name, const(2)) for name in self._symbols if not name.startswith(_NAMED))
+        )
         return self._module
 
     @contextmanager
@@ -165,7 +166,7 @@ class Graph:
         results: Sequence[tuple[DType, Index]] = (),
         **properties: Any,
     ) -> Sequence[SSAValue]:
-        types = [self._type(Tensor(*result)) for result in results]
+        types = [self._type(Tensor(dtype, self._compact(shape))) for dtype, shape in results]
         op = kind.make(operands, types, location=self.location, **properties)
         op.verify_sizes()
         self._program.block.add_op(op)
@@ -182,6 +183,30 @@ class Graph:
         """Emit an op with one result, by default of its first operand's dtype."""
         result = (dtype or dtype_of(operands[0]), tuple(shape))
         return self.emit(kind, operands, [result], **properties)[0]
+
+    def short(self, size: Expr) -> Expr:
+        """`size`, or a name for it if it is long, so that building on it again stays cheap."""
+        if not size.terms or len(repr(size)) <= _LONG_EXPRESSION:
+            return size
+        if size not in self._named or self._named[size].parent is None:
+            name = f"{_NAMED}{len(self._symbols)}"
+            self._symbols[name] = not self.nonnegative(size)
+            self._named[size] = ft.SizeOp.make(location=self.location, variable=name, value=size)
+            self._program.block.add_op(self._named[size])
+        return var(self._named[size].defined_size)
+
+    def _compact(self, shape: Index) -> Index:
+        """The same extents, spelled so that neither they nor their product can grow very long."""
+        shape = tuple(map(self.short, shape))
+        if len(shape) <= _MOST_SUMS or sum(map(_may_be_a_sum, shape)) <= _MOST_SUMS:
+            return shape
+        outer = shape[:-_INNERMOST]
+        for extent in filter(_may_be_a_sum, outer):
+            self.require(at_least(extent, 0), "an extent would be {}", extent)
+        return (
+            *(call("sealed", n) if _may_be_a_sum(n) else n for n in outer),
+            *shape[-_INNERMOST:],
+        )
 
     def _type(self, tensor: Tensor) -> TensorType:
         if tensor not in self._types:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from itertools import chain, islice
 
 from fusermlir.index import intervals
@@ -16,6 +15,7 @@ from fusermlir.index.simplifier import Simplifier
 from fusermlir.index.witnesses import Witness
 
 _MOST_RELATED = 32  # relations tried in one proof; only a program of very many kernels has more
+_MOST_COMPARED = 128  # relations times terms, so that a long sum costs a proof no more than a short
 
 
 def _keys(expr: Expr) -> list[str]:
@@ -32,7 +32,7 @@ class Facts:
     """
 
     def __init__(self, example: Mapping[str, int] | None = None) -> None:
-        self.witnesses = [Witness(dict(example or {}))]
+        self.witnesses = [Witness(example or {})]
         self.extents: dict[str, Expr] = {}
         self.multiples: dict[str, int] = {}
         self.relations: dict[Condition, None] = {}
@@ -51,10 +51,9 @@ class Facts:
         child._intervals, child.witnesses = self._intervals, self.witnesses
         return child
 
-    @staticmethod
-    def given(example: Mapping[str, int], conditions: tuple[Condition, ...]) -> Facts:
-        """`Facts(example).assume(*conditions)`, for the many passes that begin with the same."""
-        return _learnt(tuple(example.items()), conditions)._copy()
+    def afresh(self) -> Facts:
+        """The same facts with no proof remembered, so that no answer depends on earlier ones."""
+        return self._copy()
 
     def with_range(self, name: str, extent: ExprLike) -> Facts:
         """These facts and `0 <= name < extent`."""
@@ -106,7 +105,8 @@ class Facts:
     def related(self, expr: Expr) -> Iterable[Condition]:
         """The equations and inequalities among the relations that share a variable with `expr`."""
         found = (self._related.get(name, ()) for name in _keys(expr))
-        return islice(dict.fromkeys(chain.from_iterable(found)), _MOST_RELATED)
+        most = min(_MOST_RELATED, _MOST_COMPARED // max(len(expr.terms), 1))
+        return islice(dict.fromkeys(chain.from_iterable(found)), most)
 
     def bounds(self, expr: Expr) -> Interval:
         """Numbers that `expr` lies between, inclusive."""
@@ -195,8 +195,3 @@ class Facts:
             if verdict is None:
                 left.append(self._simplifier.condition(condition))
         return conjoin(left)
-
-
-@lru_cache(maxsize=8)
-def _learnt(example: tuple[tuple[str, int], ...], conditions: tuple[Condition, ...]) -> Facts:
-    return Facts(dict(example)).assume(*conditions)

@@ -4,7 +4,7 @@ them, and evaluating there is far cheaper than a search for a proof that fails."
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fusermlir.index.condition import Condition, Relation
 from fusermlir.index.expr import Atom, Expr
@@ -18,8 +18,9 @@ class _Unknown(Exception):
 
 
 class Witness:
-    def __init__(self, values: dict[str, int], kind: str | None = None) -> None:
-        self._values, self._kind = values, kind
+    def __init__(self, sizes: Mapping[str, int], kind: str | None = None) -> None:
+        self._sizes, self._kind = sizes, kind
+        self._values: dict[str, int] = {}  # of the ranged variables
         self._atoms: dict[Atom, int] = {}
 
     def value(self, expr: Expr) -> int | None:
@@ -40,10 +41,11 @@ class Witness:
         return [point for point in points if point is not None]
 
     def _extended(self, ranges: Sequence[tuple[str, Expr]], kind: str) -> Witness | None:
-        point = Witness(dict(self._values), kind)
+        point = Witness(self._sizes, kind)
+        point._values.update(self._values)
         for name, extent in ranges:
             count = point.value(extent)
-            if count is None or count < 1 or name in point._values:
+            if count is None or count < 1 or name in point._values or name in self._sizes:
                 return None
             if kind in ("last", "first"):
                 point._values[name] = count - 1 if kind == "last" else 0
@@ -64,6 +66,8 @@ class Witness:
             value = int(FUNCTIONS[atom.name].evaluate(*map(self._of_sum, atom.args)))
         elif not atom.args and atom.name in self._values:
             value = self._values[atom.name]
+        elif not atom.args and atom.name in self._sizes:
+            value = self._sizes[atom.name]
         else:
             raise _Unknown
         self._atoms[atom] = value

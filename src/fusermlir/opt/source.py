@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
     def lines(self) -> dict[int, str]:
         return dict(enumerate(self.text.split("\n"), self.first_line))
 
-    def split(self, marker: str) -> list[Chunk]:
+    def split(self, marker: str = SEPARATOR) -> list[Chunk]:
         chunks, line = [], self.first_line
         for text in re.split(rf"(?m)^[ \t]*{re.escape(marker)}-*[ \t]*$", self.text):
             chunks.append(Chunk(text, self.filename, line))

@@ -10,6 +10,12 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import (
+    GreedyRewritePatternApplier,
+    PatternRewriter,
+    PatternRewriteWalker,
+    RewritePattern,
+)
 
 from fusermlir.dialects.base import describe, is_foreign
 from fusermlir.dialects.host import Kernel, ProgramOp, programs
@@ -65,3 +71,20 @@ class ProgramPass(ModulePass):
                     f"{self.name} works on the {self.level} level ({LEVELS[self.level]}), "
                     f"but {program.title.data} is at the {found} level ({LEVELS[found]})"
                 )
+
+
+def rewrite(op: Operation, *patterns: RewritePattern, reverse: bool = False) -> None:
+    """Offer `op`, and each op inside it, once to `patterns`, under xDSL's walker."""
+    pattern = (
+        patterns[0]
+        if len(patterns) == 1
+        else GreedyRewritePatternApplier(list(patterns), dce_enabled=False)
+    )
+    walker = PatternRewriteWalker(pattern, apply_recursively=False, walk_reverse=reverse)
+    pattern.match_and_rewrite(op, PatternRewriter(op))
+    try:
+        for region in op.regions:
+            walker.rewrite_region(region)
+    except FusionError as refusal:
+        refusal.__notes__ = []  # the walker adds a listing of the whole module
+        raise

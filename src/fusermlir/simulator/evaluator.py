@@ -61,7 +61,7 @@ class Evaluator:
         self, arguments: Sequence[Any], sizes: Mapping[str, int], library: Library | None
     ) -> None:
         self._arguments = arguments
-        self._sizes = sizes
+        self._sizes = dict(sizes)
         self._library = library
         self.values: dict[SSAValue, Array] = {}
         self.outputs: list[Array] = []
@@ -95,6 +95,9 @@ class Evaluator:
     def results(self, op: Operation, operands: list[Array]) -> Sequence[Array]:
         """What `op` makes of these operands: arrays that stretch to the results' shapes."""
         match op:
+            case tensor.SizeOp():
+                self._sizes[op.defined_size] = int(op.value.data.evaluate(self._sizes))
+                return []
             case tensor.RequireOp():
                 return []
             case tensor.OutputOp():

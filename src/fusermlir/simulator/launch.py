@@ -50,6 +50,7 @@ def launch(
             for name, own in threads.begin(first, min(batch, threads.total - first)).items():
                 ids[name].bind(own)
             shared.begin()
+            compiler.under_way.clear()
             body(True)
             threads.end()
     except Violation as violation:

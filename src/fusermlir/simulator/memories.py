@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from xdsl.ir import Operation
 
+from fusermlir.dialects.effects import Effect
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.indices import span
-from fusermlir.simulator.races import RaceDetector, Touch
+from fusermlir.simulator.races import RaceDetector
 from fusermlir.simulator.report import Violation
 from fusermlir.simulator.storage import Layout, Window
 from fusermlir.simulator.threads import Integers, Mask, Threads, both, first_lane, inverse, settled
@@ -27,8 +28,8 @@ class Site(NamedTuple):
 
     op: Operation
     width: int = 1
-    touch: Touch = Touch.READ
-    accumulate: bool = False
+    effect: Effect = Effect.READ
+    finished: bool = True  # if not, what it writes cannot be read yet
 
 
 class Registers:
@@ -196,7 +197,7 @@ class Addressed(ABC):
         for number, row in enumerate(rows):
             values[number] = row if mask is True or row.size == 1 else row[mask]
         raw = numpy_types.encode(values.ravel(), self.dtype)
-        if site.accumulate:
+        if site.effect is Effect.ACCUMULATE:
             np.add.at(self._data, places.elements, raw)
         else:
             self._data[places.elements] = raw
@@ -226,9 +227,9 @@ class Global(Addressed):
             complaint = f"out of bounds: offset {places.offsets[at]} is in a gap of {self.name}"
             raise Violation(complaint, places.lanes[at])
         if self._races is not None:
-            self._races.touch(site.touch, site.op, cells, lanes, self.name)
+            self._races.touch(site.effect, site.op, cells, lanes, self.name)
         if storage.written is not None:
-            if site.touch is Touch.READ or site.accumulate:
+            if site.effect in (Effect.READ, Effect.ACCUMULATE):
                 self._require_written(storage.written[cells], places)
             else:
                 storage.written[cells] = True
@@ -272,11 +273,11 @@ class Shared(Addressed):
         return blocks * (self._whole.pitch // self.dtype.itemsize) + self._start
 
     def _inspect(self, site: Site, places: _Places, cells: Array, lanes: Array) -> None:
-        self._whole.races.touch(site.touch, site.op, cells, lanes, self.name)
-        if site.touch is Touch.READ:
+        self._whole.races.touch(site.effect, site.op, cells, lanes, self.name)
+        if site.effect is Effect.READ:
             self._require_written(self._whole.author[cells] == self._allocation, places)
         else:
-            self._whole.author[cells] = self._allocation
+            self._whole.author[cells] = self._allocation * site.finished
 
 
 def rounded(rows: Sequence[Array], source: DType, target: DType) -> Sequence[Array]:

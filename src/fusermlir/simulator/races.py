@@ -5,30 +5,29 @@ and no barrier that both threads take part in lies between them. For each kind, 
 range of threads whose accesses are not yet known to be over, and the time of the last.
 """
 
-import enum
-
 import numpy as np
 from xdsl.ir import Operation
 
+from fusermlir.dialects.effects import Effect
 from fusermlir.dialects.hardware import Scope
 from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.report import Violation, cite
 from fusermlir.simulator.threads import Threads
 
-
-class Touch(enum.StrEnum):
-    READ = "read"
-    WRITE = "written"
-    RELAXED = "written, atomically or overlapping,"
+_PAST = {
+    Effect.READ: "read",
+    Effect.WRITE: "written",
+    **dict.fromkeys((Effect.ACCUMULATE, Effect.OVERLAP), "written, atomically or overlapping,"),
+}
 
 
 class _History:
     """Thread numbers count from 1 here, so that untouched cells are the zeros that cost nothing."""
 
-    def __init__(self, cells: int, touch: Touch, threads: int) -> None:
+    def __init__(self, cells: int, touch: Effect, threads: int) -> None:
         number = np.int32 if threads < 2**31 - 1 else np.int64
         self.lowest = np.zeros(cells, number)
-        self.highest = self.lowest if touch is Touch.WRITE else np.zeros(cells, number)
+        self.highest = self.lowest if touch is Effect.WRITE else np.zeros(cells, number)
         self.time = np.zeros(cells, np.int32)
         self.op = np.zeros(cells, np.int32)
 
@@ -39,14 +38,14 @@ class RaceDetector:
     def __init__(self, cells: int, threads: Threads) -> None:
         self._cells = cells
         self._threads = threads
-        self._histories: dict[Touch, _History] = {}
+        self._histories: dict[Effect, _History] = {}
         self._ops: dict[Operation, int] = {}
 
-    def touch(self, touch: Touch, op: Operation, cells: Array, lanes: Array, where: str) -> None:
+    def touch(self, touch: Effect, op: Operation, cells: Array, lanes: Array, where: str) -> None:
         """Check and record that each of `lanes` touches the matching one of `cells`."""
         numbers = lanes + (self._threads.first + 1)
         for earlier, history in self._histories.items():
-            if earlier is not touch or touch is Touch.WRITE:
+            if not earlier.commutes_with(touch):
                 racing = self._concurrent(history, cells, lanes, numbers)
                 if racing.size:
                     cell, lane = cells[racing[0]], lanes[racing[0]]
@@ -59,7 +58,7 @@ class RaceDetector:
         if touch not in self._histories:
             self._histories[touch] = _History(self._cells, touch, self._threads.total)
         history = self._histories[touch]
-        if touch is Touch.WRITE:
+        if touch is Effect.WRITE:
             history.lowest[cells] = numbers
             winners = history.lowest[cells]
             if (lost := np.flatnonzero(winners != numbers)).size:
@@ -69,9 +68,11 @@ class RaceDetector:
         history.time[cells] = self._threads.clock
         history.op[cells] = self._ops.setdefault(op, len(self._ops))
 
-    def _race(self, where: str, touch: Touch, other: int, source: str, lane: int) -> Violation:
+    def _race(self, where: str, touch: Effect, other: int, source: str, lane: int) -> Violation:
         thread = self._threads.name(int(other) - 1)
-        return Violation(f"race in {where}: the element is {touch} by {thread} in {source}", lane)
+        return Violation(
+            f"race in {where}: the element is {_PAST[touch]} by {thread} in {source}", lane
+        )
 
     def _widen(self, history: _History, cells: Array, lanes: Array, numbers: Array) -> None:
         open_ = self._concurrent(history, cells, lanes, numbers)

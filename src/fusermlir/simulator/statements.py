@@ -7,8 +7,8 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.dialects import gpu, scalar
+from fusermlir.dialects.effects import Access
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.statements import Access
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType
@@ -17,10 +17,9 @@ from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.arguments import literal
 from fusermlir.simulator.indices import Indices, outside, span
 from fusermlir.simulator.memories import Addressed, Registers, Shared, SharedBytes, Site, rounded
-from fusermlir.simulator.races import Touch
 from fusermlir.simulator.report import SimulationError, Violation, cite
 from fusermlir.simulator.storage import Layout
-from fusermlir.simulator.threads import Mask, Threads, both, inverse, settled
+from fusermlir.simulator.threads import Mask, Threads, both, first_lane, inverse, settled
 
 Step: TypeAlias = Callable[[Mask], None]
 
@@ -49,6 +48,7 @@ class Compiler:
         self._slots: dict[SSAValue, int] = {}
         self._values: list[Any] = []
         self.faults: list[gpu.FaultOp] = []  # as they are met
+        self.under_way: list[tuple[Mask, Step]] = []  # copies, and what finishes each
 
     def block(self, block: Block) -> Step:
         steps = [(op, step) for op in block.ops if (step := self._statement(op)) is not None]
@@ -92,6 +92,12 @@ class Compiler:
                 return self._alloc(op)
             case gpu.CopyOp():
                 return self._copy(op)
+            case gpu.AsyncCopyOp():
+                return self._async_copy(op)
+            case gpu.AsyncWaitOp():
+                return self._async_wait
+            case gpu.YieldOp():
+                return self._yield(op)
             case scalar.IndexOp():
                 return self._as_value(op.result, self._indices.value(op.value.data))
             case scalar.TestOp():
@@ -139,29 +145,57 @@ class Compiler:
         return run
 
     def _for(self, op: gpu.ForOp) -> Step:
-        extent = self._indices.value(op.extent.data)
+        end, start, step = (
+            self._indices.value(part.data) for part in (op.extent, op.start, op.step)
+        )
         variable = self._indices.declare(op.variable.data)
-        body = self.block(op.block)
+        body, counts = self.block(op.block), op.counts
 
         def run(mask: Mask) -> None:
-            trips = extent(mask)
+            trips, first, stride = end(mask), start(mask), step(mask)
+            if not counts:
+                if (wrong := both(mask, settled((first < 0) | (stride < 1)))) is not False:
+                    complaint = "a loop starts below 0, or its step is not positive"
+                    raise Violation(complaint, first_lane(wrong))
+                trips = -((first - trips) // np.maximum(stride, 1))
             if isinstance(trips, np.ndarray) and mask is not True:
                 fewest, most = span(trips[mask])
             else:
                 fewest, most = span(trips)
             for trip in range(most):
-                variable.bind(trip)
+                variable.bind(first + trip * stride)
                 body(mask if trip < fewest else both(mask, settled(trip < trips)))
+
+        return run
+
+    def _yield(self, op: gpu.YieldOp) -> Step:
+        branch = op.parent_op()
+        assert isinstance(branch, gpu.IfOp)
+        pairs = [
+            (self._slots[r], self._slots[v])
+            for r, v in zip(branch.results, op.operands, strict=True)
+        ]
+        values, first = self._values, op.parent_region() is branch.then
+
+        def run(mask: Mask) -> None:
+            for result, given in pairs:
+                kept = None if first or mask is True else values[result]
+                values[result] = (
+                    values[given] if kept is None else np.where(mask, values[given], kept)
+                )
 
         return run
 
     def _if(self, op: gpu.IfOp) -> Step:
         guard = self._indices.guard(op.guard.data)
+        results = [self._define(result) for result in op.results]
         then = self.block(op.then.block)
         otherwise = self.block(op.otherwise.block) if op.otherwise.block.first_op else None
 
         def run(mask: Mask) -> None:
             taken = guard(mask)
+            for result in results:
+                self._values[result] = None
             if taken is not False:
                 then(taken)
             if otherwise is not None and (others := both(mask, inverse(taken))) is not False:
@@ -211,7 +245,9 @@ class Compiler:
         shared = self._memories[op.result] = Shared(name, layout, self._threads, self._shared)
         return lambda mask: shared.allocate(start)
 
-    def _reader(self, op: gpu.LoadOp | gpu.CopyOp) -> Callable[[Mask], Sequence[Array]]:
+    def _reader(
+        self, op: gpu.LoadOp | gpu.CopyOp | gpu.AsyncCopyOp
+    ) -> Callable[[Mask], Sequence[Array]]:
         """Reads where the guard holds, and gives zeros on the mask's other lanes."""
         access = op.accesses()[0]
         memory, site = self._memories[access.buffer], Site(op, access.width)
@@ -234,8 +270,9 @@ class Compiler:
         return read
 
     def _writer(
-        self, access: Access, site: Site, source: DType
+        self, op: Operation, access: Access, source: DType
     ) -> Callable[[Mask, Sequence[Array]], None]:
+        site = Site(op, access.width, access.effect)
         memory, offset = self._memories[access.buffer], self._indices.value(access.offset)
         if isinstance(memory, Registers):
             dtype = memory.dtype
@@ -256,9 +293,7 @@ class Compiler:
         return run
 
     def _store(self, op: gpu.StoreOp) -> Step:
-        relaxed = op.accumulate.data or op.overlapping.data
-        site = Site(op, 1, Touch.RELAXED if relaxed else Touch.WRITE, op.accumulate.data)
-        write = self._writer(op.accesses()[0], site, dtype_of(op.value))
+        write = self._writer(op, op.accesses()[0], dtype_of(op.value))
         values, source = self._values, self._slots[op.value]
         guard = self._indices.guard(op.guard.data)
 
@@ -269,8 +304,7 @@ class Compiler:
         return run
 
     def _copy(self, op: gpu.CopyOp) -> Step:
-        site = Site(op, op.width.data, Touch.WRITE)
-        read, write = self._reader(op), self._writer(op.accesses()[1], site, dtype_of(op.source))
+        read, write = self._reader(op), self._writer(op, op.accesses()[1], dtype_of(op.source))
         if op.loads:
             return lambda mask: write(mask, read(mask))
         guard = self._indices.guard(op.guard.data)
@@ -280,3 +314,24 @@ class Compiler:
                 write(guarded, read(guarded))
 
         return run
+
+    def _async_copy(self, op: gpu.AsyncCopyOp) -> Step:
+        read, guard, target = self._reader(op), self._indices.guard(op.guard.data), op.accesses()[1]
+        memory, offset = self._memories[target.buffer], self._indices.value(target.offset)
+        site = Site(op, target.width, target.effect)
+
+        def run(mask: Mask) -> None:
+            if (guarded := guard(mask)) is not False:
+                at, rows = offset(guarded), read(guarded)
+                memory.write(site._replace(finished=False), at, guarded, rows)
+                self.under_way.append((guarded, lambda done: memory.write(site, at, done, rows)))
+
+        return run
+
+    def _async_wait(self, mask: Mask) -> None:
+        copies, self.under_way = self.under_way, []
+        for started, finish in copies:
+            if (done := both(started, mask)) is not False:
+                finish(done)
+            if (left := both(started, inverse(mask))) is not False:
+                self.under_way.append((left, finish))

@@ -271,3 +271,106 @@ fuser.program bad {
     %tile = floop.alloc at 1 : f32[32] shared
   }
 }
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  %x = fuser.input 0 : f32[64] global
+  floop.kernel k {
+    // expected-error @below {{the start -1 is negative}}
+    floop.for i < 4 from -1 serial {
+    }
+  }
+}
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  %x = fuser.input 0 : f32[64] global
+  floop.kernel k {
+    // expected-error @below {{the step must be positive, got 0}}
+    floop.for i < 4 step 0 serial {
+    }
+  }
+}
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  %x = fuser.input 0 : f32[64] global
+  floop.kernel k {
+    // expected-error @below {{an unrolled loop needs a constant start, got n}}
+    floop.for i < 8 from n unroll {
+    }
+  }
+}
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  %x = fuser.input 0 : f32[64] global
+  floop.kernel k {
+    // expected-error @below {{a block.x loop has no start and no step}}
+    floop.for i < 8 step 2 block.x {
+    }
+  }
+}
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  %x = fuser.input 0 : f32[64] global
+  floop.kernel k {
+    %one = fuser.constant 1.0 : f32
+    // expected-error @below {{each region must end in a yield}}
+    %v = floop.if (n >= 2) yields f32 {
+      floop.yield (%one)
+    }
+  }
+}
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  %x = fuser.input 0 : f32[64] global
+  floop.kernel k {
+    %one = fuser.constant 1.0 : f32
+    // expected-error @below {{must end a region of an if}}
+    floop.yield (%one)
+  }
+}
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  %x = fuser.input 0 : f32[64] global
+  floop.kernel k {
+    %one = fuser.constant 1.0 : f32
+    floop.if (n >= 2) {
+      // expected-error @below {{the branch yields [], not [f32]}}
+      floop.yield (%one)
+    }
+  }
+}
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  %x = fuser.input 0 : f32[64] global
+  floop.kernel k {
+    %tile = floop.alloc : f32[64] shared
+    // expected-error @below {{copies global to shared memory of one dtype}}
+    floop.async_copy %tile[0] to %x[0] width 4
+  }
+}
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  %x = fuser.input 0 : f32[64] global
+  floop.kernel k {
+    %tile = floop.alloc : f32[64] shared
+    // expected-error @below {{moves 4, 8 or 16 bytes, not 32}}
+    floop.async_copy %x[0] to %tile[0] width 8
+  }
+}

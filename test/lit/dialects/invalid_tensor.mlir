@@ -426,3 +426,10 @@ fuser.program bad {
     floop.barrier block
   }
 }
+
+// -----
+
+fuser.program bad sizes (n = 4) {
+  // expected-error @below {{the size n is defined twice}}
+  ftensor.size n = 3
+}

@@ -57,3 +57,43 @@ fuser.program threads sizes (m = 4) {
 // CHECK-NEXT:   }
 // CHECK-NEXT:   fuser.return (%y)
 // CHECK-NEXT: }
+
+fuser.program steps {
+  %from = fuser.input 0 : f32[64] global
+  %to = fuser.alloc : f32[64] global
+  fgpu.kernel steps launch (block.x = 16) {
+    %ahead = fgpu.alloc at 0 : f32[64] shared
+    fgpu.async_copy %from[tx*4] to %ahead[tx*4] width 4 if (tx < 8)
+    fgpu.async_wait
+    fgpu.for i < 64 from tx step 16 serial {
+      %either = fgpu.if (i < 32) yields f32 {
+        %near = fgpu.load %ahead[i] : f32
+        fgpu.yield (%near)
+      } else {
+        %far = fgpu.load %from[i] : f32
+        fgpu.yield (%far)
+      }
+      fgpu.store %either to %to[i]
+    }
+  }
+}
+
+// CHECK:      fuser.program steps {
+// CHECK-NEXT:   %from = fuser.input 0 : f32[64] global
+// CHECK-NEXT:   %to = fuser.alloc : f32[64] global
+// CHECK-NEXT:   fgpu.kernel steps launch (block.x = 16) {
+// CHECK-NEXT:     %ahead = fgpu.alloc at 0 : f32[64] shared
+// CHECK-NEXT:     fgpu.async_copy %from[tx*4] to %ahead[tx*4] width 4 if (tx < 8)
+// CHECK-NEXT:     fgpu.async_wait
+// CHECK-NEXT:     fgpu.for i < 64 from tx step 16 serial {
+// CHECK-NEXT:       %either = fgpu.if (i < 32) yields f32 {
+// CHECK-NEXT:         %near = fgpu.load %ahead[i] : f32
+// CHECK-NEXT:         fgpu.yield (%near)
+// CHECK-NEXT:       } else {
+// CHECK-NEXT:         %far = fgpu.load %from[i] : f32
+// CHECK-NEXT:         fgpu.yield (%far)
+// CHECK-NEXT:       }
+// CHECK-NEXT:       fgpu.store %either to %to[i]
+// CHECK-NEXT:     }
+// CHECK-NEXT:   }
+// CHECK-NEXT: }

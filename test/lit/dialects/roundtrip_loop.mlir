@@ -65,3 +65,43 @@ fuser.program loops sizes (m = 4) {
 // CHECK-NEXT:   }
 // CHECK-NEXT:   fuser.return (%y)
 // CHECK-NEXT: }
+
+fuser.program steps {
+  %from = fuser.input 0 : f32[64] global
+  %to = fuser.alloc : f32[64] global
+  floop.kernel steps launch (block.x = 16) {
+    %ahead = floop.alloc at 0 : f32[64] shared
+    floop.async_copy %from[tx*4] to %ahead[tx*4] width 4 if (tx < 8)
+    floop.async_wait
+    floop.for i < 64 from tx step 16 serial {
+      %either = floop.if (i < 32) yields f32 {
+        %near = floop.load %ahead[i] : f32
+        floop.yield (%near)
+      } else {
+        %far = floop.load %from[i] : f32
+        floop.yield (%far)
+      }
+      floop.store %either to %to[i]
+    }
+  } private (%to)
+}
+
+// CHECK:      fuser.program steps {
+// CHECK-NEXT:   %from = fuser.input 0 : f32[64] global
+// CHECK-NEXT:   %to = fuser.alloc : f32[64] global
+// CHECK-NEXT:   floop.kernel steps launch (block.x = 16) {
+// CHECK-NEXT:     %ahead = floop.alloc at 0 : f32[64] shared
+// CHECK-NEXT:     floop.async_copy %from[tx*4] to %ahead[tx*4] width 4 if (tx < 8)
+// CHECK-NEXT:     floop.async_wait
+// CHECK-NEXT:     floop.for i < 64 from tx step 16 serial {
+// CHECK-NEXT:       %either = floop.if (i < 32) yields f32 {
+// CHECK-NEXT:         %near = floop.load %ahead[i] : f32
+// CHECK-NEXT:         floop.yield (%near)
+// CHECK-NEXT:       } else {
+// CHECK-NEXT:         %far = floop.load %from[i] : f32
+// CHECK-NEXT:         floop.yield (%far)
+// CHECK-NEXT:       }
+// CHECK-NEXT:       floop.store %either to %to[i]
+// CHECK-NEXT:     }
+// CHECK-NEXT:   } private (%to)
+// CHECK-NEXT: }

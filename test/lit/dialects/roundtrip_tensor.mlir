@@ -89,3 +89,17 @@ fuser.program segments sizes (m = 4, pitch = 9, w = 3) {
 // CHECK-NEXT:   %top, %which = fuser.call topk(%y) options (dim = 1) : f32[m, 2] global, i64[m, 2] global
 // CHECK-NEXT:   fuser.return (%top, %which)
 // CHECK-NEXT: }
+
+fuser.program named sizes (n = 4) {
+  %whole = ftensor.input 0 : f32[n]
+  ftensor.size kept = max(0, n - 1)
+  %part = ftensor.slice %whole start [0] step [1] : f32[kept]
+  ftensor.output %part
+}
+
+// CHECK:      fuser.program named sizes (n = 4) {
+// CHECK-NEXT:   %whole = ftensor.input 0 : f32[n]
+// CHECK-NEXT:   ftensor.size kept = max(0, n - 1)
+// CHECK-NEXT:   %part = ftensor.slice %whole start [0] step [1] : f32[kept]
+// CHECK-NEXT:   ftensor.output %part
+// CHECK-NEXT: }

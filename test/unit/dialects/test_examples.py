@@ -107,6 +107,7 @@ def in_context(name, example):
         sizes = "sizes (m = 8, n = 8)"
         level = "floop" if dialect == "fuser" else dialect
         inner = [f"%{v} = {level}.alloc : f32[4] register" for v in used if v in ("lanes", "total")]
+        inner += [f"%tile = {level}.alloc at 0 : f32[4, 128] shared"] * ("tile" in used)
         if level == "floop":
             inner += [f"floop.let {v} = 0" for v in "ij" if f" {v} = " not in example]
         host = [] if dialect == "fuser" else buffers()

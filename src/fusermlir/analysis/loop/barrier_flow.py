@@ -12,9 +12,17 @@ from typing import NamedTuple, TypeAlias
 
 from xdsl.ir import Operation
 
-from fusermlir.analysis.loop.memory_sites import Branch, Fence, Loop, Node, Site, Touch
+from fusermlir.analysis.loop.memory_sites import (
+    Branch,
+    Fence,
+    Finish,
+    Loop,
+    Node,
+    Site,
+    Touch,
+    leaves,
+)
 from fusermlir.dialects.hardware import Scope
-from fusermlir.dialects.loop import BarrierOp
 from fusermlir.index import ZERO, Expr, Facts, at_least, var
 
 Sites: TypeAlias = dict[Site, None]  # an ordered set
@@ -59,9 +67,15 @@ class BarrierFlow:
 
     def _statement(self, node: Node, loops: tuple[str, ...]) -> Summary:
         if isinstance(node, Touch):
-            return Summary({node.site: None}, {node.site: None}, False)
+            return Summary(dict.fromkeys(node.sites), dict.fromkeys(node.sites), False)
         if isinstance(node, Fence):
             return _FENCE if node.op in self._barriers else Summary({}, {}, False)
+        if isinstance(node, Finish):
+            return (
+                _FENCE
+                if node.op in self._barriers
+                else Summary({}, dict.fromkeys(node.sites), False)
+            )
         if isinstance(node, Branch):
             a, b = self.summarize(node.then, loops), self.summarize(node.otherwise, loops)
             return Summary(a.head | b.head, a.tail | b.tail, a.fenced and b.fenced)
@@ -70,14 +84,14 @@ class BarrierFlow:
     def _loop(self, loop: Loop, outer: tuple[str, ...]) -> Summary:
         name = loop.variable
         steps = self._sequence(loop.body, (*outer, name))
-        if not self._facts.nonnegative(1 - loop.extent):
+        if not self._facts.nonnegative(1 - loop.trips):
             self._close_back_edge(name, steps, outer)
         body = _chain(steps)
         if not body.fenced:
             return body
         # With a barrier in every iteration, only the first and the last show from outside.
-        runs = self._facts.nonnegative(loop.extent - 1)
-        return Summary(_at(body.head, name, ZERO), _at(body.tail, name, loop.extent - 1), runs)
+        runs = self._facts.nonnegative(loop.trips - 1)
+        return Summary(_at(body.head, name, ZERO), _at(body.tail, name, loop.trips - 1), runs)
 
     def _close_back_edge(
         self, name: str, steps: list[tuple[Node, Summary]], outer: tuple[str, ...]
@@ -114,14 +128,7 @@ def _chain(steps: Iterable[tuple[Node, Summary]]) -> Summary:
     return Summary(head, tail, fenced)
 
 
-def barriers_for(scope: Scope, nodes: list[Node]) -> list[BarrierOp]:
+def barriers_for(scope: Scope, nodes: list[Node]) -> list[Operation]:
     """The barriers that make at least the threads of `scope` wait."""
-    found: list[BarrierOp] = []
-    for node in nodes:
-        if isinstance(node, Fence) and (scope is Scope.BLOCK or node.op.scope.data is scope):
-            found.append(node.op)
-        elif isinstance(node, Loop):
-            found += barriers_for(scope, node.body)
-        elif isinstance(node, Branch):
-            found += barriers_for(scope, node.then + node.otherwise)
-    return found
+    fences = (node for node in leaves(nodes) if isinstance(node, Fence))
+    return [fence.op for fence in fences if fence.scope.includes(scope)]

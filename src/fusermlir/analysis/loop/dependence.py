@@ -2,40 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.loop.footprints import counted_apart, witnessed
 from fusermlir.analysis.loop.launch_shape import LaunchShape
-from fusermlir.analysis.loop.memory_sites import Effect, Site, bytes_spanned, first_byte
+from fusermlir.analysis.loop.memory_sites import Site
 from fusermlir.analysis.loop.separation import proved_apart, proved_disjoint
+from fusermlir.analysis.loop.storage import bytes_spanned, first_byte
 from fusermlir.dialects.hardware import BLOCK, GRID, HARDWARE_IDS, Binding, Scope
-from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.host import storage_of
+from fusermlir.dialects.loop import KernelOp
 from fusermlir.dialects.types import buffer_of, dtype_of
-from fusermlir.index import Expr, Facts, Relation, dot, minimum
+from fusermlir.index import Expr, dot, minimum
 
 _FEW_POINTS = 4096  # counting these is quicker than a proof
 _MANY_POINTS = 1 << 16  # a block's shared memory holds fewer words
 
 
 class Dependences:
-    """Answers for one kernel. "No" is proved, unless `trusting`.
+    """Answers for one kernel. "No" is proved for all the sizes that its program accepts."""
 
-    Trusting, a global store is taken to give each element one writer, so that an access at the same
-    offset is the writer's own, until a sample of the threads shows otherwise.
-    """
-
-    def __init__(self, program: ProgramOp, shape: LaunchShape, *, trusting: bool) -> None:
+    def __init__(self, kernel: KernelOp, shape: LaunchShape) -> None:
         self._shape = shape
-        self._example = program.example()
-        self._trusting = trusting
+        self._private = set(map(storage_of, kernel.private))
         self._answers: dict[object, bool] = {}
         self._spans: dict[SSAValue, tuple[Expr, Expr]] = {}
 
     def within(self, scope: Scope, earlier: Site, later: Site, loops: tuple[str, ...]) -> bool:
         """Whether a barrier of `scope` must part two accesses in one iteration of `loops`."""
-        if earlier.storage is not later.storage or _commute(earlier, later):
+        if earlier.storage is not later.storage or earlier.effect.commutes_with(later.effect):
             return False
         key = (scope, earlier, later, loops)
         if key not in self._answers:
@@ -47,18 +44,26 @@ class Dependences:
             self._answers[key] = not local and self._may_meet(earlier, later, common, ids)
         return self._answers[key]
 
-    def certain_between_blocks(self, a: Site, b: Site) -> bool:
-        """Whether blocks that no barrier can join are seen to meet."""
-        facts, ids = self._shape.facts, self._shape.ids(GRID)
-        if not ids or a.storage is not b.storage or a.is_shared or _commute(a, b):
+    def seen_between_blocks(self, a: Site, b: Site, sizes: Mapping[str, int]) -> bool:
+        """Whether, at these sizes, blocks that no barrier can join are seen to meet."""
+        ids, apart = self._shape.ids(GRID), a.storage is not b.storage or a.is_shared
+        if not ids or apart or a.anywhere or b.anywhere or a.effect.commutes_with(b.effect):
             return False
-        return witnessed(a, b, facts, self._example, (), ids)
+        return witnessed(a, b, self._shape.facts, sizes, ids)
 
     def disjoint(self, a: Site, b: Site, loops: tuple[str, ...]) -> bool:
         """Whether no threads of a cluster, not even one alone, touch the same byte in both."""
         if a.storage is not b.storage or self._in_separate_buffers(a, b):
             return True
-        return proved_disjoint(a, b, self._shape.facts, self._shape.ids(GRID) + loops)
+        common = self._shape.ids(GRID) + loops
+        return not (a.anywhere or b.anywhere) and proved_disjoint(a, b, self._shape.facts, common)
+
+    def repeats(self, site: Site, loops: tuple[str, ...]) -> bool:
+        """Whether two threads, or two steps of one, may touch the same byte at `site`."""
+        steps = (name for name, _ in site.ranges if name not in loops)
+        common, ids = self._shape.ids(GRID) + loops, (*self._shape.ids(BLOCK), *steps)
+        common += self._shape.ids([Binding.CLUSTER_X])
+        return site.anywhere or not proved_apart(site, site, self._shape.facts, common, ids)
 
     def private(self, a: Site, b: Site, loops: tuple[str, ...]) -> bool:
         """Whether two accesses share an element only within one thread."""
@@ -88,29 +93,12 @@ class Dependences:
 
     def _may_meet(self, a: Site, b: Site, common: Sequence[str], ids: Sequence[str]) -> bool:
         facts = self._shape.facts
-        if not ids or self._in_separate_buffers(a, b):
+        if not ids or a.storage in self._private or self._in_separate_buffers(a, b):
             return False
-        if self._trusting and not a.is_shared and _same_offset(a, b, ids):
-            return witnessed(a, b, facts, self._example, common, ids)
+        if a.anywhere or b.anywhere:
+            return True
         apart = counted_apart(a, b, facts, common, ids, _FEW_POINTS)
         if apart is None:
             apart = proved_apart(a, b, facts, common, ids)
             apart = apart or counted_apart(a, b, facts, common, ids, _MANY_POINTS)
         return not apart
-
-
-def _commute(a: Site, b: Site) -> bool:
-    return a.effect is b.effect and a.effect is not Effect.WRITE
-
-
-def _same_offset(a: Site, b: Site, ids: Sequence[str]) -> bool:
-    """Whether both are at one offset, up to the lanes of a wide access, that tells `ids` apart."""
-    narrow, wide = sorted((a, b), key=lambda site: site.size)
-    lane = narrow.start - wide.start
-    if lane.variables & set(ids) or wide.start.variables & (a.gathered | b.gathered):
-        return False
-    low, high = Facts().with_ranges(narrow.ranges).bounds(lane)
-    if low < 0 or high + narrow.size > wide.size:
-        return False
-    pinned = (c.expr.name for c in a.guard if c in b.guard and c.relation is Relation.EQ)
-    return wide.start.variables.union(pinned).issuperset(ids)

@@ -8,9 +8,10 @@ from xdsl.ir import Operation
 
 from fusermlir.analysis.loop.launch_shape import LaunchShape
 from fusermlir.dialects.base import Op
+from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Scope, Space
-from fusermlir.dialects.loop import BindOp, ForOp, IfOp, KernelOp, LetOp, LoadOp
-from fusermlir.dialects.types import buffer_of
+from fusermlir.dialects.loop import BindOp, ForOp, IfOp, KernelOp, LetOp
+from fusermlir.dialects.types import ScalarType
 
 
 def divergent_ancestors(op: Operation, scope: Scope, shape: LaunchShape) -> Iterator[ForOp | IfOp]:
@@ -26,20 +27,27 @@ def diverges(control: ForOp | IfOp, scope: Scope, shape: LaunchShape) -> bool:
     if isinstance(control, ForOp) and control.binding.data.is_hardware:
         return False  # masking guards its statements, never its barriers
     dimensions = BLOCK if scope is Scope.BLOCK else (*BLOCK, Binding.CLUSTER_X)
-    return _depends_on(control, shape.ids(dimensions), scope)
+    return varies(control, dimensions, shape)
 
 
-def _depends_on(start: Op, ids: Collection[str], scope: Scope) -> bool:
-    private = (Space.REGISTER,) if scope is Scope.BLOCK else (Space.REGISTER, Space.SHARED)
+def varies(start: Operation, dimensions: Collection[Binding], shape: LaunchShape) -> bool:
+    """Whether `start` may do different things in threads that differ along `dimensions`."""
+    ids, across_blocks = shape.ids(dimensions), not set(dimensions) <= set(BLOCK)
+    own = (Space.REGISTER, Space.SHARED) if across_blocks else (Space.REGISTER,)
     work, seen = [start], {start}
     while work:
         op = work.pop()
-        if isinstance(op, LoadOp) and buffer_of(op.buffer).space in private:
+        effects = effects_of(op)
+        if effects.unknown or any(not a.writes and a.space in own for a in effects.accesses):
             return True
-        sources: list[object] = [value.owner for value in op.operands if not isinstance(op, LoadOp)]
-        for name in sorted(op.variables()):
+        sources: list[object] = [
+            value.owner for value in op.operands if isinstance(value.type, ScalarType)
+        ]
+        if op is not start and op.results:
+            sources += [region.block.last_op for region in op.regions]
+        for name in sorted(op.variables()) if isinstance(op, Op) else ():
             binder = _binder(name, op)
-            if isinstance(binder, ForOp):
+            if isinstance(binder, ForOp) and binder.counts:
                 if HARDWARE_IDS.get(binder.binding.data) in ids:
                     return True
             elif binder is not None:
@@ -47,7 +55,7 @@ def _depends_on(start: Op, ids: Collection[str], scope: Scope) -> bool:
             elif name in ids:
                 return True
         for source in sources:
-            if isinstance(source, Op) and source not in seen:
+            if isinstance(source, Operation) and source not in seen:
                 seen.add(source)
                 work.append(source)
     return False

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusermlir.analysis.loop.memory_sites import Site
-from fusermlir.index import Expr, Facts, minimum, total, var
+from fusermlir.index import ZERO, Expr, Facts, var
 
 _SAMPLE = 4096
 _OWNER = 1 << 40  # sets the shared memories of a cluster's blocks apart
@@ -57,42 +57,24 @@ def counted_apart(
     return False if exact else None
 
 
-def witnessed(
-    a: Site,
-    b: Site,
-    facts: Facts,
-    example: Mapping[str, int],
-    common: Collection[str],
-    ids: Sequence[str],
-) -> bool:
-    """Whether a sample of the threads, at the example sizes, shows different `ids` share a byte.
+def witnessed(a: Site, b: Site, facts: Facts, sizes: Mapping[str, int], ids: Sequence[str]) -> bool:
+    """Whether a sample of the threads, at these sizes, shows that different `ids` share a byte.
 
     The accesses are to global memory.
     """
     footprints = []
-    tested = {name for condition in a.guard + b.guard for name in condition.variables}
-    # Common variables take one value, or if a guard tests them three, each with its own addresses.
-    varied = [name for name in common if name in tested]
-    case = total(minimum(var(name), 2) * 3**place for place, name in enumerate(varied))
     for site in (a, b):
         mentioned = site.start.variables.union(ids, *(c.variables for c in site.guard))
         if mentioned & site.gathered:
             return False
-        fixed: dict[str, int] = dict(example)
-        cases: dict[str, Numbers] = {}
         extents: dict[str, int] = {}
         for name, extent in (*facts.extents.items(), *site.ranges):
-            count = extent.evaluate(fixed) if extent.variables <= fixed.keys() else 0
+            count = extent.evaluate(sizes) if extent.variables <= sizes.keys() else 0
             if count < 1:
                 return False
-            if name in varied:
-                cases[name] = np.array(sorted({0, min(1, count - 1), count - 1}))
-            elif name in common:
-                fixed[name] = min(1, count - 1)
-            elif name in mentioned:
+            if name in mentioned:
                 extents[name] = count
-        axes = cases | _sample(extents, max(_SAMPLE // 3 ** len(varied), 64))
-        footprints.append(_footprint(site, case, axes, fixed, ids))
+        footprints.append(_footprint(site, ZERO, _sample(extents, _SAMPLE), sizes, ids))
     return _clash(*footprints)
 
 

@@ -7,11 +7,11 @@ from functools import reduce
 
 from xdsl.ir import Block
 
+from fusermlir.analysis.loop.storage import memory_accesses
 from fusermlir.dialects.base import describe
+from fusermlir.dialects.effects import Access
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
-from fusermlir.dialects.statements import Access, MemoryOp
-from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, Expr, Facts, Guard, below, equal, maximum, var
 
@@ -51,13 +51,18 @@ class LaunchShape:
 
     def writers(self, access: Access, bound: Collection[Binding]) -> Guard:
         """Which threads run a store that is bound to `bound`: index 0 of the other dimensions."""
-        space = buffer_of(access.buffer).space
+        space = access.space
         if not access.writes or space is Space.REGISTER:
             return ()
         sharing: Collection[Binding] = HARDWARE_IDS
         if space is Space.SHARED:
             sharing = BLOCK if access.peer is None else (*BLOCK, Binding.CLUSTER_X)
-        idle = [d for d in sharing if d not in bound and d not in self.declared]
+        return self.first_of_the_others(bound, sharing)
+
+    def first_of_the_others(
+        self, bound: Collection[Binding], among: Collection[Binding] = HARDWARE_IDS
+    ) -> Guard:
+        idle = [d for d in among if d not in bound and d not in self.declared]
         return tuple(equal(var(name), 0) for name in self.ids(idle))
 
     def _scan(
@@ -78,10 +83,8 @@ class LaunchShape:
             elif op.regions:
                 for region in op.regions:
                     self._scan(region.block, facts, lets, bound)
-            elif bound not in self._writers and isinstance(op, MemoryOp):
-                last = op.accesses()[-1]
-                if last.writes and buffer_of(last.buffer).space is not Space.REGISTER:
-                    self._writers[bound] = None
+            elif bound not in self._writers and any(a.writes for a in memory_accesses(op)):
+                self._writers[bound] = None
 
     def _want(self, loop: ForOp, largest: Expr | None) -> None:
         if largest is None:

@@ -19,7 +19,8 @@ def scoped(kernel: KernelOp, facts: Facts) -> Iterator[tuple[Op, Facts]]:
 
 def _walk(block: Block, facts: Facts) -> Iterator[tuple[Op, Facts]]:
     for op in list(block.ops):
-        assert isinstance(op, Op)
+        if not isinstance(op, Op):
+            continue
         yield op, facts
         if isinstance(op, BindOp):
             facts = facts.with_range(op.variable.data, op.extent.data)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
-from fusermlir.analysis.sizes import Sizes
+from fusermlir.analysis.tensor.families import Families
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.index import (
     ONE,
@@ -13,6 +14,7 @@ from fusermlir.index import (
     Condition,
     Expr,
     Facts,
+    Guard,
     Relation,
     at_least,
     call,
@@ -29,18 +31,24 @@ _UNREACHABLE = 2**62
 
 
 class SizeDecisions:
-    """Gathers facts that hold for the example. `commit` then makes them the program's own.
+    """Gathers facts that hold for the example. `conclude` gives `symbols` and `assumed`.
 
     An equality that can be solved for a symbol removes that symbol. It is still checked on each
     call, because the input that used to bind the symbol now spells out the solution.
     """
 
-    def __init__(self, program: ProgramOp, scalars: Iterable[str]) -> None:
-        self._program = program
+    def __init__(
+        self, program: ProgramOp, scalars: Iterable[str], definitions: Mapping[str, Expr]
+    ) -> None:
+        self.symbols = program.sizes.data
+        self.assumed: Guard = ()
         self._example = program.example()
+        self._positions = {name: position for position, name in enumerate(self._example)}
+        self._definitions = definitions
         self._scalars = frozenset(scalars)
         self._conditions: dict[Condition, None] = {}
         self._solved: dict[str, Expr] = {}
+        self._dependants: defaultdict[str, set[str]] = defaultdict(set)  # solved in terms of each
         self._equal_pairs: dict[tuple[Expr, Expr], None] = {}
         self._values: dict[Expr, int] = {}
         self._resolved: dict[tuple[Expr, bool], Expr] = {}
@@ -66,7 +74,8 @@ class SizeDecisions:
     def _atom_value(self, atom: Atom) -> int:
         # Extents nest as deep as the program is long, so each part is evaluated only once.
         if not atom.args:
-            return self._example[atom.name]
+            defined = self._definitions.get(atom.name)
+            return self._example[atom.name] if defined is None else self.value(defined)
         return call(atom.name, *map(self.value, atom.args)).offset
 
     def holds(self, condition: Condition) -> bool:
@@ -84,7 +93,8 @@ class SizeDecisions:
 
     def _resolve_atom(self, atom: Atom, comparisons: bool) -> Expr | None:
         if not atom.args:
-            return None
+            defined = self._definitions.get(atom.name)
+            return None if defined is None else self.resolve(defined)
         if atom.name == "broadcast":
             for extent in atom.args:
                 self.classify(extent)
@@ -172,21 +182,27 @@ class SizeDecisions:
         if _has_calls(zero):
             return False
         options = []
-        for position, name in enumerate(self._example):
-            if name not in zero.variables:
-                continue
+        for name in sorted(zero.variables):
             own, rest = zero.split_by({name})
             if own is var(name) or -own is var(name):
                 solution = -rest if own is var(name) else rest
                 subtracts = any(coefficient < 0 for _, coefficient in solution.terms)
                 # Extents outlast scalars, and well aligned symbols outlast the others.
-                rank = (name not in self._scalars, subtracts, self._alignment(name, 16), -position)
+                rank = (
+                    name not in self._scalars,
+                    subtracts,
+                    self._alignment(name, 16),
+                    -self._positions[name],
+                )
                 options.append((rank, name, solution))
         if not options:
             return False
         _, name, solution = min(options, key=lambda option: option[0])
-        self._solved = {k: v.substitute({name: solution}) for k, v in self._solved.items()}
-        self._solved[name] = solution
+        self._solved[name] = var(name)
+        for dependant in (name, *self._dependants.pop(name, ())):
+            self._solved[dependant] = self._solved[dependant].substitute({name: solution})
+            for other in solution.variables:
+                self._dependants[other].add(dependant)
         return True
 
     def settle(self) -> None:
@@ -209,15 +225,13 @@ class SizeDecisions:
             if len(self._solved) == solved:
                 return
 
-    def commit(self) -> None:
-        """Write the symbols that are left, and the facts that no others imply, to the program."""
+    def conclude(self) -> None:
+        """Find the symbols that are left, and the facts that no others imply."""
         self.settle()
-        left = tuple(pair for pair in self._program.sizes.data if pair[0] not in self._solved)
-        self._program.set(sizes=left, assumed=())
-        sizes = Sizes(self._program)
-        for condition in sorted(conjoin(self._conditions), key=_plainest_first):
-            sizes.holds(condition)
-        self._facts = sizes.facts
+        self.symbols = tuple(pair for pair in self.symbols if pair[0] not in self._solved)
+        conditions = sorted(conjoin(self._conditions), key=_plainest_first)
+        self.assumed = _not_implied(conditions, self._example)
+        self._facts = Facts(self._example).assume(*self.assumed)
         # A symbol that is left is bound by the input whose extent it is, so it keeps its spelling.
         spellings = self._spellings(self._facts).items()
         self._aliases = {dropped: kept for dropped, kept in spellings if dropped.name is None}
@@ -243,7 +257,7 @@ class SizeDecisions:
         return facts.simplify(expr) if _has_calls(expr) else expr
 
     def spell(self, expr: Expr, *, comparisons: bool = True) -> Expr:
-        """After `commit`, the final form of an expression that `resolve` has seen."""
+        """After `conclude`, the final form of an expression that `resolve` has seen."""
         expr = self.resolve(expr, comparisons=comparisons)
         if expr not in self._spelled:
             self._spelled[expr] = self._simplified(expr, self._facts)
@@ -255,6 +269,20 @@ class SizeDecisions:
             return expr
         expr = self.spell(expr)
         return self._aliases.get(expr, expr)
+
+
+def _not_implied(conditions: Sequence[Condition], example: Mapping[str, int]) -> Guard:
+    """Those that do not follow from the ones before. Unrelated symbols stay apart, for speed."""
+    related = Families((min(c.variables), name) for c in conditions for name in c.variables)
+    known: dict[str, Facts] = {}
+    kept = []
+    for condition in conditions:
+        head = related.head(min(condition.variables))
+        facts = known.get(head) or Facts(example)
+        if facts.decide(condition) is None:
+            known[head] = facts.assume(condition)
+            kept.append(condition)
+    return tuple(kept)
 
 
 def _has_calls(expr: Expr) -> bool:

@@ -15,7 +15,7 @@ from fusermlir.errors import FusionError
 
 
 def emit_cuda(kernel: KernelOp, *, line_info: bool = False) -> str:
-    """One translation unit, whose entry point is `extern "C"` and named by the kernel's title.
+    """One translation unit, whose entry point is `extern "C"` and named by `entry_point`.
 
     It takes `kernel.captured()` (pointers, and `param`s by value), then `kernel.arguments`, then,
     if the kernel can fault, an `int*` to which it stores the fault's number, counted from 1.

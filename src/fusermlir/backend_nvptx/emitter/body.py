@@ -26,6 +26,7 @@ _SHUFFLES = {
     Shuffle.LANE: "__shfl_sync",
 }
 _CALLS: dict[type[Operation], str] = {
+    gpu.AsyncWaitOp: "async_wait();",
     gpu.ClusterArriveOp: "cluster_arrive();",
     gpu.ClusterWaitOp: "cluster_wait();",
     gpu.AwaitPreviousOp: "await_previous();",
@@ -60,7 +61,7 @@ class Body:
         self._depth += 1
         with self._names.scope():
             for op in block.ops:
-                if op.results and not isinstance(op, gpu.AllocOp):
+                if op.results and not isinstance(op, gpu.AllocOp | gpu.IfOp):
                     self._define(op, op.results[0] in foldable)
                 else:
                     self._statement(op)
@@ -153,7 +154,17 @@ class Body:
                     self._line(self._buffers.declaration(op, self.shared_memory), op)
             case gpu.ForOp():
                 self._loop(op)
+            case gpu.AsyncCopyOp():
+                self._line(self._buffers.async_copy(op), op)
+            case gpu.YieldOp():
+                branch = op.parent_op()
+                assert branch is not None
+                for result, value in zip(branch.results, op.operands, strict=True):
+                    self._line(f"{self._values[result]} = {self._values[value]};", op)
             case gpu.IfOp():
+                for result in op.results:
+                    self._values[result] = self._names.claim(hint_of(result, "chosen"))
+                    self._line(f"{c_type(dtype_of(result))} {self._values[result]};", op)
                 self._line(f"if ({indices.guard(op.guard.data)}) {{", op)
                 self.print_block(op.then.block)
                 if op.otherwise.block.first_op is not None:
@@ -182,10 +193,14 @@ class Body:
     def _loop(self, op: gpu.ForOp) -> None:
         extent = self._indices.text(op.extent.data)
         extent = tight(extent) if op.extent.data.atom else extent
+        start, step = (self._indices.text(part.data) for part in (op.start, op.step))
         with self._names.scope():
             i = self._bind(op.variable.data)
+            advance = f"++{i}" if step == "1" else f"{i} += {step}"
             self._line("#pragma unroll" if op.binding.data.is_unrolled else "#pragma unroll 1")
-            self._line(f"for ({self._indices.type} {i} = 0; {i} < {extent}; ++{i}) {{", op)
+            self._line(
+                f"for ({self._indices.type} {i} = {start}; {i} < {extent}; {advance}) {{", op
+            )
             self.print_block(op.block)
             self._line("}")
 
@@ -215,7 +230,7 @@ def _foldable(block: Block) -> set[SSAValue]:
         for position, operand in enumerate(op.operands):
             if operand in waiting and not _repeats(op, position):
                 foldable.add(operand)
-        if not op.results and not isinstance(op, gpu.LetOp | gpu.BindOp):
+        if op.regions or not (op.results or isinstance(op, gpu.LetOp | gpu.BindOp)):
             waiting.clear()
         elif op.results and _is_temporary(op):
             waiting.add(op.results[0])

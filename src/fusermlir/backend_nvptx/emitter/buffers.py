@@ -6,7 +6,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.backend_nvptx.emitter.elements import c_type, fill, from_bits, literal, tight
 from fusermlir.backend_nvptx.emitter.indices import Indices
-from fusermlir.backend_nvptx.emitter.memory import Move, PackedElement, Transfer
+from fusermlir.backend_nvptx.emitter.memory import AsyncCopy, Move, PackedElement, Transfer
 from fusermlir.dialects import gpu
 from fusermlir.dialects.hardware import CacheHint, Space
 from fusermlir.dialects.host import storage_of
@@ -43,7 +43,9 @@ class Buffers:
         small = buffer.space is Space.REGISTER and buffer.dtype.itemsize < 4
         return small and (buffer.dtype.is_narrow or value in self._copied)
 
-    def _call(self, helper: Transfer | Move | PackedElement, *arguments: str | None) -> str:
+    def _call(
+        self, helper: Transfer | AsyncCopy | Move | PackedElement, *arguments: str | None
+    ) -> str:
         name = helper.name
         if name not in self.helpers:
             self.helpers[name] = helper.definition()
@@ -142,3 +144,10 @@ class Buffers:
         address = f"&{self._element(memory.buffer, memory.offset)}"
         lanes = f"{self.identifiers[registers.buffer]}, {self._indices.text(registers.offset)}"
         return f"{self._call(transfer, *(lanes, address)[:: 1 if op.loads else -1], guard)};"
+
+    def async_copy(self, op: gpu.AsyncCopyOp) -> str:
+        """A statement."""
+        source, target = (f"&{self._element(a.buffer, a.offset)}" for a in op.accesses())
+        size, guard = op.width.data * buffer_of(op.source).dtype.itemsize, self._guard(op)
+        text = self._call(AsyncCopy(size), target, source)
+        return f"if ({guard}) {text};" if guard else f"{text};"

@@ -1,16 +1,13 @@
 """A whole kernel: its prelude, signature, hardware ids and body."""
 
-import re
-
 from fusermlir.backend_nvptx.emitter.body import Body, Line, hint_of
 from fusermlir.backend_nvptx.emitter.buffers import Buffers
 from fusermlir.backend_nvptx.emitter.indices import Indices
-from fusermlir.backend_nvptx.emitter.names import KEYWORDS, Names, comment
+from fusermlir.backend_nvptx.emitter.names import Names, comment, entry_point
 from fusermlir.backend_nvptx.emitter.prelude import prelude
 from fusermlir.dialects.gpu import AllocOp, KernelOp
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding
 from fusermlir.dialects.host import program_of
-from fusermlir.errors import FusionError
 from fusermlir.index import ONE, product
 
 _BUILT_IN_IDS = {
@@ -61,9 +58,7 @@ def _notes(kernel: KernelOp) -> list[str]:
 
 
 def _signature(kernel: KernelOp, parameters: list[str]) -> list[str]:
-    title = kernel.title.data
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", title) or title in KEYWORDS:
-        raise FusionError(f"the kernel's title {title!r} cannot name a CUDA function")
+    title = entry_point(kernel.title.data)
     attributes = f"__launch_bounds__({_launch_bounds(kernel)})"
     cluster = kernel.extent(Binding.CLUSTER_X).constant
     if cluster is not None and cluster > 1:

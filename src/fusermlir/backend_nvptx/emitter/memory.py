@@ -170,6 +170,21 @@ def _lane(lane: int) -> str:
     return f"r[at + {lane}]" if lane else "r[at]"
 
 
+class AsyncCopy(NamedTuple):
+    """`size` bytes from global to shared memory. Only a copy of 16 can bypass L1."""
+
+    size: int
+
+    @property
+    def name(self) -> str:
+        return f"async_copy_{self.size}"
+
+    def definition(self) -> str:
+        ptx = f"cp.async.{'cg' if self.size == 16 else 'ca'}.shared.global [%0], [%1], {self.size};"
+        body = f'asm volatile("{ptx}"\n    : : {_SHARED_ADDRESS}, "l"(source) : "memory");'
+        return device_function(f"void {self.name}(void* address, const void* source)", body)
+
+
 class Move(NamedTuple):
     """`width` elements from registers to registers; `shifted`, from any offset in twice as many."""
 

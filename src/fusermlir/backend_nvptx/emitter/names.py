@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fusermlir.errors import FusionError
 from fusermlir.scalars.cuda_helpers import HELPERS
 from fusermlir.scalars.functions import FUNCTIONS
 
@@ -28,7 +29,31 @@ _INTRINSICS = {"floor_div", "floor_mod", "mulshift", "await_previous"}
 _RESERVED = KEYWORDS | _CALLED | _INTRINSICS | HELPERS.keys()
 _GENERATED = re.compile(
     r"(load|store|get|set|move|shift)_(bool|[iuf]\d|bf16)|cluster_(id|rank|arrive|wait|sync)"
+    r"|async_(copy|wait)"
 )
+# What NVRTC declares by itself. Its functions of floats also exist with an `f` at the end.
+_BUILT_IN_WORDS = """
+abs acos acosh asin asinh assert atan atan2 atanh cbrt ceil clock clock64 copysign cos cosh cospi
+cyl_bessel_i0 cyl_bessel_i1 dim3 erf erfc erfcinv erfcx erfinv exp exp10 exp2 expm1 fabs fdim
+fdivide floor fma fmax fmin fmod free frexp hypot ilogb isfinite isinf isnan j0 j1 jn labs ldexp
+lgamma llabs llmax llmin llrint llround log log10 log1p log2 logb lrint lround main malloc max
+memcpy memset min modf nan nearbyint nextafter norm norm3d norm4d normcdf normcdfinv pow printf
+rcbrt remainder remquo rhypot rint rnorm rnorm3d rnorm4d round rsqrt scalbln scalbn signbit sin
+sincos sincospi sinh sinpi sqrt std tan tanh tgamma trunc ullmax ullmin umax umin y0 y1 yn blockDim
+blockIdx gridDim threadIdx warpSize
+"""
+_BUILT_IN = re.compile(
+    rf"({'|'.join(_BUILT_IN_WORDS.split())})f?|(_|va_|make_|cuda[A-Z]|atomic[A-Z]).*|.*_t|[A-Z\d_]{{2,}}"
+    r"|u?(char|short|int|long|longlong|float|double)\d.*"
+)
+
+
+def entry_point(title: str) -> str:
+    """The name of a kernel's function: its title, unless CUDA or the prelude has that name."""
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", title) or title in KEYWORDS:
+        raise FusionError(f"the kernel's title {title!r} cannot name a CUDA function")
+    taken = title in _RESERVED or _GENERATED.match(title) or _BUILT_IN.fullmatch(title)
+    return f"kernel_{title}" if taken else title
 
 
 class Names:

@@ -17,6 +17,7 @@ def _special_register(name: str, register: str) -> str:
 
 
 _HARDWARE = {
+    "async_wait": _ordering("async_wait", "cp.async.wait_all;"),
     "cluster_id": _special_register("cluster_id", "clusterid.x"),
     "cluster_rank": _special_register("cluster_rank", "cluster_ctarank"),
     "cluster_arrive": _ordering("cluster_arrive", "barrier.cluster.arrive.relaxed;"),

@@ -53,6 +53,8 @@ _USING = "<<using ($lookups)>>"
 class KernelOp(Kernel):
     """Axes and stages. Without a `scheduler`, every stage loops over roots and nothing is bound.
 
+    `disjoint` promises that no two points store to one element, scatters aside.
+
     ```mlir
     fiter.kernel copy by hand {
       %i = fiter.axis 128
@@ -65,7 +67,8 @@ class KernelOp(Kernel):
     """
 
     name = "fiter.kernel"
-    SYNTAX: ClassVar = f" $title {KERNEL_NOTES} $body"
+    SYNTAX: ClassVar = f" $title {KERNEL_NOTES} $body <<disjoint $disjoint>>"
+    disjoint = prop_def(Flag, default_value=Flag(False))
     traits = traits_def(NoTerminator(), HasParent(ProgramOp))
 
     def stages(self) -> list[Stage]:

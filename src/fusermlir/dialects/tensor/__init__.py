@@ -12,6 +12,7 @@ from fusermlir.dialects.tensor.boundary import ReadOp as ReadOp
 from fusermlir.dialects.tensor.boundary import ReinterpretOp as ReinterpretOp
 from fusermlir.dialects.tensor.boundary import RequireOp as RequireOp
 from fusermlir.dialects.tensor.boundary import SegmentOp as SegmentOp
+from fusermlir.dialects.tensor.boundary import SizeOp as SizeOp
 from fusermlir.dialects.tensor.boundary import UpdateOp as UpdateOp
 from fusermlir.dialects.tensor.boundary import WriteOp as WriteOp
 from fusermlir.dialects.tensor.compute import ConstantOp as ConstantOp
@@ -35,7 +36,7 @@ from fusermlir.dialects.types import TensorType
 FTENSOR = Dialect(
     "ftensor",
     [
-        *(InputOp, OutputOp, UpdateOp, RequireOp, LibraryOp, ReinterpretOp, CutOp),
+        *(InputOp, OutputOp, UpdateOp, RequireOp, SizeOp, LibraryOp, ReinterpretOp, CutOp),
         *(ConstantOp, IndexOp, MapOp, ReduceOp, ScanOp, GatherOp, ScatterOp),
         *(BroadcastOp, SqueezeOp, ReshapeOp, PermuteOp, SliceOp, PadOp, CatOp),
         *(SegmentOp, ReadOp, WriteOp),

@@ -163,6 +163,27 @@ class RequireOp(TensorOp):
 
 
 @irdl_op_definition
+class SizeOp(TensorOp):
+    """Names an expression of sizes, for the ops after it. `concretize-broadcasts` resolves it.
+
+    A size that is built on an earlier one several times would otherwise grow without bound.
+
+    ```mlir
+    ftensor.size kept = max(min(k, n) - 1, 0)
+    ```
+    """
+
+    name = "ftensor.size"
+    SYNTAX: ClassVar = " $variable = $value"
+    variable = prop_def(Name)
+    value = prop_def(Value)
+
+    @property
+    def defined_size(self) -> str:
+        return self.variable.data
+
+
+@irdl_op_definition
 class LibraryOp(TensorOp):
     """A function of the caller's array library, such as a matmul. Its results are row-major.
 

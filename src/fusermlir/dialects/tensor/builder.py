@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects.base import Op
@@ -41,13 +42,14 @@ def joint_shape(values: Iterable[SSAValue]) -> Index:
 class Builder:
     """Puts ops before `anchor`, with its source location. It is an `Emit` of tensors."""
 
-    def __init__(self, anchor: Operation) -> None:
+    def __init__(self, anchor: Operation, location: LocationAttr | None = None) -> None:
         self.anchor = anchor
+        self.location = location or anchor.location
         self.built: list[Operation] = []
 
     def insert(self, op: Operation) -> Operation:
         assert self.anchor.parent is not None
-        op.location = self.anchor.location
+        op.location = self.location
         self.anchor.parent.insert_op_before(op, self.anchor)
         self.built.append(op)
         return op

@@ -6,7 +6,6 @@ from fusermlir.dialects import tensor as ft
 from fusermlir.dialects.types import shape_of
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import label
-from fusermlir.frontend.graph import is_long
 from fusermlir.frontend.handles import Extent, ScalarLike, Tensor
 from fusermlir.frontend.ops.family import Family, axis_of
 from fusermlir.frontend.recording import recorded
@@ -55,11 +54,7 @@ class ResizeOps(Family):
         # One before the end is negative only on an empty axis, which adds nothing.
         if bound in (extent, extent - 1) or self._graph.nonnegative(bound):
             return bound
-        wrapped = bound + extent * minimum(maximum(-bound, 0), 1)
-        if not is_long(wrapped):
-            return wrapped
-        self._graph.require(at_least(bound, 0), "this bound cannot be negative, got {}", bound)
-        return bound
+        return self._graph.short(bound + extent * minimum(maximum(-bound, 0), 1))
 
     def _at_least_zero(self, expr: Expr) -> Expr:
         return expr if self._graph.nonnegative(expr) else maximum(expr, 0)

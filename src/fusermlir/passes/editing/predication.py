@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import dropwhile
 
-from xdsl.ir import Block, Operation
-from xdsl.rewriter import Rewriter
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from fusermlir.analysis.names import Names, bound_names, names_in_use
-from fusermlir.dialects.base import Op
-from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, IfOp, LetOp
-from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
+from fusermlir.dialects.base import Op, describe
+from fusermlir.dialects.effects import effects_of
+from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, IfOp, LetOp, YieldOp
+from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.statements import MemoryOp
-from fusermlir.dialects.types import scalar_type
+from fusermlir.dialects.types import ScalarType
+from fusermlir.errors import FusionError
 from fusermlir.index import Guard, conjoin, var
 from fusermlir.index.condition import opposite
-from fusermlir.scalars.dtypes import DType
 
 
 def restrict(op: Operation, guard: Guard) -> None:
@@ -26,14 +27,29 @@ def restrict(op: Operation, guard: Guard) -> None:
         op.set(guard=conjoin(op.guard.data, guard))
     elif isinstance(op, BindOp):
         # What the other threads computed from zeros may lie outside the promised range.
-        kind, at = [op.source.type], op.location
-        active = TestOp.make((), [scalar_type(DType.BOOL)], location=at, guard=guard)
-        zero = ConstantOp.make((), kind, location=at, value=0)
-        choices = (active.result, op.source, zero.result)
-        chosen = ApplyOp.make(choices, kind, location=at, function="where")
-        assert op.parent is not None
-        op.parent.insert_ops_before([active, zero, chosen], op)
-        op.operands = [chosen.result]
+        build = Builder(Block(), op.location)
+        chosen = build("where", build.test(guard), op.source, build.constant(0, op.source))
+        build.insert_before(op)
+        op.operands = [chosen]
+    elif not (does := effects_of(op)).joins and (does.accesses or does.signals or does.unknown):
+        _enclose(op, guard)
+
+
+def _enclose(op: Operation, guard: Guard) -> None:
+    """Put `op` in a branch of its own. In the other threads its results are zero."""
+    if not all(isinstance(kind, ScalarType) for kind in op.result_types):
+        complaint = f"only some threads may run {op.name}, but all would need its result"
+        raise FusionError(describe(op, complaint))
+    branch = IfOp.make((), op.result_types, location=op.location, guard=guard)
+    assert op.parent is not None
+    op.parent.insert_op_before(branch, op)
+    branch.then.block.add_op(op.parent.detach_op(op))
+    for old, new in zip(op.results, branch.results, strict=True):
+        old.replace_all_uses_with(new)
+    if op.results:
+        Builder(branch.then.block, op.location).add(YieldOp, op.results)
+        build = Builder(branch.otherwise.block, op.location)
+        build.add(YieldOp, [build.constant(0, result) for result in op.results])
 
 
 def restrict_registers(op: Operation, guard: Guard) -> None:
@@ -41,17 +57,13 @@ def restrict_registers(op: Operation, guard: Guard) -> None:
     if not (guard and isinstance(op, CopyOp) and op.loads):
         restrict(op, guard)
         return
-    # A copy whose own guard fails writes zeros.
-    branch = IfOp.make(location=op.location, guard=guard)
-    assert op.parent is not None
-    op.parent.insert_op_before(branch, op)
-    branch.then.block.add_op(op.parent.detach_op(op))
+    _enclose(op, guard)  # a copy whose own guard fails writes zeros
     op.set(guard=tuple(condition for condition in op.guard.data if condition not in guard))
 
 
 def inline_before(block: Block, anchor: Operation) -> None:
     """Move the statements of `block` to just before `anchor`. No name comes to hide another."""
-    parent, ops = anchor.parent, list(block.ops)
+    parent, ops = anchor.parent, [op for op in block.ops if not isinstance(op, YieldOp)]
     assert parent is not None
     for op in ops:
         block.detach_op(op)
@@ -75,11 +87,20 @@ def _rename(definition: LetOp | BindOp, scope: list[Operation]) -> None:
             op.rewrite_expressions(lambda expr: expr.substitute(renaming))
 
 
-def dissolve(branch: IfOp) -> None:
-    """Replace an `if` by its statements, guarded: first those of `then`, then those of `else`."""
-    guard = branch.guard.data
+def inline_region(region: Region, branch: IfOp) -> Sequence[SSAValue]:
+    """Move one region's statements to just before its branch. Gives what it yields."""
+    inline_before(region.block, branch)
+    return () if (yielding := region.block.last_op) is None else yielding.operands
+
+
+def dissolve(branch: IfOp) -> list[SSAValue]:
+    """Empty an `if` of its statements, guarded, `then` first. Gives what replaces its results."""
+    guard, yielded = branch.guard.data, []
     for region, conditions in ((branch.then, guard), (branch.otherwise, opposite(guard))):
         for op in list(region.walk()):
             restrict_registers(op, conditions)
-        inline_before(region.block, branch)
-    Rewriter.erase_op(branch)
+        yielded.append(inline_region(region, branch))
+    build = Builder(Block(), branch.location)
+    chosen = [build("where", build.test(guard), *pair) for pair in zip(*yielded, strict=True)]
+    build.insert_before(branch)
+    return chosen

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from fusermlir.analysis.iter_domain.ownership import idle_axes, reads_own_element
 from fusermlir.analysis.names import Names
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import host
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
-from fusermlir.dialects.iter_domain import binding_of, name_of
+from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.types import buffer_of, buffer_type
 from fusermlir.index import ONE, ZERO, dense_strides, equal, var
 from fusermlir.passes.base import ProgramPass, kernels
@@ -40,13 +41,6 @@ def _downstream(load: fiter.Stage) -> list[fiter.Stage]:
     return list(found)
 
 
-def _idle_axes(store: fiter.StoreOp, kernel: fiter.KernelOp) -> list[SSAValue]:
-    """An axis for each hardware dimension along which only the first thread runs `store`."""
-    bound = {binding_of(axis): axis for stage in kernel.stages() for axis in stage.axes}
-    own = set(map(binding_of, store.axes))
-    return [axis for binding, axis in bound.items() if binding.is_hardware and binding not in own]
-
-
 def _leave_to_the_writer(stages: list[fiter.Stage], idle: list[SSAValue]) -> None:
     """Run `stages`, which share one nest, in the first thread along the `idle` axes only."""
     old = stages[0].nest.owner
@@ -68,8 +62,7 @@ def _sees_the_old_value(reader: Operation, store: fiter.StoreOp, kernel: fiter.K
         return step.is_before_in_block(kernel)
     return (
         isinstance(reader, fiter.LoadOp)
-        and (reader.buffer, reader.index, reader.axes) == (store.buffer, store.index, store.axes)
-        and set(store.guard.data) <= set(reader.guard.data)
+        and reads_own_element(reader, store)
         and reader.is_before_in_block(store)
     )
 
@@ -80,7 +73,7 @@ def _keep_in_place(store: fiter.StoreOp, kernel: fiter.KernelOp) -> bool:
     if not all(_sees_the_old_value(reader, store, kernel) for reader in readers):
         return False
     loads = [r for r in readers if isinstance(r, fiter.LoadOp) and r.parent_op() is kernel]
-    idle = _idle_axes(store, kernel)
+    idle = idle_axes(store, kernel)
     if not loads or not idle:
         return True
     users = list(dict.fromkeys(stage for load in loads for stage in _downstream(load)))
@@ -102,7 +95,9 @@ def _copy_kernel(
     source: SSAValue, target: SSAValue, program: host.ProgramOp, store: fiter.StoreOp
 ) -> fiter.KernelOp:
     cut = "an in-place update must wait until the old value has been read"
-    kernel = fiter.KernelOp.make(location=store.location, title=program.title.data, cut=cut)
+    kernel = fiter.KernelOp.make(
+        location=store.location, title=program.title.data, cut=cut, disjoint=True
+    )
     names, shape = Names(program.example()), buffer_of(source).shape
     index = tuple(ZERO if n is ONE else var(names.fresh("i")) for n in shape)
     roots = {

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from fusermlir.analysis.loop.scopes import scoped
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.loop import CopyOp, KernelOp
-from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.loop import KernelOp
+from fusermlir.dialects.statements import MemoryOp, Transfer
 from fusermlir.passes.base import ProgramPass, kernels
 
 
@@ -23,7 +23,7 @@ class FlattenIndices(ProgramPass):
             for op, facts in scoped(kernel, program.facts()):
                 if isinstance(op, MemoryOp) and not op.is_flat:
                     names = (
-                        ("source_index", "target_index") if isinstance(op, CopyOp) else ("index",)
+                        ("source_index", "target_index") if isinstance(op, Transfer) else ("index",)
                     )
                     offsets = [(facts.simplify(access.offset),) for access in op.accesses()]
                     op.set(flat=True, **dict(zip(names, offsets, strict=True)))

@@ -8,6 +8,7 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.dialects import loop
+from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
@@ -31,7 +32,7 @@ def _step(op: Operation, known: Known) -> bool:
             known[op.result] = np.float32(op.value.data.real)
         return op.result in known
     if isinstance(op, loop.ForOp):
-        steps = range(op.extent.data.offset)
+        steps = range(op.trips.offset)
         return op.binding.data.is_unrolled and all(
             _step(o, known) for _ in steps for o in op.block.ops
         )
@@ -60,9 +61,9 @@ def _fold(block: Block, outer: Known) -> None:
         after = dict(known) if op.regions else known
         if not _step(op, after):
             for inner in op.walk():
-                for operand in () if isinstance(inner, loop.LoadOp) else inner.operands:
-                    if isinstance(operand.owner, loop.AllocOp):
-                        known.pop(operand, None)
+                for access in effects_of(inner).accesses:
+                    if access.writes:
+                        known.pop(access.buffer, None)
             for region in op.regions:
                 _fold(region.block, known)
         elif op.regions:

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.dialects.base import Op
+from fusermlir.dialects.effects import Effects, effects_of
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import ProgramOp, storage_of
-from fusermlir.dialects.loop import AllocOp, BindOp, FaultOp, ForOp, IfOp, KernelOp, LetOp
-from fusermlir.dialects.scalar import ApplyOp, ConstantOp, IndexOp, TestOp
-from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.loop import AllocOp, BindOp, ForOp, IfOp, KernelOp, LetOp
+from fusermlir.dialects.scalar import ConstantOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.passes.base import ProgramPass, kernels
 
@@ -25,7 +25,7 @@ _MOST_IN_FLIGHT = 64
 
 
 @dataclass
-class _Effects:
+class _Summary:
     """What a statement does, at any depth."""
 
     fetched: int = 0  # elements of global memory
@@ -36,7 +36,7 @@ class _Effects:
     reads: set[SSAValue] = field(default_factory=set)
     writes: set[SSAValue] = field(default_factory=set)
 
-    def include(self, other: _Effects) -> None:
+    def include(self, other: _Summary) -> None:
         self.fetched += other.fetched
         self.works |= other.works
         self.wall |= other.wall
@@ -44,28 +44,25 @@ class _Effects:
         self.writes |= other.writes
 
 
-_NOTHING = _Effects()
-_ARITHMETIC = _Effects(works=True)
-_WALL = _Effects(works=True, wall=True)
-_PLAIN: dict[type[Operation], _Effects] = {
-    **dict.fromkeys((ConstantOp, AllocOp, LetOp), _NOTHING),
-    **dict.fromkeys((ApplyOp, IndexOp, TestOp, BindOp, FaultOp), _ARITHMETIC),
-}
+_NOTHING = _Summary()
+_ARITHMETIC = _Summary(works=True)
+_WALL = _Summary(works=True, wall=True)
 
 
-def _visit(op: Operation) -> _Effects:
+def _visit(op: Operation) -> _Summary:
     """Hoist the loads inside `op`, and say what it does."""
-    if (plain := _PLAIN.get(type(op))) is not None:
-        return plain
-    if isinstance(op, MemoryOp):
-        return _memory_effects(op)
+    if isinstance(op, ConstantOp | AllocOp | LetOp):
+        return _NOTHING
     if not isinstance(op, ForOp | IfOp):
-        return _WALL
-    effects = _Effects()
+        declared = effects_of(op)
+        if declared.joins or declared.finishes or declared.unknown or op.regions:
+            return _WALL
+        return _of_accesses(declared) if declared.accesses else _ARITHMETIC
+    effects = _Summary()
     for region in op.regions:
         effects.include(_hoist_in(region.block))
     if isinstance(op, ForOp) and op.binding.data.is_unrolled:
-        effects.fetched *= op.extent.data.offset
+        effects.fetched *= max(op.trips.offset, 0)
         updated = effects.reads & effects.writes
         effects.wall |= any(_accumulates(op, buffer) for buffer in updated)
     elif isinstance(op, ForOp):
@@ -77,11 +74,11 @@ def _accumulates(loop: ForOp, buffer: SSAValue) -> bool:
     return buffer_of(buffer).space is Space.REGISTER and not loop.is_ancestor(buffer.owner)
 
 
-def _memory_effects(op: MemoryOp) -> _Effects:
-    effects = _Effects()
-    for access in op.accesses():
+def _of_accesses(declared: Effects) -> _Summary:
+    effects = _Summary(works=declared.signals)
+    for access in declared.accesses:
         (effects.writes if access.writes else effects.reads).add(storage_of(access.buffer))
-        space = buffer_of(access.buffer).space
+        space = access.space
         if space is Space.GLOBAL and not access.writes:
             effects.fetched = access.width
         elif space is not (Space.REGISTER if access.writes else Space.PARAM):
@@ -89,10 +86,10 @@ def _memory_effects(op: MemoryOp) -> _Effects:
     return effects
 
 
-def _hoist_in(block: Block) -> _Effects:
+def _hoist_in(block: Block) -> _Summary:
     ops = list(block.ops)
     summaries = [_visit(op) for op in ops]
-    whole, late = _Effects(), False
+    whole, late = _Summary(), False
     for effects in summaries:
         if effects is not _NOTHING:
             late |= whole.works and _only_loads(effects)
@@ -102,7 +99,7 @@ def _hoist_in(block: Block) -> _Effects:
     return whole
 
 
-def _only_loads(effects: _Effects) -> bool:
+def _only_loads(effects: _Summary) -> bool:
     return effects.fetched > 0 and not effects.works
 
 
@@ -117,7 +114,7 @@ class _Hoister:
         self._last_read: dict[SSAValue, float] = {}
         self._last_write: dict[SSAValue, float] = {}
 
-    def run(self, summaries: list[_Effects]) -> None:
+    def run(self, summaries: list[_Summary]) -> None:
         work: list[int] = []
         wall, in_flight = -1, 0
         for index, (op, effects) in enumerate(zip(self._ops, summaries, strict=True)):
@@ -135,7 +132,7 @@ class _Hoister:
                     wall, in_flight = index, 0
             self._record(op, effects, position)
 
-    def _last_dependence(self, statement: Operation, effects: _Effects) -> float:
+    def _last_dependence(self, statement: Operation, effects: _Summary) -> float:
         found = [self._last_write.get(storage, -1) for storage in effects.reads | effects.writes]
         found += [self._last_read.get(storage, -1) for storage in effects.writes]
         for op in statement.walk():
@@ -157,7 +154,7 @@ class _Hoister:
             self._position[op] = before - 0.5
         return before - 0.5
 
-    def _record(self, op: Operation, effects: _Effects, position: float) -> None:
+    def _record(self, op: Operation, effects: _Summary, position: float) -> None:
         self._position[op] = position
         if isinstance(op, LetOp | BindOp):
             self._defined[op.variable.data] = position

@@ -1,195 +1,155 @@
-"""Put a barrier between any two accesses to the same memory by different threads, one a write."""
+"""Makes threads wait wherever two accesses may meet, and one of them writes.
+
+`Hazards` finds those places from the effects that the ops declare. Each pattern here mends one
+kind of them.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from xdsl.ir import Operation, SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.ir import Operation
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
-from fusermlir.analysis.loop.barrier_flow import BarrierFlow, Sites, barriers_for
-from fusermlir.analysis.loop.dependence import Dependences
-from fusermlir.analysis.loop.divergence import divergent_ancestors, diverges
-from fusermlir.analysis.loop.launch_shape import LaunchShape
-from fusermlir.analysis.loop.memory_sites import (
-    Branch,
-    Effect,
-    Loop,
-    Node,
-    all_touches,
-    memory_effects,
-    outline,
-    storage_key,
-)
+from fusermlir.analysis.loop.hazards import Hazard, Hazards
+from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.base import describe
-from fusermlir.dialects.hardware import Binding, Scope, Space
-from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.loop import BarrierOp, Collective, CopyOp, ForOp, IfOp, KernelOp, StoreOp
-from fusermlir.dialects.types import buffer_of
+from fusermlir.dialects.hardware import Scope
+from fusermlir.dialects.host import ProgramOp, program_of
+from fusermlir.dialects.loop import AsyncWaitOp, BarrierOp, Collective, ForOp, IfOp, KernelOp
 from fusermlir.errors import FusionError
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.index import equal, var
+from fusermlir.passes.base import ProgramPass, kernels, rewrite
 from fusermlir.passes.editing.predication import dissolve
+from fusermlir.passes.remarks import remark
 
 
 @dataclass
-class BarrierBefore(RewritePattern):
-    """Puts a barrier before each of the statements that wait for other threads."""
+class FinishAccesses(RewritePattern):
+    """Waits for asynchronous accesses before the first statement that may meet one."""
 
-    waiting: list[Operation]
+    waiting: Mapping[Operation, Hazard]
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if op in self.waiting:
+            rewriter.insert(AsyncWaitOp.make(location=op.location), InsertPoint.before(op))
+            remark(op, f"waits: {self.waiting[op].describe('a copy under way', 'this')}")
+
+
+@dataclass
+class ReuniteThreads(RewritePattern):
+    """Turns a branch that parts threads into guards, so that a barrier can stand inside it."""
+
+    obstacle: ForOp | IfOp
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if op is not self.obstacle:
+            return
+        if isinstance(op, ForOp):
+            complaint = (
+                f"loop {op.variable.data} needs a barrier inside, but its extent "
+                f"{op.trips} differs between threads: give it one extent and a guard"
+            )
+            raise FusionError(describe(op, complaint))
+        assert isinstance(op, IfOp)
+        if any(isinstance(inner, Collective) for inner in op.walk()):
+            complaint = (
+                f"the branch on {op.guard.text()} needs a barrier inside, but only some threads "
+                "take it and it holds a collective: move the collective out"
+            )
+            raise FusionError(describe(op, complaint))
+        remark(op, "becomes guards: only some threads take it, and all must reach a barrier inside")
+        rewriter.replace(op, (), dissolve(op))
+
+
+@dataclass
+class InsertBarrier(RewritePattern):
+    """Puts a barrier before each statement that must wait for other threads."""
+
+    waiting: Mapping[Operation, Hazard]
     scope: Scope
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if op in self.waiting:
             barrier = BarrierOp.make(location=op.location, scope=self.scope)
             rewriter.insert(barrier, InsertPoint.before(op))
-
-
-class _Synchronizer:
-    def __init__(
-        self, program: ProgramOp, kernel: KernelOp, storages: set[SSAValue | None]
-    ) -> None:
-        self._kernel = kernel
-        self._storages = storages
-        self._shape = LaunchShape(kernel, program.facts())
-        self._dependences = Dependences(program, self._shape, trusting=True)
-
-    def run(self) -> None:
-        nodes = self._outline()
-        self._refuse_grid_dependences(nodes)
-        # A cluster barrier also does the work of a block barrier, so those go in first.
-        if self._shape.ids([Binding.CLUSTER_X]):
-            self._synchronize(Scope.CLUSTER, nodes)
-            self._await_peer_stores()
-            nodes = self._outline()
-        self._synchronize(Scope.BLOCK, nodes)
-
-    def _outline(self) -> list[Node]:
-        return outline(self._kernel, self._shape, self._storages)
-
-    def _synchronize(self, scope: Scope, nodes: list[Node]) -> None:
-        while True:
-            waiting = self._plan(scope, nodes)
-            obstacle = next(self._obstacles(scope, nodes, waiting), None)
-            if obstacle is None:
-                break
-            _remove_obstacle(obstacle)
-            nodes = self._outline()
-        if waiting:
-            walker = PatternRewriteWalker(BarrierBefore(waiting, scope), apply_recursively=False)
-            walker.rewrite_region(self._kernel.body)
-
-    def _plan(self, scope: Scope, nodes: list[Node]) -> list[Operation]:
-        waiting: list[Operation] = []
-
-        def judge(op: Operation, earlier: Sites, later: Sites, loops: tuple[str, ...]) -> bool:
-            needed = any(
-                self._dependences.within(scope, a, b, loops) for b in later for a in earlier
+            remark(
+                op, f"{self.scope} barrier: {self.waiting[op].describe('one thread', 'another')}"
             )
-            if needed:
-                waiting.append(op)
-            return needed
-
-        BarrierFlow(self._shape.facts, set(barriers_for(scope, nodes)), judge).summarize(nodes)
-        return waiting
-
-    def _obstacles(
-        self, scope: Scope, nodes: list[Node], waiting: list[Operation]
-    ) -> Iterator[ForOp | IfOp]:
-        """Control flow that parts threads which have to meet inside it."""
-        for op in waiting:
-            yield from divergent_ancestors(op, scope, self._shape)
-        yield from self._racing_branches(scope, nodes, ())
-
-    def _racing_branches(
-        self, scope: Scope, nodes: list[Node], loops: tuple[str, ...]
-    ) -> Iterator[IfOp]:
-        """Those in which some threads run `then` while others, in `else`, touch the same memory."""
-        for node in nodes:
-            if isinstance(node, Loop):
-                yield from self._racing_branches(scope, node.body, (*loops, node.variable))
-            elif isinstance(node, Branch):
-                if node.then and node.otherwise and diverges(node.op, scope, self._shape):
-                    first, second = list(all_touches(node.then)), list(all_touches(node.otherwise))
-                    if any(
-                        self._dependences.within(scope, a.site, b.site, loops)
-                        for a in first
-                        for b in second
-                    ):
-                        yield node.op
-                yield from self._racing_branches(scope, node.then + node.otherwise, loops)
-
-    def _await_peer_stores(self) -> None:
-        """A block may not end while a peer still writes to its shared memory."""
-        nodes = self._outline()
-        barriers = set(barriers_for(Scope.CLUSTER, nodes))
-        last = BarrierFlow(self._shape.facts, barriers, lambda *_: False).summarize(nodes).tail
-        if any(site.peer is not None for site in last):
-            barrier = BarrierOp.make(location=self._kernel.location, scope=Scope.CLUSTER)
-            self._kernel.block.add_op(barrier)
-
-    def _refuse_grid_dependences(self, nodes: list[Node]) -> None:
-        ops = {touch.site: touch.op for touch in all_touches(nodes) if not touch.site.is_shared}
-        for write, op in ops.items():
-            for other in ops if write.effect is not Effect.READ else ():
-                if other.effect is not write.effect and self._dependences.certain_between_blocks(
-                    write, other
-                ):
-                    name = write.buffer.name_hint
-                    complaint = (
-                        f"in kernel {self._kernel.title.data}, one block {write.effect.value} an "
-                        f"element of {'%' + name if name else 'global memory'} that another "
-                        f"{other.effect.value}; no barrier joins blocks, so use two kernels"
-                    )
-                    raise FusionError(describe(op, complaint))
 
 
-def _remove_obstacle(control: ForOp | IfOp) -> None:
-    if isinstance(control, ForOp):
+class OutlivePeers(RewritePattern):
+    """Keeps a block from ending while a peer still writes to its shared memory."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: KernelOp, rewriter: PatternRewriter, /) -> None:
+        if Hazards(op).ends_before_its_peers():
+            barrier = BarrierOp.make(location=op.location, scope=Scope.CLUSTER)
+            rewriter.insert(barrier, InsertPoint.at_end(op.block))
+
+
+def synchronize(kernel: KernelOp) -> None:
+    """Give `kernel` the waits and the barriers that it lacks."""
+    if not (hazards := Hazards(kernel)):
+        return
+    _keep_blocks_apart(kernel, hazards)
+    if waiting := hazards.unfinished():
+        rewrite(kernel, FinishAccesses(waiting))
+        hazards = Hazards(kernel)
+    for scope in hazards.scopes:
+        while obstacles := hazards.obstacles(scope):
+            rewrite(kernel, ReuniteThreads(obstacles[0]))
+            hazards = Hazards(kernel)
+        if waiting := hazards.barriers(scope):
+            rewrite(kernel, InsertBarrier(waiting, scope))
+        if scope is Scope.CLUSTER:
+            rewrite(kernel, OutlivePeers())
+            hazards = Hazards(kernel)
+
+
+def _keep_blocks_apart(kernel: KernelOp, hazards: Hazards) -> None:
+    """No barrier joins blocks. If they meet only at other sizes, the program rules those out."""
+    program = program_of(kernel)
+    example = program.example()
+    if found := hazards.between_blocks(example):
         complaint = (
-            f"loop {control.variable.data} needs a barrier inside, but its extent "
-            f"{control.extent.data} differs between threads: give it one extent and a guard"
+            f"in kernel {kernel.title.data}, {found[1].describe('one block', 'another')}; "
+            "no barrier joins blocks, so use two kernels"
         )
-        raise FusionError(describe(control, complaint))
-    if any(isinstance(op, Collective) for op in control.walk()):
-        complaint = (
-            f"the branch on {control.guard.text()} needs a barrier inside, but only some threads "
-            "take it and it holds a collective: move the collective out"
-        )
-        raise FusionError(describe(control, complaint))
-    dissolve(control)
+        raise FusionError(describe(found[0], complaint))
+    for name in sorted(hazards.placing_variables().intersection(example)):
+        if any(map(hazards.between_blocks, _other_sizes(program, name))):
+            Sizes(program).holds(equal(var(name), example[name]))
+            remark(kernel, f"assumes {name} == {example[name]}: at other sizes its blocks race")
 
 
-def _communicates(storage: SSAValue | None, effects: set[Effect]) -> bool:
-    """A schedule gives each element of global memory one writer, or says that it has not."""
-    shared = storage is None or buffer_of(storage).space is Space.SHARED
-    return shared or (len(effects) > 1 and bool(effects & {Effect.READ, Effect.ACCUMULATE}))
-
-
-def _stored_twice(kernel: KernelOp) -> set[SSAValue | None]:
-    stores = (op for op in kernel.body.walk() if isinstance(op, StoreOp | CopyOp))
-    memory = (op.operands[1] for op in stores if buffer_of(op.operands[1]).space is Space.GLOBAL)
-    return {storage for storage, count in Counter(map(storage_key, memory)).items() if count > 1}
-
-
-def synchronize(program: ProgramOp, kernel: KernelOp) -> None:
-    """Give `kernel` the barriers that it lacks."""
-    storages = {s for s, effects in memory_effects(kernel).items() if _communicates(s, effects)}
-    if kernel.scheduler is None:  # a person may clear a buffer, and then store to a part of it
-        storages |= _stored_twice(kernel)
-    if storages:
-        _Synchronizer(program, kernel, storages).run()
+def _other_sizes(program: ProgramOp, name: str) -> Iterator[dict[str, int]]:
+    """A few more that the program accepts, which differ from its example in `name`."""
+    example = program.example()
+    low, high = program.facts().bounds(var(name))
+    size = example[name]
+    for other in dict.fromkeys(
+        (size + 1, size * 2, size * 16, size * 256, size - 1, size // 2, low, high)
+    ):
+        if isinstance(other, int) and other != size and 0 <= other < 1 << 31:
+            sizes = {**example, name: other}
+            if all(c.evaluate(sizes) for c in program.assumed.data if name in c.variables):
+                yield sizes
 
 
 @dataclass(frozen=True)
 class InsertSyncs(ProgramPass):
-    """Insert the barriers that dependences between threads need, as few and as late as can be."""
+    """Insert the barriers that dependences between threads need, as few and as late as can be.
+
+    It orders a write against a read and against another write, and waits for asynchronous copies.
+    An op that declares no effects is taken to touch all memory.
+    """
 
     name = "insert-syncs"
     level = "loop"
 
     def run(self, program: ProgramOp) -> None:
         for kernel in kernels(program, KernelOp):
-            synchronize(program, kernel)
+            synchronize(kernel)

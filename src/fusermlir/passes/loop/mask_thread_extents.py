@@ -10,19 +10,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
+from fusermlir.analysis.loop.carried import carried_out
+from fusermlir.analysis.loop.consumers import only_needed_where
 from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.loop.storage import storage_key, written_storages
 from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.dialects.base import Op, describe
+from fusermlir.dialects.effects import Access, Effects, effects_of
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import BindOp, Collective, ForOp, KernelOp, LetOp, StoreOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
-from fusermlir.dialects.statements import Access, MemoryOp
 from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type, shape_of
 from fusermlir.errors import FusionError
-from fusermlir.index import Condition, Expr, Guard, var
+from fusermlir.index import Condition, Expr, Guard, conjoin, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.editing.predication import inline_before, restrict, restrict_registers
 from fusermlir.scalars.combiners import COMBINERS
@@ -37,7 +40,9 @@ class _Masker:
         self._shape = shape
         self._ids = {name for name, _ in shape.ranges}
         self._per_thread = set(self._ids)  # variables that may be out of range in a masked thread
-        self._register_work: list[tuple[MemoryOp, Access, Guard]] = []
+        self._register_work: list[tuple[Operation, Access, Guard]] = []
+        # The loads outside some hardware loops, each with the test for index 0 of those.
+        self._unbound_loads: dict[Operation, Guard] = {}
         # For each register buffer, the conditions under which all its reads are.
         self._observed: dict[SSAValue, set[Condition]] = {}
 
@@ -47,22 +52,23 @@ class _Masker:
         self._mask_block(self._kernel.block, {}, masks)
         for op, access, guard in self._register_work:
             restrict_registers(op, self._matters(access, guard))
+        self._leave_updates_to_their_writers()
         self._kernel.set(launch=tuple(shape.extents.items()))
 
     def _mask_block(self, block: Block, renaming: Mapping[str, Expr], masks: Masks) -> None:
         names = dict(renaming)
         guard = tuple(condition for mask in masks.values() for condition in mask)
         for op in list(block.ops):
-            if isinstance(op, ApplyOp | ConstantOp) or not isinstance(op, Op):
+            if isinstance(op, ApplyOp | ConstantOp):
                 continue
-            if names:
+            if names and isinstance(op, Op):
                 op.rewrite_expressions(lambda expr: expr.substitute(names))
-            if isinstance(op, MemoryOp):
-                self._mask_access(op, guard, masks)
-            elif isinstance(op, ForOp):
+            if isinstance(op, ForOp):
                 self._mask_loop(op, names, masks)
             elif isinstance(op, Collective):
                 self._mask_collective(op, guard, masks)
+            elif (effects := effects_of(op)).accesses or effects.unknown:
+                self._mask_access(op, effects, guard, masks)
             else:
                 restrict(op, guard)
                 if isinstance(op, LetOp | BindOp):
@@ -75,7 +81,7 @@ class _Masker:
         dimension, name = loop.binding.data, loop.variable.data
         if not dimension.is_hardware:
             names = {**names, **self._avoid_ids(loop)}
-            if loop.extent.data.variables & self._per_thread:
+            if loop.variables() & self._per_thread:
                 self._per_thread.add(loop.variable.data)
             self._mask_block(loop.block, names, masks)
             return
@@ -94,22 +100,34 @@ class _Masker:
         binder.set(variable=Names(names_in_use(binder)).fresh(name))
         return {name: var(binder.variable.data)}
 
-    def _mask_access(self, op: MemoryOp, guard: Guard, masks: Masks) -> None:
-        for access in op.accesses():
-            if buffer_of(access.buffer).space is not Space.REGISTER:
-                restrict(op, guard + self._shape.writers(access, masks))
-                continue
-            if not access.writes:
-                self._observe(access.buffer, guard)
-            if guard:
-                self._register_work.append((op, access, guard))
+    def _mask_access(self, op: Operation, effects: Effects, guard: Guard, masks: Masks) -> None:
+        memory = [access for access in effects.accesses if access.space is not Space.REGISTER]
+        if memory or effects.unknown:
+            restrict(op, conjoin(guard, *(self._shape.writers(a, masks) for a in memory)))
+        if len(masks) < len(self._shape.extents) and memory and not any(a.writes for a in memory):
+            self._unbound_loads[op] = self._shape.first_of_the_others(masks)
+        for access in effects.accesses:
+            if access.space is Space.REGISTER:
+                if not access.writes:
+                    self._observe(access.buffer, guard)
+                if guard:
+                    self._register_work.append((op, access, guard))
+
+    def _leave_updates_to_their_writers(self) -> None:
+        """Outside a hardware loop only index 0 stores, so no other reads what it is updating."""
+        written = written_storages(self._kernel) if self._unbound_loads else set()
+        for op, first in self._unbound_loads.items():
+            accesses = effects_of(op).accesses
+            if any(storage_key(access.buffer) in written for access in accesses):
+                loaded = [*op.results, *(access.buffer for access in accesses if access.writes)]
+                restrict(op, tuple(only_needed_where(first, loaded)))
 
     def _observe(self, registers: SSAValue, guard: Guard) -> None:
         self._observed.setdefault(registers, set(guard)).intersection_update(guard)
 
     def _matters(self, access: Access, guard: Guard) -> Guard:
         """The conditions that register work needs: none, if masked threads never look at it."""
-        if any(index.variables & self._per_thread for index in access.index):
+        if access.index is None or any(i.variables & self._per_thread for i in access.index):
             return guard
         unobserved = self._observed.get(access.buffer, guard)
         return tuple(condition for condition in guard if condition not in unobserved)
@@ -137,9 +155,23 @@ class _Masker:
             op.parent.insert_ops_before([neutral, fill], op)
 
 
+def _refuse_carried_values(kernel: KernelOp, shape: LaunchShape) -> None:
+    if (carried := carried_out(kernel, shape)) is not None:
+        name, loop = carried.buffer.name_hint, carried.loop
+        complaint = (
+            f"each index of loop {loop.variable.data} on {loop.binding.data} has its own "
+            f"{'%' + name if name else 'copy of a buffer'}, so a store outside that loop would "
+            "see only the first: merge them with floop.reduce, or accumulate in memory"
+        )
+        raise FusionError(describe(carried.store, complaint))
+
+
 @dataclass(frozen=True)
 class MaskThreadExtents(ProgramPass):
-    """Replace hardware loops by a launch of their largest extents, and guard the smaller ones."""
+    """Replace hardware loops by a launch of their largest extents, and guard the smaller ones.
+
+    Outside a hardware loop only index 0 stores, and only it loads what no other index needs.
+    """
 
     name = "mask-thread-extents"
     level = "loop"
@@ -154,4 +186,5 @@ class MaskThreadExtents(ProgramPass):
                 if name in program.example():
                     complaint = f"the size {name} has the name of a hardware id: rename it"
                     raise FusionError(describe(kernel, complaint))
+            _refuse_carried_values(kernel, shape)
             _Masker(kernel, shape).run()

@@ -12,9 +12,9 @@ from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import host, loop
 from fusermlir.dialects.base import Op
+from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.loop_builder import Builder
-from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, Expr, below, var
 from fusermlir.passes.base import ProgramPass
@@ -45,8 +45,9 @@ class _Launch:
         for op in kernel.body.walk():
             launch.ops += 1
             packable &= not (isinstance(op, loop.ForOp) and op.binding.data.is_hardware)
-            for access in op.accesses() if isinstance(op, MemoryOp) else ():
-                if buffer_of(access.buffer).space in (Space.GLOBAL, Space.PARAM):
+            packable &= not (effects := effects_of(op)).unknown
+            for access in effects.accesses:
+                if access.space in (Space.GLOBAL, Space.PARAM):
                     launch.touched.add(host.storage_of(access.buffer))
                     launch.written.update([host.storage_of(access.buffer)] * access.writes)
         if packable and kernel.scheduler is not None:
@@ -110,20 +111,24 @@ def _dispatch(block: Block, kernels: Sequence[loop.KernelOp], starts: Sequence[E
     number = build.index(var(_BLOCK_ID) - starts[0], DType.I32)
     build.add(loop.BindOp, [number], variable=name, extent=kernel.extent(Binding.GRID_X))
     for op in kernel.body.walk():
-        assert isinstance(op, Op)
-        op.rewrite_expressions(lambda expr: expr.substitute({_BLOCK_ID: var(name)}))
+        if isinstance(op, Op):
+            op.rewrite_expressions(lambda expr: expr.substitute({_BLOCK_ID: var(name)}))
     block.add_ops([kernel.block.detach_op(op) for op in list(kernel.block.ops)])
 
 
 def _pack(kernels: Sequence[loop.KernelOp], block: Block) -> None:
     first = kernels[0]
     earlier = set(takewhile(lambda op: op is not first, block.ops))
-    for buffer in (buffer for kernel in kernels for buffer in kernel.captured()):
+    for buffer in (
+        buffer for kernel in kernels for buffer in (*kernel.captured(), *kernel.private)
+    ):
         assert isinstance(buffer.owner, Operation)
         _hoist(buffer.owner, first, earlier)
     starts = list(accumulate((kernel.extent(Binding.GRID_X) for kernel in kernels), initial=ZERO))
     threads = [pair for pair in first.launch.data if pair[0] in BLOCK]
-    packed = loop.KernelOp.make(location=first.location, **first.header())
+    packed = loop.KernelOp.make(
+        [b for kernel in kernels for b in kernel.private], location=first.location, **first.header()
+    )
     packed.set(
         launch=((Binding.GRID_X, starts[-1]), *threads),
         reason=f"{len(kernels)} independent kernels share the launch",

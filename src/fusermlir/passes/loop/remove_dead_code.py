@@ -8,19 +8,17 @@ from math import nan
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.dialects.base import Op
+from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import (
     AllocOp,
     BindOp,
-    Collective,
-    CopyOp,
-    ForOp,
-    IfOp,
     KernelOp,
     LetOp,
     LoadOp,
     StoreOp,
+    YieldOp,
 )
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import buffer_of
@@ -50,13 +48,12 @@ def _forward(block: Block) -> set[SSAValue]:
     stored: dict[SSAValue, StoreOp] = {}
     for op in list(block.ops):
         if isinstance(op, LoadOp) and (store := stored.get(op.buffer)) is not None:
-            if store.accesses()[0][:3] == op.accesses()[0][:3] and not op.guard.data:
+            if (store.index, store.flat) == (op.index, op.flat) and not op.guard.data:
                 op.result.replace_all_uses_with(store.value)
                 block.erase_op(op)
             continue
         changed = set().union(*(_forward(region.block) for region in op.regions))
-        if isinstance(op, StoreOp | CopyOp | Collective):
-            changed = set(op.operands if isinstance(op, Collective) else op.operands[1:])
+        changed.update(access.buffer for access in effects_of(op).accesses if access.writes)
         written |= changed
         for registers in changed:
             stored.pop(registers, None)
@@ -81,20 +78,21 @@ def _chosen(op: ApplyOp) -> SSAValue | None:
 def _is_never_read(buffer: SSAValue) -> bool:
     if not isinstance(buffer.owner, AllocOp) or buffer_of(buffer).space is not Space.REGISTER:
         return False
-    return all(
-        isinstance(use.operation, StoreOp | CopyOp) and use.index == 1 for use in buffer.uses
-    )
+    accesses = (a for use in buffer.uses for a in effects_of(use.operation).accesses)
+    return all(access.writes for access in accesses if access.buffer is buffer)
 
 
 def _is_dead(op: Operation, mentioned: set[str]) -> bool:
-    if op.results:
-        return op.results[0].first_use is None
-    if isinstance(op, StoreOp | CopyOp):
-        return _is_never_read(op.operands[1])
+    if any(result.first_use is not None for result in op.results) or isinstance(op, YieldOp):
+        return False
     if isinstance(op, LetOp | BindOp):
         return op.variable.data not in mentioned
-    empty = all(region.block.first_op is None for region in op.regions)
-    return isinstance(op, ForOp | IfOp) and empty
+    if any(not isinstance(inner, YieldOp) for region in op.regions for inner in region.ops):
+        return False
+    effects = effects_of(op)
+    if effects.orders or effects.finishes or effects.signals or effects.unknown:
+        return False
+    return all(_is_never_read(access.buffer) for access in effects.accesses if access.writes)
 
 
 def _sweep(block: Block, mentioned: set[str] | None) -> None:

@@ -11,7 +11,8 @@ from xdsl.rewriter import Rewriter
 from fusermlir.analysis.loop.barrier_flow import BarrierFlow, Sites, barriers_for
 from fusermlir.analysis.loop.dependence import Dependences
 from fusermlir.analysis.loop.launch_shape import LaunchShape
-from fusermlir.analysis.loop.memory_sites import Effect, Site, memory_effects, outline
+from fusermlir.analysis.loop.memory_sites import Site, outline
+from fusermlir.analysis.loop.storage import written_storages
 from fusermlir.dialects.hardware import Scope
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import BarrierOp, KernelOp
@@ -25,10 +26,8 @@ Pair: TypeAlias = tuple[Operation | None, Site, Site | None, tuple[str, ...]]
 class _Pruner:
     def __init__(self, program: ProgramOp, kernel: KernelOp) -> None:
         self._shape = LaunchShape(kernel, program.facts())
-        # Nothing is taken on trust: the barrier may be there because the author knew better.
-        self._dependences = Dependences(program, self._shape, trusting=False)
-        written = {s for s, done in memory_effects(kernel).items() if done != {Effect.READ}}
-        self._nodes = outline(kernel, self._shape, written)
+        self._dependences = Dependences(kernel, self._shape)
+        self._nodes = outline(kernel, self._shape, written_storages(kernel))
 
     def redundant(self, scope: Scope) -> list[BarrierOp]:
         """The barriers that `scope` does not need. Of two that can do the same, the later stays."""
@@ -38,16 +37,20 @@ class _Pruner:
         kept = set(barriers)
         unordered = self._unordered(kept)
         for barrier in barriers:
-            if barrier.scope.data is not scope:
+            if not isinstance(barrier, BarrierOp) or barrier.scope.data is not scope:
                 continue
             without = self._unordered(kept - {barrier})
             exposed = sorted((pair for pair in without if pair not in unordered), key=_cost)
             if not any(self._races(scope, pair) for pair in exposed):
                 kept.remove(barrier)
                 unordered = without
-        return [barrier for barrier in barriers if barrier not in kept]
+        return [
+            barrier
+            for barrier in barriers
+            if isinstance(barrier, BarrierOp) and barrier not in kept
+        ]
 
-    def _unordered(self, barriers: set[BarrierOp]) -> dict[Pair, None]:
+    def _unordered(self, barriers: set[Operation]) -> dict[Pair, None]:
         pairs: dict[Pair, None] = {}
 
         def note(op: Operation, earlier: Sites, later: Sites, loops: tuple[str, ...]) -> bool:
@@ -76,7 +79,11 @@ def _cost(pair: Pair) -> tuple[bool, bool]:
 
 @dataclass(frozen=True)
 class RemoveRedundantSyncs(ProgramPass):
-    """Remove each barrier without which no two threads can race."""
+    """Remove each barrier without which no two threads can race.
+
+    It serves loops written by hand, and runs before `insert-syncs`: a generated kernel has no
+    barrier yet, and costs it nothing.
+    """
 
     name = "remove-redundant-syncs"
     level = "loop"

@@ -11,16 +11,17 @@ from xdsl.ir import Operation
 
 from fusermlir.analysis.loop.divergence import diverges
 from fusermlir.analysis.loop.launch_shape import LaunchShape
-from fusermlir.analysis.loop.memory_sites import bytes_spanned
+from fusermlir.analysis.loop.storage import bytes_spanned
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.base import describe
+from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import Scope, Space
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.loop import AllocOp, ForOp, IfOp, KernelOp, StoreOp
+from fusermlir.dialects.loop import AllocOp, ForOp, IfOp, KernelOp
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import ScheduleRefused
-from fusermlir.index import ZERO, Expr, Facts, ceil_div, maximum, total
+from fusermlir.index import ZERO, Expr, Facts, at_least, ceil_div, maximum, total
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.loop.insert_syncs import synchronize
 
@@ -51,11 +52,13 @@ class _Lifetimes:
     def __init__(self, kernel: KernelOp, facts: Facts) -> None:
         self._shape = LaunchShape(kernel, facts)
         self._position = {op: position for position, op in enumerate(kernel.walk())}
+        self._opaque = any(effects_of(op).unknown for op in kernel.body.walk())
 
     def of(self, alloc: AllocOp) -> tuple[float, float]:
         users = [use.operation for use in alloc.result.uses]
-        # A peer may be anywhere in the program when it writes.
-        if any(isinstance(user, StoreOp) and user.peer is not None for user in users):
+        accesses = (access for user in users for access in effects_of(user).accesses)
+        # A peer may be anywhere in the program when it writes, and so may a copy when it ends.
+        if self._opaque or any(a.peer is not None or not a.finished for a in accesses):
             return _ALWAYS
         statements = [self._outermost(user, alloc) for user in users] or [alloc]
         first = min(self._position[statement] for statement in statements)
@@ -131,7 +134,7 @@ def _lay_out(program: ProgramOp, kernel: KernelOp, allocs: Sequence[AllocOp]) ->
             tenant.start, floor = floor, floor + tenant.size
         tenant.alloc.set(offset=tenant.start)
     most = program.target.data.shared_per_block
-    if sizes.peek(floor) > most:
+    if not sizes.holds(at_least(most, floor)):
         largest = max(allocs, key=lambda op: sizes.peek(bytes_spanned(op.result, facts)))
         complaint = (
             f"kernel {kernel.title.data} needs {sizes.peek(floor)} bytes of shared memory, but a "
@@ -139,7 +142,7 @@ def _lay_out(program: ProgramOp, kernel: KernelOp, allocs: Sequence[AllocOp]) ->
         )
         raise ScheduleRefused(describe(largest, complaint))
     if reused:
-        synchronize(program, kernel)  # the next tenant must wait for the last one's readers
+        synchronize(kernel)  # the next tenant must wait for the last one's readers
 
 
 @dataclass(frozen=True)

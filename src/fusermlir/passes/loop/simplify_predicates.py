@@ -15,7 +15,7 @@ from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.index import ONE, ZERO, Expr, Facts, Guard, below
 from fusermlir.passes.base import ProgramPass, kernels
-from fusermlir.passes.editing.predication import inline_before
+from fusermlir.passes.editing.predication import inline_before, inline_region
 
 _NEVER: Guard = (below(0, 0),)
 _LONGEST_INLINED = 200  # characters; a chain of lets could otherwise double at each link
@@ -44,7 +44,7 @@ def _simplify_block(block: Block, facts: Facts, lets: Mapping[str, Expr]) -> Non
 
 def _simplify_loop(loop: ForOp, facts: Facts, lets: Mapping[str, Expr]) -> None:
     name, extent = loop.variable.data, loop.extent.data
-    if loop.binding.data.is_hardware or extent not in (ZERO, ONE):
+    if loop.binding.data.is_hardware or extent not in (ZERO, ONE) or not loop.counts:
         _simplify_block(loop.block, facts.with_range(name, extent), lets)
         return
     if extent is ONE:
@@ -69,8 +69,7 @@ def set_guard(op: MemoryOp | FaultOp | TestOp | IfOp, guard: Guard | None) -> No
         if guard != op.guard.data:
             op.set(guard=guard)
     elif isinstance(op, IfOp):
-        inline_before((op.otherwise if guard is None else op.then).block, op)
-        Rewriter.erase_op(op)
+        Rewriter.replace_op(op, (), inline_region(op.otherwise if guard is None else op.then, op))
     elif isinstance(op, TestOp) or (guard is None and op.results):
         value = guard is not None if isinstance(op, TestOp) else 0
         Rewriter.replace_op(

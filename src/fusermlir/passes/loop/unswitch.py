@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.analysis.names import bound_names
 from fusermlir.dialects import loop
+from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.scalar import TestOp
@@ -32,7 +33,8 @@ def _is_serial(op: Operation) -> bool:
 def _joins_threads(op: Operation) -> bool:
     if isinstance(op, loop.AllocOp):
         return buffer_of(op.result).space is Space.SHARED
-    return isinstance(op, loop.BarrierOp | loop.ShuffleOp | loop.Collective)
+    effects = effects_of(op)
+    return effects.joins or effects.unknown
 
 
 def _bodies(block: Block, ranges: Ranges) -> Iterator[tuple[Block, Ranges]]:

@@ -64,6 +64,10 @@ class _Values:
                 self._exact[_widen_buffer(op.result)] = buffer.dtype
         elif isinstance(op, loop.StoreOp) and op.buffer in self._exact:
             op.operands[0] = self._rounded(op.value, self._exact[op.buffer], op)
+        elif isinstance(op, loop.IfOp):
+            for result in op.results:
+                if (dtype := dtype_of(result)).is_narrow:
+                    self._exact[Rewriter.replace_value_with_new_type(result, _F32)] = dtype
         elif op.results and isinstance(op.results[0].type, ScalarType):
             self._widen_value(op, dtype_of(op.results[0]))
 
@@ -118,7 +122,7 @@ def _defer_rounding(ops: list[Operation]) -> None:
         op = use.operation
         if isinstance(op, loop.LoadOp):
             return stored_as.get(op.result) is narrow
-        return not (isinstance(op, loop.CopyOp) and op.loads)
+        return isinstance(op, loop.StoreOp) or (isinstance(op, loop.CopyOp) and not op.loads)
 
     buffers = []
     for op in reversed(ops):

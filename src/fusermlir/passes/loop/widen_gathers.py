@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from xdsl.ir import Block, SSAValue
 
 from fusermlir.analysis.loop.scopes import scoped
+from fusermlir.analysis.loop.storage import written_storages
 from fusermlir.analysis.names import bound_names
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Binding, Space
@@ -49,8 +50,7 @@ def _window(load: loop.LoadOp, lanes: loop.ForOp, facts: Facts) -> tuple[Expr, i
 
 
 def _widen(kernel: loop.KernelOp, facts: Facts) -> None:
-    stores = (op for op in kernel.body.walk() if isinstance(op, loop.StoreOp | loop.CopyOp))
-    written = {storage_of(op.operands[1]) for op in stores}
+    written = written_storages(kernel)
     windows: dict[object, SSAValue] = {}
     for load, known in scoped(kernel, facts):
         lanes = load.parent_op()

@@ -1,210 +1,65 @@
-"""Decides, for the call being compiled, which axes are empty, of extent 1, expanded or equal.
+"""Specialises a program on which axes are empty, of extent 1, expanded or equal.
 
-Afterwards an extent that is 0 or 1 is that number, every other is at least 2, and extents that
+`concrete_sizes` decides that for the call being compiled, and the patterns here write it into the
+IR. Afterwards an extent that is 0 or 1 is that number, every other is at least 2, and extents that
 meet are spelled alike. So later passes compare extents with `is`, and an axis broadcasts exactly
 where its type says 1.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, Use
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
+from fusermlir.analysis.tensor.concrete_sizes import concrete_sizes, strides_of
 from fusermlir.analysis.tensor.size_decisions import SizeDecisions
-from fusermlir.dialects.base import describe
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import (
-    CatOp,
-    ConstantOp,
     IndexOp,
     InputOp,
-    MapOp,
-    OutputOp,
-    PadOp,
-    PermuteOp,
     RequireOp,
-    ReshapeOp,
+    SizeOp,
     SliceOp,
     TensorOp,
     UpdateOp,
 )
 from fusermlir.dialects.tensor.builder import Builder
-from fusermlir.dialects.tensor.compute import CombiningOp, IndexingOp
-from fusermlir.dialects.types import dtype_of, shape_of, tensor_of, tensor_type
-from fusermlir.errors import FusionError
-from fusermlir.index import ONE, ZERO, Expr, Index, dense_strides, equal, product
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import is_segmented, sweep
-
-_MOST_ELEMENTS = 2**63 - 1
-
-
-def _refusal(op: TensorOp, complaint: str) -> FusionError:
-    if isinstance(op, RequireOp):
-        return FusionError(describe(op, complaint))
-    title = op.name.removeprefix("ftensor.")
-    if isinstance(op, ConstantOp):
-        title = "full"
-    elif isinstance(op, MapOp):
-        title = op.function.data
-    elif isinstance(op, CombiningOp):
-        title = op.combiner.data
-    return FusionError(describe(op, f"{title}: {complaint}"))
-
-
-def _distinct(ops: Sequence[TensorOp]) -> Iterable[TensorOp]:
-    """The first of each set of ops that ask the same of the sizes."""
-    first: dict[object, TensorOp] = {}
-    for op in ops:
-        shapes = tuple(map(shape_of, (*op.operands, *op.results)))
-        details = () if isinstance(op, MapOp | ConstantOp) else tuple(op.properties.items())
-        first.setdefault((type(op), shapes, details), op)
-    return first.values()
-
-
-def _decide(op: TensorOp, sizes: SizeDecisions) -> None:
-    """Check `op` against the example, and note what makes it right."""
-    for have, need in op.stretches():
-        if have is need or sizes.value(have) == 1:
-            continue
-        if sizes.value(have) != sizes.value(need):
-            shapes = (str([sizes.value(n) for n in shape_of(value)]) for value in op.operands)
-            complaint = f"cannot broadcast extent {sizes.value(have)} to {sizes.value(need)}"
-            raise _refusal(op, f"{complaint}; the operands have shapes {', '.join(shapes)}")
-        sizes.equate(have, need)
-    requirements = list(op.requirements())
-    for condition, complaint, figures in requirements:
-        if not sizes.holds(condition):
-            raise _refusal(op, complaint.format(*map(sizes.value, figures)))
-    for result in op.results:
-        for extent in shape_of(result):
-            if sizes.value(extent) < 0:
-                raise _refusal(op, f"an extent would be {sizes.value(extent)}")
-            sizes.classify(extent)
-        shape = [sizes.value(extent) for extent in shape_of(result)]
-        if math.prod(shape) > _MOST_ELEMENTS:
-            raise _refusal(op, f"shape {shape} has too many elements for 64-bit offsets")
-    if isinstance(op, ReshapeOp):
-        _divide_evenly(shape_of(op.source), shape_of(op.result), sizes)
-        _equate_runs(shape_of(op.source), shape_of(op.result), sizes)
-    for condition, _, figures in requirements:
-        sizes.require(condition)
-        if condition.variables and len(figures) == 2 and condition == equal(*figures):
-            sizes.equate(*figures)
-    if isinstance(op, IndexingOp):
-        indexed, domain, axes, _ = op.pairing()
-        for extent, axis in zip(indexed, axes, strict=True):
-            if axis >= 0 and sizes.value(extent) == sizes.value(domain[axis]):
-                sizes.equate(extent, domain[axis])  # the index may be smaller, but rarely is
-    if isinstance(op, SliceOp):
-        for step in op.step.data:
-            sizes.classify(step)
-    if not isinstance(op, RequireOp):
-        for expr in op.expressions():
-            sizes.resolve(expr, comparisons=not isinstance(op, IndexOp))
-
-
-def _divide_evenly(old: Index, new: Index, sizes: SizeDecisions) -> None:
-    """Where a reshape takes a fixed factor off one end of an axis, note that it goes into that.
-
-    Otherwise 32 groups of `[c, h, w]` would be known to divide only the product.
-    """
-    for way in (1, -1):
-        ends = [
-            [sizes.current(n) for n in shape[::way] if sizes.value(n) > 1] for shape in (old, new)
-        ]
-        for whole, part in zip(*ends, strict=False):
-            if sizes.value(whole) != sizes.value(part):
-                if whole.name and part.constant and sizes.value(whole) % part.offset == 0:
-                    sizes.require(equal(whole % part, 0))
-                    if way == 1:
-                        sizes.note_parts(whole.name, part.offset)
-                break
-
-
-def _equate_runs(old: Index, new: Index, sizes: SizeDecisions) -> None:
-    """Pair off the runs of axes that hold equal counts: a reshape then indexes each run apart."""
-    if sizes.current(product(old)) is sizes.current(product(new)) or not sizes.value(product(old)):
-        return
-    sides = [[n for n in shape if sizes.value(n) != 1] for shape in (old, new)]
-    while all(sides):
-        runs = [side.pop() for side in sides]
-        while sizes.value(runs[0]) != sizes.value(runs[1]):
-            short = sizes.value(runs[1]) < sizes.value(runs[0])
-            runs[short] *= sides[short].pop()
-        sizes.equate(*runs)
-
-
-def _decide_strides(op: InputOp, sizes: SizeDecisions) -> None:
-    if op.strides is None:
-        return
-    shape = shape_of(op.result)
-    # An axis of extent 1 has no stride to speak of, so it can bind no symbol.
-    axes = zip(shape, op.strides.data, dense_strides(shape), strict=True)
-    op.set(strides=tuple(dense if sizes.value(n) == 1 and s.terms else s for n, s, dense in axes))
-    for stride in op.strides.data:
-        if stride.name is not None:
-            sizes.classify(stride)
-
-
-def _layout(shape: Index, strides: Index, sizes: SizeDecisions) -> Iterator[Expr]:
-    for extent, stride in zip(shape, strides, strict=True):
-        if sizes.value(extent) > 1:
-            yield extent if sizes.value(stride) == 1 else stride
-
-
-def _offsets(op: TensorOp, sizes: SizeDecisions) -> Iterator[Expr]:
-    """The sizes in `op` whose alignment decides how wide an access may be."""
-    # No input's layout speaks for the length of a row that an integer input gives.
-    yield from (n for v in op.results for n in shape_of(v)[-1:] if sizes.is_from_scalars(n))
-    if isinstance(op, InputOp):
-        buffer = op.buffer_type().data
-        yield from _layout(buffer.shape, buffer.strides, sizes)
-    elif isinstance(op, OutputOp) and op.order is not None:
-        shape = shape_of(op.value)
-        if sum(sizes.value(n) > 1 for n in shape) > 1:
-            yield from _layout(shape, dense_strides(shape, op.order.data), sizes)
-    elif isinstance(op, PermuteOp):
-        if any(isinstance(use.operation, ReshapeOp) for use in op.result.uses):  # a transpose
-            yield from shape_of(op.result)[-1:]
-    elif isinstance(op, SliceOp):
-        yield from op.start.data
-    elif isinstance(op, PadOp):
-        yield from op.before.data
-        if op.before.data:
-            yield shape_of(op.result)[-1] - shape_of(op.source)[-1]
-    elif isinstance(op, CatOp):
-        yield from (shape_of(piece)[op.axis.data] for piece in op.operands[:-1])
-
-
-def _lanes(ops: Sequence[TensorOp]) -> int:
-    """The most elements that one access may hold."""
-    stored = (
-        value
-        for op in ops
-        if isinstance(op, InputOp | OutputOp)
-        for value in (*op.operands, *op.results)
-        if shape_of(value)
-    )
-    return 16 if any(dtype_of(value).itemsize == 1 for value in stored) else 8
+from fusermlir.dialects.types import shape_of, tensor_of, tensor_type
+from fusermlir.index import ONE, ZERO, Index
+from fusermlir.passes.base import ProgramPass, rewrite
+from fusermlir.passes.editing.rules import is_segmented
+from fusermlir.passes.remarks import remark
 
 
 @dataclass
-class _Respell(RewritePattern):
+class AssumeSizes(RewritePattern):
+    """Makes the decisions the program's own, so that each call is checked against them."""
+
+    sizes: SizeDecisions
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if isinstance(op, ProgramOp):
+            op.set(sizes=self.sizes.symbols, assumed=self.sizes.assumed)
+            rewriter.notify_op_modified(op)
+        elif isinstance(op, RequireOp | SizeOp):
+            rewriter.erase(op)
+
+
+@dataclass
+class SpellSizes(RewritePattern):
     """Writes the decisions into an op's types and properties."""
 
     sizes: SizeDecisions
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
-        assert isinstance(op, TensorOp)
-        if isinstance(op, RequireOp):
-            rewriter.erase(op)
+        if not isinstance(op, TensorOp):
             return
+        if isinstance(op, InputOp):
+            op.set(strides=strides_of(op, self.sizes))
+        # The `min` and `max` of an index op may depend on its coordinates, and so stay.
         comparisons = not isinstance(op, IndexOp)
         op.rewrite_expressions(lambda expr: self.sizes.spell(expr, comparisons=comparisons))
         for result in op.results:
@@ -212,10 +67,13 @@ class _Respell(RewritePattern):
             new = tuple(map(self.sizes.extent, old))
             if new != old:
                 rewriter.replace_value_with_new_type(result, tensor_type(dtype, new))
+            for axis in range(len(new)) if isinstance(op, InputOp) else ():
+                if new[axis] is ONE and old[axis] is not ONE:
+                    remark(op, f"axis {axis} arrives with extent 1, so it broadcasts")
 
 
-class _ExposeExpansion(RewritePattern):
-    """An input axis of stride 0 is one element, broadcast."""
+class ExposeExpansion(RewritePattern):
+    """Reads an input axis of stride 0 as one element, broadcast."""
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if not isinstance(op, InputOp) or op.strides is None or op.next_op is None:
@@ -224,31 +82,32 @@ class _ExposeExpansion(RewritePattern):
         stored = tuple(ONE if s is ZERO else n for n, s in zip(shape, op.strides.data, strict=True))
         if stored == shape or ZERO in shape:
             return
-        readers = [
-            use
-            for use in op.result.uses
-            if not (isinstance(use.operation, UpdateOp) and use.index == 0)
-            and not (
-                isinstance(use.operation, SliceOp) and shape_of(use.operation.result) == stored
-            )
-        ]
-        if readers:
-            build = Builder(op.next_op)
+        if readers := [use for use in op.result.uses if _reads_more_than(stored, use)]:
+            build = Builder(op.next_op, op.location)
             whole = build.stretch(build.slice(op.result, [ZERO] * len(shape), stored), shape)
-            for new in build.built:
-                new.location = op.location
             for use in readers:
                 use.operation.operands[use.index] = whole
             rewriter.notify_op_modified(op)
+            remark(op, f"it is expanded from {list(stored)}, and only that is read")
 
 
-def _drop_unused_symbols(program: ProgramOp, ops: Sequence[TensorOp]) -> None:
-    used = set(program.variables())
-    for op in ops:
-        if op.parent is not None:
-            used |= op.variables()
-            used.update(*(n.variables for result in op.results for n in shape_of(result)))
-    program.set(sizes=tuple(pair for pair in program.sizes.data if pair[0] in used))
+def _reads_more_than(stored: Index, use: Use) -> bool:
+    if isinstance(use.operation, SliceOp):
+        return shape_of(use.operation.result) != stored
+    return not (isinstance(use.operation, UpdateOp) and use.index == 0)
+
+
+class DropUnusedSizes(RewritePattern):
+    """Forgets the symbols that nothing mentions any more."""
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if isinstance(op, ProgramOp) and op.sizes.data:
+            used = set(op.variables())
+            for inner in op.block.ops:
+                used |= inner.variables() if isinstance(inner, TensorOp) else set()
+                used.update(*(n.variables for result in inner.results for n in shape_of(result)))
+            op.set(sizes=tuple(pair for pair in op.sizes.data if pair[0] in used))
+            rewriter.notify_op_modified(op)
 
 
 @dataclass(frozen=True)
@@ -259,20 +118,7 @@ class ConcretizeBroadcasts(ProgramPass):
     level: ClassVar[str] = "tensor"
 
     def run(self, program: ProgramOp) -> None:
-        if is_segmented(program):
-            return
-        ops = [op for op in program.block.ops if isinstance(op, TensorOp)]
-        inputs = [op for op in ops if isinstance(op, InputOp)]
-        scalars = (name for op in inputs if op.equals for name in op.equals.data.variables)
-        sizes = SizeDecisions(program, scalars)
-        for argument in inputs:
-            _decide_strides(argument, sizes)
-        for op in _distinct(ops):
-            _decide(op, sizes)
-        sizes.settle()
-        sizes.record_alignment((expr for op in ops for expr in _offsets(op, sizes)), _lanes(ops))
-        sizes.commit()
-        sweep(program, _Respell(sizes))
-        sweep(program, _ExposeExpansion())
-        if program.sizes.data:
-            _drop_unused_symbols(program, ops)
+        if not is_segmented(program):
+            sizes = concrete_sizes(program)
+            rewrite(program, AssumeSizes(sizes), SpellSizes(sizes))
+            rewrite(program, DropUnusedSizes(), ExposeExpansion())

@@ -25,7 +25,9 @@ _Key: TypeAlias = tuple[SSAValue, Index]
 class SegmentLowering:
     def __init__(self, segment: tensor.SegmentOp, program: host.ProgramOp) -> None:
         self._segment = segment
-        self.kernel = iter_domain.KernelOp.make(location=segment.location, **segment.header())
+        self.kernel = iter_domain.KernelOp.make(
+            location=segment.location, disjoint=True, **segment.header()
+        )
         self._roots: dict[str, SSAValue] = {}
         for name, extent in segment.roots.data:
             self.kernel.block.add_op(axis := iter_domain.AxisOp.make(extent=extent))

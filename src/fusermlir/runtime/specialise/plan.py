@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from xdsl.ir import SSAValue
 
+from fusermlir.backend_nvptx.emitter.names import entry_point
 from fusermlir.dialects import gpu, host
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import BLOCK, GRID, Binding, Space
@@ -119,7 +120,7 @@ def _launch(kernel: gpu.KernelOp, operands: tuple[int, ...]) -> Launch:
     scheduler, reason, cut = (None if note is None else note.data for note in notes)
     faults = (op for op in kernel.body.walk() if isinstance(op, gpu.FaultOp))
     return Launch(
-        kernel.title.data,
+        entry_point(kernel.title.data),
         scheduler,
         reason,
         cut,

@@ -297,3 +297,42 @@ fuser.program halves {
     floop.store %zero to %y[tx]
   }
 }
+
+// -----
+
+// A copy is waited for before its first reader, and only then can a barrier order it. The copies of
+// a loop do not wait for each other.
+// CHECK-LABEL: floop.kernel under_way
+// CHECK:         floop.for k
+// CHECK-NEXT:      floop.async_copy
+// CHECK-NEXT:    }
+// CHECK-NEXT:    floop.load %x
+// CHECK-NEXT:    floop.async_wait
+// CHECK-NEXT:    floop.barrier block
+// CHECK-NEXT:    floop.load %tile
+fuser.program under_way {
+  %x = fuser.input 0 : f32[512] global
+  floop.kernel under_way launch (block.x = 32) {
+    %tile = floop.alloc : f32[512] shared
+    floop.for k < 4 unroll {
+      floop.async_copy %x[k*128 + tx*4] to %tile[k*128 + tx*4] width 4
+    }
+    %other = floop.load %x[0] : f32
+    %v = floop.load %tile[511 - tx] : f32
+  }
+}
+
+// -----
+
+// Threads that stride over a buffer keep to their own elements.
+// CHECK-LABEL: floop.kernel strided
+// CHECK-NOT:     floop.barrier
+fuser.program strided sizes (n = 100) {
+  %y = fuser.input 0 : f32[n] global
+  floop.kernel strided launch (block.x = 32) {
+    floop.for i < n from tx step 32 serial {
+      %v = floop.load %y[i] : f32
+      floop.store %v to %y[i]
+    }
+  }
+}

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.geometry import Geometry, is_collective, refuse
+from fusermlir.analysis.iter_domain.ownership import private_buffers
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop, scalar
 from fusermlir.dialects.base import named
@@ -32,7 +33,9 @@ class _KernelLowering:
     def __init__(self, kernel: fiter.KernelOp, program: ProgramOp) -> None:
         self._source = kernel
         self._geometry = Geometry(kernel, program.facts())
-        self.kernel = loop.KernelOp.make(location=kernel.location, **kernel.header())
+        self.kernel = loop.KernelOp.make(
+            private_buffers(kernel), location=kernel.location, **kernel.header()
+        )
         self._values = StageValues(kernel, self._geometry, self.kernel.block, program)
         self._stack, self._build = self._values.stack, self._values.stack.build
         self._accesses = AccessLowering(self._values)

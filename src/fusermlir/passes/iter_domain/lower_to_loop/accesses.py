@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.geometry import lanes_of, refuse
+from fusermlir.analysis.iter_domain.vector_widths import may_overread
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Binding, Space
@@ -17,7 +18,6 @@ from fusermlir.index import ONE, ZERO, Expr, Guard, Index, below, conjoin, const
 from fusermlir.passes.iter_domain.lower_to_loop.chunk_loads import (
     any_lane,
     load_chunks,
-    may_overread,
 )
 from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
 

@@ -10,11 +10,9 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from fusermlir.analysis.iter_domain.geometry import Geometry
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Binding, Space
-from fusermlir.dialects.host import storage_of
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.index import (
     ZERO,
@@ -29,19 +27,6 @@ from fusermlir.index import (
     var,
 )
 from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
-
-
-def may_overread(load: fiter.LoadOp, geometry: Geometry) -> bool:
-    """Whether neighbours in memory are elements too, stay as they are, and need not read as 0."""
-    buffer, facts, kernel = buffer_of(load.buffer), geometry.facts, load.parent_op()
-    assert isinstance(kernel, fiter.KernelOp)
-    stores = (stage for stage in kernel.stages() if isinstance(stage, fiter.StoreOp))
-    if any(storage_of(store.buffer) is storage_of(load.buffer) for store in stores):
-        return False
-    own = geometry.frame(load).resolve_guard(load.guard.data, load)
-    if any(fiter.name_of(load.loops[-1]) in condition.variables for condition in own):
-        return False
-    return buffer.is_dense(facts)
 
 
 def any_lane(guard: Guard, first: Mapping[str, Expr], last: Mapping[str, Expr]) -> Guard:

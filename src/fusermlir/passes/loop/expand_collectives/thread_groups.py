@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterable
 from itertools import dropwhile
 from typing import NamedTuple
 
-from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
-from fusermlir.dialects.loop import Collective, CopyOp, KernelOp, LoadOp, StoreOp
-from fusermlir.dialects.scalar import ApplyOp
+from fusermlir.analysis.loop.consumers import only_needed_where
+from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding
+from fusermlir.dialects.loop import Collective, KernelOp
 from fusermlir.dialects.target import WARP
-from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ONE, ZERO, Expr, Facts, const, equal, var
 
 
@@ -72,17 +71,4 @@ def only_first_thread_uses(collective: Collective) -> bool:
     digits = (hardware_digit(kernel, d) for d in collective.dimensions.data if d in BLOCK)
     first = {equal(digit.at, 0) for digit in digits if digit.extent is not ONE}
     later = set(dropwhile(lambda op: op is not collective, kernel.body.walk())) - {collective}
-    waiting, seen = list(collective.state), set(collective.state)
-    while waiting:
-        for user in (use.operation for use in waiting.pop().uses if use.operation in later):
-            reached = list(user.results)
-            if isinstance(user, StoreOp | CopyOp):
-                if buffer_of(user.operands[1]).space is Space.REGISTER:
-                    reached = [user.operands[1]]
-                elif not first <= set(user.guard.data):
-                    return False
-            elif not isinstance(user, LoadOp | ApplyOp):
-                return False
-            waiting += [value for value in reached if value not in seen]
-            seen.update(reached)
-    return True
+    return len(only_needed_where(first, collective.state, later.__contains__)) == len(first)

@@ -18,7 +18,7 @@ from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import ScalarType, buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.index import delinearize, product, var
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.base import ProgramPass, kernels, refuse_foreign
 from fusermlir.passes.loop.lower_to_gpu.device_indices import DeviceIndices, Magnitudes
 from fusermlir.scalars.functions import FUNCTIONS
 
@@ -90,6 +90,7 @@ def _prepend(kind: type[Op], kernel: gpu.KernelOp) -> None:
 
 def _lower(kernel: loop.KernelOp, sizes: Sizes) -> gpu.KernelOp:
     ops = list(kernel.body.walk())
+    refuse_foreign(ops, LowerToGpu.name)
     for op in ops:
         if (missing := _missing_pass(op)) is not None:
             raise FusionError(
@@ -101,6 +102,8 @@ def _lower(kernel: loop.KernelOp, sizes: Sizes) -> gpu.KernelOp:
     for op, facts, lets in statements:
         for expr in op.expressions():
             magnitudes.note(expr.substitute(lets), facts, lets)
+        if isinstance(op, loop.ForOp) and not op.counts:  # the last step may overshoot
+            magnitudes.note((op.extent.data + op.step.data).substitute(lets), facts, lets)
     narrow = magnitudes.fit_32_bits()
     indices = DeviceIndices(sizes.symbols, names_in_use(kernel), narrow=narrow)
     for op, facts, lets in statements:

@@ -16,7 +16,8 @@ from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.loop.dependence import Dependences
 from fusermlir.analysis.loop.launch_shape import LaunchShape
-from fusermlir.analysis.loop.memory_sites import Effect, Site, all_touches, memory_effects, outline
+from fusermlir.analysis.loop.memory_sites import Site, all_touches, outline
+from fusermlir.analysis.loop.storage import written_storages
 from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.host import InputOp, ProgramOp, storage_of
@@ -62,14 +63,19 @@ class _Registerizer:
 
     @cached_property
     def _dependences(self) -> Dependences:
-        return Dependences(self._program, self._shape, trusting=True)
+        return Dependences(self._kernel, self._shape)
 
     @cached_property
-    def _sites(self) -> dict[Operation, Site]:
-        """Of the accesses to memory that the kernel writes."""
-        written = {s for s, done in memory_effects(self._kernel).items() if done != {Effect.READ}}
-        touches = all_touches(outline(self._kernel, self._shape, written)) if written else ()
-        return {touch.op: touch.site for touch in touches}
+    def _sites(self) -> dict[tuple[Operation, SSAValue], list[Site]]:
+        """Of the accesses to memory that the kernel writes, by statement and buffer."""
+        written = written_storages(self._kernel)
+        sites: dict[tuple[Operation, SSAValue], list[Site]] = {}
+        for op, site in all_touches(outline(self._kernel, self._shape, written)) if written else ():
+            sites.setdefault((op, site.buffer), []).append(site)
+        return sites
+
+    def _sites_of(self, use: ElementUse) -> list[Site]:
+        return self._sites.get((use.op, use.access.buffer), [])
 
     def _search(self, statements: list[Statement], place: _Place, lifted: set[Operation]) -> None:
         elements: dict[tuple[SSAValue, Expr], dict[int, list[ElementUse]]] = {}
@@ -95,15 +101,16 @@ class _Registerizer:
         """The statements that use an element, parted by those that may overlap it."""
         own = {use.op for uses in found.values() for use in uses}
         writes = any(use.access.writes for uses in found.values() for use in uses)
-        site = self._sites.get(next(iter(found.values()))[0].op)
+        site = next(iter(self._sites_of(next(iter(found.values()))[0])), None)
 
         def overlaps(use: ElementUse, element: Site) -> bool:
-            other = self._sites.get(use.op)
-            if other is None or use.op in own or not (writes or use.access.writes):
+            if use.op in own or not (writes or use.access.writes):
                 return False
             # The other access may be lifted too, and then leaves its guard behind.
-            pair = element._replace(guard=()), other._replace(guard=())
-            return not self._dependences.disjoint(*pair, place.loops)
+            pairs = (
+                (element._replace(guard=()), s._replace(guard=())) for s in self._sites_of(use)
+            )
+            return not all(self._dependences.disjoint(*pair, place.loops) for pair in pairs)
 
         stretch: list[tuple[Operation, list[ElementUse]]] = []
         for position in range(min(found), max(found) + 1) if site else found:
@@ -138,18 +145,19 @@ class _Registerizer:
         """Whether every thread may store after the run, though only some did within it."""
         if all(use in certain for use in uses if use.access.writes):
             return True
-        site, private = self._sites[certain[0].op], self._dependences.private
+        site, private = self._sites_of(certain[0])[0], self._dependences.private
         if not private(site, site, place.loops):
             return False
         if any(use.access.writes for use in certain):
             return True
         # A thread that only read the element now writes it back, which no other may notice.
         own = {use.op for use in uses}
-        return all(private(site, other, ()) for op, other in self._sites.items() if op not in own)
+        others = (s for (op, _), sites in self._sites.items() if op not in own for s in sites)
+        return all(private(site, other, ()) for other in others)
 
     def _is_certain(self, use: ElementUse, guard: Guard, place: _Place) -> bool:
         """Whether every thread in which `guard` holds makes the access."""
-        if use.conditional or not set(use.op.guard.data) <= set(guard):
+        if use.conditional or not set(use.access.guard) <= set(guard):
             return False
         return not use.access.writes or not self._shape.writers(use.access, place.bound)
 
@@ -191,6 +199,7 @@ def _replace(run: _Run) -> None:
         store = StoreOp.make([final.result, memory], None, location=at, **where)
         block.insert_ops_after([final, store], run.last)
     for use in run.uses:
+        assert isinstance(use.op, LoadOp | StoreOp)
         use.op.operands[use.access.writes] = register
         use.op.set(index=(ZERO,))
 

@@ -6,26 +6,22 @@ from typing import NamedTuple
 
 from xdsl.ir import Block, Operation
 
-from fusermlir.analysis.loop.memory_sites import Effect, effect_of
-from fusermlir.dialects.hardware import Space
+from fusermlir.analysis.loop.storage import memory_accesses
+from fusermlir.dialects.effects import NO_EFFECTS, Access, Effect, effects_of
 from fusermlir.dialects.loop import (
     AllocOp,
-    BarrierOp,
     BindOp,
-    CopyOp,
     ForOp,
     IfOp,
     LetOp,
     LoadOp,
     StoreOp,
 )
-from fusermlir.dialects.statements import Access
-from fusermlir.dialects.types import buffer_of
-from fusermlir.index import ONE, Expr, Facts, Guard
+from fusermlir.index import ONE, ZERO, Expr, Facts, Guard
 
 
 class ElementUse(NamedTuple):
-    op: LoadOp | StoreOp | CopyOp
+    op: Operation
     access: Access
     offset: Expr
     outer_guard: Guard  # those of its own conditions that can be stated before the statement
@@ -45,12 +41,11 @@ def statements_of(block: Block, facts: Facts) -> list[Statement]:
     """Those that access memory or hold a barrier."""
     statements = []
     for op in block.ops:
-        if isinstance(op, LoadOp | StoreOp | CopyOp):
-            statement = Statement(op, _own_uses(op))
-        elif isinstance(op, ForOp | IfOp):
+        if isinstance(op, ForOp | IfOp):
             statement = _nest(op, facts)
-        elif isinstance(op, BarrierOp):
-            statement = Statement(op, [], fenced=True)
+        elif (effects := effects_of(op)) is not NO_EFFECTS:
+            fenced = effects.orders is not None or effects.finishes
+            statement = Statement(op, [_use(op, access) for access in memory_accesses(op)], fenced)
         else:
             continue
         if statement.uses or statement.fenced:
@@ -58,14 +53,10 @@ def statements_of(block: Block, facts: Facts) -> list[Statement]:
     return statements
 
 
-def _own_uses(op: LoadOp | StoreOp | CopyOp) -> list[ElementUse]:
-    uses = []
-    for access in op.accesses():
-        if buffer_of(access.buffer).space in (Space.SHARED, Space.GLOBAL):
-            plain = effect_of(op, access) in (Effect.READ, Effect.WRITE)
-            movable = plain and access.width == 1 and access.peer is None
-            uses.append(ElementUse(op, access, access.offset, op.guard.data, movable))
-    return uses
+def _use(op: Operation, access: Access) -> ElementUse:
+    plain = access.effect in (Effect.READ, Effect.WRITE) and access.peer is None
+    movable = plain and isinstance(op, LoadOp | StoreOp)
+    return ElementUse(op, access, access.offset if movable else ZERO, access.guard, movable)
 
 
 def _nest(op: ForOp | IfOp, facts: Facts) -> Statement:
@@ -73,7 +64,7 @@ def _nest(op: ForOp | IfOp, facts: Facts) -> Statement:
         extent = op.extent.data
         bodies = [statements_of(op.block, facts.with_range(op.variable.data, extent))]
         hidden, same_thread = {op.variable.data}, not op.binding.data.is_hardware
-        conditional, repeats = not facts.nonnegative(extent - 1), extent is not ONE
+        conditional, repeats = not facts.nonnegative(op.trips - 1), op.trips is not ONE
     else:
         then = statements_of(op.then.block, facts.assume(*op.guard.data))
         bodies = [then, statements_of(op.otherwise.block, facts)]
@@ -85,7 +76,7 @@ def _nest(op: ForOp | IfOp, facts: Facts) -> Statement:
     def from_outside(use: ElementUse) -> ElementUse:
         if not use.movable:
             return use
-        known = all(hidden.isdisjoint(index.variables) for index in use.access.index)
+        known = all(hidden.isdisjoint(index.variables) for index in use.access.index or ())
         alloc = use.access.buffer.owner
         exists = not (isinstance(alloc, AllocOp) and op.is_ancestor(alloc))
         return use._replace(

@@ -31,6 +31,10 @@ _STORE_OPERANDS = (tensor.OutputOp, tensor.LibraryOp)
 
 def _refuse_unless_concrete(op: Operation, sizes: Sizes) -> None:
     assert isinstance(op, tensor.TensorOp)
+    if isinstance(op, tensor.SizeOp):
+        raise FusionError(
+            describe(op, f"segment cannot take {op.name}: run concretize-broadcasts first")
+        )
     for have, need in op.stretches():
         if have is not ONE and not sizes.same(have, need):
             raise FusionError(

@@ -1,0 +1,143 @@
+"""Proves, access by access, how many lanes may move at once.
+
+The lanes are written as `chunk*width + lane`. An access of that width exists if its offset is
+`lane` plus a multiple of the width, and if its guard can be told from the two ends of the chunk.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+from fusermlir.analysis.iter_domain.geometry import Geometry, lanes_of
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.host import storage_of
+from fusermlir.dialects.target import WIDEST_ACCESS
+from fusermlir.dialects.types import buffer_of, dtype_of
+from fusermlir.index import Expr, Facts, Relation, dense_strides, dot, equal, var
+
+_CHUNK, _LANE = "wide.chunk", "wide.lane"
+
+
+class Width(NamedTuple):
+    lanes: int
+    ragged: bool = False  # the guard may hold for only some of the lanes
+    limit: str | None = None  # what rules out twice as many
+
+
+class _Memory(NamedTuple):
+    """The side of a stage that is not registers."""
+
+    offset: Expr
+    aligned: int  # the most elements that the buffer's alignment allows
+
+
+class VectorWidths:
+    def __init__(self, kernel: fiter.KernelOp, facts: Facts) -> None:
+        self._geometry = Geometry(kernel, facts)
+        self.widest = cache(self._widest)
+
+    def _widest(self, stage: fiter.AccessStage) -> Width:
+        lanes, memory = lanes_of(stage), self._memory(stage)
+        if lanes is None or memory is None:
+            return Width(1)
+        if stage.position.data == len(stage.loops):
+            return Width(1, limit="it shares its lanes with its readers")
+        looked_up = (value.owner for value in getattr(stage, "lookups", ()))
+        if any(isinstance(lookup, fiter.Stage) and lanes in lookup.axes for lookup in looked_up):
+            return Width(1, limit="each lane looks up its own index")
+        count = self._geometry.extent(lanes).offset
+        width = max(min(memory.aligned, count & -count), 1)
+        limit = (
+            "its buffer is not aligned for more"
+            if width == memory.aligned < _full(stage, count)
+            else None
+        )
+        while width > 1:
+            found = self._try(stage, memory.offset, width)
+            if isinstance(found, Width):
+                return found._replace(limit=limit)
+            width, limit = width // 2, found
+        return Width(1, limit=limit)
+
+    def _try(self, stage: fiter.AccessStage, offset: Expr, width: int) -> Width | str:
+        """An access of this width, or why there can be none."""
+        geometry, lanes = self._geometry, stage.loops[-1]
+        facts = geometry.facts.with_range(_LANE, width)
+        facts = facts.with_range(_CHUNK, geometry.extent(lanes) // width)
+        split = {fiter.name_of(lanes): var(_CHUNK) * width + var(_LANE)}
+        start = facts.simplify(offset.substitute(split)) - var(_LANE)
+        if _LANE in start.variables:
+            return f"{width} lanes are not neighbours in memory"
+        if not facts.prove(equal(start % width, 0)):
+            return f"its offset is not known to be a multiple of {width}"
+        guard = facts.simplify_guard(
+            c.substitute(split) for c in geometry.frame(stage).guard(stage)
+        )
+        varying = [condition for condition in guard or () if _LANE in condition.variables]
+        if not all(c.relation is Relation.GE and _is_monotone(c.expr, facts) for c in varying):
+            return f"its guard may fail in the middle of {width} lanes"
+        return Width(width, ragged=bool(varying))
+
+    def skewed(self, load: fiter.LoadOp) -> int | None:
+        """The lanes of a load that could take the two whole chunks around them, and shift."""
+        lanes, memory = lanes_of(load), self._memory(load)
+        if lanes is None or memory is None or load.position.data == len(load.loops) or load.lookups:
+            return None
+        name, width = fiter.name_of(lanes), WIDEST_ACCESS // dtype_of(load.result).itemsize
+        whole = memory.aligned == width == self._geometry.extent(lanes).constant
+        neighbours = whole and name not in (memory.offset - var(name)).variables
+        return width if neighbours and may_overread(load, self._geometry) else None
+
+    def _memory(self, stage: fiter.AccessStage) -> _Memory | None:
+        """None for a stage that can have no wide access at all."""
+        geometry = self._geometry
+        if isinstance(stage, fiter.LoadOp | fiter.StoreOp):
+            buffer = buffer_of(stage.buffer)
+            scatters = isinstance(stage, fiter.StoreOp) and (stage.accumulate.data or stage.lookups)
+            if scatters or stage.space.data is not Space.REGISTER or buffer.space is Space.PARAM:
+                return None
+            offset = geometry.frame(stage).resolve(dot(stage.index.data, buffer.strides), stage)
+            return _Memory(offset, min(buffer.align, WIDEST_ACCESS) // buffer.dtype.itemsize)
+        assert isinstance(stage, fiter.CopyOp)
+        sides = [s for s in (stage, stage.source.owner) if isinstance(s, fiter.Stage)]
+        held = [side for side in sides if side.space.data is not Space.REGISTER]
+        if len(held) != 1:
+            return None
+        axes = geometry.buffer_axes(held[0])
+        if held[0] is stage:
+            frame = geometry.frame(stage)
+            slot = tuple(frame.derive(axis, frame.values, stage) for axis in axes)
+        else:
+            slot = geometry.locate(stage, axes)
+        strides = dense_strides([geometry.extent(axis) for axis in axes])
+        return _Memory(dot(slot, strides), WIDEST_ACCESS // dtype_of(stage.result).itemsize)
+
+
+def _full(stage: fiter.AccessStage, lanes: int) -> int:
+    return min(lanes, WIDEST_ACCESS // dtype_of(stage.operands[0]).itemsize)
+
+
+def _is_monotone(expr: Expr, facts: Facts) -> bool:
+    """Whether `expr` only rises or only falls along the lane, so that its ends speak for all."""
+    terms = expr.split_by({_LANE})[0].terms
+    if len(terms) != 1 or len(terms[0][0]) != 1:
+        return not terms
+    atom = terms[0][0][0]
+    if atom.is_call("div"):
+        return facts.is_size(atom.args[1]) and _is_monotone(atom.args[0], facts)
+    return not atom.args
+
+
+def may_overread(load: fiter.LoadOp, geometry: Geometry) -> bool:
+    """Whether neighbours in memory are elements too, stay as they are, and need not read as 0."""
+    buffer, facts, kernel = buffer_of(load.buffer), geometry.facts, load.parent_op()
+    assert isinstance(kernel, fiter.KernelOp)
+    stores = (stage for stage in kernel.stages() if isinstance(stage, fiter.StoreOp))
+    if any(storage_of(store.buffer) is storage_of(load.buffer) for store in stores):
+        return False
+    own = geometry.frame(load).resolve_guard(load.guard.data, load)
+    if any(fiter.name_of(load.loops[-1]) in condition.variables for condition in own):
+        return False
+    return buffer.is_dense(facts)
