@@ -18,7 +18,8 @@ LAYERS = [
     {"settings"},
     {"runtime"},
     {"frontend"},
-    {"fuzz", "opt", "pytorch_utils", "torch"},
+    {"opt", "pytorch_utils", "torch"},
+    {"fuzz"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -1,15 +1,7 @@
 """`python -m fusermlir.fuzz`"""
 
-import os
-import sys
-
 from fusermlir.fuzz.campaign import main
+from fusermlir.fuzz.command import run_command
 
 if __name__ == "__main__":
-    try:
-        status = main()
-        sys.stdout.flush()
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
-        status = 1
-    sys.exit(status)
+    run_command(main)

@@ -35,7 +35,7 @@ _IN_PLACE = {
     aten.scatter.value: aten.scatter_.value,
     aten.scatter_add.default: aten.scatter_add_.default,
 }
-_SMALLEST_SAVING = 1 << 20  # bytes; fewer are not worth a launch of torch's
+SMALLEST_SAVING: float = 1 << 20  # bytes; fewer are not worth a launch of torch's
 
 
 def write_in_place(graph: fx.Graph, remade: Collection[int]) -> None:
@@ -88,7 +88,7 @@ class _Writes:
                     heapq.heappush(pending, user)
         whole = self._input.meta["val"]
         saving = (hint(whole.numel()) - 4 * self._elements) * whole.dtype.itemsize
-        return self._has_custom_op or saving >= _SMALLEST_SAVING
+        return self._has_custom_op or saving >= SMALLEST_SAVING
 
     def apply(self) -> None:
         for edit in self._edits:

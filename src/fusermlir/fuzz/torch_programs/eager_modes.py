@@ -1,0 +1,86 @@
+"""Ways to run a program in eager torch that show how far its results can be trusted."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusermlir.torch.graph import op_name
+
+_LARGEST = 1000  # so that casts and 16-bit floats do not overflow
+# These only choose among their operands, or make constants.
+_EXACT = frozenset(
+    """
+    abs amax amin cat clamp clone constant_pad_nd copy embedding empty empty_like empty_strided fill
+    flip full full_like gather index index_copy index_fill index_select lift_fresh masked_fill max
+    max_pool2d_with_indices maximum min minimum neg new_empty new_empty_strided new_zeros ones_like
+    randn relu repeat roll scalar_tensor select_backward sgn sign slice_backward stack
+    threshold_backward tril triu where zero zeros zeros_like _efficientzerotensor _unsafe_view
+    """.split()  # noqa: SIM905
+)
+
+
+class Undefined(Exception):
+    """Torch promises nothing about what the program does."""
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def _overlaps_itself(x: Tensor) -> bool:
+    reach = 0
+    for stride, extent in sorted(zip(x.stride(), x.shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return True
+        reach += stride * (extent - 1)
+    return False
+
+
+class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Refuses writes whose result depends on their order, and values that are out of bounds."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op._schema.is_mutable:
+            target, *others = _tensors((args, kwargs))
+            address = target.untyped_storage().data_ptr()
+            shares = any(x.untyped_storage().data_ptr() == address for x in others)
+            if shares or _overlaps_itself(target):
+                raise Undefined(f"{op} writes to memory that overlaps")
+        result = op(*args, **(kwargs or {}))
+        if not op.is_view and "empty" not in op_name(op) and "pool" not in op_name(op):
+            for x in _tensors(result):
+                if x.dtype is not torch.bool and not (x.abs() <= _LARGEST).all():
+                    raise Undefined(f"{op} gives a value that is too large")
+        return result
+
+
+class Rounding(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Moves each inexact result at random, by as much as another way to compute it might."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        read = [x for x in _tensors(args) if x.is_floating_point() and x.numel()]
+        if op.is_view or op_name(op).rstrip("_") in _EXACT:
+            return op(*args, **(kwargs or {}))
+        # A result that cancels keeps the error of its terms.
+        largest = max((float(x.abs().nan_to_num(0, 0, 0).max()) for x in read), default=0)
+        unit = max((torch.finfo(x.dtype).eps for x in read), default=0)
+        if "norm" in op_name(op):  # it magnifies the rounding of a row whose elements are alike
+            most = max(x.numel() for x in read)
+            rows = {id(x): x + self._noise(x) * unit * x for x in read if x.numel() == most}
+            args = [rows.get(id(x), x) for x in args]
+        result = op(*args, **(kwargs or {}))
+        for y in _tensors(result):
+            if y.is_floating_point() and not y._is_zerotensor() and not _overlaps_itself(y):
+                error = max(unit, torch.finfo(y.dtype).eps) * (y.abs() + largest)
+                y.copy_(y + self._noise(y) * error)
+        return result
+
+    def _noise(self, x: Tensor) -> Tensor:
+        return (torch.rand(x.shape, generator=self._generator) * 2 - 1).to(x)
