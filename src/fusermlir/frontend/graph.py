@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from xdsl.dialects.builtin import LocationAttr, ModuleOp
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import tensor as ft
 from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.tensor.builder import Builder, T
 from fusermlir.dialects.types import Tensor, TensorType, dtype_of, shape_of, tensor_of
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import label, literal
@@ -93,13 +94,13 @@ def _default_name(op: ft.InputOp) -> str:
     return f"{'scalar' if op.scalar.data else 'in'}{op.position.data}"
 
 
-class Graph:
-    """Its methods take SSA values, and promote nothing."""
+class Graph(Builder):
+    """A builder for sizes that are not known yet. It checks them, and promotes nothing."""
 
     def __init__(self, title: str) -> None:
         self._program = ProgramOp.make(title=title)
+        super().__init__(self._program.block)
         self._module = ModuleOp([self._program])
-        self.location: LocationAttr | None = None
         self.call = ""  # the name of the user's call that is being recorded
         self.inputs: list[SSAValue] = []
         self.expanded_axes: dict[SSAValue, list[int]] = {}  # of inputs, as declared
@@ -159,30 +160,10 @@ class Graph:
     def nonnegative(self, expr: Expr) -> bool:
         return self.facts_about(expr).nonnegative(expr) if expr.terms else expr.offset >= 0
 
-    def emit(
-        self,
-        kind: type[ft.TensorOp],
-        operands: Sequence[SSAValue],
-        results: Sequence[tuple[DType, Index]] = (),
-        **properties: Any,
-    ) -> Sequence[SSAValue]:
-        types = [self._type(Tensor(dtype, self._compact(shape))) for dtype, shape in results]
-        op = kind.make(operands, types, location=self.location, **properties)
-        op.verify_sizes()
-        self._program.block.add_op(op)
-        return op.results
-
-    def value(
-        self,
-        kind: type[ft.TensorOp],
-        operands: Sequence[SSAValue],
-        shape: Iterable[Expr],
-        dtype: DType | None = None,
-        **properties: Any,
-    ) -> SSAValue:
-        """Emit an op with one result, by default of its first operand's dtype."""
-        result = (dtype or dtype_of(operands[0]), tuple(shape))
-        return self.emit(kind, operands, [result], **properties)[0]
+    def insert(self, op: T) -> T:
+        if isinstance(op, ft.TensorOp):
+            op.verify_sizes()
+        return super().insert(op)
 
     def short(self, size: Expr) -> Expr:
         """`size`, or a name for it if it is long, so that building on it again stays cheap."""
@@ -191,8 +172,7 @@ class Graph:
         if size not in self._named or self._named[size].parent is None:
             name = f"{_NAMED}{len(self._symbols)}"
             self._symbols[name] = not self.nonnegative(size)
-            self._named[size] = ft.SizeOp.make(location=self.location, variable=name, value=size)
-            self._program.block.add_op(self._named[size])
+            self._named[size] = self.insert(ft.SizeOp.make(variable=name, value=size))
         return var(self._named[size].defined_size)
 
     def _compact(self, shape: Index) -> Index:
@@ -208,7 +188,8 @@ class Graph:
             *shape[-_INNERMOST:],
         )
 
-    def _type(self, tensor: Tensor) -> TensorType:
+    def _type(self, dtype: DType, shape: Index) -> TensorType:
+        tensor = Tensor(dtype, self._compact(shape))
         if tensor not in self._types:
             if len(tensor.shape) > MAX_RANK:
                 raise FusionError(f"rank {len(tensor.shape)} is past the limit of {MAX_RANK}")
@@ -219,7 +200,7 @@ class Graph:
         position = len(self.inputs)
         if position == MAX_INPUTS:
             raise FusionError(f"a fusion may have at most {MAX_INPUTS} inputs")
-        value = self.value(ft.InputOp, (), shape, dtype, position=position, **properties)
+        value = self.make(ft.InputOp, (), shape, dtype, position=position, **properties)
         assert isinstance(value.owner, ft.InputOp)
         value.name_hint = _default_name(value.owner)
         self.inputs.append(value)
@@ -280,32 +261,20 @@ class Graph:
             complaint = f"{self.call}: {complaint}"
             self.emit(ft.RequireOp, (), guard=(condition,), complaint=complaint, figures=figures)
 
-    def constant(self, number: Number, dtype: DType, shape: Index = ()) -> SSAValue:
-        number = literal(number, dtype)
-        key = (repr(number), dtype, shape)
+    def _once(self, key: object, make: Callable[..., SSAValue], *arguments: Any) -> SSAValue:
         if key not in self._shared:
-            self._shared[key] = self.value(ft.ConstantOp, (), shape, dtype, value=number)
+            self._shared[key] = make(*arguments)
         return self._shared[key]
 
-    def index(self, expr: Expr, shape: Index = ()) -> SSAValue:
-        key = (expr, shape)
-        if key not in self._shared:
-            self._shared[key] = self.value(ft.IndexOp, (), shape, DType.I64, value=expr)
-        return self._shared[key]
+    def full(self, value: Number, dtype: DType, shape: Index = ()) -> SSAValue:
+        value = literal(value, dtype)
+        return self._once((repr(value), dtype, shape), super().full, value, dtype, shape)
+
+    def index(self, value: Expr, shape: Index = ()) -> SSAValue:
+        return self._once((value, shape), super().index, value, shape)
 
     def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
-        if dtype_of(value) is dtype:
-            return value
-        key = (value, dtype)
-        if key not in self._shared:
-            self._shared[key] = self.value(
-                ft.MapOp, (value,), shape_of(value), dtype, function="cast"
-            )
-        return self._shared[key]
-
-    def copy(self, value: SSAValue) -> SSAValue:
-        """It costs nothing inside a kernel, and as an output it has memory of its own."""
-        return self.value(ft.MapOp, (value,), shape_of(value), function="cast")
+        return self._once((value, dtype), super().cast, value, dtype)
 
     def apply(self, function: str, *operands: SSAValue) -> SSAValue:
         """One of `FUNCTIONS`, on operands whose last axes line up."""
@@ -315,7 +284,7 @@ class Graph:
             raise FusionError(f"is not defined for {label(dtypes[-1])}")
         shape = common_shape([shape_of(operand) for operand in operands])
         aligned = [self._with_rank(operand, len(shape)) for operand in operands]
-        return self.value(ft.MapOp, aligned, shape, dtype, function=function)
+        return self.make(ft.MapOp, aligned, shape, dtype, function=function)
 
     def _with_rank(self, value: SSAValue, rank: int) -> SSAValue:
         own = len(shape_of(value))
@@ -326,26 +295,15 @@ class Graph:
         extents = dict(zip(axes, shape_of(value), strict=True))
         return self.broadcast(value, extents, tuple(extents.get(a, ONE) for a in range(rank)))
 
-    def broadcast(self, value: SSAValue, axes: Iterable[int], shape: Index) -> SSAValue:
-        if shape == shape_of(value):
-            return value
-        return self.value(ft.BroadcastOp, (value,), shape, axes=tuple(axes))
-
     def corner(self, value: SSAValue, shape: Index) -> SSAValue:
         """The part of `value` that has this shape and starts at its first element."""
-        if shape == shape_of(value):
-            return value
-        start, step = (ZERO,) * len(shape), (ONE,) * len(shape)
-        return self.value(ft.SliceOp, (value,), shape, start=start, step=step)
+        return value if shape == shape_of(value) else self.slice(value, (ZERO,) * len(shape), shape)
 
     def select(self, value: SSAValue, axis: int, position: Expr) -> SSAValue:
         """One position of an axis, which the result lacks."""
-        shape = list(shape_of(value))
-        start = tuple(position if at == axis else ZERO for at in range(len(shape)))
-        shape[axis] = ONE
-        one = self.value(ft.SliceOp, (value,), shape, start=start, step=(ONE,) * len(shape))
-        del shape[axis]
-        return self.value(ft.SqueezeOp, (one,), shape, axes=(axis,))
+        start = (position if at == axis else ZERO for at in range(len(shape_of(value))))
+        shape = tuple(ONE if at == axis else n for at, n in enumerate(shape_of(value)))
+        return self.squeeze(self.slice(value, start, shape), [axis])
 
     def is_expanded(self, value: SSAValue, axis: int) -> bool:
         """Whether the definition shows that `value` only repeats itself along `axis`."""
@@ -363,23 +321,21 @@ class Graph:
         return True
 
     def reduce(
-        self, combiner: str, states: Sequence[SSAValue], axes: Sequence[int]
+        self, combiner: str, state: Sequence[SSAValue], axes: Iterable[int]
     ) -> Sequence[SSAValue]:
-        if not axes:  # one element is not always its own reduction: -0.0 sums to +0.0
-            states, axes = [self.broadcast(state, (), (ONE,)) for state in states], [0]
-        shape = tuple(n for axis, n in enumerate(shape_of(states[0])) if axis not in axes)
-        results = [(dtype_of(state), shape) for state in states]
-        return self.emit(ft.ReduceOp, states, results, combiner=combiner, axes=tuple(axes))
+        if not (axes := list(axes)):  # one element is not always its own sum: -0.0 gives +0.0
+            state, axes = [self.broadcast(value, (), (ONE,)) for value in state], [0]
+        return super().reduce(combiner, state, axes)
 
     def random_stream(self) -> tuple[SSAValue, SSAValue]:
         """A seed and a stream, drawn afresh on each call, that no other op of the fusion has."""
         key = "rng_state"
         if key not in self._shared:
-            self._shared[key] = self.value(ft.LibraryOp, (), (const(2),), DType.I64, function=key)
+            self._shared[key] = self.make(ft.LibraryOp, (), (const(2),), DType.I64, function=key)
         seed, stream = (self.select(self._shared[key], 0, const(at)) for at in range(2))
         if self._random_streams:
             # Far from the streams of later calls, which count up by one.
-            apart = self.constant(self._random_streams << 46, DType.I64)
+            apart = self.full(self._random_streams << 46, DType.I64)
             stream = self.apply("add", stream, apart)
         self._random_streams += 1
         return seed, stream

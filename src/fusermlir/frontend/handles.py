@@ -139,7 +139,7 @@ class Scalar(Handle):
     def _as(self, dtype: DType) -> SSAValue:
         graph = self._ops._graph
         if self._constant is not None:
-            return graph.constant(self._constant, dtype)
+            return graph.full(self._constant, dtype)
         if self._value is not None:
             return graph.cast(self._value, dtype)
         assert self._expr is not None

@@ -1,12 +1,12 @@
-"""Builds tensor ops with their result types worked out."""
+"""Builds tensor ops with their result types worked out, for the passes and the frontends alike."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.tensor import (
@@ -14,14 +14,18 @@ from fusermlir.dialects.tensor import (
     ConstantOp,
     IndexOp,
     MapOp,
+    PermuteOp,
     ReduceOp,
+    ScanOp,
     SliceOp,
     SqueezeOp,
 )
-from fusermlir.dialects.types import dtype_of, shape_of, tensor_type
+from fusermlir.dialects.types import TensorType, dtype_of, shape_of, tensor_type
 from fusermlir.index import ONE, Expr, Index
 from fusermlir.scalars.dtypes import DType, Kind, Number
 from fusermlir.scalars.functions import FUNCTIONS
+
+T = TypeVar("T", bound=Operation)
 
 _PYTHON_TYPES: dict[Kind, Any] = {
     Kind.BOOL: bool,
@@ -40,19 +44,39 @@ def joint_shape(values: Iterable[SSAValue]) -> Index:
 
 
 class Builder:
-    """Puts ops before `anchor`, with its source location. It is an `Emit` of tensors."""
+    """Puts ops before `anchor`, with its source location. It is an `Emit` of tensors.
 
-    def __init__(self, anchor: Operation, location: LocationAttr | None = None) -> None:
-        self.anchor = anchor
-        self.location = location or anchor.location
+    An `anchor` that is a block gets them at its end.
+    """
+
+    def __init__(self, anchor: Operation | Block, location: LocationAttr | None = None) -> None:
+        self._anchor = anchor
+        self.location = location or (None if isinstance(anchor, Block) else anchor.location)
         self.built: list[Operation] = []
 
-    def insert(self, op: Operation) -> Operation:
-        assert self.anchor.parent is not None
-        op.location = self.location
-        self.anchor.parent.insert_op_before(op, self.anchor)
+    def insert(self, op: T) -> T:
+        op.location = self.location or op.location
+        if isinstance(self._anchor, Block):
+            self._anchor.add_op(op)
+        else:
+            assert self._anchor.parent is not None
+            self._anchor.parent.insert_op_before(op, self._anchor)
         self.built.append(op)
         return op
+
+    def _type(self, dtype: DType, shape: Index) -> TensorType:
+        return tensor_type(dtype, shape)
+
+    def emit(
+        self,
+        kind: type[Op],
+        operands: Sequence[SSAValue],
+        results: Iterable[tuple[DType, Index]] = (),
+        **properties: Any,
+    ) -> Sequence[SSAValue]:
+        """Any op, with a dtype and a shape for each result."""
+        types = [self._type(*result) for result in results]
+        return self.insert(kind.make(operands, types, **properties)).results
 
     def make(
         self,
@@ -63,16 +87,18 @@ class Builder:
         **properties: Any,
     ) -> SSAValue:
         """Any op with one result, whose dtype is by default its first operand's."""
-        result = tensor_type(dtype or dtype_of(operands[0]), shape)
-        return self.insert(kind.make(operands, [result], **properties)).results[0]
+        result = dtype or dtype_of(operands[0]), tuple(shape)
+        return self.emit(kind, operands, [result], **properties)[0]
 
     def __call__(self, function: str, *operands: SSAValue) -> SSAValue:
         dtype = FUNCTIONS[function].result_dtype([dtype_of(value) for value in operands])
         return self.make(MapOp, operands, joint_shape(operands), dtype, function=function)
 
     def cast(self, value: SSAValue, dtype: DType) -> SSAValue:
-        if dtype_of(value) is dtype:
-            return value
+        return value if dtype_of(value) is dtype else self.copy(value, dtype)
+
+    def copy(self, value: SSAValue, dtype: DType | None = None) -> SSAValue:
+        """It costs nothing inside a kernel, and as an output it has memory of its own."""
         return self.make(MapOp, [value], shape_of(value), dtype, function="cast")
 
     def constant(self, value: Number, like: SSAValue) -> SSAValue:
@@ -99,6 +125,9 @@ class Builder:
         shape = (n for axis, n in enumerate(shape_of(value)) if axis not in axes)
         return self.make(SqueezeOp, [value], shape, axes=tuple(axes))
 
+    def permute(self, value: SSAValue, axes: Sequence[int]) -> SSAValue:
+        return self.make(PermuteOp, [value], (shape_of(value)[a] for a in axes), axes=tuple(axes))
+
     def slice(
         self, value: SSAValue, start: Iterable[Expr], shape: Index, step: Index | None = None
     ) -> SSAValue:
@@ -109,6 +138,10 @@ class Builder:
         self, combiner: str, state: Sequence[SSAValue], axes: Iterable[int]
     ) -> Sequence[SSAValue]:
         axes = tuple(sorted(axes))
-        shape = [n for axis, n in enumerate(shape_of(state[0])) if axis not in axes]
-        types = [tensor_type(dtype_of(value), shape) for value in state]
-        return self.insert(ReduceOp.make(state, types, combiner=combiner, axes=axes)).results
+        shape = tuple(n for axis, n in enumerate(shape_of(state[0])) if axis not in axes)
+        results = ((dtype_of(value), shape) for value in state)
+        return self.emit(ReduceOp, state, results, combiner=combiner, axes=axes)
+
+    def scan(self, combiner: str, state: Sequence[SSAValue], axis: int) -> Sequence[SSAValue]:
+        results = ((dtype_of(value), shape_of(state[0])) for value in state)
+        return self.emit(ScanOp, state, results, combiner=combiner, axes=(axis,))

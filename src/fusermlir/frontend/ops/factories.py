@@ -19,7 +19,7 @@ class FactoryOps(Family):
         extents, fill = self._new_shape(shape), self._scalar(fill_value)
         element = element_type(dtype)
         if fill._constant is not None:
-            return self._wrap(self._graph.constant(fill._constant, element, extents))
+            return self._wrap(self._graph.full(fill._constant, element, extents))
         return self._wrap(self._graph.broadcast(fill._as(element), (), extents))
 
     @recorded

@@ -47,7 +47,7 @@ class IndexingOps(Family):
     def _gather(
         self, source: SSAValue, index: SSAValue, axes: Sequence[int], shape: Index
     ) -> Tensor:
-        return self._wrap(self._graph.value(ft.GatherOp, (source, index), shape, axes=tuple(axes)))
+        return self._wrap(self._graph.make(ft.GatherOp, (source, index), shape, axes=tuple(axes)))
 
     @recorded
     def index_select(self, arg: Tensor, index: Tensor, dim: int) -> Tensor:
@@ -159,7 +159,7 @@ class IndexingOps(Family):
                 graph.require(at_least(have, need), complaint, need, have)
             value = graph.corner(updates._value, at._shape)
         operands = (value, x._value, at._value)
-        return self._wrap(graph.value(ft.ScatterOp, operands, x._shape, axes=_along(axis, x.ndim)))
+        return self._wrap(graph.make(ft.ScatterOp, operands, x._shape, axes=_along(axis, x.ndim)))
 
     @recorded
     def index_put_accumulate(self, acc: Tensor, index: Tensor, value: Tensor) -> Tensor:
@@ -175,7 +175,7 @@ class IndexingOps(Family):
         wide = DType.I32 if small else x._dtype.widened
         updates = graph.broadcast(rows._as(wide), range(x.ndim), (at._shape[0], *x._shape[1:]))
         operands = (updates, x._as(wide), graph.unsqueeze(at._value, [0], x.ndim))
-        added = graph.value(
+        added = graph.make(
             ft.ScatterOp, operands, x._shape, axes=_along(0, x.ndim), accumulate=True
         )
         return self._wrap(graph.cast(added, x._dtype))

@@ -265,7 +265,7 @@ class LibraryOps(Family):
         expect_kind("the tensor", x._dtype, *ORDERED)
         options = {"dim": axis_of(dim, max(x.ndim, 1)), "descending": descending, "stable": stable}
         if not x.ndim:
-            return self._wrap(self._graph.constant(0, DType.I64))
+            return self._wrap(self._graph.full(0, DType.I64))
         return self._call("argsort", (x,), [(DType.I64, x._shape)], **options)[0]
 
     @recorded

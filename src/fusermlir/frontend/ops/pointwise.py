@@ -236,7 +236,7 @@ class PointwiseOps(Family):
         x = self._operand(arg)
         if not isinstance(x, Tensor):
             return self._copy(x)
-        return self._wrap(self._graph.value(ft.CutOp, (x._value,), x._shape))
+        return self._wrap(self._graph.make(ft.CutOp, (x._value,), x._shape))
 
     @recorded
     def complex(self, real: Operand, imag: Operand) -> Any:

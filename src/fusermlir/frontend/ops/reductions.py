@@ -128,7 +128,7 @@ class ReductionOps(Family):
         if dtype.kind is Kind.COMPLEX:
             real, imag = (self._moments(part(x), axes) for part in (ops.real, ops.imag))
             return ops.complex(real[0], imag[0]), real[1] + imag[1]
-        states = [x._as(dtype), graph.constant(0, dtype), graph.constant(1, dtype)]
+        states = [x._as(dtype), graph.full(0, dtype), graph.full(1, dtype)]
         mean, m2, _ = graph.reduce("welford", states, axes)
         return self._wrap(mean), self._wrap(m2)
 
@@ -190,7 +190,7 @@ class ReductionOps(Family):
         axis, wide = axis_of(dim, max(x.ndim, 1)), x._dtype.widened
         value = x._as(wide)
         if x.ndim:
-            value = graph.value(ft.ScanOp, (value,), x._shape, combiner=combiner, axes=(axis,))
+            (value,) = graph.scan(combiner, [value], axis)
         if init is not None:
             first = self._ops._bound(init, wide) if ordered else self._scalar(init)
             value = graph.apply(_SCAN_STEPS[combiner], first._as(wide), value)

@@ -46,7 +46,7 @@ class ResizeOps(Family):
                 end = start + self._at_least_zero(end - start)
             first.append(start)
             shape.append(ceil_div(end - start, step))
-        value = graph.value(ft.SliceOp, (x._value,), shape, start=tuple(first), step=steps)
+        value = graph.slice(x._value, first, tuple(shape), steps)
         return self._wrap(value)
 
     def _from_end(self, bound: Expr, extent: Expr) -> Expr:
@@ -81,7 +81,7 @@ class ResizeOps(Family):
         before, after = widths[::2][::-1], widths[1::2][::-1]
         shape = map(total, zip(before, x._shape, after, strict=True))
         return self._wrap(
-            graph.value(ft.PadOp, (x._value, fill._as(x._dtype)), shape, before=before)
+            graph.make(ft.PadOp, (x._value, fill._as(x._dtype)), shape, before=before)
         )
 
     @recorded
@@ -104,7 +104,7 @@ class ResizeOps(Family):
             total(extents) if at == axis else min(extents, key=lambda n: len(n.variables))
             for at, extents in enumerate(zip(*map(shape_of, values), strict=True))
         ]
-        return self._wrap(self._graph.value(ft.CatOp, values, shape, axis=axis))
+        return self._wrap(self._graph.make(ft.CatOp, values, shape, axis=axis))
 
     def _expect_side_by_side(self, pads: Sequence[ft.PadOp], axis: int) -> None:
         whole, start = total(shape_of(pad.source)[axis] for pad in pads), ZERO

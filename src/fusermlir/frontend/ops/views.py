@@ -98,8 +98,7 @@ class ViewOps(Family):
             repeats = [axis for axis in axes if graph.is_expanded(value, axis)]
             first = tuple(ONE if axis in repeats else n for axis, n in enumerate(x._shape))
             value = graph.corner(value, first)
-        shape = (n for axis, n in enumerate(x._shape) if axis not in axes)
-        return self._wrap(graph.value(ft.SqueezeOp, (value,), shape, axes=tuple(axes)))
+        return self._wrap(graph.squeeze(value, axes))
 
     @recorded
     def permute(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
@@ -107,16 +106,14 @@ class ViewOps(Family):
         x = self._tensor(arg)
         if len(dims) != x.ndim:
             raise FusionError(f"a tensor of rank {x.ndim} needs as many dims, got {list(dims)}")
-        axes = tuple(axes_of(dims, x.ndim))
-        shape = (x._shape[axis] for axis in axes)
-        return self._wrap(self._graph.value(ft.PermuteOp, (x._value,), shape, axes=axes))
+        return self._wrap(self._graph.permute(x._value, axes_of(dims, x.ndim)))
 
     @recorded
     def reshape(self, arg: Tensor, new_shape: Sequence[Extent]) -> Tensor:
         """Row-major. One extent may be -1, and is then inferred."""
         x = self._tensor(arg)
         shape = self._inferred(self._exprs(new_shape), product(x._shape))
-        return self._wrap(self._graph.value(ft.ReshapeOp, (x._value,), shape))
+        return self._wrap(self._graph.make(ft.ReshapeOp, (x._value,), shape))
 
     def _inferred(self, given: Index, count: Expr) -> Index:
         graph = self._graph

@@ -26,7 +26,7 @@ from fusermlir.dialects.tensor import (
 )
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.tensor.compute import CombiningOp
-from fusermlir.dialects.types import shape_of, tensor_of
+from fusermlir.dialects.types import tensor_of
 from fusermlir.index import Condition, Facts
 
 
@@ -129,8 +129,7 @@ def outputs_kept_apart(program: ProgramOp) -> Iterator[None]:
             owner = output if isinstance(before.owner, ConstantOp) else before
             shares = owners.setdefault(now, owner) is not owner
         if shares:
-            copy = Builder(output).make(MapOp, [value], shape_of(value), function="cast")
-            output.operands[0] = copy
+            output.operands[0] = Builder(output).copy(value)
 
 
 def is_segmented(program: ProgramOp) -> bool:

@@ -1,5 +1,6 @@
 """Spreads a long scan over the whole GPU, where its rows alone would leave most of it idle."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -10,7 +11,7 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp
 from fusermlir.dialects.tensor.builder import Builder
-from fusermlir.dialects.types import dtype_of, shape_of, tensor_type
+from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, ceil_div, const, equal, product
 from fusermlir.passes.base import ProgramPass
@@ -24,12 +25,6 @@ def _with(shape: Index, axis: int, *extents: Expr) -> Index:
     return (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
-def _scan(state: list[SSAValue], axis: int, like: ScanOp, build: Builder) -> list[SSAValue]:
-    types = [tensor_type(dtype_of(value), shape_of(state[0])) for value in state]
-    made = ScanOp.make(state, types, combiner=like.combiner.data, axes=(axis,))
-    return list(build.insert(made).results)
-
-
 def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSAValue]:
     axis, domain, combiner = op.axes.data[0], op.domain, COMBINERS[op.combiner.data]
     identity, origin = combiner.identity(dtype_of(op.operands[0])), (ZERO,) * len(domain)
@@ -37,7 +32,7 @@ def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSA
     count = sizes.facts.simplify(ceil_div(domain[axis], chunk))
     padded = domain if whole else _with(domain, axis, count * chunk)
 
-    def moved(state: list[SSAValue], shift: Expr, shape: Index) -> list[SSAValue]:
+    def moved(state: Sequence[SSAValue], shift: Expr, shape: Index) -> list[SSAValue]:
         before = _with(origin, axis, shift)
         return [
             build.make(PadOp, [value, build.constant(fill, value)], shape, before=before)
@@ -47,12 +42,12 @@ def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSA
     state = [build.stretch(value, domain) for value in op.operands]
     state = state if whole else moved(state, ZERO, padded)
     state = [build.make(ReshapeOp, [v], _with(domain, axis, count, const(chunk))) for v in state]
-    totals = _scan(list(build.reduce(op.combiner.data, state, [axis + 1])), axis, op, build)
+    totals = build.scan(op.combiner.data, build.reduce(op.combiner.data, state, [axis + 1]), axis)
     earlier = [
         build.make(ReshapeOp, [value], _with(domain, axis, count, ONE))
         for value in moved(totals, ONE, _with(domain, axis, count))
     ]
-    merged = combiner.merge(build, earlier, _scan(state, axis + 1, op, build))
+    merged = combiner.merge(build, earlier, build.scan(op.combiner.data, state, axis + 1))
     flat = [build.make(ReshapeOp, [value], padded) for value in merged]
     return flat if whole else [build.slice(value, origin, domain) for value in flat]
 

@@ -86,7 +86,7 @@ class Region:
             for at, node in enumerate(self.inputs)
         }
         for at, name in enumerate(self.symbols, len(self.inputs)):
-            builder.value(ft.InputOp, (), (), DType.I64, position=at, scalar=True, equals=var(name))
+            builder.make(ft.InputOp, (), (), DType.I64, position=at, scalar=True, equals=var(name))
         # What leaves the region is used as it is stored, so every user sees one value.
         stored = set(self.outputs)
         for node in self.nodes:
@@ -103,7 +103,7 @@ class Region:
         for node in self.outputs:
             builder.location = _location(node.line)
             # Each has memory of its own in eager torch, even if it equals an input or another.
-            own = builder.value(ft.MapOp, (values[node].ssa,), node.tensor.shape, function="cast")
+            own = builder.make(ft.MapOp, (values[node].ssa,), node.tensor.shape, function="cast")
             builder.emit(ft.OutputOp, (own,), order=node.tensor.order)
         module = builder.module()
         next(programs(module)).set(sizes=tuple((name, const(2)) for name in self.variables))
@@ -173,7 +173,7 @@ def random_state_layout(device: torch.device) -> Layout:
 def _declare(builder: Builder, node: Node, position: int, scalar: bool) -> Any:
     """Not by `Builder.input`, whose limit an optimizer's step for a large model would pass."""
     dtype, shape = element_type(node.tensor.dtype), node.tensor.shape
-    value = builder.value(ft.InputOp, (), shape, dtype, position=position, scalar=scalar)
+    value = builder.make(ft.InputOp, (), shape, dtype, position=position, scalar=scalar)
     value.name_hint = f"in{position}"
     return Value(builder, value, dtype, on_host=scalar, is_number=node.is_number)
 

@@ -56,7 +56,7 @@ def _along(x: Value, dim: int, index: Value) -> _Pairing:
 
 def _read(x: Value, at: _Pairing) -> Value:
     operands = [x.ssa, *(index.ssa for index in at.indices)]
-    return wrap(x.builder, x.builder.value(ft.GatherOp, operands, at.domain, axes=at.axes))
+    return wrap(x.builder, x.builder.make(ft.GatherOp, operands, at.domain, axes=at.axes))
 
 
 def _write(out: Result, base: Value, at: _Pairing, updates: Operand, accumulate: bool) -> Value:
@@ -66,7 +66,7 @@ def _write(out: Result, base: Value, at: _Pairing, updates: Operand, accumulate:
         raise FusionError("it adds integers of under 32 bits")
     base, new = map(out.operand, (base, updates)) if accumulate else out.alike(base, updates)
     operands = [new.expand(at.domain).ssa, base.ssa, *(index.ssa for index in at.indices)]
-    ssa = out.builder.value(ft.ScatterOp, operands, out.shape, axes=at.axes, accumulate=accumulate)
+    ssa = out.builder.make(ft.ScatterOp, operands, out.shape, axes=at.axes, accumulate=accumulate)
     return wrap(out.builder, ssa)
 
 

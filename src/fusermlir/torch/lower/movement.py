@@ -95,7 +95,7 @@ def _cat(out: Result, tensors: Sequence[Value], dim: int = 0) -> Value:
     if not pieces:
         return out.operand(0)
     operands = [piece.ssa for piece in out.alike(*pieces)]
-    return wrap(out.builder, out.builder.value(ft.CatOp, operands, out.shape, axis=axis))
+    return wrap(out.builder, out.builder.make(ft.CatOp, operands, out.shape, axis=axis))
 
 
 @lowers("constant_pad_nd")

@@ -253,7 +253,7 @@ def _sum_of_overlaps(out: Result, x: Value) -> Value:
     for down, across in product(range(tallest), range(widest)):
         row = top + (rows - 1).apply("minimum", down)
         column = left + (columns - 1).apply("minimum", across)
-        tap = out.builder.value(ft.GatherOp, (x.ssa, row.ssa, column.ssa), out.shape, axes=axes)
+        tap = out.builder.make(ft.GatherOp, (x.ssa, row.ssa, column.ssa), out.shape, axes=axes)
         inside = (rows > down) & (columns > across)
         terms.append(inside.select(wrap(out.builder, tap).widened(), 0))
     return _total(terms)

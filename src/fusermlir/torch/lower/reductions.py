@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, Expr, product
 from fusermlir.scalars.dtypes import DType
@@ -136,11 +135,7 @@ def _add_scan(combiner: str) -> None:
     @reduces(f"cum{combiner}")
     def scan(out: Result, x: Value, dim: int, dtype: Any = None) -> Value:
         x = out.operand(x)
-        if not x.rank:
-            return x
-        axes = (x.axis(dim),)
-        ssa = out.builder.value(ft.ScanOp, (x.ssa,), x.shape, combiner=combiner, axes=axes)
-        return wrap(out.builder, ssa)
+        return wrap(out.builder, *out.builder.scan(combiner, [x.ssa], x.axis(dim))) if x.rank else x
 
 
 _add_scan("sum")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from xdsl.ir import SSAValue
@@ -114,9 +114,6 @@ class Value:
     __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
     equals = _operator("eq")
 
-    def _moved(self, kind: type[ft.TensorOp], shape: Iterable[Expr], **properties: Any) -> Value:
-        return replace(self, ssa=self.builder.value(kind, (self.ssa,), shape, **properties))
-
     def expand(self, shape: Index, axes: Iterable[int] | None = None) -> Value:
         """Stretched to `shape`, with its own axes at `axes`: by default the last ones."""
         axes = range(len(shape) - self.rank, len(shape)) if axes is None else axes
@@ -132,29 +129,25 @@ class Value:
         old, new = ([a for a, n in enumerate(s) if n is not ONE] for s in (self.shape, shape))
         extents = [self.shape[axis] for axis in old]
         if extents != [shape[axis] for axis in new]:
-            return self._moved(ft.ReshapeOp, shape)
+            return replace(self, ssa=self.builder.make(ft.ReshapeOp, [self.ssa], shape))
         ones = tuple(axis for axis in range(self.rank) if axis not in old)
-        squeezed = self._moved(ft.SqueezeOp, extents, axes=ones) if ones else self
-        return squeezed.expand(shape, new)
+        return replace(self, ssa=self.builder.squeeze(self.ssa, ones)).expand(shape, new)
 
     def permute(self, axes: Sequence[int]) -> Value:
         if list(axes) == list(range(self.rank)):
             return self
-        return self._moved(ft.PermuteOp, (self.shape[a] for a in axes), axes=tuple(axes))
+        return replace(self, ssa=self.builder.permute(self.ssa, axes))
 
     def slice(self, axis: int, start: ExprLike, extent: ExprLike, step: ExprLike = 1) -> Value:
-        return self._moved(
-            ft.SliceOp,
-            replaced(self.shape, axis, extent),
-            start=replaced((ZERO,) * self.rank, axis, start),
-            step=replaced((ONE,) * self.rank, axis, step),
-        )
+        first = replaced((ZERO,) * self.rank, axis, start)
+        shape, steps = replaced(self.shape, axis, extent), replaced((ONE,) * self.rank, axis, step)
+        return replace(self, ssa=self.builder.slice(self.ssa, first, shape, steps))
 
     def pad(self, before: Sequence[ExprLike], shape: Index, fill: Operand = 0) -> Value:
         """Moved by `before` on its last axes, in a tensor of `shape`."""
         widths = (*(ZERO,) * (self.rank - len(before)), *map(const, before))
         operands = (self.ssa, self.like(fill).ssa)
-        padded = self.builder.value(ft.PadOp, operands, shape, before=widths)
+        padded = self.builder.make(ft.PadOp, operands, shape, before=widths)
         return Value(self.builder, padded, self.nominal)
 
     def repeat_each(self, axis: int, times: ExprLike) -> Value:
@@ -186,7 +179,7 @@ def make(builder: Builder, operand: Operand, dtype: DType) -> Value:
         raise FusionError(f"an operand of type {type(operand).__name__} is not fused")
     if dtype.kind is Kind.INTEGER and not dtype.limits[0] <= operand <= dtype.limits[1]:
         raise FusionError(f"{operand} does not fit its dtype")
-    return Value(builder, builder.constant(operand, dtype), dtype, literal(operand, dtype))
+    return Value(builder, builder.full(operand, dtype), dtype, literal(operand, dtype))
 
 
 def replaced(index: Index, axis: int, entry: ExprLike) -> Index:

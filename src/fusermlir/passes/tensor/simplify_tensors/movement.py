@@ -104,9 +104,8 @@ def _simplify_permute(op: PermuteOp, build: Builder) -> Replacement:
         composed = tuple(inner.axes.data[axis] for axis in axes)
         return build.make(PermuteOp, [inner.source], shape, axes=composed)
     if isinstance(inner, BroadcastOp):
-        placed, old = inner.axes.data, shape_of(inner.source)
-        order = tuple(placed.index(axis) for axis in axes if axis in placed)
-        source = build.make(PermuteOp, [inner.source], (old[i] for i in order), axes=order)
+        placed = inner.axes.data
+        source = build.permute(inner.source, [placed.index(a) for a in axes if a in placed])
         return build.broadcast(source, (i for i, a in enumerate(axes) if a in placed), shape)
     return None
 
