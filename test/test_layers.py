@@ -11,7 +11,7 @@ LAYERS = [
     {"errors", "forking"},
     {"index", "scalars"},
     {"dialects"},
-    {"analysis", "backend_nvptx", "simulator"},
+    {"analysis", "backend_nvptx", "simulator", "upstream"},
     {"passes"},
     {"pipeline"},
     {"catalog", "report"},

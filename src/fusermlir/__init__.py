@@ -14,6 +14,7 @@ from fusermlir.frontend.nvfuser.descriptors import compute_contiguity, compute_t
 from fusermlir.frontend.nvfuser.methods import Fusion, FusionExecutorCache
 from fusermlir.frontend.nvfuser.modules import install_as_nvfuser, version
 from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
+from fusermlir.runtime import load
 
 TensorView, Val = Tensor, Scalar  # as `nvfuser_direct` calls them
 
@@ -38,6 +39,7 @@ __all__ = [
     "compute_tensor_descriptor",
     "define_function",
     "install_as_nvfuser",
+    "load",
     "pytorch_utils",
     "version",
 ]

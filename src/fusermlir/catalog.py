@@ -14,6 +14,7 @@ from xdsl.utils.arg_spec import ArgSpec
 from fusermlir.dialects.plugins import plugins
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import LEVELS
+from fusermlir.passes.convert_linalg_to_ftensor import ConvertLinalgToFtensor
 from fusermlir.passes.pipeline_text import read_pipeline
 from fusermlir.passes.registry import all_passes, find_pass
 
@@ -72,12 +73,14 @@ def _foreign_passes() -> dict[str, Callable[[], type[ModulePass]]]:
 def find(name: str) -> type[ModulePass] | None:
     if name == PIPELINE:
         return whole_pipeline()
+    if name == ConvertLinalgToFtensor.name:
+        return ConvertLinalgToFtensor
     foreign = _foreign_passes()
     return foreign[name]() if name in foreign else find_pass(name)
 
 
 def names() -> list[str]:
-    return [PIPELINE, *all_passes(), *_foreign_passes()]
+    return [PIPELINE, ConvertLinalgToFtensor.name, *all_passes(), *_foreign_passes()]
 
 
 def pass_named(name: str) -> type[ModulePass]:
@@ -99,6 +102,7 @@ def list_passes() -> str:
     """Ours by level, then each plugin's. xDSL's own hundreds can be named but are not listed."""
     ours = all_passes().values()
     groups: dict[str, list[type[ModulePass]]] = {"any level": [whole_pipeline()]}
+    groups["upstream MLIR"] = [ConvertLinalgToFtensor]
     for level, dialect in LEVELS.items():
         if any(kind.level == level for kind in ours):
             groups[f"{level} level ({dialect})"] = [kind for kind in ours if kind.level == level]

@@ -10,8 +10,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fusermlir.dialects.host import programs
+from fusermlir.dialects.upstream import upstream_ops
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import LEVELS, ProgramPass, level_of
+from fusermlir.passes.convert_linalg_to_ftensor import ConvertLinalgToFtensor
 from fusermlir.passes.gpu.check_accesses import CheckAccesses
 from fusermlir.passes.iter_domain.analyze_vectorization import AnalyzeVectorization
 from fusermlir.passes.iter_domain.apply_hand_schedule import ApplyHandSchedule
@@ -128,6 +130,8 @@ def default_passes(level: str = "tensor") -> list[ModulePass]:
 
 def passes_for(module: ModuleOp) -> list[ModulePass]:
     """The default passes from the level that `module` is at."""
+    if upstream_ops(module):
+        return [ConvertLinalgToFtensor(), *default_passes()]
     levels = (level_of(program) or "gpu" for program in programs(module))
     return fit_to_schedule(default_passes(min(levels, key=_depth, default="gpu")), module)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections.abc import Mapping
 from io import StringIO
@@ -10,13 +11,13 @@ from itertools import accumulate
 from xdsl.context import Context
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr, UnknownLoc
 from xdsl.ir import Operation, OpResult
-from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.utils.lexer import Location
 
-from fusermlir.dialects import DIALECTS
+from fusermlir.dialects import DIALECTS, upstream
 from fusermlir.dialects.base import BrokenRule, Op
+from fusermlir.dialects.builtin_syntax import MlirParser
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.plugins import PluginContext
 from fusermlir.errors import FusionError
@@ -37,6 +38,7 @@ def make_context() -> PluginContext:
     context = PluginContext()
     for dialect in DIALECTS:
         context.load_dialect(dialect)
+    upstream.register(context)
     return context
 
 
@@ -107,7 +109,7 @@ def print_module(op: Operation, *, locations: bool = False, generic: bool = Fals
     return stream.getvalue() + "\n"
 
 
-class _LocatingParser(Parser):
+class _LocatingParser(MlirParser):
     """Remembers where each op starts, and bounds how deep ops nest."""
 
     def __init__(self, context: Context, text: str, filename: str, first_line: int) -> None:
@@ -162,6 +164,11 @@ class _LocatingParser(Parser):
         if complaint == "Could not parse entire input!":
             found = repr(text) if text else "the end of the input"
             complaint = f"expected a fuser.program, got {found}"
+        elif unknown := re.fullmatch(r"Operation (\S+) is not registered", complaint):
+            # The parser has moved on to the next token, which may be on another line.
+            start = error.span.input.content.rfind(unknown[1], 0, error.span.start)
+            complaint = f"{unknown[1]} is not registered: it is unknown, or not supported"
+            return InvalidIR(complaint, self._locate(error.span.start if start < 0 else start))
         elif complaint.startswith("Unexpected character"):
             complaint = f"unexpected character {text!a}"  # it may be invisible
         return InvalidIR(complaint, self._locate(error.span.start))

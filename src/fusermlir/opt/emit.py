@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, DenseResourceAttr, M
 from fusermlir.dialects import gpu
 from fusermlir.dialects.host import ProgramOp, programs
 from fusermlir.dialects.text import print_module
+from fusermlir.dialects.upstream import upstream_ops
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import LEVELS, kernels, level_of, refuse_foreign
 
@@ -27,6 +28,8 @@ def printed(module: ModuleOp, args: Namespace) -> str:
 def emit(module: ModuleOp, args: Namespace) -> bytes:
     if args.target == "ir":
         return printed(module, args).encode()
+    if upstream_ops(module):
+        raise FusionError(f"--emit={args.target} needs the gpu level: add -p fuser-pipeline")
     found = list(programs(module))
     if not found or (args.target == "cubin" and len(found) > 1):
         raise FusionError(f"--emit={args.target} needs one fuser.program, got {len(found)}")

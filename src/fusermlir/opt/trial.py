@@ -12,11 +12,14 @@ from xdsl.passes import ModulePass
 
 from fusermlir.dialects import host
 from fusermlir.dialects.base import is_foreign
+from fusermlir.dialects.upstream import upstream_ops
 from fusermlir.errors import FusionError
 from fusermlir.opt.execution import Results, difference, execute
 from fusermlir.opt.inputs import load_files, make_arguments
 from fusermlir.passes.base import level_of, refuse_foreign
+from fusermlir.passes.convert_linalg_to_ftensor import ConvertLinalgToFtensor
 from fusermlir.passes.runner import run_passes
+from fusermlir.upstream.held import held_arrays
 
 
 class Trial:
@@ -39,6 +42,7 @@ class Trial:
             raise FusionError(f"--run needs one fuser.program, got {count}")
         self._source = self._last_right = module.clone()
         self._program = next(host.programs(self._source))
+        self._files = held_arrays(module, self._program) | self._files
         self._begun = True
 
     def follow(self, step: ModulePass, module: ModuleOp, *, check: bool) -> None:
@@ -51,6 +55,8 @@ class Trial:
     def conclude(self, module: ModuleOp) -> str:
         """Run `module`. The results are checked if the evaluator can read the input, else shown."""
         if not self._begun:
+            module = module.clone()
+            run_passes(module, [ConvertLinalgToFtensor()], context=self._context)
             self._begin(module)
         title, results = self._program.title.data, self._executed(module)
         checked = _can_evaluate(self._source)
@@ -112,7 +118,8 @@ class Trial:
 
 
 def _is_all_ours(module: ModuleOp) -> bool:
-    return not any(is_foreign(op) for program in host.programs(module) for op in program.walk())
+    ops = (op for program in host.programs(module) for op in program.walk())
+    return not upstream_ops(module) and not any(map(is_foreign, ops))
 
 
 def _can_evaluate(module: ModuleOp) -> bool:

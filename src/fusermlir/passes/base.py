@@ -19,6 +19,7 @@ from xdsl.pattern_rewriter import (
 
 from fusermlir.dialects.base import describe, is_foreign
 from fusermlir.dialects.host import Kernel, ProgramOp, programs
+from fusermlir.dialects.upstream import upstream_ops
 from fusermlir.errors import FusionError, SettingError
 
 K = TypeVar("K", bound=Kernel)
@@ -58,6 +59,9 @@ class ProgramPass(ModulePass):
     def run(self, program: ProgramOp) -> None: ...
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for first in upstream_ops(op)[:1]:
+            complaint = f"{self.name} cannot take {first.name}: run convert-linalg-to-ftensor first"
+            raise FusionError(describe(first, complaint))
         for program in programs(op):
             found = level_of(program)
             if is_ours(self):

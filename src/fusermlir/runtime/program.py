@@ -13,8 +13,7 @@ from xdsl.passes import ModulePass
 
 from fusermlir.backend_nvptx import Binary, emit_program
 from fusermlir.backend_nvptx.driver import Device, Extents
-from fusermlir.dialects.target import Target, target_named
-from fusermlir.dialects.text import parse_module, print_module
+from fusermlir.dialects.text import print_module
 from fusermlir.errors import FusionError
 from fusermlir.index import Index
 from fusermlir.passes.base import LEVELS, level_of
@@ -24,7 +23,6 @@ from fusermlir.runtime.dispatch import Dispatcher
 from fusermlir.runtime.specialise.compilation import Compilation
 from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.signature import Signature, unmet
-from fusermlir.settings import Passes, Settings
 
 
 class Kernel:
@@ -161,19 +159,3 @@ class Program(Dispatcher):
             if not condition.evaluate(sizes):
                 raise unmet(condition, sizes)
         return self._compilation, sizes
-
-
-def load(
-    ir: str | ModuleOp,
-    passes: Passes | None = None,
-    *,
-    target: str | Target | None = None,
-    **settings: Any,
-) -> Program:
-    """Compiles IR of any level the rest of the way, for the sizes and layouts that it states."""
-    module = parse_module(ir) if isinstance(ir, str) else ir.clone()
-    program = only_program(module)
-    if target is not None:
-        program.set(target=target_named(target))
-    wanted, example = Settings().updated({"passes": passes, **settings}, module), program.example()
-    return Program(Compilation(module.clone, program.target.data, example, wanted), example)

@@ -135,7 +135,7 @@ def test_target_and_sizes_replace_the_files(save):
 
 def test_list_passes():
     listed = re.findall(r"(?m)^  ([\w-]+) +[`A-Z]", fuser_opt("--list-passes").output())
-    assert sorted(listed) == sorted([*all_passes(), "fuser-pipeline"])
+    assert sorted(listed) == sorted([*all_passes(), "fuser-pipeline", "convert-linalg-to-ftensor"])
 
 
 def test_emit(save, tmp_path):
