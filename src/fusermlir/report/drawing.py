@@ -11,7 +11,7 @@ from fusermlir.report.graph import Node
 from fusermlir.report.source_lines import SourceLines
 
 MOST_NODES = 600
-COLOURS = 8
+_FIRST_HUE, _GOLDEN_ANGLE = 260, 137.508  # in degrees: no hue returns, and neighbours are far apart
 _LEAST_SCALE = 0.75  # a graph shrinks this far to fit, and then scrolls
 
 # In pixels.
@@ -35,7 +35,16 @@ class _Box:
 
 
 def colour_class(group: int) -> str:
-    return f"k{group % COLOURS}"
+    return f"k{group}"
+
+
+def palette(count: int) -> str:
+    """The CSS that gives each of `count` kernels its colour."""
+    hues = ((_FIRST_HUE + group * _GOLDEN_ANGLE) % 360 for group in range(count))
+    return "".join(
+        f".{colour_class(group)} {{ --hue: oklch(0.64 0.16 {hue:.1f}); }}\n"
+        for group, hue in enumerate(hues)
+    )
 
 
 def draw(nodes: list[Node], lines: SourceLines) -> str:
@@ -126,7 +135,9 @@ def _shape(box: _Box, node: Node, lines: SourceLines) -> str:
         "memory" if node.is_memory else "call" if node.group is None else colour_class(node.group)
     )
     label, detail = map(escape, _texts(node))
-    tip = escape("\n".join(filter(None, (f"{node.label} : {node.detail}", node.line))))
+    tip = escape(
+        "\n".join(filter(None, (" : ".join(filter(None, (node.label, node.detail))), node.line)))
+    )
     return (
         f'<g class="node {kind}"{lines.attribute(node.line)}><title>{tip}</title>'
         f'<rect x="{box.x - box.width / 2:.0f}" y="{box.top}" width="{box.width:.0f}" '

@@ -1,18 +1,16 @@
-"""A program as a graph of ops and buffers, with each op in the group of its kernel."""
+"""A program as a graph of ops, or of whole kernels, and the buffers between them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects import host, iter_domain, tensor
 from fusermlir.dialects.attributes import Plain
 from fusermlir.dialects.base import source_line
 from fusermlir.dialects.statements import MemoryOp
-
-# With more ops than this, a whole kernel is one node.
-_MOST_OPS = 200
 
 
 @dataclass(eq=False)
@@ -23,6 +21,7 @@ class Node:
     line: str | None = None
     sources: list[Node] = field(default_factory=list)
     is_memory: bool = False
+    origin: LocationAttr | None = None  # of the op of a segment that this is, or that writes it
 
 
 def graph_of(program: host.ProgramOp) -> list[Node]:
@@ -40,7 +39,6 @@ class _Builder:
             if isinstance(op, host.ReturnOp)
             for number, value in enumerate(op.operands)
         }
-        in_detail = sum(1 for _ in program.walk()) <= _MOST_OPS
         group = 0
         for op in program.block.ops:
             if isinstance(op, host.InputOp):
@@ -48,7 +46,7 @@ class _Builder:
                 self._add(op, Node(label, _type_text(op.result), is_memory=True))
             elif isinstance(op, host.CallOp):
                 self._add(op, Node(f"{op.function.data} (library)", _type_text(*op.results)))
-            elif isinstance(op, tensor.SegmentOp) and in_detail:
+            elif isinstance(op, tensor.SegmentOp):
                 self._add_segment(op, group)
             elif isinstance(op, host.Kernel):
                 self._add_kernel(op, group)
@@ -56,6 +54,7 @@ class _Builder:
 
     def _add(self, op: Operation, node: Node, operands: list[SSAValue] | None = None) -> Node:
         node.line = source_line(op)
+        node.origin = op.location if isinstance(op.parent_op(), tensor.SegmentOp) else None
         values = map(host.storage_of, op.operands if operands is None else operands)
         node.sources += dict.fromkeys(self._holder[v] for v in values if v in self._holder)
         self._holder.update(dict.fromkeys(op.results, node))
@@ -72,7 +71,7 @@ class _Builder:
                 sources = [self._holder[value] for value in values if value in self._holder]
                 if all(source.group != group for source in sources):  # a copy or a fill
                     sources = [self._add(op, Node("write", _type_text(op.value), group), values)]
-                self._write(op.buffer, sources)
+                self._write(op.buffer, sources).origin = op.location
             elif not isinstance(op, tensor.ConstantOp):
                 what = op.properties.get("function") or op.properties.get("combiner")
                 label = op.name.partition(".")[2]
@@ -90,7 +89,7 @@ class _Builder:
             if buffer in written:
                 self._write(buffer, [node])
 
-    def _write(self, buffer: SSAValue, sources: list[Node]) -> None:
+    def _write(self, buffer: SSAValue, sources: list[Node]) -> Node:
         storage = host.storage_of(buffer)
         label = self._returned.get(storage) or storage.name_hint or "buffer"
         if isinstance(storage.owner, host.InputOp):
@@ -100,6 +99,7 @@ class _Builder:
         node = Node(label, _type_text(storage), sources=sources, is_memory=True)
         self._holder[storage] = node
         self.nodes.append(node)
+        return node
 
 
 def written_by(kernel: host.Kernel) -> frozenset[SSAValue]:

@@ -16,10 +16,15 @@ from xdsl.passes import ModulePass
 
 from fusermlir.dialects import gpu, host, iter_domain, loop, tensor
 from fusermlir.dialects.text import print_module
+from fusermlir.dialects.upstream import upstream_ops
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import kernels, level_of
+from fusermlir.passes.convert_linalg_to_ftensor import ConvertLinalgToFtensor
 from fusermlir.passes.runner import run_passes
+from fusermlir.report.colouring import Trace, coloured, mark_origins, traces_of
 from fusermlir.report.graph import Node, graph_of, written_by
+
+_MOST_OPS = 200  # in a graph: with more, a whole kernel is one node
 
 
 class Snapshot(NamedTuple):
@@ -34,12 +39,12 @@ class _Ancestor(NamedTuple):
 
     text: str
     written: frozenset[SSAValue]
+    traces: list[Trace]
 
 
 class Lineage(NamedTuple):
     """Where a final kernel comes from."""
 
-    segments: list[int]
     schedule: str
     nest: str
 
@@ -48,32 +53,38 @@ class Lineage(NamedTuple):
 class History:
     program: host.ProgramOp
     snapshots: list[Snapshot] = field(default_factory=list)
-    graph: list[Node] = field(default_factory=list)
-    _groups: list[_Ancestor] = field(default_factory=list)  # the kernels that the graph shows
+    _ops: list[Node] = field(default_factory=list)  # of the segments, if they are few
     _schedules: list[_Ancestor] = field(default_factory=list)  # as last seen
     _nests: list[_Ancestor] = field(default_factory=list)  # as first seen
 
     def record(self, name: str, seconds: float) -> None:
         program, text = self.program, print_module(self.program)
         self.snapshots.append(Snapshot(name, level_of(program) or "gpu", text, seconds))
-        if any(kernels(program, tensor.SegmentOp)) or not self._groups:
-            self.graph = graph_of(program)
-            self._groups = [_Ancestor("", written_by(op)) for op in kernels(program, host.Kernel)]
+        if segments := list(kernels(program, tensor.SegmentOp)):
+            for segment in segments:
+                mark_origins(segment)
+            self._ops = graph_of(program) if sum(1 for _ in program.walk()) <= _MOST_OPS else []
         self._schedules = _ancestors(program, text, iter_domain.KernelOp) or self._schedules
         self._nests = self._nests or _ancestors(program, text, loop.KernelOp)
 
+    def graph(self) -> list[Node]:
+        """The groups of its nodes are the numbers of the final kernels."""
+        if not self._ops:
+            return graph_of(self.program)
+        parts = self._ancestors_of_each(self._schedules)
+        return coloured(self._ops, [[t for part in own for t in part.traces] for own in parts])
+
     def lineages(self) -> list[Lineage]:
         """One for each final kernel."""
-        written = [written_by(kernel) for kernel in kernels(self.program, gpu.KernelOp)]
 
         def texts(ancestors: list[_Ancestor]) -> list[str]:
-            return ["".join(ancestors[n].text for n in own) for own in _match(written, ancestors)]
+            return ["".join(a.text for a in own) for own in self._ancestors_of_each(ancestors)]
 
-        groups = _match(written, self._groups)
-        for number in reversed(range(len(groups) - 1)):
-            # A kernel that only fills a workspace was cut from the one after it.
-            groups[number] = groups[number] or groups[number + 1][:1]
-        return list(map(Lineage, groups, texts(self._schedules), texts(self._nests)))
+        return list(map(Lineage, texts(self._schedules), texts(self._nests)))
+
+    def _ancestors_of_each(self, ancestors: list[_Ancestor]) -> list[list[_Ancestor]]:
+        written = [written_by(kernel) for kernel in kernels(self.program, gpu.KernelOp)]
+        return [[ancestors[number] for number in own] for own in _match(written, ancestors)]
 
 
 def _match(written: list[frozenset[SSAValue]], ancestors: list[_Ancestor]) -> list[list[int]]:
@@ -89,7 +100,7 @@ def _ancestors(program: host.ProgramOp, text: str, kind: type[host.Kernel]) -> l
     """Their texts are cut from the whole program's, where the host's buffers have their names."""
     texts = re.findall(rf"(?ms)^  {re.escape(kind.name)} .*?^  }}\n", text)
     return [
-        _Ancestor(dedent(own), written_by(kernel))
+        _Ancestor(dedent(own), written_by(kernel), traces_of(kernel))
         for own, kernel in zip(texts, kernels(program, kind), strict=True)
     ]
 
@@ -98,6 +109,10 @@ def replay(
     source: ModuleOp, passes: Sequence[ModulePass], finish: bool, context: Context | None
 ) -> History:
     """With `finish`, the default pipeline goes on from where `passes` end."""
+    source, passes = source.clone(), list(passes)
+    while upstream_ops(source):  # a report begins where there is a program
+        first = passes.pop(0) if passes else ConvertLinalgToFtensor()
+        run_passes(source, [first], context=context)
     module = source.clone()
     found = list(host.programs(module))
     if len(found) != 1:

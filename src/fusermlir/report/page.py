@@ -17,7 +17,7 @@ from fusermlir.backend_nvptx import emit_cuda_lines
 from fusermlir.backend_nvptx.spills import assemble
 from fusermlir.dialects import gpu
 from fusermlir.errors import FusionError
-from fusermlir.report.drawing import colour_class, draw
+from fusermlir.report.drawing import colour_class, draw, palette
 from fusermlir.report.history import History, Snapshot, replay
 from fusermlir.report.listings import MOST_LINES, compare, highlighted, listing, omission
 from fusermlir.report.source_lines import SourceLines
@@ -49,23 +49,18 @@ def _page(history: History, sizes: Mapping[str, int]) -> str:
     program, lines = history.program, SourceLines()
     steps = steps_of(program, lambda kernel, _: assemble(kernel)[1], sizes)
     lineages = history.lineages()
-    # Segments that were packed into one kernel take the colour of the first.
-    colours = {segment: each.segments[0] for each in lineages for segment in each.segments}
-    for node in history.graph:
-        node.group = None if node.group is None else colours.get(node.group, node.group)
     launches = enumerate(lineages)
     cards, sections = [], []
     for step in steps:
         if isinstance(step.op, gpu.KernelOp):
             number, lineage = next(launches)
-            group = min(lineage.segments, default=number)
             texts = {"Loop nest": lineage.nest, "Schedule": lineage.schedule}
             views = {"CUDA": _cuda(step.op, lines)}
             views |= {name: listing(text) for name, text in texts.items() if text}
             link = f'<a href="#kernel-{number}">{escape(step.title)}</a>'
-            cards.append(_card(step, link, colour_class(group)))
+            cards.append(_card(step, link, colour_class(number)))
             sections.append(
-                f'<section id="kernel-{number}" class="panel {colour_class(group)}">'
+                f'<section id="kernel-{number}" class="panel {colour_class(number)}">'
                 f"<h3>{escape(step.title)}</h3>{_tabs(f'views-{number}', views)}</section>"
             )
         else:
@@ -78,11 +73,11 @@ def _page(history: History, sizes: Mapping[str, int]) -> str:
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title} · fusermlir</title><style>{style}</style></head><body>
+<title>{title} · fusermlir</title><style>{style}{palette(len(lineages))}</style></head><body>
 <header><h1>{title}</h1><p>{escape(headline(program, steps, sizes))}</p>
 <nav><a href="#graph">Graph</a><a href="#kernels">Kernels</a><a href="#passes">Passes</a></nav>
 </header><main>
-<div id="graph" class="overview"><div class="panel graph">{draw(history.graph, lines)}</div>
+<div id="graph" class="overview"><div class="panel graph">{draw(history.graph(), lines)}</div>
 <div>{"".join(cards)}</div></div>
 <h2 id="kernels">Kernels</h2>{"".join(sections) or '<p class="quiet">Nothing is launched.</p>'}
 <h2 id="passes">Passes</h2><div class="panel passes">{_passes(history.snapshots)}</div>

@@ -49,6 +49,10 @@ class Page(HTMLParser):
         for _, _, text in self._open:
             text.append(data)
 
+    def nodes(self):
+        """Each node of the graph as the first word of its label, and its colour."""
+        return [(text.split()[0], found["class"].split()[1]) for found, text in self.find("g")]
+
     def find(self, tag, kind=""):
         return [
             (attributes, "".join(text))
@@ -119,18 +123,59 @@ def test_the_page(mlp, tmp_path):
         assert "src" not in attributes and attributes.get("href", "#").startswith("#")
 
 
-def test_the_parts_of_a_cut_segment_keep_its_colour_and_have_their_own_schedules(tmp_path):
+def test_a_merge_kernel_has_its_own_node_colour_and_schedule(tmp_path):
     with FusionDefinition() as fd:
         x, w = fd.define_tensor([4096, 4096]), fd.define_tensor([1, 8])
         total = fd.ops.sum(x, dims=[0, 1], keepdim=True)
         fd.add_output(fd.ops.tanh(fd.ops.matmul(total, w)))
     program = fd.compile([np.empty((4096, 4096), np.float32), np.empty((1, 8), np.float32)])
     program.report(tmp_path / "report.html")
-    sections = Page(tmp_path / "report.html").find("section")
-    assert [found["class"] for found, _ in sections] == ["panel k0", "panel k0", "panel k1"]
+    page = Page(tmp_path / "report.html")
+    sections, nodes = page.find("section"), page.nodes()
+    assert [found["class"] for found, _ in sections] == ["panel k0", "panel k1", "panel k2"]
+    start = nodes.index(("reduce", "k0"))
+    assert nodes[start + 1 : start + 3] == [("partial", "memory"), ("merge", "k1")]
+    assert ("matmul", "call") in nodes and ("tanh", "k2") in nodes
     for (_, text), kernel in zip(sections, program.kernels, strict=True):
         assert re.findall(r"f(?:loop|iter)\.kernel (\w+)", text) == [kernel.name] * 2
     assert ["tanh" in text for _, text in sections] == [False, False, True]
+
+
+def reported(ir, tmp_path):
+    load(ir).report(tmp_path / "report.html")
+    return Page(tmp_path / "report.html")
+
+
+def test_the_ops_of_a_cut_segment_have_the_colour_of_the_kernel_that_computes_them(tmp_path):
+    ir = """fuser.program normalise { %x = ftensor.input 0 : f32[4096, 4096]
+      %e = ftensor.map abs(%x) : f32[4096, 4096]
+      %sum = ftensor.reduce sum(%e) axes [0, 1] : f32[] %root = ftensor.map sqrt(%sum) : f32[]
+      %y = ftensor.map div(%x, %root) : f32[4096, 4096] ftensor.output %y }"""
+    assert [node for node in reported(ir, tmp_path).nodes() if node[1] != "memory"] == [
+        *[("abs", "k0"), ("reduce", "k0"), ("merge", "k1"), ("sqrt", "k1"), ("div", "k2")]
+    ]
+
+
+def test_the_kernel_that_copies_an_update_back_is_drawn(tmp_path):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([64, 64])
+        fd.add_output(fd.ops.neg(fd.ops.permute(x, [1, 0])), alias_input=x)
+    fd.compile([np.empty((64, 64), np.float32)]).report(tmp_path / "report.html")
+    nodes = Page(tmp_path / "report.html").nodes()
+    assert nodes[-4:-1] == [("neg", "k0"), ("workspace", "memory"), ("copy", "k1")]
+
+
+def test_no_colour_is_used_twice(tmp_path):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([64])
+        for _ in range(10):
+            x = fd.ops.segment_set(fd.ops.exp(x))
+        fd.add_output(x)
+    fd.compile([np.empty(64, np.float32)]).report(tmp_path / "report.html")
+    page = Page(tmp_path / "report.html")
+    colours = dict(re.findall(r"\.(k\d+) \{ --hue: (.*?);", page.find("style")[0][1]))
+    drawn = [colour for label, colour in page.nodes() if label == "exp"]
+    assert len({colours[colour] for colour in drawn}) == 10
 
 
 def test_packed_kernels_share_a_colour_and_show_all_their_schedules(tmp_path):
