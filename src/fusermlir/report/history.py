@@ -98,7 +98,7 @@ def _match(written: list[frozenset[SSAValue]], ancestors: list[_Ancestor]) -> li
 
 def _ancestors(program: host.ProgramOp, text: str, kind: type[host.Kernel]) -> list[_Ancestor]:
     """Their texts are cut from the whole program's, where the host's buffers have their names."""
-    texts = re.findall(rf"(?ms)^  {re.escape(kind.name)} .*?^  }}\n", text)
+    texts = re.findall(rf"(?ms)^  {re.escape(kind.name)} .*?^  }}.*?\n", text)
     return [
         _Ancestor(dedent(own), written_by(kernel), traces_of(kernel))
         for own, kernel in zip(texts, kernels(program, kind), strict=True)
