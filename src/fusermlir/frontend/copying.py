@@ -100,7 +100,8 @@ def _reduce_handle(handle: Any) -> tuple[Any, ...]:
 
 
 def _reduce_owner(owner: Any) -> tuple[Any, ...]:
-    return getattr, (owner._ops._recorder.definition, _OWNERS[type(owner)])
+    ops = owner if isinstance(owner, Operators) else owner._ops
+    return getattr, (ops._recorder.definition, _OWNERS[type(owner)])
 
 
 for _kind in (*_HANDLES, *_OWNERS):

@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from fusermlir.index.condition import Relation, at_least
 from fusermlir.index.expr import ZERO, Atom, Expr, call, from_terms, product, total
-
-if TYPE_CHECKING:
-    from fusermlir.index.facts import Facts
+from fusermlir.index.ranges import Ranges
 
 _DEPTH = 3  # calls eliminated in one proof; schedules nest no deeper in practice
 _WIDEST_PRODUCT = 6  # shifting a product of k atoms makes 2^k terms
 
 
 class Prover:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
+    def __init__(self, ranges: Ranges, simplify: Callable[[Expr], Expr]) -> None:
+        self._ranges, self._simplify = ranges, simplify
         self._proved: dict[Expr, bool] = {}
         self._extremes: dict[tuple[Expr, bool], Expr | None] = {}
 
     def nonnegative(self, expr: Expr, depth: int = _DEPTH) -> bool:
-        low, high = self._facts.bounds(expr)
+        low, high = self._ranges.bounds(expr)
         if low >= 0 or high < 0:
             return low >= 0
         if depth == _DEPTH and expr in self._proved:
             return self._proved[expr]
-        for witness in self._facts.witnesses:
+        for witness in self._ranges.witnesses:
             if (witness.value(expr) or 0) < 0:
                 return False
         if depth < _DEPTH:
@@ -37,15 +35,15 @@ class Prover:
         return self._proved[expr]
 
     def _search(self, expr: Expr, depth: int) -> bool:
-        facts = self._facts
-        if facts.bounds(expr)[0] >= 0:
+        ranges = self._ranges
+        if ranges.bounds(expr)[0] >= 0:
             return True
-        for known, relation in facts.related(expr):
-            if facts.bounds(expr - known)[0] >= 0:
+        for known, relation in ranges.related(expr):
+            if ranges.bounds(expr - known)[0] >= 0:
                 return True
-            if relation is Relation.EQ and facts.bounds(expr + known)[0] >= 0:
+            if relation is Relation.EQ and ranges.bounds(expr + known)[0] >= 0:
                 return True
-        if not facts.is_size(expr):
+        if not ranges.is_size(expr):
             lowest = self.extreme(expr, upper=False)
             if lowest is not None and self.nonnegative(lowest, depth):
                 return True
@@ -61,7 +59,7 @@ class Prover:
         widths = [len(monomial) for monomial, _ in expr.terms]
         if not widths or not 1 < max(widths) <= _WIDEST_PRODUCT:
             return False
-        lows = {atom: self._facts.atom_bounds(atom)[0] for atom in expr.atoms()}
+        lows = {atom: self._ranges.atom_bounds(atom)[0] for atom in expr.atoms()}
         if any(math.isinf(low) for low in lows.values()):
             return False
         shifted = expr.map_atoms(lambda atom: atom.expr + int(lows[atom]))
@@ -79,7 +77,7 @@ class Prover:
                 goals = [rest + x * coefficient, rest + d * coefficient]
                 either = (atom.name == "max") == (coefficient > 0)
                 return [[goal] for goal in goals] if either else [goals]
-            if self._facts.bounds(d)[0] < 1:
+            if self._ranges.bounds(d)[0] < 1:
                 continue
             if atom.name == "mod":
                 return [[rest if coefficient > 0 else rest + (d - 1) * coefficient]]
@@ -89,7 +87,7 @@ class Prover:
         return []
 
     def extreme(self, expr: Expr, upper: bool) -> Expr | None:
-        if self._facts.is_size(expr):
+        if self._ranges.is_size(expr):
             return expr
         key = (expr, upper)
         if key not in self._extremes:
@@ -98,12 +96,12 @@ class Prover:
         return self._extremes[key]
 
     def _extreme_of_sum(self, expr: Expr, upper: bool) -> Expr | None:
-        facts = self._facts
+        ranges = self._ranges
         # Terms with the same ranged atoms are bounded together: i*n - i is i*(n - 1).
         groups: dict[tuple[Atom, ...], list[tuple[tuple[Atom, ...], int]]] = {}
         for monomial, coefficient in expr.terms:
-            ranged = tuple(atom for atom in monomial if not facts.is_size(atom))
-            sizes = tuple(atom for atom in monomial if facts.is_size(atom))
+            ranged = tuple(atom for atom in monomial if not ranges.is_size(atom))
+            sizes = tuple(atom for atom in monomial if ranges.is_size(atom))
             groups.setdefault(ranged, []).append((sizes, coefficient))
         parts = [from_terms(groups.pop((), []), expr.offset)]
         for ranged, terms in groups.items():
@@ -111,7 +109,7 @@ class Prover:
             rising = self.nonnegative(scale)
             if not rising and not self.nonnegative(-scale):
                 return None
-            if len(ranged) > 1 and any(facts.atom_bounds(atom)[0] < 0 for atom in ranged):
+            if len(ranged) > 1 and any(ranges.atom_bounds(atom)[0] < 0 for atom in ranged):
                 return None
             ends = [self._extreme_of_atom(atom, upper == rising) for atom in ranged]
             if None in ends:
@@ -119,24 +117,24 @@ class Prover:
             if len(ranged) > 1 and upper != rising:
                 continue  # a product of factors that are not negative is at least 0
             parts.append(scale * product(end for end in ends if end is not None))
-        return facts.simplify(total(parts))
+        return self._simplify(total(parts))
 
     def _extreme_of_atom(self, atom: Atom, upper: bool) -> Expr | None:
-        facts = self._facts
-        if not atom.args and upper and facts.extents[atom.name].terms:
-            return self.extreme(facts.extents[atom.name] - 1, upper)
-        if atom.is_call("div", "mod") and facts.is_size(d := atom.args[1]):
-            if facts.bounds(d)[0] >= 1 and atom.name == "mod" and d.terms:
+        ranges = self._ranges
+        if not atom.args and upper and ranges.extents[atom.name].terms:
+            return self.extreme(ranges.extents[atom.name] - 1, upper)
+        if atom.is_call("div", "mod") and ranges.is_size(d := atom.args[1]):
+            if ranges.bounds(d)[0] >= 1 and atom.name == "mod" and d.terms:
                 return d - 1 if upper else ZERO
-            if facts.bounds(d)[0] >= 1 and atom.name == "div":
+            if ranges.bounds(d)[0] >= 1 and atom.name == "div":
                 end = self.extreme(atom.args[0], upper)
                 if end is not None:
-                    return facts.simplify(end // d)
+                    return self._simplify(end // d)
         if atom.is_call("min", "max"):
             ends = [end for arg in atom.args if (end := self.extreme(arg, upper)) is not None]
             if len(ends) == 2:
                 return call(atom.name, *ends)
             if ends and upper == (atom.name == "min"):
                 return ends[0]
-        limit = facts.atom_bounds(atom)[upper]
+        limit = ranges.atom_bounds(atom)[upper]
         return None if math.isinf(limit) else ZERO + int(limit)

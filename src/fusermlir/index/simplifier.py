@@ -7,8 +7,8 @@ divisibility is a matter of coefficients and the rules need no other notion of i
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from fusermlir.index.condition import Condition, Relation, at_least
 from fusermlir.index.expr import (
@@ -24,9 +24,7 @@ from fusermlir.index.expr import (
     total,
     var,
 )
-
-if TYPE_CHECKING:
-    from fusermlir.index.facts import Facts
+from fusermlir.index.ranges import Ranges
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -56,8 +54,8 @@ def divide_terms(x: Expr, d: Expr) -> tuple[Expr, Expr]:
 
 
 class Simplifier:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
+    def __init__(self, ranges: Ranges, nonnegative: Callable[[Expr], bool]) -> None:
+        self._ranges, self._proves_nonnegative = ranges, nonnegative
         self._simplified: dict[Expr, Expr] = {}
         self._normal: dict[Expr, Expr] = {}
         self._respelled: dict[object, Expr] = {}
@@ -102,7 +100,7 @@ class Simplifier:
 
     def _respell(self, expr: Expr) -> Expr:
         """Turn `8*(n div 8)` back into `n`."""
-        if self._facts.multiples.keys().isdisjoint(expr.variables):
+        if self._ranges.multiples.keys().isdisjoint(expr.variables):
             return expr
         found = self._respelled.get(expr)
         if found is None:
@@ -129,7 +127,7 @@ class Simplifier:
     def _is_exact_quotient(self, atom: Atom) -> bool:
         if not atom.is_call("div") or (name := atom.args[0].name) is None:
             return False
-        return atom.args[1].constant == self._facts.multiples.get(name, 0) != 0
+        return atom.args[1].constant == self._ranges.multiples.get(name, 0) != 0
 
     def _normalize(self, expr: Expr) -> Expr:
         if not expr.terms:
@@ -147,12 +145,12 @@ class Simplifier:
         return self._atoms[atom]
 
     def _simplify_atom(self, atom: Atom) -> Expr:
-        facts = self._facts
-        low, high = facts.atom_bounds(atom)
+        ranges = self._ranges
+        low, high = ranges.atom_bounds(atom)
         if low == high:
             return const(int(low))
         if not atom.args:
-            step = facts.multiples.get(atom.name, 1)
+            step = ranges.multiples.get(atom.name, 1)
             return var(atom.name) // step * step
         if self._is_exact_quotient(atom) or atom.name == "sealed":
             return atom.expr
@@ -166,7 +164,7 @@ class Simplifier:
         return call(atom.name, *args)
 
     def _nonnegative(self, expr: Expr) -> bool:
-        return self._facts.nonnegative(self._respell(expr))
+        return self._proves_nonnegative(self._respell(expr))
 
     def _divide(self, x: Expr, d: Expr) -> tuple[Expr, Expr]:
         """`x div d` and `x mod d`, of normalised operands."""
@@ -199,7 +197,7 @@ class Simplifier:
     def _band(self, x: Expr, d: Expr) -> int | None:
         """`x div d`, if that is the same number for every value of `x`."""
         if not d.terms:
-            low, high = self._facts.bounds(x)
+            low, high = self._ranges.bounds(x)
             if not math.isinf(low) and not math.isinf(high):
                 return int(low) // d.offset if low // d.offset == high // d.offset else None
         for band in (0, -1):
@@ -214,7 +212,7 @@ class Simplifier:
         found: dict[tuple[Monomial, int], None] = {}
         for monomial, coefficient in x.terms:
             shared = tuple(a for a in dict.fromkeys(monomial) if a in atoms)
-            if all(self._facts.atom_bounds(atom)[0] >= 1 for atom in shared):
+            if all(self._ranges.atom_bounds(atom)[0] >= 1 for atom in shared):
                 found[shared, math.gcd(coefficient, scale)] = None
         ordered = sorted(found, key=lambda term: (-len(term[0]), -term[1]))
         return [f for term in ordered if (f := from_terms([term])) is not ONE and f is not d]

@@ -4,22 +4,9 @@ from fusermlir.frontend.ops.factories import FactoryOps
 from fusermlir.frontend.ops.indexing import IndexingOps
 from fusermlir.frontend.ops.layers import LayerOps
 from fusermlir.frontend.ops.library import LibraryOps
-from fusermlir.frontend.ops.pointwise import PointwiseOps
 from fusermlir.frontend.ops.random import RandomOps
-from fusermlir.frontend.ops.reductions import ReductionOps
 from fusermlir.frontend.ops.resizes import ResizeOps
-from fusermlir.frontend.ops.views import ViewOps
 
 
-class Operators(
-    PointwiseOps,
-    ReductionOps,
-    ViewOps,
-    ResizeOps,
-    IndexingOps,
-    FactoryOps,
-    RandomOps,
-    LayerOps,
-    LibraryOps,
-):
+class Operators(ResizeOps, IndexingOps, FactoryOps, RandomOps, LayerOps, LibraryOps):
     """The ops of one fusion. Each also takes `name=`, which names its result in IR and CUDA."""

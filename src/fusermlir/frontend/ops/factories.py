@@ -7,13 +7,14 @@ from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType, element_type, label
 from fusermlir.frontend.handles import Extent, Scalar, ScalarLike, Tensor
-from fusermlir.frontend.ops.family import Family, expect_kind
+from fusermlir.frontend.ops.family import expect_kind
+from fusermlir.frontend.ops.pointwise import PointwiseOps
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import ONE
 from fusermlir.scalars.dtypes import DType, Kind
 
 
-class FactoryOps(Family):
+class FactoryOps(PointwiseOps):
     @recorded
     def full(self, shape: Sequence[Extent], fill_value: ScalarLike, dtype: DataType) -> Tensor:
         extents, fill = self._new_shape(shape), self._scalar(fill_value)
@@ -61,12 +62,12 @@ class FactoryOps(Family):
     @recorded
     def triu(self, arg: Tensor, diagonal: Extent = 0) -> Tensor:
         """Zero where `column - row < diagonal`, on the last two axes."""
-        x, ops = self._tensor(arg), self._ops
+        x = self._tensor(arg)
         if x.ndim < 2:
             raise FusionError(f"needs a tensor of rank 2 or more, got {x}")
         offset = self._scalar(diagonal)
         expect_kind("the diagonal", offset._dtype, Kind.INTEGER)
         plane = (ONE,) * (x.ndim - 2) + x._shape[-2:]
         above = self._graph.index(ft.coordinate(x.ndim - 1) - ft.coordinate(x.ndim - 2), plane)
-        kept: Tensor = ops.where(self._wrap(above) >= offset, x, False)
+        kept: Tensor = self.where(self._wrap(above) >= offset, x, False)
         return kept

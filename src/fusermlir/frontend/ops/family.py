@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -16,9 +15,6 @@ from fusermlir.frontend.promotion import promote
 from fusermlir.frontend.recording import Recorder
 from fusermlir.index import Expr, Index, at_least, const, equal
 from fusermlir.scalars.dtypes import DType, Kind, Number
-
-if TYPE_CHECKING:
-    from fusermlir.frontend.ops import Operators
 
 ORDERED = (Kind.BOOL, Kind.INTEGER, Kind.FLOAT)
 
@@ -54,14 +50,15 @@ def expect_rank(what: str, x: Tensor, rank: int) -> None:
 
 
 class Family:
+    """One that builds on the ops of another inherits from it."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._graph = recorder.graph
-        self._ops = cast("Operators", self)  # families build on each other's ops
 
     def _operand(self, argument: object) -> Handle:
         if isinstance(argument, Handle):
-            if argument._ops is not self._ops:
+            if argument._ops is not self:
                 raise FusionError(f"{argument} belongs to another fusion")
             return argument
         number = argument.item() if isinstance(argument, np.generic) else argument
@@ -84,7 +81,7 @@ class Family:
     def _constant(self, number: Number, dtype: DType) -> Scalar:
         number = converted(number, dtype)
         expr = const(int(number.real)) if dtype.kind is Kind.INTEGER else None
-        return Scalar(self._ops, dtype, constant=number, expr=expr)
+        return Scalar(self, dtype, constant=number, expr=expr)
 
     def _convert_number(self, number: object, dtype: DType | None) -> Scalar:
         given = self._scalar(number)
@@ -93,10 +90,10 @@ class Family:
         return self._constant(given._constant, dtype or given._dtype)
 
     def _size(self, expr: Expr) -> Scalar:
-        return Scalar(self._ops, DType.I64, expr=expr)
+        return Scalar(self, DType.I64, expr=expr)
 
     def _wrap(self, value: SSAValue) -> Tensor:
-        return Tensor(self._ops, value)
+        return Tensor(self, value)
 
     def _expr(self, argument: Extent) -> Expr:
         """An extent, a width or an offset: an integer that the host can work out."""

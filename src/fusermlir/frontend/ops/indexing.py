@@ -10,7 +10,8 @@ from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import label
 from fusermlir.frontend.graph import meet
 from fusermlir.frontend.handles import Extent, Operand, ScalarLike, Tensor
-from fusermlir.frontend.ops.family import Family, axis_of, expect_kind, expect_rank
+from fusermlir.frontend.ops.family import axis_of, expect_kind, expect_rank
+from fusermlir.frontend.ops.reductions import ReductionOps
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import ONE, Index, at_least, equal, within
 from fusermlir.scalars.dtypes import DType, Kind
@@ -39,7 +40,7 @@ def _holds_integers(value: SSAValue) -> bool:
     return False
 
 
-class IndexingOps(Family):
+class IndexingOps(ReductionOps):
     def _indices(self, index: Tensor) -> Tensor:
         expect_kind("the index", self._tensor(index)._dtype, Kind.INTEGER)
         return index
@@ -121,7 +122,7 @@ class IndexingOps(Family):
 
         `padding_idx`, `scale_grad_by_freq` and `sparse` concern only the gradient.
         """
-        ops, at, table = self._ops, self._indices(input), self._tensor(weight)
+        at, table = self._indices(input), self._tensor(weight)
         expect_rank("the weight", table, 2)
         for unused in (padding_idx, scale_grad_by_freq, sparse):
             if unused is not None:
@@ -133,13 +134,13 @@ class IndexingOps(Family):
         expect_kind("with max_norm the weight", table._dtype, Kind.FLOAT)
         wide = table._dtype.widened
         order, limit = (
-            ops._convert(self._scalar(s), wide)
+            self._convert(self._scalar(s), wide)
             for s in (2 if norm_type is None else norm_type, max_norm)
         )
         sizes = abs(self._wrap(rows._as(wide)))
-        finite = ops.sum(sizes**order, -1, True) ** ops.reciprocal(order)
-        norm = ops.where(ops.isinf(order), ops.max(sizes, -1, True), finite)
-        scaled = rows * ops.where(norm > limit, limit / (norm + 1e-7), 1)
+        finite = self.sum(sizes**order, -1, True) ** self.reciprocal(order)
+        norm = self.where(self.isinf(order), self.max(sizes, -1, True), finite)
+        scaled = rows * self.where(norm > limit, limit / (norm + 1e-7), 1)
         return self._wrap(scaled._as(table._dtype))
 
     @recorded

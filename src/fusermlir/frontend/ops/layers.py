@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from fusermlir.errors import FusionError
 from fusermlir.frontend.handles import Extent, Handle, ScalarLike, Tensor
-from fusermlir.frontend.ops.family import Family, expect_kind
-from fusermlir.frontend.ops.reductions import Dims, count_of
+from fusermlir.frontend.ops.family import expect_kind
+from fusermlir.frontend.ops.reductions import Dims, ReductionOps, count_of
 from fusermlir.frontend.recording import recorded
 from fusermlir.scalars.dtypes import Kind
 
 
-class LayerOps(Family):
+class LayerOps(ReductionOps):
     def _widened(self, arg: Tensor) -> Tensor:
         expect_kind("the tensor", self._tensor(arg)._dtype, Kind.FLOAT)
         return self._wrap(arg._as(arg._dtype.widened))
@@ -20,15 +20,17 @@ class LayerOps(Family):
 
     @recorded
     def softmax(self, arg: Tensor, dim: Dims = -1) -> Tensor:
-        ops, x = self._ops, self._widened(arg)
-        grown = ops.exp(x - ops.max(x, dim, keepdim=True))
-        return self._rounded(grown / ops.sum(grown, dim, keepdim=True), arg)
+        x = self._widened(arg)
+        grown = self.exp(x - self.max(x, dim, keepdim=True))
+        return self._rounded(grown / self.sum(grown, dim, keepdim=True), arg)
 
     @recorded
     def log_softmax(self, arg: Tensor, dim: Dims = -1) -> Tensor:
-        ops, x = self._ops, self._widened(arg)
-        shifted = x - ops.max(x, dim, keepdim=True)
-        return self._rounded(shifted - ops.log(ops.sum(ops.exp(shifted), dim, keepdim=True)), arg)
+        x = self._widened(arg)
+        shifted = x - self.max(x, dim, keepdim=True)
+        return self._rounded(
+            shifted - self.log(self.sum(self.exp(shifted), dim, keepdim=True)), arg
+        )
 
     @recorded
     def gelu(self, arg: Tensor, approximate: str = "none") -> Tensor:
@@ -76,11 +78,11 @@ class LayerOps(Family):
         eps: ScalarLike = 1e-5,
     ) -> Tensor:
         """Over the last axes, which have `normalized_shape`; by default over the last one."""
-        ops, x = self._ops, self._widened(arg)
+        x = self._widened(arg)
         axes = self._last_axes(x, normalized_shape)
-        mean, m2 = ops._moments(x, axes)
-        invstd = ops.rsqrt(m2 / self._size(count_of(x, axes)) + self._scalar(eps))
-        centre, scale = (ops._reduced(part._value, x, axes, True) for part in (mean, invstd))
+        mean, m2 = self._moments(x, axes)
+        invstd = self.rsqrt(m2 / self._size(count_of(x, axes)) + self._scalar(eps))
+        centre, scale = (self._reduced(part._value, x, axes, True) for part in (mean, invstd))
         return self._rounded(self._affine((x - centre) * scale, weight, bias, axes), arg)
 
     @recorded
@@ -92,11 +94,11 @@ class LayerOps(Family):
         eps: ScalarLike | None = None,
     ) -> Tensor:
         """`eps` defaults to the machine epsilon of the dtype computed in."""
-        ops, x = self._ops, self._widened(arg)
+        x = self._widened(arg)
         axes = self._last_axes(x, normalized_shape)
         if eps is None:
             eps = 2.0**-23 if x._dtype.itemsize == 4 else 2.0**-52
-        scale = ops.rsqrt(ops.mean(x * x, axes, keepdim=True) + self._scalar(eps))
+        scale = self.rsqrt(self.mean(x * x, axes, keepdim=True) + self._scalar(eps))
         return self._rounded(self._affine(x * scale, weight, None, axes), arg)
 
     @recorded
@@ -116,7 +118,7 @@ class LayerOps(Family):
 
         Training updates the running statistics in place, with the unbiased variance.
         """
-        ops, x = self._ops, self._widened(arg)
+        x = self._widened(arg)
         if x.ndim < 2:
             raise FusionError(f"needs a tensor of rank 2 or more, got {x}")
         if (running_mean is None) != (running_var is None):
@@ -130,14 +132,14 @@ class LayerOps(Family):
             mean, variance = (self._wrap(statistic._as(x._dtype)) for statistic in running)
         else:
             count = count_of(x, axes)
-            mean, m2 = ops._moments(x, axes)
+            mean, m2 = self._moments(x, axes)
             variance = m2 / self._size(count)
             if running:
-                weight_of_new = ops._convert(self._scalar(momentum), x._dtype)
+                weight_of_new = self._convert(self._scalar(momentum), x._dtype)
                 self._blend(running[0], mean, weight_of_new)
                 self._blend(running[1], m2 / self._size(count - 1), weight_of_new)
-        invstd = ops.rsqrt(variance + self._scalar(eps))
-        centre, scale = (ops._reduced(part._value, x, axes, True) for part in (mean, invstd))
+        invstd = self.rsqrt(variance + self._scalar(eps))
+        centre, scale = (self._reduced(part._value, x, axes, True) for part in (mean, invstd))
         return self._affine((x - centre) * scale, weight, bias, [channel]), mean, invstd
 
     def _blend(self, running: Tensor, new: Tensor, momentum: Handle) -> None:

@@ -9,6 +9,8 @@ from fusermlir.frontend.data_types import DataType, element_type, label
 from fusermlir.frontend.graph import common_shape
 from fusermlir.frontend.handles import Extent, Handle, Operand, Scalar, ScalarLike, Tensor
 from fusermlir.frontend.ops.family import ORDERED, Family, axis_of, expect_kind, expect_rank
+from fusermlir.frontend.ops.pointwise import PointwiseOps
+from fusermlir.frontend.ops.views import ViewOps
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import Expr, Index, at_least, const, equal, product
 from fusermlir.scalars.dtypes import DType, Kind, Number
@@ -31,7 +33,7 @@ def _fp4_only(name: str) -> Callable[..., NoReturn]:
     return recorded(op)
 
 
-class LibraryOps(Family):
+class LibraryOps(PointwiseOps, ViewOps):
     cutlass_nvfp4_grouped_mm = _fp4_only("cutlass_nvfp4_grouped_mm")
     nv_block_quantize = _fp4_only("nv_block_quantize")
     nv_grouped_block_quantize = _fp4_only("nv_grouped_block_quantize")
@@ -86,7 +88,7 @@ class LibraryOps(Family):
     @recorded
     def linear(self, arg1: Tensor, arg2: Tensor, bias: Tensor | None = None) -> Tensor:
         """`arg1 @ arg2.T + bias`. A weight with more than two axes has all but its last as rows."""
-        ops, x, weight = self._ops, self._tensor(arg1), self._tensor(arg2)
+        x, weight = self._tensor(arg1), self._tensor(arg2)
         if not x.ndim or weight.ndim < 2:
             raise FusionError(f"needs ranks of at least 1 and 2, got {x} and {weight}")
         self._agree("the inner extents", x._shape[-1], weight._shape[-1])
@@ -96,13 +98,13 @@ class LibraryOps(Family):
         dtype, rows = _one_dtype(x, weight, bias), product(features)
         if weight.ndim == 2:
             if bias is not None and not bias.ndim:  # it may be on the host
-                bias = ops.expand(bias, [self._size(rows)])
+                bias = self.expand(bias, [self._size(rows)])
             result = (dtype, (*x._shape[:-1], rows))
             return self._call("linear", (x, weight), [result], bias=bias)[0]
         if bias is not None:
-            bias = ops.reshape(ops.expand(bias, weight.shape()[:-1]), [self._size(rows)])
-        flat = ops.linear(x, ops.reshape(weight, [self._size(rows), weight.size(-1)]), bias)
-        return ops.reshape(flat, x.shape()[:-1] + weight.shape()[:-1])
+            bias = self.reshape(self.expand(bias, weight.shape()[:-1]), [self._size(rows)])
+        flat = self.linear(x, self.reshape(weight, [self._size(rows), weight.size(-1)]), bias)
+        return self.reshape(flat, x.shape()[:-1] + weight.shape()[:-1])
 
     def _epilogue(
         self,
@@ -122,7 +124,7 @@ class LibraryOps(Family):
         if alpha is not None:
             product = product * alpha
         if bias is not None:
-            product = product + (bias if beta is None else self._ops.mul(bias, beta))
+            product = product + (bias if beta is None else self.mul(bias, beta))
         return self._wrap(product._as(element_type(dtype))), None, None
 
     @recorded

@@ -158,7 +158,7 @@ class PointwiseOps(Family):
         if as_number or (rule.keeps_dtype and common.kind is not Kind.COMPLEX):
             value = graph.cast(value, common)
         if expr is not None:
-            return Scalar(self._ops, dtype_of(value), value=value, expr=expr)
+            return Scalar(self, dtype_of(value), value=value, expr=expr)
         return self._like(operands, value)
 
     def _held(self, expr: Expr, source: DType, target: DType) -> Expr | None:
@@ -183,7 +183,7 @@ class PointwiseOps(Family):
     def _like(self, operands: Sequence[Handle], value: SSAValue) -> Handle:
         if any(isinstance(operand, Tensor) for operand in operands):
             return self._wrap(value)
-        return Scalar(self._ops, dtype_of(value), value=value)
+        return Scalar(self, dtype_of(value), value=value)
 
     def _copy(self, x: Handle) -> Handle:
         if isinstance(x, Tensor):
@@ -203,7 +203,7 @@ class PointwiseOps(Family):
             return self._constant(x._constant, dtype)
         if isinstance(x, Scalar) and x._expr is not None and dtype.kind is Kind.INTEGER:
             expr = self._held(x._expr, x._dtype, dtype)
-            return Scalar(self._ops, dtype, value=x._as(dtype), expr=expr)
+            return Scalar(self, dtype, value=x._as(dtype), expr=expr)
         return self._like([x], x._as(dtype))
 
     @recorded
@@ -261,7 +261,7 @@ class PointwiseOps(Family):
         value = self._graph.apply("where", test._as(DType.BOOL), a._as(dtype), b._as(dtype))
         if dtype.kind is Kind.INTEGER and (exprs := _index_forms([test, a, b])):
             holds, first, second = exprs
-            return Scalar(self._ops, dtype, value=value, expr=second + holds * (first - second))
+            return Scalar(self, dtype, value=value, expr=second + holds * (first - second))
         return self._like([test, a, b], value)
 
     @recorded
@@ -271,7 +271,7 @@ class PointwiseOps(Family):
         """`minimum(maximum(arg, min_val), max_val)` in `arg`'s dtype. A bound of None is open."""
         x = self._operand(arg)
         dtype = x._dtype
-        for bound, limit in ((min_val, self._ops.maximum), (max_val, self._ops.minimum)):
+        for bound, limit in ((min_val, self.maximum), (max_val, self.minimum)):
             if bound is not None:
                 x = limit(x, self._bound(bound, dtype))
         return self._convert(x, dtype)
@@ -281,7 +281,7 @@ class PointwiseOps(Family):
         """`value` where `arg <= threshold`, in `arg`'s dtype."""
         x = self._operand(arg)
         limit, fill = (self._convert(self._scalar(s), x._dtype) for s in (threshold, value))
-        return self._ops.where(x <= limit, fill, x)
+        return self.where(x <= limit, fill, x)
 
     def _in_common(self, *arguments: Operand) -> list[Handle]:
         """A composite promotes once, over all its operands."""

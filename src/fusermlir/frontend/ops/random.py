@@ -11,7 +11,8 @@ from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType, element_type
 from fusermlir.frontend.handles import Extent, Scalar, ScalarLike, Tensor
-from fusermlir.frontend.ops.family import ORDERED, Family, expect_kind
+from fusermlir.frontend.ops.family import ORDERED, expect_kind
+from fusermlir.frontend.ops.pointwise import PointwiseOps
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import Index, dense_strides, dot
 from fusermlir.scalars.dtypes import DType, Kind
@@ -19,7 +20,7 @@ from fusermlir.scalars.dtypes import DType, Kind
 _WORDS_PER_COUNTER = 4
 
 
-class RandomOps(Family):
+class RandomOps(PointwiseOps):
     def _words(
         self, shape: Index, count: int, seed: Extent | None, offset: Extent | None
     ) -> list[Tensor]:
@@ -76,18 +77,18 @@ class RandomOps(Family):
         rng_offset: Extent | None = None,
     ) -> Tensor:
         """From `minval` up to, but never at, `maxval`."""
-        ops, element = self._ops, element_type(dtype)
+        element = element_type(dtype)
         (unit,) = self._fractions(self._new_shape(shape), element, 1, rng_seed, rng_offset)
         low, high = self._real("minval", minval), self._real("maxval", maxval)
         if (low._constant, high._constant) == (0, 1):
             if not element.is_narrow:
                 return unit
         else:
-            span = ops._convert(high, element.widened) - ops._convert(low, element.widened)
+            span = self._convert(high, element.widened) - self._convert(low, element.widened)
             unit = self._scaled(unit, span, low)
         rounded = self._wrap(unit._as(element))
-        reached = ops.eq(rounded, ops._convert(high, element))
-        result: Tensor = ops.where(reached, ops._convert(low, element), rounded)
+        reached = self.eq(rounded, self._convert(high, element))
+        result: Tensor = self.where(reached, self._convert(low, element), rounded)
         return result
 
     @recorded
@@ -101,10 +102,10 @@ class RandomOps(Family):
         rng_seed: Extent | None = None,
         rng_offset: Extent | None = None,
     ) -> Tensor:
-        ops, element = self._ops, element_type(dtype)
+        element = element_type(dtype)
         radial, turn = self._fractions(self._new_shape(shape), element, 2, rng_seed, rng_offset)
         # Box and Muller's transform; 1 - radial is never 0.
-        standard = ops.sqrt(-2 * ops.log(1 - radial)) * ops.cos(turn * (2 * math.pi))
+        standard = self.sqrt(-2 * self.log(1 - radial)) * self.cos(turn * (2 * math.pi))
         scaled = self._scaled(standard, self._real("std", std), self._real("mean", mean))
         return self._wrap(scaled._as(element))
 
@@ -113,18 +114,14 @@ class RandomOps(Family):
         self, arg: Tensor, *, rng_seed: Extent | None = None, rng_offset: Extent | None = None
     ) -> Tensor:
         x = self._tensor(arg)
-        return self._ops.uniform(
-            0, 1, x.shape(), x.dtype(), rng_seed=rng_seed, rng_offset=rng_offset
-        )
+        return self.uniform(0, 1, x.shape(), x.dtype(), rng_seed=rng_seed, rng_offset=rng_offset)
 
     @recorded
     def randn_like(
         self, arg: Tensor, *, rng_seed: Extent | None = None, rng_offset: Extent | None = None
     ) -> Tensor:
         x = self._tensor(arg)
-        return self._ops.normal(
-            0, 1, x.shape(), x.dtype(), rng_seed=rng_seed, rng_offset=rng_offset
-        )
+        return self.normal(0, 1, x.shape(), x.dtype(), rng_seed=rng_seed, rng_offset=rng_offset)
 
     @recorded
     def dropout_mask(
@@ -136,10 +133,10 @@ class RandomOps(Family):
         rng_offset: Extent | None = None,
     ) -> Tensor:
         """A Bool tensor of `arg`'s shape, False with probability `p`: what `dropout` keeps."""
-        ops, share = self._ops, self._scalar(p)
+        share = self._scalar(p)
         expect_kind("p", share._dtype, Kind.INTEGER, Kind.FLOAT)
         if share._constant is None:
-            threshold = ops.cast(share * 2.0**32, DataType.Int)
+            threshold = self.cast(share * 2.0**32, DataType.Int)
         elif 0 <= share._constant.real <= 1:
             threshold = round(share._constant.real * 2**32)
         else:
@@ -159,15 +156,15 @@ class RandomOps(Family):
         rng_offset: Extent | None = None,
     ) -> Tensor:
         """Zeroes each element with probability `p`, and divides the others by `1 - p`."""
-        ops, x, share = self._ops, self._tensor(arg), self._scalar(p)
+        x, share = self._tensor(arg), self._scalar(p)
         expect_kind("the tensor", x._dtype, Kind.FLOAT)
         if not training or share._constant == 0:
             return self._wrap(x._value)
-        kept = ops.dropout_mask(x, share, rng_seed=rng_seed, rng_offset=rng_offset)
+        kept = self.dropout_mask(x, share, rng_seed=rng_seed, rng_offset=rng_offset)
         if share._constant is None:
-            scale = ops.reciprocal(1 - ops._convert(share, x._dtype.widened))
+            scale = self.reciprocal(1 - self._convert(share, x._dtype.widened))
         else:
             scale = 0.0 if share._constant == 1 else 1 / (1 - share._constant)
         # A product, as in PyTorch, so that a dropped NaN still shows.
-        factor = ops.where(kept, ops._convert(self._scalar(scale), x._dtype.widened), False)
+        factor = self.where(kept, self._convert(self._scalar(scale), x._dtype.widened), False)
         return self._wrap((x * factor)._as(x._dtype))

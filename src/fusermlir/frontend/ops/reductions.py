@@ -9,7 +9,8 @@ from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DataType, label, optional_element_type
 from fusermlir.frontend.handles import Handle, ScalarLike, Tensor
-from fusermlir.frontend.ops.family import ORDERED, Family, axes_of, axis_of, expect_kind
+from fusermlir.frontend.ops.family import ORDERED, axes_of, axis_of, expect_kind
+from fusermlir.frontend.ops.pointwise import PointwiseOps
 from fusermlir.frontend.promotion import floating, real_of
 from fusermlir.frontend.recording import recorded
 from fusermlir.index import Expr, dense_strides, differ, dot, maximum, product
@@ -34,14 +35,14 @@ def count_of(x: Tensor, axes: Sequence[int]) -> Expr:
     return product(x._shape[axis] for axis in axes)
 
 
-class ReductionOps(Family):
+class ReductionOps(PointwiseOps):
     def _reduced(self, value: SSAValue, x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
         if not isinstance(keepdim, int):
             raise TypeError(f"keepdim must be a bool, got {keepdim!r}")
         if keepdim:
             kept = (axis for axis in range(x.ndim) if axis not in axes)
             value = self._graph.unsqueeze(value, kept, x.ndim)
-        return Tensor(self._ops, value, reduced=bool(axes))
+        return Tensor(self, value, reduced=bool(axes))
 
     def _reduce(self, combiner: str, x: Tensor, dims: Dims, keepdim: bool, dtype: DType) -> Tensor:
         graph, axes = self._graph, reduced_axes(x, dims)
@@ -124,22 +125,21 @@ class ReductionOps(Family):
 
     def _moments(self, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The mean and the sum of squared deviations, in at least Float."""
-        ops, graph, dtype = self._ops, self._graph, floating(x._dtype)
+        graph, dtype = self._graph, floating(x._dtype)
         if dtype.kind is Kind.COMPLEX:
-            real, imag = (self._moments(part(x), axes) for part in (ops.real, ops.imag))
-            return ops.complex(real[0], imag[0]), real[1] + imag[1]
+            real, imag = (self._moments(part(x), axes) for part in (self.real, self.imag))
+            return self.complex(real[0], imag[0]), real[1] + imag[1]
         states = [x._as(dtype), graph.full(0, dtype), graph.full(1, dtype)]
         mean, m2, _ = graph.reduce("welford", states, axes)
         return self._wrap(mean), self._wrap(m2)
 
     def _nan_if_none(self, mean: Tensor, count: Expr) -> Handle:
-        ops = self._ops
-        return mean if count.constant else ops.where(ops.eq(self._size(count), 0), math.nan, mean)
+        return mean if count.constant else self.where(self.eq(self._size(count), 0), math.nan, mean)
 
     def _var_mean(
         self, x: Tensor, dims: Dims, correction: float, keepdim: bool
     ) -> tuple[Tensor, Tensor]:
-        ops, axes, dtype = self._ops, reduced_axes(x, dims), _fractional(x._dtype)
+        axes, dtype = reduced_axes(x, dims), _fractional(x._dtype)
         if not 0 <= correction < math.inf:
             raise FusionError(f"the correction cannot be negative or infinite, got {correction}")
         count = count_of(x, axes)
@@ -147,7 +147,7 @@ class ReductionOps(Family):
         if correction == int(correction):
             freedom = self._size(maximum(count - int(correction), 0) if correction else count)
         else:
-            freedom = ops.maximum(self._size(count) - correction, 0)
+            freedom = self.maximum(self._size(count) - correction, 0)
         variance = (m2 / freedom)._as(real_of(dtype))
         return (
             self._reduced(variance, x, axes, keepdim),
@@ -192,7 +192,7 @@ class ReductionOps(Family):
         if x.ndim:
             (value,) = graph.scan(combiner, [value], axis)
         if init is not None:
-            first = self._ops._bound(init, wide) if ordered else self._scalar(init)
+            first = self._bound(init, wide) if ordered else self._scalar(init)
             value = graph.apply(_SCAN_STEPS[combiner], first._as(wide), value)
         return self._wrap(graph.cast(value, x._dtype))
 

@@ -84,7 +84,7 @@ class ViewOps(Family):
     def expand(self, arg: Tensor, shape: Sequence[Extent]) -> Tensor:
         """Stretches axes of extent 1, and may add leading ones. -1 keeps an extent."""
         rank = len(shape)
-        return self._ops.broadcast_in_dim(arg, shape, range(rank - self._tensor(arg).ndim, rank))
+        return self.broadcast_in_dim(arg, shape, range(rank - self._tensor(arg).ndim, rank))
 
     @recorded
     def squeeze(self, arg: Tensor, dims: Sequence[int], squeeze_expanded: bool = False) -> Tensor:
