@@ -27,6 +27,7 @@ class Sizes:
         return int(expr.evaluate(self._example))
 
     def holds(self, condition: Condition) -> bool:
+        """Whether it holds for the example. The program then assumes the answer."""
         truth = bool(condition.evaluate(self._example))
         if condition.variables and self.facts.decide(condition) is None:
             learnt = condition if truth else condition.negated()
@@ -46,6 +47,7 @@ class Sizes:
         return a is b or (self.peek(a) == self.peek(b) and self.holds(equal(a, b)))
 
     def at_least(self, expr: Expr, bound: int) -> bool:
+        """Whether `expr >= bound`, as `holds` answers it."""
         return self.holds(at_least(expr, bound))
 
     def ceiling(self, expr: Expr, steps: tuple[int, ...] = (2,)) -> int:

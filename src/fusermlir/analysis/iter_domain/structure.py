@@ -21,20 +21,26 @@ Roots = tuple[SSAValue, ...]
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """A load or store of global memory. Numbers are those of the example sizes."""
+    """A load or store of global memory. Numbers are those of the example sizes.
+
+    The `stage` touches `count` elements of `itemsize` bytes, each at an `offset` in elements.
+    `strides` has its step along each root that it varies along.
+    """
 
     stage: fiter.LoadOp | fiter.StoreOp
     offset: Expr
-    strides: dict[SSAValue, int]  # of the roots that it varies along
+    strides: dict[SSAValue, int]
     count: int
     itemsize: int
 
     @property
     def loads(self) -> bool:
+        """Whether it is a load."""
         return isinstance(self.stage, fiter.LoadOp)
 
     @property
     def innermost(self) -> SSAValue | None:
+        """The root with the smallest stride; None if it varies along none."""
         return min(self.strides, key=self.strides.__getitem__, default=None)
 
     def coefficient(self, root: SSAValue) -> Expr | None:
@@ -58,6 +64,17 @@ def depths(stages: Sequence[Stage]) -> dict[Stage, int]:
 
 
 class Structure:
+    """What a kernel with no schedule yet reads, writes and reduces. It changes nothing.
+
+    - `roots` are its axes, and `sizes` is the program's `Sizes`.
+    - `stages` are all its stages, producers first. `reductions` and `scans` are some of them.
+    - `directions` are the distinct tuples of roots that are reduced over.
+    - `behind[stage]` are the reductions that lead to a stage, and `depth[stage]` is how many of
+      them lie one behind another.
+    - `accesses` has an `Access` for each load and store. The `heavy` ones decide a schedule. The
+      other loads, such as that of a broadcast, stay in cache, and are the `light_loads`.
+    """
+
     def __init__(self, kernel: fiter.KernelOp, sizes: Sizes) -> None:
         self.sizes = sizes
         self.stages = kernel.stages()
@@ -70,7 +87,7 @@ class Structure:
             dict.fromkeys(stage.combined for stage in self.reductions)
         )
         self.depth = depths(self.stages)
-        self.behind: dict[Stage, frozenset[fiter.ReduceOp]] = {}  # the reductions that lead to it
+        self.behind: dict[Stage, frozenset[fiter.ReduceOp]] = {}
         for stage in self.stages:
             producers = [v.owner for v in stage.reads if isinstance(v.owner, Stage)]
             direct = [p for p in producers if isinstance(p, fiter.ReduceOp)]
@@ -80,7 +97,6 @@ class Structure:
         ]
         most = max((access.count for access in self.accesses), default=1)
         widest = max((len(access.strides) for access in self.accesses), default=0)
-        # What a broadcast reads stays in cache, and does not decide a schedule.
         self.heavy = [a for a in self.accesses if a.count * 2 > most or len(a.strides) == widest]
         self.light_loads = [a for a in self.accesses if a.loads and a not in self.heavy]
 
@@ -102,6 +118,7 @@ class Structure:
         return Access(stage, offset, strides, count, buffer.dtype.itemsize)
 
     def extent(self, roots: Iterable[SSAValue]) -> Expr:
+        """The product of their extents."""
         return self.sizes.facts.simplify(product(map(extent_of, roots)))
 
     def main(self, *, loads: bool) -> Access:

@@ -45,7 +45,7 @@ class _Printer:
         given = dict(zip((p.name for p in parameters), call.args, strict=False)) | call.kwargs
         by_position = {p.name for p in parameters if p.kind is not p.KEYWORD_ONLY}
         arguments, leading = [], True
-        for keyword in (*(p.name for p in parameters), "name"):
+        for keyword in dict.fromkeys((*(p.name for p in parameters), *given)):
             argument = given.get(keyword)
             is_operand = isinstance(argument, Handle) or keyword in _OPERANDS
             leading = leading and is_operand and keyword in by_position
@@ -70,6 +70,8 @@ class _Printer:
             return self._names[id(argument)]
         if isinstance(argument, DefinedFunction):
             return repr(argument.name)
+        if isinstance(argument, type):  # a plugin's op
+            return f"{argument.__module__}.{argument.__qualname__}"
         if isinstance(argument, enum.Enum | str | None):
             return repr(argument)
         if isinstance(argument, np.generic):
@@ -131,9 +133,15 @@ def _function_definitions(calls: Sequence[Call]) -> list[str]:
     return ["from fusermlir import define_function", "", remark, *lines, ""] if lines else []
 
 
+def _plugin_imports(calls: Sequence[Call]) -> list[str]:
+    arguments = (x for call in calls for x in (*call.args, *call.kwargs.values()))
+    return sorted({f"import {x.__module__}" for x in arguments if isinstance(x, type)})
+
+
 def repro_script(calls: Sequence[Call], inputs: Sequence[Any] | None) -> str:
     lines = [
         "import torch",
+        *_plugin_imports(calls),
         "from fusermlir import FusionDefinition, DataType",
         "",
         *_function_definitions(calls),

@@ -25,7 +25,11 @@ S = TypeVar("S", bound=Stage)
 
 
 class Schedule:
-    """Equal transforms of one axis give the same value, and so do equal nests."""
+    """Makes the axes of its `kernel`, and moves stages onto them. `sizes` is the program's `Sizes`.
+
+    An axis is an SSA value, and `axes` has each by its name. Equal transforms of one axis give the
+    same value, and so do equal nests. Where None is taken or given, it is an axis of extent 1.
+    """
 
     def __init__(self, kernel: fiter.KernelOp, sizes: Sizes) -> None:
         self.kernel, self.sizes = kernel, sizes
@@ -47,6 +51,7 @@ class Schedule:
         block.add_op(op) if last is None else block.insert_op_after(op, last)
 
     def extent(self, axis: SSAValue) -> Expr:
+        """The extent of `axis`, simplified."""
         return self.sizes.facts.simplify(extent_of(axis))
 
     def _transform(
@@ -65,6 +70,7 @@ class Schedule:
         return self._made[key]
 
     def root(self, extent: Expr, name: str) -> SSAValue:
+        """A new axis that is made from no other."""
         self._made.pop((fiter.AxisOp, ("extent", extent)), None)  # equal roots are not one axis
         return self._transform(fiter.AxisOp, (), [name], extent=extent)[0]
 
@@ -76,6 +82,7 @@ class Schedule:
         *,
         outer: bool = False,
     ) -> tuple[SSAValue, SSAValue]:
+        """The outer and the inner part. The inner has extent `factor`; with `outer`, the outer."""
         parts = self._transform(
             fiter.SplitOp, [axis], names, factor=const(factor), fixes_outer=outer
         )
@@ -94,15 +101,19 @@ class Schedule:
         return merged
 
     def resize(self, axis: SSAValue, left: Expr, extent: Expr, name: str) -> SSAValue:
+        """An axis of `extent` in which `axis` starts at `left`."""
         return self._transform(fiter.ResizeOp, [axis], [name], left=left, extent=extent)[0]
 
     def reverse(self, axis: SSAValue) -> SSAValue:
+        """`axis`, from its end."""
         return self._transform(fiter.ReverseOp, [axis], ["backwards"])[0]
 
     def swizzle(self, axis: SSAValue, key: Expr) -> SSAValue:
+        """`axis`, whose extent is a power of two, in an order XORed with `key`."""
         return self._transform(fiter.SwizzleOp, [axis], ["swizzled"], key=key)[0]
 
     def bind(self, axis: SSAValue | None, binding: Binding, name: str) -> SSAValue | None:
+        """`axis` on blocks or threads, unrolled, or as the lanes of a wide access."""
         if axis is None:
             return None
         return self._transform(fiter.ParallelizeOp, [axis], [name], binding=binding)[0]
@@ -119,6 +130,7 @@ class Schedule:
         return rest, self.bind(part, binding, name)
 
     def nest(self, axes: Iterable[SSAValue]) -> SSAValue:
+        """The list of axes that a stage runs over. Its loops are outermost first."""
         return self._transform(fiter.NestOp, list(axes), ["nest"])[0]
 
     def place(
@@ -171,6 +183,7 @@ class Schedule:
         types: Sequence[Attribute] | None = None,
         **properties: Any,
     ) -> S:
+        """A new stage of this `kind` over `axes`, put in front of `before`."""
         stage = kind.make(
             [*operands, self.nest(axes)], types, location=before.location, **properties
         )
@@ -213,6 +226,10 @@ class Schedule:
         self.kernel.block.erase_op(stage)
 
     def finish(self, scheduler: str, reason: str, occupancy: int | None = None) -> None:
+        """Record who chose the schedule and why, so that no other scheduler takes the kernel.
+
+        `occupancy` asks the assembler to fit that many blocks on a multiprocessor.
+        """
         title = f"{self.kernel.title.data}_{scheduler}"
         self.kernel.set(title=title, scheduler=scheduler, reason=reason, occupancy=occupancy)
         remark(self.kernel, f"{scheduler}: {reason}")
