@@ -15,7 +15,8 @@ ROOT = Path(fusermlir.__file__).parent
 # Each may import only from the rows above its own.
 LAYERS = [
     {"errors", "forking"},
-    {"index", "scalars"},
+    {"scalars"},
+    {"index"},
     {"dialects"},
     {"analysis", "backend_nvptx", "simulator", "upstream"},
     {"passes"},

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from fusermlir.index.floats import float_functions
+
 
 @dataclass(frozen=True)
 class Function:
@@ -53,4 +55,5 @@ FUNCTIONS: dict[str, Function] = {
     "magic": Function(1, lambda d: -(-(1 << _shift(d)) // max(int(d), 1))),
     "shift": Function(1, _shift),
     "mulshift": Function(3, lambda x, magic, shift: (x * magic) >> shift),
+    **{name: Function(arity, evaluate) for name, arity, evaluate in float_functions()},
 }

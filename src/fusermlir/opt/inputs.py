@@ -15,6 +15,7 @@ from fusermlir.dialects.tensor.compute import IndexingOp
 from fusermlir.dialects.types import Buffer, buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.index import Expr, var
+from fusermlir.index.floats import from_index, to_index
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.numpy_types import Array, encode, storage
 
@@ -63,8 +64,8 @@ def sizes_of(program: host.ProgramOp, files: Mapping[int, Array]) -> dict[str, i
         if (array := files.get(position)) is None:
             continue
         pairs = list(zip(buffer.shape, array.shape, strict=False))
-        if equals is not None and array.ndim == 0 and array.dtype.kind in "iu":
-            pairs.append((equals, int(array)))
+        if equals is not None and array.ndim == 0 and array.dtype.kind in "biuf":
+            pairs.append((equals, to_index(array, buffer.dtype)))
         for extent, value in pairs:
             if extent in names:
                 sizes.setdefault(names[extent], value)
@@ -85,7 +86,7 @@ def make_arguments(program: host.ProgramOp, seed: int, files: Mapping[int, Array
         if position in files:
             array[...] = _checked(position, files[position], buffer.dtype, array.shape)
         elif equals is not None:
-            array[...] = equals.evaluate(sizes)
+            array[...] = encode(from_index(equals.evaluate(sizes), buffer.dtype), buffer.dtype)
         else:
             random = np.random.default_rng([seed, position])
             array[...] = _random(random, buffer.dtype, array.shape, integers)

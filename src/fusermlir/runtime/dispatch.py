@@ -95,7 +95,7 @@ class Dispatcher(ABC):
         key = (
             allocator,
             *(
-                (None if p.equals is None else a) if p.scalar else (a.layout, a.align)
+                (None if p.equals is None else p.as_size(a)) if p.scalar else (a.layout, a.align)
                 for p, a in pairs
             ),
         )

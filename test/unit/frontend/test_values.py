@@ -107,6 +107,9 @@ def test_a_scalar_is_the_same_number_as_a_size_and_as_a_value(
 
 
 def test_a_size_that_may_wrap_in_64_bits_is_refused():
-    with FusionDefinition() as fd, pytest.raises(FusionError, match="a size must come from"):
+    with (
+        FusionDefinition() as fd,
+        pytest.raises(FusionError, match="cannot pass through sub of UInt64"),
+    ):
         a, b = (fd.define_scalar(dtype=DataType.UInt64) for _ in range(2))
         fd.ops.full([a - b], 0, DataType.Int)

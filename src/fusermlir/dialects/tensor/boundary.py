@@ -52,7 +52,8 @@ from fusermlir.scalars.dtypes import DType
 class InputOp(TensorOp):
     """The caller's argument at `position`: dense, row-major and 16-byte aligned unless it says so.
 
-    A `scalar` is a number passed by value, and `equals` makes an integer one a size too.
+    A `scalar` is a number passed by value, and `equals` makes it a size too. Of a float, that is
+    the bits of the same number as an `f64`, which functions such as `f64_mul` take.
 
     ```mlir
     %x = ftensor.input 0 strides [1, m] align 4 : f32[m, n]

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import converted, label, type_of_number
 from fusermlir.frontend.handles import Extent, Handle, Scalar, Tensor
+from fusermlir.frontend.ops.host_sizes import host_size
 from fusermlir.frontend.promotion import promote
 from fusermlir.frontend.recording import Recorder
 from fusermlir.index import Expr, Index, at_least, const, equal
@@ -99,9 +100,9 @@ class Family:
         """An extent, a width or an offset: an integer that the host can work out."""
         scalar = self._scalar(argument)
         expect_kind("a size", scalar._dtype, Kind.INTEGER)
-        if scalar._expr is None:
-            raise FusionError("a size must come from sizes and integers by integer arithmetic")
-        return scalar._expr
+        if scalar._expr is not None:
+            return scalar._expr
+        return host_size(scalar._as(scalar._dtype), self._graph)
 
     def _exprs(self, arguments: Sequence[Extent]) -> Index:
         return tuple(self._expr(argument) for argument in arguments)

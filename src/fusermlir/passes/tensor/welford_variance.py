@@ -42,7 +42,7 @@ def _as_size(value: SSAValue, depth: int = _DEEPEST) -> Expr | None:
         return None
     if isinstance(op, IndexOp):
         return op.value.data
-    if isinstance(op, InputOp) and op.equals is not None:
+    if isinstance(op, InputOp) and op.equals is not None and dtype_of(value) is DType.I64:
         return op.equals.data
     if (element := constant_of(value)) is not None:
         return const(int(element.real)) if float(element.real).is_integer() else None

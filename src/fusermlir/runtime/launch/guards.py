@@ -33,7 +33,8 @@ class Guards:
                 continue
             self.types.append(f"type({x})")
             if parameter.equals is not None:
-                self.values.append(x)
+                is_float = parameter.dtype.kind is Kind.FLOAT  # whose == errs on NaN and -0.0
+                self.values.append(f"float({x}).hex()" if is_float else x)
             elif parameter.dtype.kind is Kind.INTEGER:
                 low, high = parameter.dtype.limits
                 self.values.append(f"({low} <= {x} <= {high})")
@@ -43,7 +44,7 @@ class Guards:
         examples = [_Example(a.address) if isinstance(a, Argument) else a for a in arguments]
         read = PythonSource().define(", ".join(self.names), [f"return [{', '.join(self.values)}]"])
         pairs = zip(self.values, read(*examples), strict=True)
-        return " or ".join(f"{value} != {expected:d}" for value, expected in pairs)
+        return " or ".join(f"{value} != {expected!r}" for value, expected in pairs)
 
 
 class _Example:

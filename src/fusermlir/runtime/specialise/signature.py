@@ -14,6 +14,7 @@ from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.index import Condition, Expr, Guard, Index
+from fusermlir.index.floats import to_index
 from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.base import DTYPE_NAMES, HOST, Argument
 from fusermlir.runtime.arrays.host_memory import on_host
@@ -43,6 +44,10 @@ class Parameter(NamedTuple):
             return self._accept_number(value) if self.scalar else self._accept_array(value)
         except FusionError as error:
             raise self.error(str(error)) from error.__cause__
+
+    def as_size(self, number: Number) -> int:
+        """What `equals` is for a scalar of this value."""
+        return number if type(number) is int else int(to_index(number, self.dtype))
 
     def _accept_array(self, value: Any) -> Argument:
         argument = arrays.describe(value, self.dtype)
@@ -158,7 +163,7 @@ class Signature(NamedTuple):
         for parameter, argument in zip(self.parameters, arguments, strict=True):
             if parameter.scalar:
                 if parameter.equals is not None:
-                    yield parameter, "the value {}", parameter.equals, argument
+                    yield parameter, "the value {}", parameter.equals, parameter.as_size(argument)
                 continue
             _, shape, strides = argument.layout
             for axis, extent in enumerate(shape):
