@@ -25,7 +25,7 @@ LAYERS = [
     {"settings"},
     {"runtime"},
     {"frontend"},
-    {"opt", "pytorch_utils", "torch"},
+    {"opt", "pytorch_utils", "schedule", "torch"},
     {"fuzz"},
     {"fusermlir"},
     {"demo"},

@@ -9,11 +9,19 @@ from fusermlir.frontend.data_types import DataType
 from fusermlir.frontend.definition import FusionDefinition
 from fusermlir.frontend.functions import define_function
 from fusermlir.frontend.handles import Scalar, Tensor, Vector
-from fusermlir.frontend.nvfuser.caches import FusionCache, LRUCache
+from fusermlir.frontend.nvfuser.axes import IterDomain, Merge, Split
+from fusermlir.frontend.nvfuser.caches import FusionCache, LRUCache, LruFusionCache
 from fusermlir.frontend.nvfuser.descriptors import compute_contiguity, compute_tensor_descriptor
-from fusermlir.frontend.nvfuser.methods import Fusion, FusionExecutorCache
+from fusermlir.frontend.nvfuser.methods import Fusion, FusionExecutorCache, KernelExecutor
 from fusermlir.frontend.nvfuser.modules import install_as_nvfuser, version
-from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
+from fusermlir.frontend.nvfuser.profiler import PythonProfiler
+from fusermlir.frontend.scheduling.enums import (
+    CacheOp,
+    LoadStoreOpType,
+    MemoryType,
+    ParallelType,
+    SchedulerType,
+)
 from fusermlir.runtime import load
 
 TensorView, Val = Tensor, Scalar  # as `nvfuser_direct` calls them
@@ -26,11 +34,18 @@ __all__ = [
     "FusionDefinition",
     "FusionError",
     "FusionExecutorCache",
+    "IterDomain",
+    "KernelExecutor",
     "LRUCache",
     "LoadStoreOpType",
+    "LruFusionCache",
     "MemoryType",
+    "Merge",
     "ParallelType",
+    "PythonProfiler",
     "Scalar",
+    "SchedulerType",
+    "Split",
     "Tensor",
     "TensorView",
     "Val",
@@ -46,7 +61,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`fusermlir.torch` imports torch, so it waits until it is asked for."""
-    if name != "torch":
+    """`torch` imports torch, and `schedule` the passes, so they wait until they are asked for."""
+    if name not in ("torch", "schedule"):
         raise AttributeError(f"module 'fusermlir' has no attribute {name!r}")
-    return importlib.import_module("fusermlir.torch")
+    return importlib.import_module(f"fusermlir.{name}")

@@ -176,6 +176,19 @@ class FakeDriver:
 
     _cuMemcpyDtoH = _cuMemcpyHtoD
 
+    def _cuEventCreate(self, flags):
+        return ([],)
+
+    def _cuEventRecord(self, event, stream):
+        event.append(len(self.launches))
+
+    def _cuEventSynchronize(self, event): ...
+
+    _cuEventDestroy = _cuEventSynchronize
+
+    def _cuEventElapsedTime(self, start, end):
+        return (0.25 * (end[0] - start[0]),)  # for each launch between them
+
     def _cuStreamSynchronize(self, stream):
         self._gpu()
         self.waits.append((int(stream), len(self.launches)))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
+from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 from fusermlir.dialects.target import DEFAULT_TARGET, OLDEST_ARCH, Target
@@ -272,6 +273,20 @@ class Device:
     def wait_for(self, stream: int) -> None:
         _call("cuStreamSynchronize", self.streams[stream])
 
+    @contextmanager
+    def timing(self, stream: Any) -> Iterator[list[float]]:
+        """Waits for what `stream` is given inside. The list then gains its milliseconds."""
+        start, end = (_call("cuEventCreate", 0) for _ in range(2))
+        try:
+            _call("cuEventRecord", start, stream)
+            yield (elapsed := list[float]())
+            _call("cuEventRecord", end, stream)
+            _call("cuEventSynchronize", end)
+            elapsed.append(_call("cuEventElapsedTime", start, end))
+        finally:
+            for event in (start, end):
+                _cuda().cuEventDestroy(event)
+
     def kept_by_capture(self, stream: int) -> list[object]:
         """A list that lives as long as the graph which `stream` is capturing, and its launches."""
         cuda, kept = _cuda(), list[object]()
@@ -320,6 +335,12 @@ class SimulatedDevice(Device):
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    @contextmanager
+    def timing(self, stream: Any) -> Iterator[list[float]]:
+        start = perf_counter()
+        yield (elapsed := list[float]())
+        elapsed.append((perf_counter() - start) * 1e3)
 
 
 class Attributes(NamedTuple):

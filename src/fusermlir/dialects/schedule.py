@@ -202,6 +202,34 @@ class SpaceOp(ScheduleOp):
 
 
 @irdl_op_definition
+class LayoutOp(ScheduleOp):
+    """The axes of the tensor's buffer in memory, outermost first. Shared loops take no room in it.
+
+    `swizzling` numbers pairs of them: the index of each second one is XORed with the first's.
+
+    ```mlir
+    fschedule.layout %total as (%col, %row) swizzling [0, 1]
+    ```
+    """
+
+    name = "fschedule.layout"
+    SYNTAX: ClassVar = " $handle as ($axes) <<swizzling $swizzling>>"
+    handle = operand_def(HandleType)
+    axes = var_operand_def(AxisType)
+    swizzling = prop_def(Ints, default_value=Ints(()))
+
+    def pairs(self) -> list[tuple[int, int]]:
+        return list(zip(self.swizzling.data[::2], self.swizzling.data[1::2], strict=True))
+
+    def verify_(self) -> None:
+        self.verify_axes(self.axes)
+        self.expect(len(self.swizzling.data) % 2 == 0, "swizzling takes pairs of axes")
+        self.verify_numbers([moved for _, moved in self.pairs()], len(self.axes))
+        for key, _ in self.pairs():
+            self.verify_numbers([key, *(moved for _, moved in self.pairs())], len(self.axes))
+
+
+@irdl_op_definition
 class InlineOp(ScheduleOp):
     """The tensor shares its first `position` loops with its readers, or as many as is legal.
 
@@ -229,6 +257,16 @@ def required_matches(program: ProgramOp) -> Iterator[MatchOp]:
 
 FSCHEDULE = Dialect(
     "fschedule",
-    [MatchOp, GivesOp, CacheAfterOp, CacheBeforeOp, RfactorOp, PlaceOp, SpaceOp, InlineOp],
+    [
+        MatchOp,
+        GivesOp,
+        CacheAfterOp,
+        CacheBeforeOp,
+        RfactorOp,
+        PlaceOp,
+        SpaceOp,
+        LayoutOp,
+        InlineOp,
+    ],
     [HandleType],
 )

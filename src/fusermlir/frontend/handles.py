@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 from fusermlir.dialects.types import tensor_of
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import DATA_TYPES, DataType
+from fusermlir.frontend.nvfuser.values import Value
 from fusermlir.frontend.promotion import Tier
 from fusermlir.frontend.recording import RecordedOps
 from fusermlir.frontend.scheduling.methods import Schedulable
@@ -25,7 +26,7 @@ def _both_ways(op: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return _forward(op), lambda self, other: getattr(self._ops, op)(other, self)
 
 
-class Handle:
+class Handle(Value):
     """A value of one fusion. Python's operators are its ops: `/` is `div`, and `%` is `mod`."""
 
     _truth = True

@@ -119,3 +119,25 @@ fuser.program bad {
   // expected-error @below {{uses ?, not among the sizes}}
   %x = ftensor.input 0 : f32[?]
 }
+
+// -----
+
+fuser.program bad {
+} schedule {
+  %i = fiter.axis ?
+  %j = fiter.axis ?
+  %x = fschedule.match x (%i, %j)
+  // expected-error @below {{swizzling takes pairs of axes}}
+  fschedule.layout %x as (%i, %j) swizzling [0]
+}
+
+// -----
+
+fuser.program bad {
+} schedule {
+  %i = fiter.axis ?
+  %j = fiter.axis ?
+  %x = fschedule.match x (%i, %j)
+  // expected-error @below {{expected distinct axes below 2}}
+  fschedule.layout %x as (%i, %j) swizzling [0, 1, 1, 0]
+}

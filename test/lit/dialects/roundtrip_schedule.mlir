@@ -9,6 +9,7 @@ fuser.program everything {
   %x = fschedule.match x (%row, %col) optional
   %tile = fschedule.cache_after %x
   fschedule.space %tile shared
+  fschedule.layout %tile as (%row, %step, %part) swizzling [0, 2]
   fschedule.inline %tile at 1 best_effort
   %mean = fschedule.match total (%row, %col) reducing [1]
   fschedule.gives %mean as mean (%row)
@@ -31,6 +32,7 @@ fuser.program serial {
 // CHECK-NEXT:   %x = fschedule.match x (%row, %col) optional
 // CHECK-NEXT:   %tile = fschedule.cache_after %x
 // CHECK-NEXT:   fschedule.space %tile shared
+// CHECK-NEXT:   fschedule.layout %tile as (%row, %step, %part) swizzling [0, 2]
 // CHECK-NEXT:   fschedule.inline %tile at 1 best_effort
 // CHECK-NEXT:   %mean = fschedule.match total (%row, %col) reducing [1]
 // CHECK-NEXT:   fschedule.gives %mean as mean (%row)

@@ -203,6 +203,7 @@ def test_install_as_nvfuser(name, forget_nvfuser):
     assert module.version() >= "0.2.34" and "0.2.4" < module.version() < "0.10"
     convert = importlib.import_module(f"{name}.pytorch_utils").torch_dtype_to_nvfuser_dtype
     assert [convert(torch.bfloat16), convert(float)] == [DataType.BFloat16, DataType.Double]
+    assert importlib.import_module(f"{name}.schedule") is module.schedule is fusermlir.schedule
     for refused in (module.execute_with_dtensors, module.multidevice.DeviceMesh):
         with pytest.raises(FusionError, match="not supported"):
             refused([0, 1])

@@ -70,6 +70,15 @@ class Geometry:
         unshared = stage.loops[stage.position.data :]
         return [a for a in kept_axes(stage) if a in unshared or binding_of(a) in sharing]
 
+    def determined_by(self, axes: Iterable[SSAValue]) -> set[SSAValue]:
+        """The axes whose indices follow from those of `axes`."""
+        known = set(axes)
+        for op in reversed(self.transforms):
+            known.update(op.operands if known.issuperset(op.results) else ())
+        for op in self.transforms:
+            known.update(op.results if op.operands and known.issuperset(op.operands) else ())
+        return known
+
     def check_layout(self, stage: fiter.Stage) -> None:
         """Refuse a layout in which two elements that are alive at once would have one slot."""
         sharing = () if stage.space.data is Space.REGISTER else BLOCK
@@ -78,10 +87,7 @@ class Geometry:
             a for a in stage.axes if binding_of(a).is_hardware and binding_of(a) not in sharing
         )
         known.update(axis for axis in self.axes.values() if self.extent(axis) is ONE)
-        for op in reversed(self.transforms):
-            known.update(op.operands if known.issuperset(op.results) else ())
-        for op in self.transforms:
-            known.update(op.results if op.operands and known.issuperset(op.operands) else ())
+        known = self.determined_by(known)
         for axis in kept_axes(stage):
             if axis not in known:
                 raise refuse(stage, f"its layout does not tell apart the steps of {name_of(axis)}")

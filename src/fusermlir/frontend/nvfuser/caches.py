@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import ClassVar
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar
 
 from fusermlir.errors import FusionError
 from fusermlir.forking import Lock
@@ -48,6 +49,20 @@ class LRUCache:
             f"Max Fusions Allowed: {self._capacity}\nTotal Fusions in Cache: {len(self._entries)}\n"
             f"Cache Lookups: {self._lookups}\nCache Hits: {self._hits}\n"
         )
+
+
+class LruFusionCache(LRUCache):
+    """Decorates a function that returns a definition, so that equal ones share compiled code."""
+
+    def __call__(self, define: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(define)
+        def cached(*args: Any, **kwargs: Any) -> Any:
+            definition = define(*args, **kwargs)
+            definition.fec = self.cache_compile(definition.fusion)
+            return definition
+
+        vars(cached).update(stats=self.stats, num_fusions=self.num_fusions)
+        return cached
 
 
 class FusionCache(LRUCache):

@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from xdsl.dialects.builtin import ModuleOp
+
+from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.frontend.base import Definition, flattened
 from fusermlir.frontend.data_types import data_type_of
 from fusermlir.frontend.handles import Handle, Scalar, Tensor
-from fusermlir.frontend.nvfuser.descriptors import declaration
+from fusermlir.frontend.nvfuser.descriptors import declaration, memory_order
+from fusermlir.frontend.nvfuser.values import values_in
 from fusermlir.frontend.ops import Operators
 from fusermlir.frontend.recording import recorded
+from fusermlir.index import const
 
 if TYPE_CHECKING:
+    from fusermlir.frontend.nvfuser.heuristics import ForceScheduler, HeuristicParams
+    from fusermlir.frontend.nvfuser.watching import WatchedExecutor
     from fusermlir.runtime import Program
 
 # They choose among nvFuser's schedulers and reports, and change no result.
@@ -21,6 +28,7 @@ _IGNORED_OPTIONS = (
     *("_enable_options", "_disable_options", "override_user_schedule", "capture_debug_output"),
     "profile",
 )
+_EXAMPLE_SIZE = 32  # two axes this long still fit one block
 
 
 class Fusion:
@@ -37,6 +45,36 @@ class Fusion:
 
     def execute(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
         return self._definition.execute(inputs, **options)
+
+    def vals(self) -> list[Any]:
+        """Each tensor and scalar that a call has given."""
+        self._definition._defined()
+        given = values_in(call.result for call in self._definition._recorder.calls)
+        return list({id(value): value for value in given}.values())
+
+    def inputs(self) -> list[Any]:
+        first = {getattr(value, "_value", None): value for value in reversed(self.vals())}
+        return [first[value] for value in self._definition._graph.inputs]
+
+    def outputs(self) -> list[Any]:
+        first = {value._value: value for value in reversed(self.vals()) if value.is_tensor()}
+        return [first[value] for value in self._definition._graph.outputs]
+
+    def print_kernel(self) -> str:
+        """The CUDA that `manual_execute` last ran, or before that the CUDA for example sizes."""
+        from fusermlir.runtime import load
+
+        executor = self._definition._manual()
+        if executor._last is not None:
+            return executor.last_program().cuda
+        program = executor._program.clone()
+        program.set(sizes=tuple((name, const(_EXAMPLE_SIZE)) for name in program.example()))
+        try:
+            return load(ModuleOp([program]), **vars(executor._given)).cuda
+        except FusionError as error:
+            raise FusionError(
+                f"print_kernel took {_EXAMPLE_SIZE} for each size, as nothing has run yet: {error}"
+            ) from error
 
     def print_math(self, from_outputs_only: bool = True) -> str:
         return self._definition.fusion_ir()
@@ -69,10 +107,58 @@ class FusionExecutorCache:
         return self._definition.last_scheduled_fusion_ir()
 
 
+class KernelExecutor:
+    """Runs a fusion as `manual_execute` does: `fd.ke`."""
+
+    def __init__(self, *ids: int, **named_ids: int) -> None:
+        self._compiled: tuple[NvFuserDefinition, WatchedExecutor, Program] | None = None
+
+    def compile(self, fusion: Fusion, args: Sequence[Any] = ()) -> None:
+        executor = fusion._definition._manual()
+        self._compiled = fusion._definition, executor, executor.compile(flattened(args))
+
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
+    def _parts(self) -> tuple[NvFuserDefinition, WatchedExecutor, Program]:
+        if self._compiled is None:
+            raise FusionError("this KernelExecutor has no fusion: call compile first")
+        return self._compiled
+
+    def run(self, args: Sequence[Any], *, device: Any = None) -> list[Any]:
+        """Other sizes or layouts than those compiled for are compiled when they come."""
+        definition, executor, _ = self._parts()
+        return definition._run(executor, args, device)
+
+    def is_programmatic_dependent_launch_enabled(self) -> bool:
+        """Whether a kernel is set up while the one before it ends."""
+        program = self._parts()[2]
+        launches = program._compilation.plan.launches
+        return program.target.overlaps_launches and any(launch.early for launch in launches)
+
+
 class NvFuserDefinition(Definition):
     """The getters' flags choose parts of nvFuser's own listings, and are ignored."""
 
     _repro_script: str | None = None
+
+    def _start(self) -> None:
+        super()._start()
+        self._heuristics: HeuristicParams | None = None  # from `schedule.schedule`
+        self._forced: dict[ForceScheduler, WatchedExecutor] = {}
+        self._last_manual: WatchedExecutor | None = None
+
+    def _own_attributes(self) -> dict[str, Any]:
+        own = super()._own_attributes()
+        return {name: own[name] for name in own if name not in ("_forced", "_last_manual")}
+
+    @property
+    def ke(self) -> KernelExecutor:
+        if self._last_manual is None:
+            raise AttributeError("a definition has no `ke` until `manual_execute` has run")
+        ke = KernelExecutor()
+        ke._compiled = self, self._last_manual, self._last_manual.last_program()
+        return ke
 
     @property
     def Ops(self) -> Operators:
@@ -111,6 +197,15 @@ class NvFuserDefinition(Definition):
             raise FusionError(f"{handle} was not defined as an input of this fusion")
         graph.place_next(value)
 
+    @recorded
+    def set_stride_order(self, tensor: Tensor, stride_order: Sequence[int]) -> None:
+        """`ops.stride_order` without the copy, also for a tensor that is already an output."""
+        x = self.ops._tensor(tensor)
+        x._order = memory_order(stride_order, x.ndim)
+        for use in x._value.uses:
+            if isinstance(use.operation, ft.OutputOp):
+                use.operation.set(order=x._order)
+
     def define_constant(self, *args: Any, **kwargs: Any) -> Scalar:
         return self.define_scalar(*args, **kwargs)
 
@@ -127,12 +222,35 @@ class NvFuserDefinition(Definition):
         return self._execute(inputs, device=device)
 
     def manual_execute(
-        self, inputs: Sequence[Any], heuristic_params: None = None, *, device: Any = None
+        self,
+        inputs: Sequence[Any],
+        heuristic_params: HeuristicParams | None = None,
+        *,
+        device: Any = None,
     ) -> list[Any]:
         """Runs the fusion just as it is scheduled. What has no schedule runs in one thread."""
-        if heuristic_params is not None:
-            raise FusionError("heuristic_params is not supported: the schedule gives the launch")
-        return self._run(self._by_hand(), inputs, device)
+        outputs = self._run(executor := self._manual(heuristic_params), inputs, device)
+        self._last_manual = executor
+        return outputs
+
+    def _manual(self, params: HeuristicParams | None = None) -> WatchedExecutor:
+        if (params := self._heuristics if params is None else params) is None:
+            return self._by_hand()
+        if self._has_schedule():
+            raise FusionError("heuristic_params are for a fusion that is not scheduled by hand")
+        return self._by_heuristics(params)
+
+    def _by_heuristics(self, params: HeuristicParams) -> WatchedExecutor:
+        from fusermlir.frontend.nvfuser.watching import WatchedExecutor
+
+        if not hasattr(params, "_as_pass"):
+            raise FusionError(f"heuristic_params must come from compute_heuristics, got {params!r}")
+        if (forced := params._as_pass()) not in self._forced:
+            passes = forced.before_others(self._settings.passes_for())
+            settings = vars(self._settings) | {"passes": passes}
+            self._forced[forced] = WatchedExecutor(self._complete().module(), **settings)
+            self._recorder.closed = True
+        return self._forced[forced]
 
     def _apply_options(
         self,

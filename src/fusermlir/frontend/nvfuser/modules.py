@@ -64,9 +64,10 @@ def install_as_nvfuser() -> None:
     for name in _NAMES:
         if name not in sys.modules:
             sys.modules[f"{name}.pytorch_utils"] = ours.pytorch_utils
+            sys.modules[f"{name}.schedule"] = ours.schedule
             _module(
                 name,
-                **{member: getattr(ours, member) for member in ours.__all__},
+                **{member: getattr(ours, member) for member in (*ours.__all__, "schedule")},
                 __path__=[],
                 __version__=version(),
                 multidevice=_module(f"{name}.multidevice", __getattr__=_single_gpu_only),

@@ -20,7 +20,14 @@ from fusermlir.runtime.arrays.base import DTYPE_NAMES, HOST, row_major
 from fusermlir.scalars.dtypes import DType, Kind, Number
 from fusermlir.scalars.functions import FUNCTIONS
 
-_OF_THE_DEFINITION = ("define_tensor", "define_scalar", "define_vector", "add_input", "add_output")
+_OF_THE_DEFINITION = (
+    "define_tensor",
+    "define_scalar",
+    "define_vector",
+    "add_input",
+    "add_output",
+    "set_stride_order",
+)
 _OPERANDS = ("arg", "lhs", "rhs", "condition")
 
 

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.hardware import Space
 from fusermlir.errors import FusionError, ScheduleRefused
 from fusermlir.frontend.graph import Graph
 from fusermlir.frontend.handles import Scalar, Tensor
+from fusermlir.frontend.nvfuser.axes import Domains, IterDomain
 from fusermlir.frontend.recording import Recorder, journaled, users_line
 from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
 from fusermlir.frontend.scheduling.loops import Loops
 from fusermlir.frontend.scheduling.methods import Intermediate, Schedulable
 from fusermlir.frontend.scheduling.tensors import Tensors
+from fusermlir.passes.iter_domain.apply_hand_schedule.loops import covers
 
 if TYPE_CHECKING:
     from fusermlir.frontend.ops import Operators
@@ -63,6 +67,9 @@ class SchedulingCalls:
         count = len(self._ops._recorder.calls)
         if self._known is None or self._known[0] != count:
             tensors = Tensors(self._graph.module(), [x._value for x in self._given()])
+            for x in (x for x in self._given() if x._order):
+                loops, roots = tensors[x._value], tensors.roots.of(x._value)
+                loops.lay_out([roots[a] for a in x._order or () if roots[a] in loops.logical])
             for change in self._changes:
                 change(tensors)
             self._known = count, tensors
@@ -173,6 +180,61 @@ class SchedulingCalls:
         _expect(memory_type, MemoryType)
         key = self._key(tensor)
         self._apply("set_memory_type", lambda tensors: tensors.set_memory(key, memory_type))
+
+    def swizzle(self, tensor: Schedulable, x: int, y: int) -> None:
+        """Its buffer holds step j of loop axis `y` at j XOR the step of `x`. No loop changes."""
+        key = self._key(tensor)
+        self._apply("swizzle", lambda tensors: tensors.with_own_buffer(key).swizzle(x, y))
+
+    def set_allocation_domain(
+        self, tensor: Schedulable, axes: Sequence[IterDomain], contiguity: object = True
+    ) -> None:
+        """The axes of its buffer, outermost first. Whatever `contiguity` allows, it has no gaps."""
+        key, loops = self._key(tensor), self._loops(tensor)
+        for axis in axes:
+            _expect(axis, IterDomain)
+
+        def found(loops: Loops) -> list[SSAValue]:
+            chosen = [a for a in map(Domains(tensor, loops).find, axes) if not loops.is_reduced(a)]
+            kept = (leaf for leaf in loops.logical if not loops.is_reduced(leaf))
+            if not covers(chosen, kept):
+                raise loops.refusal(None, f"{list(axes)} do not meet each of its elements once")
+            return chosen
+
+        may_be_output = key in self._graph.outputs or not self._ops._recorder.closed
+        if isinstance(tensor, Tensor) and may_be_output and loops.space is Space.REGISTER:
+            roots, chosen = self._tensors().roots.of(tensor._value), found(loops)
+            if {*chosen} <= {
+                *roots
+            }:  # which is no schedule yet, so the automatic one may follow it
+                places = [chosen[::-1].index(r) if r in chosen else len(roots) for r in roots]
+                ranks = sorted(range(len(roots)), key=places.__getitem__)
+                order = [ranks.index(axis) for axis in range(len(roots))]
+                self._ops._recorder.definition.set_stride_order(tensor, order)
+                return
+        self._apply(
+            "set_allocation_domain", lambda t: t.with_own_buffer(key).lay_out(found(t[key]))
+        )
+
+    def bounded_transform_backward(
+        self,
+        from_tv: Schedulable,
+        pos: int,
+        to: Sequence[Schedulable],
+        propagate_parallel_type: bool = False,
+    ) -> None:
+        """`transform_like` for its first `pos` axes, on its producers back to but without `to`."""
+        key, ends = self._key(from_tv), list(map(self._key, to))
+
+        def change(tensors: Tensors) -> None:
+            leading = replace(tensors[key], axes=tensors[key].leading(pos))
+            chosen = tensors.upstream(tensors[key], [tensors[end] for end in ends])
+            for loops in chosen:
+                loops.transform_like(leading)
+                if propagate_parallel_type:
+                    loops.parallelize_like(leading, -1, set(ParallelType))
+
+        self._apply("bounded_transform_backward", change)
 
     def transform_like(
         self,

@@ -1,4 +1,4 @@
-"""nvFuser's names for bindings, memories and kinds of copy."""
+"""nvFuser's names for bindings, memories, kinds of copy and schedulers."""
 
 import enum
 
@@ -44,3 +44,19 @@ class LoadStoreOpType(enum.Enum):
 CacheOp = enum.Enum(
     "CacheOp", {"unspecified": 1, "all_levels": 2, "streaming": 3, "global": 4, "global_": 4}
 )
+
+
+class SchedulerType(enum.Enum):
+    """A kind of automatic schedule. `no_op` and `expr_eval` generate no kernel."""
+
+    none = enum.auto()
+    no_op = enum.auto()
+    pointwise = enum.auto()
+    matmul = enum.auto()
+    reduction = enum.auto()
+    inner_persistent = enum.auto()
+    inner_outer_persistent = enum.auto()
+    outer_persistent = enum.auto()
+    transpose = enum.auto()
+    expr_eval = enum.auto()
+    resize = enum.auto()

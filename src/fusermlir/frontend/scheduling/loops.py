@@ -12,6 +12,7 @@ from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.iter_domain import AxisOp, SplitOp, Transform, lineage
 from fusermlir.frontend.scheduling.enums import ParallelType
 from fusermlir.frontend.scheduling.roots import Roots
+from fusermlir.index import Expr, Index
 from fusermlir.passes.iter_domain.apply_hand_schedule.chains import Step
 
 BINDINGS = {
@@ -38,6 +39,9 @@ class Loops(Step):
 
     roots: Roots
     bases: list[Axis]
+    logical: list[Axis]  # the bases, but never with another tensor's roots in their place
+    extents: dict[Axis, Expr]  # of its op's own roots
+    reshapes: Index | None = None  # the shape that it is a reshape of
     reduces: frozenset[Axis] = frozenset()  # of the bases
     closed: bool = False
     bindings: dict[Axis, ParallelType] = field(default_factory=dict)
@@ -103,6 +107,20 @@ class Loops(Step):
         if kind is not ParallelType.serial:
             self.bindings[self.axes[number]] = kind
 
+    def swizzle(self, x: int, y: int) -> None:
+        pair = key, moved = self.axes[self.number(x)], self.axes[self.number(y)]
+        if key is moved or any(
+            key is other or moved in (its, other) for its, other in self.swizzles
+        ):
+            raise self.refusal(self.number(y), "it needs another axis, and neither swizzled before")
+        self.swizzles += (pair,)
+        self.lay_out(self.layout if {*pair} <= {*self.layout} else self.axes)
+
+    def lay_out(self, axes: Sequence[Axis]) -> None:
+        self.layout = tuple(axis for axis in axes if not self.is_reduced(axis))
+        if not {axis for pair in self.swizzles for axis in pair} <= {*self.layout}:
+            raise self.refusal(None, "its buffer's axes must include those that are swizzled")
+
     def bound_to(self, kind: ParallelType) -> int | None:
         """The axis that is `kind`, if only one may be."""
         if not BINDINGS[kind].is_hardware and kind is not ParallelType.vectorize:
@@ -111,7 +129,7 @@ class Loops(Step):
 
     def twin(self, name: str) -> Loops:
         """A new tensor on the same loops, in registers and not inlined."""
-        twin = replace(self, name=name, space=Space.REGISTER, inline=0)
+        twin = replace(self, name=name, space=Space.REGISTER, inline=0, layout=(), swizzles=())
         twin.keep_only(self.axes)
         return twin
 
@@ -132,14 +150,16 @@ class Loops(Step):
         partial.kind, partial.bases, partial.reduces = "partial", [*self.axes], first
         self.keep_only([leaf for leaf in self.axes if leaf not in first])
         self.bases, self.reduces = [*self.axes], frozenset(reduced - first)
+        partial.logical, self.logical = partial.bases, self.bases
         return partial
 
     def become_copy(self) -> None:
         """Of its own result, which lacks the reduced axes."""
         self.keep_only([leaf for leaf in self.axes if not self.is_reduced(leaf)])
+        self.logical = [axis for axis in self.logical if not self.is_reduced(axis)]
         self.bases = [base for base in self.bases if base not in self.reduces]
         self.closed &= self.kind != "compute"
-        self.kind, self.reduces = "copy", frozenset()
+        self.kind, self.reduces, self.reshapes = "copy", frozenset(), None
 
     def parallelize_like(self, reference: Loops, pos: int, kinds: Collection[ParallelType]) -> None:
         shared = (axis for axis in reference.leading(pos) if axis in self.axes)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
+from fusermlir.frontend.nvfuser.axes import Domains, IterDomain
 from fusermlir.frontend.recording import RecordedOps
-from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType, ParallelType
+from fusermlir.frontend.scheduling.enums import CacheOp, LoadStoreOpType, MemoryType
 
 
 class _Calls(Protocol):
@@ -45,11 +45,29 @@ class Schedulable:
     def reorder(self, old2new: Mapping[int, int]) -> None:
         self._sched.reorder(self, old2new)
 
-    def axis(self, index: int) -> LoopAxis:
-        return LoopAxis(self, self._sched._loops(self).number(index))
+    def axis(self, index: int) -> IterDomain:
+        number: int = self._sched._loops(self).number(index)
+        return self.get_loop_domain()[number]
 
-    def get_loop_domain(self) -> list[LoopAxis]:
-        return [LoopAxis(self, number) for number in range(len(self._sched._loops(self).axes))]
+    def get_loop_domain(self) -> list[IterDomain]:
+        return Domains(self, loops := self._sched._loops(self)).of(loops.axes)
+
+    def get_logical_domain(self) -> list[IterDomain]:
+        """Its loop axes before any was transformed, so with those that it reduces."""
+        return Domains(self, loops := self._sched._loops(self)).of(loops.logical)
+
+    def get_root_domain(self) -> list[IterDomain]:
+        """The axes that a reshape made its own from. For another tensor, the logical ones."""
+        return Domains(self, self._sched._loops(self)).root()
+
+    def has_root(self) -> bool:
+        return self._sched._loops(self).reshapes is not None
+
+    def swizzle(self, x: int, y: int) -> None:
+        self._sched.swizzle(self, x, y)
+
+    def set_allocation_domain(self, axes: Sequence[IterDomain], contiguity: object = True) -> None:
+        self._sched.set_allocation_domain(self, axes, contiguity)
 
     def rfactor(self, axes: Sequence[int]) -> Intermediate:
         return self._sched.rfactor(self, axes)
@@ -74,16 +92,8 @@ class Intermediate(Schedulable):
     def __init__(self, ops: RecordedOps, key: object) -> None:
         self._ops, self._key = ops, key
 
+    def is_tensor(self) -> bool:
+        return True
+
     def __repr__(self) -> str:
         return f"Intermediate({self._sched.to_string(self)})"
-
-
-@dataclass(frozen=True, eq=False)
-class LoopAxis:
-    """A tensor's loop axis of this number."""
-
-    tensor: Schedulable
-    number: int
-
-    def parallelize(self, parallel_type: ParallelType) -> None:
-        self.tensor._sched.parallelize(self.tensor, self.number, parallel_type)

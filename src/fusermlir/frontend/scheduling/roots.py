@@ -13,7 +13,7 @@ from fusermlir.dialects import tensor as ft
 from fusermlir.dialects.iter_domain import UNKNOWN
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import shape_of
-from fusermlir.index import ONE, ZERO, Index
+from fusermlir.index import ONE, ZERO, Expr, Index
 from fusermlir.passes.iter_domain.apply_hand_schedule.chains import ScheduleWriter
 
 _TensorAxis = tuple[SSAValue, int]
@@ -65,6 +65,7 @@ class Roots:
         self.writer = writer
         self._paired = Families[_TensorAxis]()
         self._roots: dict[_TensorAxis, SSAValue] = {}
+        self._extents: dict[SSAValue, Expr] = {}
         self._reshaped = Families[SSAValue]()
         tensors: dict[_TensorAxis, set[SSAValue]] = {}
         pairs = [pair for op in ops for pair in _pairs(op)]
@@ -89,7 +90,15 @@ class Roots:
         leaders = [self._paired.head((value, axis)) for axis in range(len(shape_of(value)))]
         for leader in (leader for leader in leaders if leader not in self._roots):
             self._roots[leader] = self.writer.axes.root(UNKNOWN, f"i{len(self._roots)}")
-        return tuple(self._roots[leader] for leader in leaders)
+        roots = tuple(self._roots[leader] for leader in leaders)
+        for root, extent in zip(roots, shape_of(value), strict=True):
+            if self._extents.get(root, ONE) is ONE:
+                self._extents[root] = extent
+        return roots
+
+    def extent(self, root: SSAValue) -> Expr:
+        """In the first tensor where it is not 1."""
+        return self._extents[root]
 
     def are_related(self, a: SSAValue, b: SSAValue) -> bool:
         return self._reshaped.head(a) == self._reshaped.head(b)

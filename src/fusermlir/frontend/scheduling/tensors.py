@@ -76,8 +76,17 @@ class Tensors:
 
     def _start(self, chain: _Chain) -> None:
         value, op = chain.values[0], chain.combining
-        roots = self.roots.of(op.operands[0] if op else value)
-        loops = Loops(self._names[value], "compute", [*roots], roots=self.roots, bases=[*roots])
+        roots = self.roots.of(whole := op.operands[0] if op else value)
+        loops = Loops(
+            *(self._names[value], "compute", [*roots]),
+            roots=self.roots,
+            bases=[*roots],
+            logical=[*roots],
+            extents=dict(zip(roots, shape_of(whole), strict=True)),
+            reshapes=shape_of(value.owner.source)
+            if isinstance(value.owner, ft.ReshapeOp)
+            else None,
+        )
         if isinstance(op, ft.ReduceOp):
             loops.reduces, loops.closed = frozenset(roots[axis] for axis in op.axes.data), True
         elif isinstance(value.owner, _BOUNDARIES):
@@ -129,6 +138,23 @@ class Tensors:
             raise loops.refusal(None, "inputs and outputs are in global memory; cache it first")
         if readers != {ft.OutputOp} and loops.kind != "input":  # or it has its buffer already
             self.asked(key, "none").space = space
+
+    def with_own_buffer(self, key: object) -> Loops:
+        if (loops := self[key]).kind == "input" or ft.OutputOp in self._readers(loops):
+            raise loops.refusal(None, "an input or output has one stride an axis; cache it first")
+        return loops
+
+    def upstream(self, start: Loops, ends: Sequence[Loops]) -> list[Loops]:
+        """The producers that lead to `start`, back to `ends` and without them."""
+        producers: dict[Loops, list[Loops]] = {}
+        for producer, reader in self._reads():
+            producers.setdefault(reader, []).append(producer)
+        reached = {start}
+        for loops in reversed(list(self)):
+            reached.update(
+                p for p in producers.get(loops, ()) if loops in reached and p not in ends
+            )
+        return [loops for loops in self if loops in reached and loops is not start]
 
     def rfactor(self, loops: Loops, key: object, axes: Sequence[int]) -> None:
         self._insert(loops.rfactor(axes, self._fresh(f"{loops.name}_partial")), key, loops, 0)

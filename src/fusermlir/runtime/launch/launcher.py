@@ -24,7 +24,7 @@ import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -51,6 +51,9 @@ class Function(Protocol):
     def configure(
         self, grid: Extents, block: Extents, shared: int, attributes: Attributes, /
     ) -> driver.Launch: ...
+
+
+Adapter: TypeAlias = Callable[[Sequence[Function]], Sequence[Function]]
 
 
 class _Thread(threading.local):

@@ -26,7 +26,7 @@ from fusermlir.runtime import arrays
 from fusermlir.runtime.arrays.base import Allocator, Argument, Layout, Run
 from fusermlir.runtime.arrays.host_memory import address_of, array_at
 from fusermlir.runtime.arrays.staging import Staged
-from fusermlir.runtime.launch.launcher import make_launcher
+from fusermlir.runtime.launch.launcher import Adapter, make_launcher
 from fusermlir.runtime.specialise.plan import Plan
 from fusermlir.scalars.dtypes import DType, Number
 from fusermlir.simulator.host import HostSide
@@ -121,13 +121,13 @@ def _followed(make: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def simulated_launcher(
-    plan: Plan, program: host.ProgramOp, allocator: Allocator
+    plan: Plan, program: host.ProgramOp, allocator: Allocator, adapt: Adapter
 ) -> Callable[[Mapping[str, int]], Run]:
     followed: Any = copy.copy(allocator)
     followed.empty = partial(_followed, allocator.empty)
     followed.adopt = partial(_followed, allocator.adopt)
     functions = [_Function(kernel) for kernel in kernels(program, gpu.KernelOp)]
-    launcher = make_launcher(plan, functions, followed, program.target.data)
+    launcher = make_launcher(plan, adapt(functions), followed, program.target.data)
 
     def for_sizes(sizes: Mapping[str, int]) -> Run:
         run = launcher(sizes)

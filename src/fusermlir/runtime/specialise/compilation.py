@@ -22,7 +22,8 @@ from fusermlir.passes.runner import run_passes
 from fusermlir.runtime.arrays.base import Allocator, Run
 from fusermlir.runtime.cache.binaries import Source, assemblers, build
 from fusermlir.runtime.cache.plans import Entry, StoredPlans
-from fusermlir.runtime.launch.launcher import make_launcher
+from fusermlir.runtime.launch.launcher import Adapter, make_launcher
+from fusermlir.runtime.launch.timing import Stopwatch
 from fusermlir.runtime.python_source import PythonSource
 from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.plan import Plan, plan_of
@@ -153,12 +154,18 @@ class Compilation:
         with allocator.current():
             return self._launchers[allocator](sizes)
 
-    def _launcher(self, allocator: Allocator) -> Callable[[Mapping[str, int]], Run]:
+    def timed_runner(self, allocator: Allocator, sizes: Mapping[str, int], watch: Stopwatch) -> Run:
+        with allocator.current():
+            return self._launcher(allocator, watch.around)(sizes)
+
+    def _launcher(
+        self, allocator: Allocator, adapt: Adapter = list
+    ) -> Callable[[Mapping[str, int]], Run]:
         device, plan = allocator.device, self.plan
         if device.is_simulated:
             from fusermlir.runtime.launch.simulation import simulated_launcher
 
-            return simulated_launcher(plan, only_program(self._lowered), allocator)
+            return simulated_launcher(plan, only_program(self._lowered), allocator, adapt)
         if (name := device.target.name) != self.target.name:
             raise FusionError(
                 f"the program was compiled for {self.target.name}, but GPU {device.index} is"
@@ -170,7 +177,7 @@ class Compilation:
             stored().store(plan, tuple(cuda for cuda, _ in self._assemble()), self.example)
         with allocator.current():
             functions = [device.load(b.image, step.name, step.cluster.offset) for b, step in pairs]
-            return make_launcher(plan, functions, allocator, device.target)
+            return make_launcher(plan, adapt(functions), allocator, device.target)
 
 
 def _in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:

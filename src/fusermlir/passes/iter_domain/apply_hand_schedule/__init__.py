@@ -8,6 +8,7 @@ from fusermlir.errors import FusionError
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.iter_domain.apply_hand_schedule.chains import read_chains
 from fusermlir.passes.iter_domain.apply_hand_schedule.inlining import inline
+from fusermlir.passes.iter_domain.apply_hand_schedule.layouts import lay_out
 from fusermlir.passes.iter_domain.apply_hand_schedule.lowering import LoweringByHandle
 from fusermlir.passes.iter_domain.apply_hand_schedule.matching import match_tensors
 from fusermlir.passes.iter_domain.apply_hand_schedule.placing import StagePlacer
@@ -42,6 +43,8 @@ class ApplyHandSchedule(ProgramPass):
             program.block.insert_op_before(lowering.kernel, segment)
             program.block.erase_op(segment)
             schedule = Schedule(lowering.kernel, sizes)
-            placed = StagePlacer(lowering, schedule, program.target.data).run()
-            inline(lowering.kernel, placed, sizes.facts)
+            placer = StagePlacer(lowering, schedule, program.target.data)
+            inline(lowering.kernel, placed := placer.run(), sizes.facts)
+            for stage in (stage for stage in placed if stage in placer.layouts):
+                lay_out(stage, placed[stage].step, placer.layouts[stage], schedule)
             schedule.finish("hand", "scheduled by hand")

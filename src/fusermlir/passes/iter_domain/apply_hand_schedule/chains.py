@@ -31,6 +31,8 @@ class Step:
     strict: bool = False
     is_placed: bool = True
     op: Operation | None = None  # whose line an error cites
+    layout: tuple[SSAValue, ...] = ()
+    swizzles: tuple[tuple[SSAValue, SSAValue], ...] = ()  # a key, and the axis that it moves
 
     def refusal(self, number: int | None, complaint: str) -> ScheduleRefused:
         where = "" if number is None else f", axis {number}"
@@ -83,6 +85,9 @@ def read_chains(ops: Iterable[Operation]) -> list[Chain]:
                 step.is_placed, step.op = True, op
             elif isinstance(op, fschedule.SpaceOp):
                 step.space = op.space.data
+            elif isinstance(op, fschedule.LayoutOp):
+                step.layout = tuple(op.axes)
+                step.swizzles = tuple((op.axes[key], op.axes[moved]) for key, moved in op.pairs())
             elif isinstance(op, fschedule.InlineOp):
                 step.inline = None if op.position is None else op.position.data
                 step.strict = step.inline is not None and not op.best_effort.data
@@ -139,6 +144,9 @@ class ScheduleWriter:
                 add(fschedule.PlaceOp, handles[step], *step.axes, reducing=step.reducing)
             if step.space is not Space.REGISTER:
                 add(fschedule.SpaceOp, handles[step], space=step.space)
+            if step.space is not Space.REGISTER and step.layout:
+                numbers = tuple(step.layout.index(axis) for pair in step.swizzles for axis in pair)
+                add(fschedule.LayoutOp, handles[step], *step.layout, swizzling=numbers)
             if step.inline != 0:
                 lenient = step.inline is not None and not step.strict
                 add(fschedule.InlineOp, handles[step], position=step.inline, best_effort=lenient)

@@ -114,6 +114,11 @@ class LoopMaker:
         made = enumerate(self._replay(axis, roots) for axis in step.axes)
         return [Loop(step, number, axis) for number, axis in made if axis is not None]
 
+    def layout(self, step: Step) -> dict[SSAValue, SSAValue]:
+        """The kernel's axis for each of the step's buffer."""
+        made = ((axis, self._replay(axis, self._roots)) for axis in step.layout)
+        return {axis: ours for axis, ours in made if ours is not None}
+
     def check_launch(self, loops: Iterable[Loop], target: Target) -> None:
         """Refuse bindings that the GPU cannot launch. This comes before any `bound`."""
         threads = target.threads_per_block

@@ -43,7 +43,7 @@ class StagePlacer:
         self._schedule, ends = schedule, lowering.reductions_and_stores
         self._order = {stage: number for number, stage in enumerate(schedule.kernel.stages())}
         first = (own for _, own in ends.values())
-        maker = LoopMaker(schedule, [*first, *reversed(lowering.tensors)])
+        self._maker = maker = LoopMaker(schedule, [*first, *reversed(lowering.tensors)])
         self._planned = {
             stage: [Placed(step, maker.unbound(step, own)) for step in steps]
             for stage, (steps, own) in ends.items()
@@ -58,6 +58,7 @@ class StagePlacer:
         for loops in nests:
             loops[:] = map(maker.bound, loops)
         self._placed: dict[Stage, Placed] = {}
+        self.layouts: dict[Stage, dict[SSAValue, SSAValue]] = {}
 
     def run(self) -> dict[Stage, Placed]:
         """Gives the stages that stand for handles."""
@@ -76,6 +77,10 @@ class StagePlacer:
         if partials is not None:
             blocks = across[0][1].axis
             partials.store(var(name_of(blocks)), [blocks])
+        for stage, (step, _) in self._placed.items():
+            if step.layout and stage.space.data is not Space.REGISTER:
+                axes = self.layouts[stage] = self._maker.layout(step)
+                stage.set(layout=tuple(map(name_of, axes.values())))  # so that they are not pruned
         prune(self._schedule.kernel)
         for stage in list(self._placed):
             if stage.parent is None:
