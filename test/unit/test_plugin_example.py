@@ -10,6 +10,11 @@ from pathlib import Path
 import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
+PROGRAM = """fuser.program bounded {
+  %x = ftensor.input 0 : f32[8]
+  %y = softbound.bound %x by 2.0
+  ftensor.output %y
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +71,10 @@ def test_the_kernel_has_the_scheduler_and_the_function(training):
     assert re.search(r"\w+_grid_stride\(", cuda) and "(1 + fabsf(" in cuda
 
 
-def test_fuser_opt_finds_the_op_and_the_pass(python, training):
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_fuser_opt_finds_the_op_and_the_pass(python, dtype, tmp_path):
     main = "import sys; from fusermlir.opt.driver import main; sys.exit(main())"
-    source = training[1] / "00-input.mlir"
+    (source := tmp_path / "in.mlir").write_text(PROGRAM.replace("f32", dtype), encoding="utf-8")
     assert "softsign" in python("-c", main, source, "-p", "expand-bounds")
 
 

@@ -11,6 +11,7 @@ from xdsl.pattern_rewriter import (
 
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor.builder import Builder
+from fusermlir.dialects.types import dtype_of
 from fusermlir.passes.base import ProgramPass
 from softbound.dialect import BoundOp
 from softbound.function import softsign
@@ -19,10 +20,11 @@ from softbound.function import softsign
 class ExpandBound(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: BoundOp, rewriter: PatternRewriter) -> None:
-        build = Builder(op)
-        limit = build.constant(op.limit.data, like=op.source)
-        squeezed = build(softsign.name, build("div", op.source, limit))
-        rewriter.replace(op, [], [build("mul", squeezed, limit)])
+        build, dtype = Builder(op), dtype_of(op.source)
+        x = build.cast(op.source, dtype.widened)  # narrow floats have no arithmetic
+        limit = build.constant(op.limit.data, like=x)
+        bounded = build("mul", build(softsign.name, build("div", x, limit)), limit)
+        rewriter.replace(op, [], [build.cast(bounded, dtype)])
 
 
 @dataclass(frozen=True)
