@@ -5,7 +5,14 @@ from __future__ import annotations
 from argparse import Namespace
 from contextlib import suppress
 
-from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, DenseResourceAttr, ModuleOp
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseIntOrFPElementsAttr,
+    DenseResourceAttr,
+    DictionaryAttr,
+    ModuleOp,
+)
+from xdsl.ir import Attribute
 
 from fusermlir.dialects import gpu
 from fusermlir.dialects.host import ProgramOp, programs
@@ -19,10 +26,19 @@ def printed(module: ModuleOp, args: Namespace) -> str:
     if args.most_elements is not None:
         module = module.clone()
         for op in module.walk():
-            for name, value in op.properties.items():
-                if isinstance(value, DenseIntOrFPElementsAttr) and len(value) > args.most_elements:
-                    op.properties[name] = DenseResourceAttr.from_params("__elided__", value.type)
+            for fields in (op.properties, op.attributes):
+                fields |= {name: _elided(each, args.most_elements) for name, each in fields.items()}
     return print_module(module, locations=args.print_debuginfo, generic=args.print_op_generic)
+
+
+def _elided(value: Attribute, most: int) -> Attribute:
+    if isinstance(value, DenseIntOrFPElementsAttr) and len(value) > most:
+        return DenseResourceAttr.from_params("__elided__", value.type)
+    if isinstance(value, ArrayAttr):
+        return ArrayAttr(_elided(each, most) for each in value)
+    if isinstance(value, DictionaryAttr):
+        return DictionaryAttr({name: _elided(each, most) for name, each in value.data.items()})
+    return value
 
 
 def emit(module: ModuleOp, args: Namespace) -> bytes:

@@ -65,6 +65,8 @@ def _module_of(ir: object) -> ModuleOp:
     if isinstance(ir, ModuleOp):
         return ir.clone()
     if isinstance(ir, str):
+        if ir.endswith(".mlir") and "\n" not in ir:
+            raise FusionError(f"load takes a string for the IR itself: pass Path({ir!r})")
         return parse_module(ir)
     if not isinstance(ir, PathLike):
         raise FusionError(f"load takes text, a Path or xDSL's ModuleOp, got {type(ir).__name__}")

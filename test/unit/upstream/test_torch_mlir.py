@@ -131,6 +131,15 @@ def test_weights_stay_in_the_text_of_each_level(level):
     np.testing.assert_allclose(load(text).execute([x], device="sim")[0], linear(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("options", [(), ("--stop-at=tensor",)])
+def test_weights_that_were_elided_are_missed(options):
+    elide = "--mlir-elide-elementsattrs-if-larger=8"
+    text = fuser_opt(FILES / "linear.mlir", elide, *options).output()
+    assert "dense_resource<__elided__> : tensor<7x12xf32>" in text
+    with pytest.raises(FusionError, match="is not in the file"):
+        load(text)
+
+
 def test_fuser_opt_runs_it_with_its_weights_and_the_sizes_of_the_inputs(tmp_path):
     np.save(tmp_path / "x.npy", x := normal(1, 12))
     options = ("--input", tmp_path / "x.npy")

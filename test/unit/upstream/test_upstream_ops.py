@@ -253,6 +253,8 @@ def test_calls_scalars_and_a_result_that_is_an_argument(passes):
 def test_load_takes_text_or_a_path(tmp_path):
     with pytest.raises(FusionError, match=r"cannot read .*none\.mlir"):
         load(tmp_path / "none.mlir")
+    with pytest.raises(FusionError, match="pass Path"):
+        load("model.mlir")
     with pytest.raises(FusionError, match="got int"):
         load(3)
 
