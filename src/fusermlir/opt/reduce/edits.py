@@ -67,9 +67,9 @@ def _fewer_effects(module: ModuleOp) -> Iterator[Edit]:
 
 
 def _shorter_lists(module: ModuleOp) -> Iterator[Edit]:
-    """One result, or one axis of a nest, fewer."""
+    """One result, one axis of a nest, or one of a kernel's private buffers, fewer."""
     for op in module.body.walk():
-        if surgery.returns(op) or isinstance(op, iter_domain.NestOp):
+        if surgery.returns(op) or isinstance(op, iter_domain.NestOp | host.Kernel):
             for number in range(len(op.operands)):
                 yield _tidily(partial(surgery.drop_operand, number=number), op)
 
@@ -135,7 +135,7 @@ def _flatter(module: ModuleOp) -> Iterator[Edit]:
     """A loop's first iteration, one side of a branch, or a name's value where it is used."""
     for op in module.walk():
         if isinstance(op, statements.For):
-            yield _tidily(partial(surgery.dissolve, values={op.variable.data: ZERO}), op)
+            yield _tidily(partial(surgery.dissolve, values={op.variable.data: op.start.data}), op)
         elif isinstance(op, statements.If):
             yield from (_tidily(partial(surgery.dissolve, region=side), op) for side in (0, 1))
         elif isinstance(op, statements.Let):
