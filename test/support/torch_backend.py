@@ -45,6 +45,14 @@ def assert_like_eager(function, *inputs, run=None, left=(), tolerance=None, **op
     limits = {"rtol": tolerance, "atol": tolerance}
     torch.testing.assert_close(found, expected, equal_nan=True, **limits)
     for ours, theirs in zip(found[0], expected[0], strict=True):
+        assert ours.requires_grad == theirs.requires_grad
         axes = zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
-        assert all(a == b for size, a, b in axes if size > 1), (ours.stride(), theirs.stride())
+        alike = all(a == b for size, a, b in axes if size > 1) or not ours.numel()
+        assert alike, (ours.stride(), theirs.stride())
     assert unfused() == sorted(left), "\n".join(map(str, reports()))
+
+
+def relative_error(found, expected):
+    """Of two lists of tensors, each taken as one vector."""
+    found, expected = (torch.cat([x.float().flatten() for x in xs]) for xs in (found, expected))
+    return ((found - expected).norm() / expected.norm()).item()

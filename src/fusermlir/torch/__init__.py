@@ -1,10 +1,12 @@
 """The `torch.compile` backend: `torch.compile(model, backend="fusermlir")`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import fx
 
+from fusermlir.torch.ahead_of_time import AheadOfTime, is_ahead_of_time
 from fusermlir.torch.compiler import Compiler
 from fusermlir.torch.lower.registered import register_lowering
 from fusermlir.torch.options import Options, forget_warnings
@@ -21,7 +23,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `mode` and `options` are `torch.compile`'s."""
-    return Compiler(Options.of(mode, options))(module, example_inputs)
+    compile_graph = partial(Compiler(Options.of(mode, options)), module, example_inputs)
+    return AheadOfTime(compile_graph) if is_ahead_of_time() else compile_graph()
 
 
 backend.reset = forget_warnings  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it

@@ -27,6 +27,7 @@ from fusermlir.torch.rewrite.channels_last import choose_layouts
 from fusermlir.torch.rewrite.decompositions import decomposition_table
 from fusermlir.torch.rewrite.eager_strides import mark_in_place_ops, with_eager_strides
 from fusermlir.torch.rewrite.in_place import write_in_place
+from fusermlir.torch.rewrite.index_fill import respell_index_fills
 from fusermlir.torch.rewrite.joint import rewrite_joint_graph
 from fusermlir.torch.rewrite.old_values import save_old_values, updated_inputs
 from fusermlir.torch.rewrite.padding import pad_products
@@ -58,6 +59,7 @@ class Compiler:
         # A checkpoint around this call would count the tensors that a trial of an op saves.
         with _disable_saved_tensors_hooks_during_tracing():
             drop_known_masks(module)
+        respell_index_fills(module)
         mark_in_place_ops(module)
         with _backward_outside_autocast():
             compiled = aot_autograd(

@@ -78,6 +78,8 @@ class Node:
     reason: str | None = None  # why an op that works on tensors stays with torch
     is_number: bool = False  # a float that Python computes; its layout is a host scalar's
     is_negated: bool = False  # by a flag, which a kernel would not see
+    # The symbols that depend on data and get their values from this result, each with its axis.
+    measures: dict[str, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return self.name
@@ -164,6 +166,7 @@ class Graph:
     # For each symbol, the input that is it, or the input and the axis whose extent it is.
     symbols: dict[str, tuple[int, int | None]]
     example: dict[str, int]
+    has_guessed_sizes: bool = False  # whether an example stands for a size that depends on data
 
     def remove_unused(self) -> None:
         used = set(nodes_in(self.outputs))

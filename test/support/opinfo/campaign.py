@@ -1,6 +1,6 @@
 """Shares the ops out among processes, replaces those that die, and reports.
 
-Every op gets a first small batch before any gets a second, so a deadline cuts depth, not breadth.
+Every op gets one case before any with fused work gets more, so a deadline cuts only depth.
 Workers are not forked, because loading the database starts CUDA.
 """
 
@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
 
-_FIRST_BATCH, _BATCH = 3, 8  # cases
+_BATCHES = (1, 4, 8)  # cases in each round; the last repeats
 _LONGEST_BATCH = 100  # seconds
 _LISTED_FOR_AN_OP = 4  # faults in the file
 _LISTED = 60  # ops in the summary
@@ -25,13 +25,10 @@ _LISTED = 60  # ops in the summary
 
 class Batch(NamedTuple):
     round: int
+    turn: int  # the op's, in each round
     op: str
     numbers: range
     all_ours: bool = False
-
-    def __lt__(self, other):
-        """In a round, the ops that are wholly ours come first."""
-        return (self.round, other.all_ours, self.op) < (other.round, self.all_ours, other.op)
 
 
 class Verdict(NamedTuple):
@@ -97,8 +94,8 @@ class _Campaign:
         if self.options.choose:
             draw = random.Random(self.options.seed)
             self.ops = draw.sample(self.ops, min(self.options.choose, len(self.ops)))
-        first = range(min(_FIRST_BATCH, self.options.samples))
-        self.waiting = sorted(Batch(0, op, first) for op in self.ops)
+        self.ops.sort(key=lambda op: (op < self.options.start, op))
+        self.waiting = [Batch(0, turn, op, range(_BATCHES[0])) for turn, op in enumerate(self.ops)]
 
     def record(self, batch, outcome):
         self.tried.add(batch.op)
@@ -111,10 +108,11 @@ class _Campaign:
                 print(f"{whose}: {detail}", flush=True)
         if outcome.fused and not batch.round:
             self.fused.add(batch.op)
-            numbers = range(_FIRST_BATCH, self.options.samples)
-            for turn, at in enumerate(range(0, len(numbers), _BATCH), 1):
-                later = Batch(turn, batch.op, numbers[at : at + _BATCH], outcome.all_ours)
-                heapq.heappush(self.waiting, later)
+            batch = batch._replace(all_ours=outcome.all_ours)
+        size = _BATCHES[min(batch.round + 1, len(_BATCHES) - 1)]
+        numbers = range(batch.numbers.stop, self.options.samples)[:size]
+        if numbers and batch.op in self.fused:
+            heapq.heappush(self.waiting, batch._replace(round=batch.round + 1, numbers=numbers))
 
     def hear(self, worker):
         message = worker.pipe.recv()
@@ -179,8 +177,9 @@ def main(arguments=None):
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cpu runs on the simulator")
     add("--jobs", type=int, default=os.cpu_count(), help="processes")
     add("--seconds", type=float, default=float("inf"), help="stop after this long")
-    add("--samples", type=int, default=51, help="cases for each op that has fused work")
+    add("--samples", type=int, default=53, help="cases for each op that has fused work")
     add("--ops", default="", help="a regular expression to find in an op's name")
+    add("--start", default="", help="each round begins at this name, and wraps around")
     add("--choose", type=int, help="try only this many ops, drawn by the seed")
     add("--seed", type=int, default=0)
     add("--verbose", action="store_true", help="print each difference, whoever's it is")

@@ -34,8 +34,12 @@ def database():
     return {op.full_name: op for op in invocations.op_db}
 
 
+def map_leaves(kind, change, tree):
+    return pytree.tree_map_only(kind, change, tree, is_leaf=_is_size)
+
+
 def map_tensors(change, tree):
-    return pytree.tree_map_only(torch.Tensor, change, tree, is_leaf=_is_size)
+    return map_leaves(torch.Tensor, change, tree)
 
 
 def _is_size(x):

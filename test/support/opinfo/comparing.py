@@ -61,6 +61,7 @@ def _of_tensors(found, expected, precise, values):
     if values:
         found, expected = _plain(found), _plain(expected)
         wrong = _wrong(found, expected, precise)
+        found, expected = (x if x.dtype.is_signed else x.double() for x in (found, expected))
         signs = (found == 0) & (expected == 0) & (found.signbit() != expected.signbit())
         finite = found.isfinite() & expected.isfinite()
         kinds = {"value": wrong & finite, "non-finite value": wrong & ~finite, "zero's sign": signs}

@@ -11,7 +11,20 @@ class Known(NamedTuple):
     case: str = ""  # a pattern to find in the case's description
 
 
-KNOWN = []
+KNOWN = [
+    Known(
+        "__rmod__",
+        r"output value: #0 0, not (-1|255|4294967295) ",
+        "on a GPU eager's remainder of an integer by zero is undefined",
+        r"\(u?int",
+    ),
+    Known(
+        "_batch_norm_with_update",
+        r"output value: #[12] ",
+        "for some layouts eager rounds its float32 statistics to 16 bits",
+        r"\(b?float16.*(permuted|gaps)",
+    ),
+]
 
 
 def reason_for(case, difference):

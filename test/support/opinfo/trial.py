@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import random
 import warnings
 from dataclasses import replace
 
 import torch
 from support.opinfo.campaign import Outcome, Verdict
-from support.opinfo.cases import cases_of, tensors_in
+from support.opinfo.cases import cases_of, map_leaves, tensors_in
 from support.opinfo.comparing import Difference, differences
 from support.opinfo.known import reason_for
 
@@ -96,7 +97,11 @@ class _Reference:
         def widen(x):
             return x.double() if x.is_floating_point() else x
 
-        result = _attempt(lambda: _run([self.case], change=widen)[0])
+        def widen_dtype(dtype):
+            return torch.float64 if dtype.is_floating_point else dtype
+
+        arguments = map_leaves(torch.dtype, widen_dtype, self.case.arguments)
+        result = _attempt(lambda: _run([replace(self.case, arguments=arguments)], change=widen)[0])
         return None if isinstance(result, Exception) else result
 
     def differences(self, found):
@@ -148,11 +153,17 @@ def _default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
+def _setting_of(batch, seed):
+    """Ops are out of step, so that even a short run has every setting."""
+    shift = random.Random(f"{seed} {batch.op}").randrange(len(_SETTINGS))
+    return _SETTINGS[(batch.round + shift) % len(_SETTINGS) if batch.round else 0]
+
+
 def run_batch(batch, device, seed, announce):
     """`announce` is told whether our code is about to run, in case the process dies."""
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "fusermlir leaves a region to torch")
-    dynamic, default = _SETTINGS[batch.round % len(_SETTINGS)]
+    dynamic, default = _setting_of(batch, seed)
     setting = " dynamic" * dynamic + f" default {default}" * (default is not torch.float32)
     announce(False)
     cases = list(cases_of(batch.op, batch.numbers, device, seed, batch.all_ours))

@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 import torch.nn.functional as F
-from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
+from support.torch_backend import assert_like_eager, compiled, relative_error, torch_device, unfused
 from support.torch_models import ConvNet, Transformer
 from torch.utils.checkpoint import checkpoint
 
@@ -23,11 +23,6 @@ def place(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
     return torch_device(device)
-
-
-def _relative_error(found, expected):
-    found, expected = (torch.cat([x.float().flatten() for x in xs]) for xs in (found, expected))
-    return ((found - expected).norm() / expected.norm()).item()
 
 
 def test_found_by_name():
@@ -52,7 +47,7 @@ def test_transformer_under_autocast_with_logits_unused(place):
             loss, logits = run(ids)
         assert logits.dtype is torch.bfloat16
         results.append((loss, *torch.autograd.grad(loss, model.parameters())))
-    assert _relative_error(results[0][1:], results[1][1:]) < 0.02
+    assert relative_error(results[0][1:], results[1][1:]) < 0.02
     torch.testing.assert_close(results[0][0], results[1][0], rtol=0.01, atol=0)
     assert unfused() == []
 
@@ -305,56 +300,6 @@ def test_equal_gradients_have_memory_of_their_own(place):
     compiled(lambda a, b: (x + a + b).sin().sum())(*biases).backward()
     biases[0].grad.zero_()
     torch.testing.assert_close(biases[1].grad, x.cos().sum(0))
-
-
-def test_sizes_that_depend_on_data(place):
-    def f(x):
-        return (x[x > 0] * 2).sum() + x
-
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        assert_like_eager(f, torch.randn(8, device=place), left=["index", "mul", "sum"])
-
-
-@pytest.mark.parametrize(
-    ("options", "complaint"),
-    [
-        ({"options": {"fast": True}}, "unknown option 'fast'"),
-        ({"options": {"report": "yes"}}, "must be True or False"),
-        ({"mode": "fastest"}, "unknown mode"),
-    ],
-)
-def test_bad_options_are_refused(options, complaint):
-    with pytest.raises(Exception, match=complaint):
-        compiled(lambda x: x + 1, **options)(torch.ones(2))
-
-
-def test_cuda_graphs(place):
-    model = ConvNet().to(place)
-    twin, run = copy.deepcopy(model), compiled(model, mode="reduce-overhead")
-    for _ in range(4):  # a warm-up, a capture, and replays
-        images = torch.randn(4, 3, 8, 8, device=place)
-        for function, owner in ((run, model), (twin, twin)):
-            owner.zero_grad()
-            function(images)[0].square().sum().backward()
-        grads = [[p.grad for p in owner.parameters()] for owner in (model, twin)]
-        assert _relative_error(*grads) < 1e-3
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
-    assert [g.notes == ("run as a CUDA graph",) for g in reports()] == [place == "cuda"] * 2
-
-
-@pytest.mark.gpu
-def test_a_cache_changes_in_a_cuda_graph():
-    def f(cache, new, at):
-        cache.index_copy_(0, at, new * 2)
-        return cache.sum(0)
-
-    cache, twin = (torch.zeros(1 << 12, 128, device="cuda") for _ in range(2))
-    torch._dynamo.mark_static_address(cache)
-    run = compiled(f, mode="reduce-overhead")
-    for step in range(4):
-        new, at = torch.randn(1, 128, device="cuda"), torch.tensor([step], device="cuda")
-        torch.testing.assert_close(run(cache, new, at), f(twin, new, at))
-    assert (unfused(), reports()[0].notes) == (["index_put_"], ("run as a CUDA graph",))
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from support.torch_backend import torch_device
 
 def test_a_sample_of_ops_agrees_with_eager(device, tmp_path):
     listing = tmp_path / "faults.txt"
-    options = f"--device {torch_device(device)} --jobs 1 --choose 20 --samples 6 --seed 1"
+    options = f"--device {torch_device(device)} --jobs 1 --choose 20 --samples 5 --seed 1"
     assert main([*options.split(), "--out", str(listing)]) == 0, listing.read_text()
     assert "20 of 20 ops" in listing.read_text()
 

@@ -35,9 +35,8 @@ _TAKE_LITERALS = (
     aten.where.self,
     aten._to_copy.default,
 )
+_DEPENDS_ON_DATA = "the size of its result depends on data"
 _NUMBER = Layout(torch.float64, torch.device("cpu"), (), (), ())
-# Before torch 2.13 a trace guesses one element for these, as in the gradient of `index_fill`.
-_GUESSED_SIZES = (aten._unique.default,)
 
 
 def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[int]) -> Graph:
@@ -54,6 +53,7 @@ def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[in
             reader.read(node)
     symbols, visible = reader.symbols, len(outputs) if visible is None else visible
     graph = Graph(reader.inputs, reader.nodes, outputs, visible, symbols.sources, symbols.example)
+    graph.has_guessed_sizes = symbols.has_guesses
     _fuse_updates(graph, reader.on_gpu)
     return graph
 
@@ -61,7 +61,6 @@ def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[in
 class _Reader:
     def __init__(self, module: fx.GraphModule, symbols: Symbols) -> None:
         self._module = module
-        self._guessed: set[fx.Node] = set()  # their traced sizes are wrong
         self._values: dict[fx.Node, Any] = {}
         self.symbols = symbols
         self.inputs: list[Node] = []
@@ -96,8 +95,9 @@ class _Reader:
         if size is not None:
             self._values[source] = size
             return
+        measures = self.symbols.measure(example)
         node = Node(source.name, Role.TORCH, source.target, layout=self.symbols.layout(example))
-        node.is_negated = _is_negated(example)
+        node.is_negated, node.measures = _is_negated(example), measures
         if source.op == "get_attr":
             node.role, node.target = Role.INPUT, operator.attrgetter(str(node.target))(self._module)
             self.nodes.append(node)
@@ -114,17 +114,8 @@ class _Reader:
                 _read_literal(node, source)
             elif node.target is aten._efficientzerotensor.default:  # which has no memory
                 node.target = aten.zeros.default
-            if node.target in _GUESSED_SIZES or not self._guessed.isdisjoint(
-                source.all_input_nodes
-            ):
-                self._forget_sizes(node, source)
             self._add(node)
         self._values[source] = node
-
-    def _forget_sizes(self, node: Node, source: fx.Node) -> None:
-        if node.layout is None or node.layout.sizes:
-            node.layout, node.parts = None, ()
-            self._guessed.add(source)
 
     def _add(self, node: Node) -> Node:
         whole = node.args[0] if is_part(node) else None
@@ -137,7 +128,7 @@ class _Reader:
         elif not _is_bookkeeping(node):
             lowering = lowering_of(node.target)
             reason = _out_of_reach(node, self.on_gpu) if lowering else None
-            reason = reason or refusal(node)
+            reason = reason or (_DEPENDS_ON_DATA if node.measures else refusal(node))
             if lowering and not reason:
                 node.role = lowering.role
             elif not node.is_torchs_view:

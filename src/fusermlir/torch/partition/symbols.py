@@ -21,6 +21,7 @@ _FUNCTIONS: dict[str, Any] = {
     "Min": lambda *values: reduce(minimum, values),
     "Identity": lambda value: value,
 }
+_GUESS = 1024  # for an extent that depends on data; the runtime compiles again if it is far off
 
 
 class UnknownSize(Exception):
@@ -38,28 +39,40 @@ def hint(number: Any) -> Any:
 
 
 class Symbols:
-    """The symbols that a graph's inputs give a value. Any other size depends on data."""
+    """The symbols that get a value from a graph's inputs, or from the extents of a result."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.sources: dict[str, tuple[int, int | None]] = {}
         self.example: dict[str, int] = {}
+        self.has_guesses = False  # among the examples
         self._exprs: dict[Any, Expr | None] = {}
         for position, value in enumerate(inputs):
-            if isinstance(value, torch.SymInt):
-                self._bind(value, position, None)
+            if isinstance(value, torch.SymInt) and _is_known(value) and (name := self._bind(value)):
+                self.sources[name] = (position, None)
         for position, value in enumerate(inputs):
-            if _is_strided(value):
-                for axis, size in enumerate(value.shape):
-                    self._bind(size, position, axis)
+            self.sources |= {name: (position, axis) for name, axis in self.measure(value).items()}
 
-    def _bind(self, size: Any, position: int, axis: int | None) -> None:
-        if isinstance(size, torch.SymInt) and _is_known(size):
-            symbol = size.node.expr
-            if symbol.is_Symbol and symbol not in self._exprs:
-                name = f"n{len(self.sources)}"
-                self._exprs[symbol] = var(name)
-                self.sources[name] = (position, axis)
-                self.example[name] = hint(size)
+    def measure(self, value: Any) -> dict[str, int]:
+        """Names each extent of a tensor that is a symbol not seen before, and gives its axis."""
+        shape = value.shape if _is_strided(value) else ()
+        return {name: axis for axis, size in enumerate(shape) if (name := self._bind(size))}
+
+    def _bind(self, size: Any) -> str | None:
+        if isinstance(size, int) or size.node.is_nested_int():
+            return None
+        symbol = size.node.expr
+        if not symbol.is_Symbol or self._exprs.get(symbol) is not None:
+            return None
+        name = f"n{len(self.example)}"
+        if _is_known(size):
+            self.example[name] = hint(size)
+        else:
+            bounds = size.node.shape_env.bound_sympy(symbol)
+            self.example[name] = int(max(bounds.lower, min(bounds.upper, _GUESS)))
+            self.has_guesses = True
+            self._exprs = {key: expr for key, expr in self._exprs.items() if expr is not None}
+        self._exprs[symbol] = var(name)
+        return name
 
     def expr(self, size: Any) -> Expr | None:
         if isinstance(size, int):
@@ -94,10 +107,17 @@ class Symbols:
         if not _is_strided(value):
             return None
         shape = tuple(extent for size in value.shape if (extent := self.expr(size)) is not None)
-        if len(shape) < value.ndim or not all(map(_is_known, value.stride())):
+        strides = tuple(step for size in value.stride() if (step := self._value(size)) is not None)
+        if len(shape) < value.ndim or len(strides) < value.ndim:
             return None
         sizes = tuple(extent.evaluate(self.example) for extent in shape)
-        return Layout(value.dtype, value.device, shape, sizes, tuple(map(hint, value.stride())))
+        return Layout(value.dtype, value.device, shape, sizes, strides)
+
+    def _value(self, size: Any) -> int | None:
+        if _is_known(size):
+            return int(hint(size))
+        expr = self.expr(size)
+        return None if expr is None else expr.evaluate(self.example)
 
 
 def _is_known(size: Any) -> bool:

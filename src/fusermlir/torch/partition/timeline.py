@@ -52,6 +52,8 @@ class Timeline:
             if node.mutates:
                 self._ceilings.update(dict.fromkeys(since, self._times[node]))
                 floor, since = self._times[node] + 1, []
+            elif node.measures:  # any later op may use those sizes
+                floor = self._times[node] + 1
             elif node.is_fused:
                 self._floors[node] = floor
                 since.append(node)

@@ -38,7 +38,7 @@ _TORCHS_OWN = """
     _prelu_kernel_backward sigmoid_backward softplus softplus_backward softshrink tanh_backward
     nan_to_num logaddexp heaviside sinc deg2rad rad2deg
 
-    index_add index_copy index_fill select_backward slice_backward stack
+    index_add index_copy select_backward slice_backward stack
     roll rot90 eye pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad1d
     reflection_pad2d replication_pad1d replication_pad2d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_bilinear2d upsample_nearest2d_backward reflection_pad1d_backward
@@ -118,14 +118,13 @@ def _from_the_start(torchs: Callable[..., Any]) -> Callable[..., Any]:
     return decompose
 
 
-def _from_either_end(torchs: Callable[..., Any]) -> Callable[..., Any]:
-    """`index_fill` allows a negative index, but torch takes it apart into `index_copy`."""
-
-    def decompose(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
-        extent = x.shape[dim] if x.ndim else 1
-        return torchs(x, dim, torch.where(index < 0, index + extent, index), value)
-
-    return decompose
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    """Torch's own refuses a negative index, and in torch 2.11 it may write in place."""
+    if not x.ndim:
+        return _index_fill(x[None], 0, index, value)[0].clone()
+    if not isinstance(value, Tensor):
+        value = torch.scalar_tensor(value, dtype=x.dtype, device=x.device)
+    return aten.index_put(x, [*[None] * (dim % x.ndim), index.reshape(-1)], value.to(x))
 
 
 def _centred_group_norm(torchs: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,8 +146,6 @@ def _centred_group_norm(torchs: Callable[..., Any]) -> Callable[..., Any]:
 _MENDED = {
     aten.index_add.default: _from_the_start,
     aten.index_copy.default: _from_the_start,
-    aten.index_fill.int_Scalar: _from_either_end,
-    aten.index_fill.int_Tensor: _from_either_end,
     aten.native_group_norm.default: _centred_group_norm,
 }
 
@@ -178,6 +175,7 @@ def _built_in() -> dict[Any, Callable[..., Any]]:
     names = [name for name in _TORCHS_OWN.split() if hasattr(aten, name)]
     table = dict(get_decompositions([getattr(aten, name) for name in names]))
     table |= {op: mend(table[op]) for op, mend in _MENDED.items()}
+    table[aten.index_fill.int_Scalar] = table[aten.index_fill.int_Tensor] = _index_fill
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
     table[aten.embedding_dense_backward.default] = _embedding_backward

@@ -104,6 +104,8 @@ def _obstacle(graph: Graph, static: Sequence[int]) -> str | None:
 
 def _needs_the_host(node: Node) -> str | None:
     """The op that does: this one, or one that a higher-order op wraps."""
+    if node.measures:
+        return node.op
     wrapped = [op for op in node.args if isinstance(op, torch._ops.OpOverload)]
     for op in (node.target, *wrapped):
         name, tags = op_name(op), getattr(op, "tags", ())

@@ -85,6 +85,7 @@ class _Writer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._source = PythonSource()
+        self._measured = {name for node in graph.nodes for name in node.measures}
         self._names = {node: f"v{at}" for at, node in enumerate(graph.inputs)}
         unpacked = f"{tuple_text(self._names.values())} = inputs; inputs.clear()"
         self._lines = [_Line(unpacked, graph.inputs, ())]
@@ -98,6 +99,8 @@ class _Writer:
                 self._make(value)
             return self._names[value]
         if isinstance(value, Expr):
+            if not self._measured.isdisjoint(value.variables):  # it cannot be computed up front
+                return f"{self._source.constant(value, 'late_size')}.evaluate(sizes)"
             return f"({self._source.expr(value)})"
         if isinstance(value, list):
             return f"[{', '.join(map(self._text, value))}]"
@@ -133,7 +136,9 @@ class _Writer:
             if node.layout and inspect.isfunction(node.target) and lowering_of(node.target):
                 # An op of our own stands for one of torch's, whose layout the trace has.
                 text = f"{self._source.constant(laid_out, 'op')}({text}, {node.tensor.order})"
-        self._lines.append(_Line(f"{self._define(node)} = {text}", [node], node.inputs))
+        name = self._define(node)
+        measured = (f"; sizes[{size!r}] = {name}.size({at})" for size, at in node.measures.items())
+        self._lines.append(_Line(f"{name} = {text}{''.join(measured)}", [node], node.inputs))
 
     def region(self, region: Region, launch: Launch) -> None:
         arguments = [

@@ -1,0 +1,40 @@
+"""Respells an `index_fill` whose value wants a gradient.
+
+Torch's formula for that gradient takes the distinct indices, whose number depends on data. Before
+torch 2.13 a trace takes it to be one.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusermlir.torch.dynamo_graph import all_nodes, example_of
+from fusermlir.torch.graph import op_name
+
+
+def _fill_copy(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    return _fill_in_place(input.clone(), dim, index, value)
+
+
+def _fill_in_place(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    axis = dim % max(input.ndim, 1)
+    shape = [extent if at == axis else 1 for at, extent in enumerate(input.shape)]
+    chosen = input.new_zeros(shape, dtype=torch.bool).index_fill(dim, index, True)
+    return input.copy_(torch.where(chosen, value.to(input), input))
+
+
+_SPELLINGS = {"index_fill": _fill_copy, "index_fill_": _fill_in_place}
+
+
+def respell_index_fills(module: fx.GraphModule) -> None:
+    for node in all_nodes(module):
+        spelling = _SPELLINGS.get(op_name(node.target)) if node.op.startswith("call_") else None
+        value: Any = (*node.args[3:], node.kwargs.get("value"))[0]
+        if spelling and isinstance(value, fx.Node) and _wants_gradient(value):
+            node.op, node.target = "call_function", spelling
+            node.graph.owning_module.recompile()  # type: ignore[union-attr]
+
+
+def _wants_gradient(node: fx.Node) -> bool:
+    return bool(getattr(example_of(node), "requires_grad", False))

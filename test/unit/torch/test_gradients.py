@@ -1,0 +1,186 @@
+"""Gradients are eager's around updated inputs, checkpoints, autocast and repeated indices."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.torch_backend import assert_like_eager, compiled
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from fusermlir.fuzz.torch_programs import Operand, check
+
+
+def _norm_of_a_sum(x, shift):
+    y = F.layer_norm(x + shift, (6,))
+    shift.mul_(0.5)
+    return [y]
+
+
+def _product_with_a_clone(x, gain):
+    y = x * gain.clone().detach()
+    gain.add_(1)
+    return [y]
+
+
+def _relu_mask(x, level):
+    y = (x - level).relu() * 2
+    level.copy_(x.detach().mean(0))
+    return [y]
+
+
+def _plain_arithmetic(x, state):
+    y = x * (state * 2 + 1)
+    state.zero_()
+    return [y]
+
+
+def _a_view_and_a_partial_write(x, state):
+    y = (x[:, 1:] + state[:-1]).sin()
+    state[::2] = 3
+    return [y]
+
+
+def _before_and_after(x, state):
+    y = (x + state).tanh()
+    state.neg_()
+    return [y * (x - state).exp()]
+
+
+def _a_mask_from_the_state(x, state):
+    y = torch.where(state > 0, x, x * x)
+    torch._foreach_mul_([state], -1.0)
+    return [y]
+
+
+def _behind_a_product(x, state):
+    y = ((x + state) @ x.t()).sigmoid()
+    state.lerp_(x.detach()[0], 0.5)
+    return [y]
+
+
+def _running_statistics(x, mean):
+    y = (x - mean).square()
+    return [y + F.batch_norm(x, mean, torch.ones_like(mean), training=True)]
+
+
+@pytest.mark.parametrize("kind", ["plain", "buffer"])
+@pytest.mark.parametrize(
+    "f",
+    [
+        _norm_of_a_sum,
+        _product_with_a_clone,
+        _relu_mask,
+        _plain_arithmetic,
+        _a_view_and_a_partial_write,
+        _before_and_after,
+        _a_mask_from_the_state,
+        _behind_a_product,
+        _running_statistics,
+    ],
+)
+def test_the_backward_pass_sees_the_old_value_of_an_updated_input(device, f, kind):
+    check(f, [[Operand(0, (4, 6), kind="learned"), Operand(1, (6,), kind=kind)]], device=device)
+
+
+def test_an_updated_input_may_have_a_gradient_of_its_own(device):
+    def f(x, state):
+        y = (x + state).sin()
+        state.mul_(2)
+        return [y]
+
+    calls = [
+        [Operand(0, (n, 6), kind="learned"), Operand(1, (n, 6), kind="computed")] for n in (3, 5)
+    ]
+    check(f, calls, device=device, dynamic=True)
+
+
+def test_two_forward_passes_keep_their_own_old_values(normal):
+    def gradient(f, state):
+        return torch.autograd.grad(f(x, state)[0].sum() + f(x, state)[0].square().sum(), x)
+
+    x, state = normal(4, 6, requires_grad=True), normal(6)
+    found = gradient(compiled(_before_and_after), state.clone())
+    assert_close(found, gradient(_before_and_after, state), rtol=1e-5, atol=1e-5)
+
+
+def _masked_attention(q):
+    at = torch.arange(q.shape[-2], device=q.device)
+    return F.scaled_dot_product_attention(q, q, q, attn_mask=at[:, None] >= at)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("f", [_masked_attention, lambda q: q.mT.roll(1, 2).softmax(-1).square()])
+def test_a_checkpoint_around_a_compiled_function(normal, f, reentrant):
+    def gradient(function):
+        leaf = q.clone().requires_grad_()
+        checkpoint(function, leaf, use_reentrant=reentrant).sum().backward()
+        return leaf.grad
+
+    q = normal(1, 2, 4, 8)
+    assert_close(gradient(compiled(f)), gradient(f), atol=1e-3, rtol=1e-3)
+
+
+def test_a_backward_pass_inside_autocast_whose_forward_was_outside(normal):
+    def f(x):
+        return (x.sin() @ weight).tanh()
+
+    def gradient(function):
+        loss = function(x).sum()
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return torch.autograd.grad(loss, x)
+
+    x, weight = normal(4, 8, requires_grad=True), normal(8, 8) / 3
+    assert_close(gradient(compiled(f)), gradient(f), atol=0.05, rtol=0.05)
+
+
+def test_a_part_kept_out_of_autocast_has_a_float32_gradient(normal):
+    def f(x):
+        with torch.autocast(x.device.type, enabled=False):
+            return (x.sin() @ weight).tanh()
+
+    def gradient(function):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            loss = function(x).sum()
+        return torch.autograd.grad(loss, x)
+
+    x, weight = normal(4, 8, requires_grad=True), normal(8, 8) / 3
+    assert_close(gradient(compiled(f)), gradient(f))
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda x, at, value: x.index_fill(-1, at, value),
+        lambda x, at, value: torch.index_fill(x.t(), 0, index=at, value=value * 2),
+        lambda x, at, value: x.sin().index_fill_(1, at, value),
+    ],
+    ids=["method", "function", "in place"],
+)
+def test_index_fill_counts_a_repeated_index_once(normal, fill):
+    def f(x, columns, value):
+        return fill(x, columns, value).square()
+
+    x, value = normal(5, 5), normal(requires_grad=True)
+    run = compiled(f)
+    for columns in ([2, 1, 4, 2, 2], [3, 3, 3, 3, 3], [0, 1, 2, 3, 4]):
+        inputs = x, torch.tensor(columns, device=x.device), value
+        results = [g(*inputs) for g in (run, f)]
+        assert_close(*results, check_stride=True)
+        assert_close(*(torch.autograd.grad(y.sum(), value) for y in results))
+
+
+def test_each_repeat_of_an_index_adds_to_the_gradient(normal):
+    def f(x, rows):
+        return x[rows], x.index_select(1, rows), F.embedding(rows, x), x.index_add(0, rows, x)
+
+    x = normal(5, 5, requires_grad=True)
+    assert_like_eager(f, x, torch.tensor([2, 1, 4, 2, 2], device=x.device))
+
+
+@pytest.mark.parametrize("part", [lambda y: y[0], lambda y: y.t(), lambda y: y.view(-1)[1:]])
+def test_a_view_of_a_detached_output_does_not_require_grad(normal, part):
+    def f(x):
+        y = x * 2
+        return y, part(y.detach())
+
+    assert_like_eager(f, normal(3, 3, requires_grad=True))

@@ -1,0 +1,114 @@
+"""Outputs and gradients have eager's strides, and `as_strided` counts from the storage."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.torch_backend import assert_like_eager, compiled
+from torch.testing import assert_close
+
+from fusermlir.fuzz.torch_programs import Operand, check
+
+_LAYOUTS = {"channels last": (0, 2, 3, 1), "reversed": (3, 2, 1, 0), "mixed": (1, 0, 3, 2)}
+
+
+@pytest.mark.parametrize("layout", _LAYOUTS)
+def test_outputs_of_ops_that_are_taken_apart(device, layout):
+    def f(x):
+        return [
+            F.channel_shuffle(x, 2),
+            x.roll(1, 2),
+            F.logsigmoid(x),
+            F.pixel_shuffle(x, 2),
+            F.glu(x, 1),
+            F.group_norm(x, 2),
+            F.layer_norm(x, (5,)),
+            F.pad(x, (1, 1, 0, 1), mode="reflect"),
+            F.interpolate(x, scale_factor=2.0),
+            x.softmax(1),
+            x.cumsum(2),
+            x.flip(1),
+            x.tril(),
+            torch.stack([x, x], 1),
+        ]
+
+    check(f, [[Operand(0, (2, 4, 3, 5), order=_LAYOUTS[layout])]], device=device)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: F.max_pool2d(x, 8, 1),
+        lambda x: F.max_pool2d(x, 2),
+        lambda x: F.avg_pool2d(x, 2),
+        lambda x: x[:, 1:].log_softmax(1),
+        lambda x: F.batch_norm(x, None, None, training=True),
+    ],
+    ids=["wide max pool", "max pool", "average pool", "slice", "batch norm"],
+)
+def test_gradients_of_channels_last_images(device, op):
+    image = Operand(0, (2, 3, 9, 9), kind="learned", order=_LAYOUTS["channels last"])
+    check(lambda x: [op(x)], [[image]], device=device)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_of_a_transposed_input(normal, training):
+    x = normal(2, 5, 3).transpose(1, 2)
+    norm = torch.nn.BatchNorm1d(3, device=x.device).train(training)
+    assert compiled(norm)(x).stride() == norm(x).stride()
+
+
+def test_operands_whose_layouts_disagree(normal):
+    def f(x, y):
+        return x.copysign(y), y.copysign(x), x.xlogy(y.abs()), torch.where(y > 0, x, y), 2**x - y
+
+    assert_like_eager(f, normal(5, 3).t(), normal(3, 5))
+
+
+def test_an_indexed_write_into_an_expanded_tensor(normal):
+    def f(x, rows):
+        return x.mT.expand(3, 4, 5).index_fill(0, rows, 2.0)
+
+    x = normal(1, 5, 4)
+    assert_like_eager(f, x, torch.tensor([2, 0], device=x.device))
+
+
+@pytest.mark.parametrize("offset", [None, 0, 3])
+@pytest.mark.parametrize("kind", ["plain", "learned"])
+def test_as_strided_of_an_input_whose_offset_changes(device, offset, kind):
+    def f(x):
+        return [x.as_strided((2, 2), (1, 2), offset) + 1]
+
+    check(f, [[Operand(0, (8,), kind=kind, offset=start)] for start in (0, 2, 3)], device=device)
+
+
+def test_as_strided_that_takes_as_many_elements_as_its_input(normal):
+    def f(x):
+        return x.as_strided((2, 3), (3, 1), 0) + 1
+
+    run, storage = compiled(f, fullgraph=True), normal(16)
+    for start in (0, 2, 7):
+        assert_close(run(storage[start : start + 6]), f(storage[start : start + 6]))
+
+
+def test_as_strided_after_a_write_to_an_input_with_an_offset(device):
+    def f(x):
+        x[1:3] = -1
+        return [x.as_strided((2, 2), (1, 2), 5) * 2]
+
+    check(f, [[Operand(0, (8,), offset=4)]], device=device)
+
+
+def test_as_strided_of_a_result_sees_eagers_layout(device):
+    def f(x):
+        return [y.as_strided((3, 2), (5, 2), 1) * 2 for y in (x.roll(1, 0), x.sin()[1:], x + 1)]
+
+    check(f, [[Operand(0, (4, 5), order=(1, 0))]], device=device)
+
+
+def test_overlapping_inputs_that_move_in_their_storage(device):
+    def f(x, y):
+        x.mul_(2)
+        return [y + 1]
+
+    calls = [[Operand(0, (6,), offset=a), Operand(0, (6,), offset=b)] for a, b in ((0, 2), (1, 4))]
+    check(f, calls, device=device)
