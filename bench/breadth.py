@@ -13,18 +13,29 @@ from bench.contest import Row, contenders, contest
 from bench.measuring import OURS, cell
 from bench.timing import empty_caches
 
-_SUITES = ("kinds", "workloads")
+_LISTED = ("kinds", "workloads")
+_GENERATED = ("fuzzed",)  # these have `workloads`, `source` and `summary`
+_WORST = 15
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench.breadth", description=__doc__)
-    parser.add_argument("suite", choices=_SUITES)
+    parser.add_argument("suite", choices=(*_LISTED, *_GENERATED))
     parser.add_argument("names", nargs="*", help="workloads or families; all by default")
     parser.add_argument("--peers", default="inductor,eager", help="default: %(default)s")
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="that compile at once")
     parser.add_argument("--kernels", action="store_true", help="list each kernel's time")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
-    return parser.parse_args()
+    generated = parser.add_argument_group(" and ".join(_GENERATED))
+    generated.add_argument("--count", type=int, metavar="N", help="time a sample of this size")
+    generated.add_argument("--seed", type=int, default=0, metavar="S", help="of the sample")
+    generated.add_argument("--show", nargs="+", metavar="NAME", help="print source; time nothing")
+    arguments = parser.parse_intermixed_args()
+    if arguments.suite in _LISTED and (arguments.count or arguments.seed or arguments.show):
+        parser.error(f"--count, --seed and --show are for {generated.title}")
+    if arguments.seed < 0 or (arguments.count is not None and arguments.count < 1):
+        parser.error("--count must be positive, and --seed must not be negative")
+    return arguments
 
 
 def _lost(row: Row) -> float:
@@ -58,10 +69,24 @@ def print_rows(rows: dict[str, Row]) -> None:
         print(f"{name}: {share:.1%} of copy (geometric mean of {len(timed)}){rivalry}")
 
 
+def print_losses_to_inductor(rows: dict[str, Row]) -> None:
+    timed = ((name, row[OURS].time, row["inductor"].time) for name, row in rows.items())
+    losses = [(ours - its, ours / its, name) for name, ours, its in timed if ours and its]
+    for lost, ratio, name in sorted(losses, reverse=True)[:_WORST]:
+        if ratio > 1.03:
+            print(f"{name[:34]:34} {lost:9.1f} µs behind Inductor ({ratio:.2f} times its time)")
+
+
 def main() -> int:
     arguments = _arguments()
-    suite = importlib.import_module(f"bench.{arguments.suite}").WORKLOADS
-    chosen = [w for w in suite if not arguments.names or {w.name, w.family} & set(arguments.names)]
+    suite, names = importlib.import_module(f"bench.{arguments.suite}"), arguments.names
+    if arguments.show:
+        for name in arguments.show:
+            print(suite.source(name) or sys.exit(f"{arguments.suite} has no workload {name}"))
+        return 0
+    generated = arguments.suite in _GENERATED
+    pool = suite.workloads(names, arguments.count, arguments.seed) if generated else suite.WORKLOADS
+    chosen = [w for w in pool if not names or {w.name, w.family} & set(names)]
     if not chosen:
         sys.exit(f"{arguments.suite} has no workload or family {', '.join(arguments.names)}")
     wanted = (OURS, *arguments.peers.split(","))
@@ -71,6 +96,10 @@ def main() -> int:
         sys.exit("nothing was timed: this needs a CUDA GPU")
     print(f"{machine}; times in µs")
     print_rows(rows)
+    if "inductor" in rivals:
+        print_losses_to_inductor(rows)
+    if generated:
+        print(*suite.summary(rows), sep="\n")
     if missing := [w.name for w in chosen if w.name not in rows]:
         print(f"lost with their worker: {', '.join(missing)}")
     if arguments.json:

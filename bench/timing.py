@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 _RUNS = 15
+_ENOUGH = 50_000  # µs, after which three runs will do
 _SPIN_CYCLES = 2_000_000  # about 1 ms
 
 
@@ -34,6 +35,8 @@ class Stopwatch:
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) * 1e3)
+            if len(times) >= 3 and sum(times) > _ENOUGH:
+                break
         return statistics.median(times)
 
     def floor(self, tensors: Iterable[Tensor]) -> float:
