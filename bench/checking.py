@@ -12,6 +12,9 @@ Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 # By the result's bytes an element. Eager rounds after every op, and has to pass as well.
 _TOLERANCE = {2: 2**-5, 4: 2e-4, 8: 2e-4}
+_TIMES_EAGERS = 3
+_LEAST_DISTANCE = {torch.bfloat16: 2**-8, torch.float32: 2e-4}
+_HUGE = 1e12
 
 
 def as_list(results: Any) -> list[Tensor]:
@@ -57,3 +60,27 @@ def _compare(what: str, result: Tensor, expected: Tensor) -> None:
         raise AssertionError(
             f"{what}: {wrong} of {error.numel()} elements are wrong, by up to {error.max():.3g}"
         )
+
+
+def compare_beside_eager(
+    results: Sequence[Tensor], eagers: Sequence[Tensor], exact: Sequence[Tensor]
+) -> None:
+    """For work that rounds on the way, where a compiler may round less, and a ReLU then flip.
+
+    Each result's distance from the `exact` one may be a few times that of eager's.
+    """
+    for number, (result, eager, wide) in enumerate(zip(results, eagers, exact, strict=True)):
+        if (result.shape, result.dtype) != (eager.shape, eager.dtype):
+            raise AssertionError(f"output {number} is {result.dtype} of {list(result.shape)}")
+        ours, its = _distance(result, wide), _distance(eager, wide)
+        if not ours <= _TIMES_EAGERS * its + _LEAST_DISTANCE.get(result.dtype, 0):
+            raise AssertionError(f"output {number} is off by {ours:.2g}, and eager's by {its:.2g}")
+
+
+def _distance(result: Tensor, exact: Tensor) -> float:
+    """The share of integers that differ, or the error's norm as a share of the exact norm."""
+    if not result.is_floating_point():
+        return int((result != exact).sum()) / max(result.numel(), 1)
+    # Attention masks hold the least float, whose square would overflow.
+    result, exact = (x.float().clamp(-_HUGE, _HUGE) for x in (result, exact))
+    return float(result.sub_(exact).norm()) / max(float(exact.norm()), 1e-30)

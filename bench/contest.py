@@ -1,123 +1,197 @@
-"""Runs many workloads through `torch.compile`: all compile at once, and are timed one by one."""
+"""Runs many workloads through `torch.compile`: workers compile at once, and take turns to run."""
 
-import multiprocessing
+import fcntl
+import signal
 import sys
+import tempfile
+import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from queue import Empty
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
+from torch._inductor import config as inductor_config
 
-from bench.checking import Run, as_list, check
+from bench.checking import Run, as_list
 from bench.measuring import OURS, Measurement, torch_backend
 from bench.timing import Stopwatch, extra_memory, wall_time
 from bench.workloads import Workload
+from fusermlir.fuzz.workers import Lost, in_workers
+from fusermlir.torch import reports
 
-Contender = Callable[[Callable], Callable]  # from a function to its compiled form
+CONTENDERS = (OURS, "inductor", "eager")
+Check = Callable[[Workload, Sequence[Tensor], Run], object]
 Row = dict[str, Measurement]
 
-
-def compiled_by(compiler: str, **options: object) -> Contender:
-    backend = torch_backend(compiler)
-    return partial(torch.compile, backend=backend, dynamic=False, options=options or None)
+_PATIENCE = 150  # seconds for one workload, its waits for the GPU included
 
 
-def contenders() -> dict[str, Contender]:
-    return {OURS: compiled_by(OURS), "inductor": compiled_by("inductor"), "eager": lambda f: f}
+class Result(NamedTuple):
+    name: str
+    row: Row
+    machine: str | None
+
+
+class Turns:
+    """A lock on the GPU. It is a file's, so a worker that dies gives it up."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.waited = 0.0
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        with open(self._path) as file:
+            start = time.perf_counter()
+            fcntl.flock(file, fcntl.LOCK_EX)
+            self.waited += time.perf_counter() - start
+            yield
+
+
+@dataclass(frozen=True)
+class Contest:
+    """It is sent to each worker, so `find` and `check` must pickle."""
+
+    names: Sequence[str]
+    find: Callable[[str], Workload]
+    check: Check
+    contenders: Sequence[str] = CONTENDERS
+    kernels: bool = False  # whether to profile each kernel too
+    device: str = "cuda"
+
+    def results(self, workers: int, seconds: float | None = None) -> Iterator[Result]:
+        """As they come. After `seconds`, the workloads that are under way are dropped."""
+        with tempfile.NamedTemporaryFile() as lock, _alarm(seconds):
+            task = partial(self._in_worker, lock.name)
+            for number, found in in_workers(task, range(len(self.names)), workers, _PATIENCE):
+                if isinstance(found, Lost):
+                    row = {name: Measurement() for name in self.contenders}
+                    row[OURS].error = f"its worker was lost: {found.complaint}"
+                    found = Result(self.names[number], row, None)
+                yield found
+
+    def _in_worker(self, lock: str, number: int) -> tuple[Result, bool]:
+        torch.set_num_threads(1)
+        inductor_config.compile_threads = 1
+        result = self.race(self.names[number], Turns(lock))
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:  # after a kernel's fault, this process can launch no more
+            return result, False
+        return result, True
+
+    def race(self, name: str, turns: Turns) -> Result:
+        workload, row = self.find(name), {who: Measurement() for who in self.contenders}
+        torch.manual_seed(1)
+        inputs, runs, machine = workload.inputs(self.device), dict[str, Run](), None
+        for who, found in row.items():
+            with _recording_failure(found):
+                runs[who] = _compiled(workload, inputs, who, turns, found)
+        if self.kernels:
+            _start_profiler()
+        with turns.take():
+            with _recording_failure(row[OURS]):
+                machine = _stopwatch().describe()
+                if OURS in runs:
+                    self.check(workload, inputs, runs[OURS])
+            for who, run in runs.items():
+                with _recording_failure(row[who]):
+                    _time(workload, inputs, run, row[who])
+                    if self.kernels and who != "eager":
+                        row[who].kernels = _kernels(partial(run, inputs))
+            del inputs
+            with _recording_failure(row[OURS]):
+                torch.cuda.empty_cache()  # or the workers together would fill the GPU
+        return Result(name, row, machine)
 
 
 @contextmanager
-def _recording_failure(found: Measurement):
+def _alarm(seconds: float | None) -> Iterator[None]:
+    """Raises `TimeoutError`, wherever the main thread then is."""
+
+    def ring(*_: object) -> None:
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, seconds or 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+@contextmanager
+def _recording_failure(found: Measurement) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        found.error = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"[:200]
+        message = f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
+        found.error = found.error or message
         if not isinstance(error, AssertionError) or not str(error):
             traceback.print_exc(limit=-4, file=sys.stderr)
 
 
-def _prepare(workload: Workload, rivals: Mapping[str, Contender]) -> tuple[Row, dict[str, Run]]:
-    row, runs = {name: Measurement() for name in rivals}, {}
-    inputs = workload.inputs("cuda")
-    for name, contender in rivals.items():
-        with _recording_failure(row[name]):
-            function = contender(workload.function)
-            row[name].first_call = wall_time(partial(function, *inputs))
-            runs[name] = lambda inputs, function=function: as_list(function(*inputs))
-            if name not in ("inductor", "eager"):
-                check(workload, inputs, runs[name])
-    return row, runs
+def _compiled(
+    workload: Workload, inputs: list[Tensor], who: str, turns: Turns, found: Measurement
+) -> Run:
+    function = workload.function
+    if who != "eager":
+        backend = _first_run_in_turn(torch._dynamo.lookup_backend(torch_backend(who)), turns)
+        function = torch.compile(function, backend=backend, dynamic=False)
+        reports(clear=True)
+        waited = turns.waited
+        found.first_call = wall_time(partial(function, *inputs)) - (turns.waited - waited)
+        unfused = (x for report in reports() for x in report.unfused)
+        found.left_to_torch = sorted({f"{x.op} ({x.reason})" for x in unfused})
+    return lambda inputs: as_list(function(*inputs))
 
 
-def _kernels(run: Callable[[], object]) -> list[dict]:
+def _first_run_in_turn(backend: Callable, turns: Turns) -> Callable:
+    """Inductor times its kernels' variants then, and would choose badly on a busy GPU."""
+
+    def compile_graph(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable:
+        run, has_run = backend(graph, examples), False
+
+        def call(*arguments: Tensor) -> object:
+            nonlocal has_run
+            if has_run:
+                return run(*arguments)
+            has_run = True
+            with turns.take():
+                results = run(*arguments)
+                torch.cuda.synchronize()
+            return results
+
+        return call
+
+    return compile_graph
+
+
+@cache
+def _stopwatch() -> Stopwatch:
+    return Stopwatch()
+
+
+def _time(workload: Workload, inputs: list[Tensor], run: Run, found: Measurement) -> None:
+    work, watch = partial(run, inputs), _stopwatch()
+    floor = watch.floor([*(workload.reads(*inputs) if workload.reads else inputs), *work()])
+    found.extra_bytes, found.time = extra_memory(work), watch.time(work)
+    found.share = floor / found.time
+
+
+@cache
+def _start_profiler() -> None:
+    """That takes seconds, which are not to be spent in turn."""
+    _kernels(lambda: None)
+
+
+def _kernels(work: Callable[[], object]) -> list[dict]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        wall_time(run)
-    return [{"name": e.name, "time": e.device_time} for e in profile.events() if e.device_time]
-
-
-def _time(workload: Workload, row: Row, runs: dict[str, Run], watch: Stopwatch, kernels: bool):
-    inputs = workload.inputs("cuda")
-    for name, run in runs.items():
-        found, work = row[name], partial(run, inputs)
-        with _recording_failure(found):
-            floor = watch.floor([*(workload.reads(*inputs) if workload.reads else inputs), *work()])
-            found.extra_bytes, found.time = extra_memory(work), watch.time(work)
-            found.share = floor / found.time
-            found.kernels = _kernels(work) if kernels and name != "eager" else []
-
-
-def _work(workloads, rivals, kernels, taken, compiled, gpu, results) -> None:
-    torch._inductor.config.compile_threads = 1
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = (
-        1 << 20
-    )
-    mine = []
-    while True:
-        with taken.get_lock():
-            number, taken.value = taken.value, taken.value + 1
-        if number >= len(workloads):
-            break
-        torch.manual_seed(1)
-        mine.append((workloads[number], *_prepare(workloads[number], rivals)))
-        torch.cuda.empty_cache()
-    if kernels:
-        _kernels(lambda: None)  # the profiler is slow to start
-    compiled.wait()
-    with gpu:
-        watch = Stopwatch()
-        for workload, row, runs in mine:
-            _time(workload, row, runs, watch, kernels)
-            results.put((workload.name, row, watch.describe()))
-        torch.cuda.empty_cache()
-
-
-def contest(
-    workloads: Sequence[Workload],
-    rivals: Mapping[str, Contender],
-    *,
-    workers: int,
-    kernels: bool = False,
-) -> tuple[dict[str, Row], str]:
-    """Each workload's row, and the machine. This process must not have used CUDA: it forks.
-
-    A kernel that faults ends its worker, whose workloads then have no row.
-    """
-    fork = multiprocessing.get_context("fork")
-    count = min(workers, len(workloads))
-    compiled, results = fork.Barrier(count), fork.Queue()
-    shared = (workloads, rivals, kernels, fork.Value("i", 0), compiled, fork.Lock(), results)
-    crew = [fork.Process(target=_work, args=shared) for _ in range(count)]
-    for worker in crew:
-        worker.start()
-    rows, machine, stand_ins = {}, "", set()
-    while any(worker.is_alive() for worker in crew) or not results.empty():
-        try:
-            name, row, machine = results.get(timeout=0.2)
-            rows[name] = row
-        except Empty:
-            for dead in {worker for worker in crew if worker.exitcode and not rows} - stand_ins:
-                stand_ins.add(dead)
-                fork.Process(target=compiled.wait, daemon=True).start()
-    return {w.name: rows[w.name] for w in workloads if w.name in rows}, machine
+        wall_time(work)
+    on_gpu = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    return [{"name": e.name, "time": e.time_range.elapsed_us()} for e in on_gpu]

@@ -1,8 +1,8 @@
 """The speed fuzzer's suite: large random fusions. A name always stands for the same program."""
 
 import itertools
-import multiprocessing
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from random import Random
 
@@ -15,6 +15,7 @@ from bench.workloads import Workload
 
 _LEAST_BYTES = 30_000_000  # and up to ten times as many
 _COUNT = 200
+_NAME = re.compile(r"fuzz_\d+_\d+")
 _FAMILY_OF = {step: family for family, table in steps.FAMILIES.items() for step in table}
 _STRUCTURAL = {step: often for table in steps.FAMILIES.values() for step, often in table.items()}
 
@@ -59,26 +60,28 @@ def _generate(name: str, least_bytes: int) -> tuple[str, str]:
 
 
 def source(name: str) -> str | None:
-    return _generate(name, _LEAST_BYTES)[1] if re.fullmatch(r"fuzz_\d+_\d+", name) else None
+    return _generate(name, _LEAST_BYTES)[1] if _NAME.fullmatch(name) else None
 
 
 def named(name: str, least_bytes: int = _LEAST_BYTES) -> Workload:
     return workload_of(name, *_generate(name, least_bytes))
 
 
-def workloads(names: list[str], count: int | None, seed: int) -> list[Workload]:
-    """Those that `names` name, if they are all names of programs, and else the seed's first."""
-    if not names or not all(re.fullmatch(r"fuzz_\d+_\d+", name) for name in names):
-        names = [f"fuzz_{seed}_{number}" for number in range(count or _COUNT)]
-    # In a child, lest a meta op ask about the GPU: this process could then not fork the workers.
-    with multiprocessing.get_context("fork").Pool(1) as child:
-        programs = child.starmap(_generate, [(name, _LEAST_BYTES) for name in names])
-    return [workload_of(name, *program) for name, program in zip(names, programs, strict=True)]
+def names(wanted: Sequence[str], count: int | None, seed: int) -> list[str]:
+    """The programs that are wanted by name, or else the seed's first, if of a wanted family."""
+    if wanted and all(map(_NAME.fullmatch, wanted)):
+        return list(wanted)
+    first = [f"fuzz_{seed}_{number}" for number in range(count or _COUNT)]
+    return [name for name in first if not wanted or named(name).family in wanted]
 
 
 def summary(rows: dict[str, Row]) -> list[str]:
     """A workload that we failed counts against us."""
-    raced = [row for row in rows.values() if "inductor" in row and row["inductor"].time]
+    raced = [
+        row
+        for row in rows.values()
+        if "inductor" in row and (row["inductor"].time or row[OURS].error)
+    ]
     if not raced:
         return []
     ratios = [row[OURS].time / row["inductor"].time for row in raced if not row[OURS].error]

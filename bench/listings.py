@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.workloads import Workload
+from fusermlir.torch.lower.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -39,9 +40,10 @@ class Input:
     sizes: Sequence[int]
     strides: Sequence[int] | None = None  # contiguous by default
     offset: int = 0
-    below: int = 2  # integers are from 0 up to this
+    below: int = 2  # integers are from `least` up to this
     distinct: bool = False  # no integer comes again before all have come
     positive: bool = False  # floats are in [0.5, 1.5), and not normal
+    least: int = 0
 
     def __str__(self) -> str:
         given = ((f.name, getattr(self, f.name), f.default) for f in fields(self)[2:])
@@ -65,14 +67,15 @@ class Input:
         if self.distinct:
             shuffled = torch.randperm(max(count, self.below), device=device)
             return memory.copy_(shuffled[:count] % self.below)
-        return memory.random_(self.below)
+        return memory.random_(self.least, self.below)
 
 
 def vocabulary() -> dict[str, object]:
     """The global names of a listing."""
     makers = {name: partial(Input, dtype) for name, dtype in DTYPES.items()}
     modules = {"torch": torch, "F": F, "aten": torch.ops.aten, "prims": torch.ops.prims}
-    return {"inf": math.inf, "nan": math.nan, **modules, **makers}
+    pools = {f.__name__: f for f in (max_pool_with_offsets, max_pool_backward_from_offsets)}
+    return {"inf": math.inf, "nan": math.nan, **modules, **makers, **pools}
 
 
 def listing(name: str, inputs: dict[str, Input], body: Sequence[str]) -> str:

@@ -25,6 +25,7 @@ class Measurement:
     extra_bytes: int | None = None
     kernels: list[dict] = field(default_factory=list)
     error: str | None = None
+    left_to_torch: list[str] = field(default_factory=list)  # ops, with the reasons
 
 
 def measure(

@@ -5,15 +5,14 @@ import torch
 
 from bench import fuzzed
 from bench.checking import as_list, check
-from bench.contest import compiled_by
 from bench.listings import workload_of
 from bench.measuring import OURS, Measurement
 from bench.timing import stored_bytes
-from fusermlir.torch import reports
+from fusermlir.torch import backend, reports
 
 
 def test_a_name_stands_for_one_program():
-    texts = [fuzzed.source(w.name) for w in fuzzed.workloads([], 8, seed=3)]
+    texts = [fuzzed.source(name) for name in fuzzed.names([], 8, seed=3)]
     assert texts == [fuzzed.source(f"fuzz_3_{number}") for number in range(8)]
     assert len({text.partition("\n")[2] for text in texts}) == 8
     assert fuzzed.source("softmax") is None
@@ -33,7 +32,9 @@ def test_a_small_program_passes_the_check_only_when_it_is_right(number):
     workload = fuzzed.named(f"fuzz_0_{number}", least_bytes=2000)
     torch.manual_seed(0)
     inputs = workload.inputs("cpu")
-    compiled = compiled_by(OURS, simulate=True)(workload.function)
+    compiled = torch.compile(
+        workload.function, backend=backend, dynamic=False, options={"simulate": True}
+    )
     reports(clear=True)
     results = check(workload, inputs, lambda inputs: as_list(compiled(*inputs)))
     assert reports()[0].regions
