@@ -30,6 +30,7 @@ from fusermlir.passes.iter_domain.schedule_plain import SchedulePlain
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
 from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
+from fusermlir.passes.iter_domain.schedule_tiles import ScheduleTiles
 from fusermlir.passes.iter_domain.schedule_transpose import ScheduleTranspose
 from fusermlir.passes.loop.confine_guards import ConfineGuards
 from fusermlir.passes.loop.expand_collectives import ExpandCollectives
@@ -51,6 +52,7 @@ from fusermlir.passes.loop.unswitch import Unswitch
 from fusermlir.passes.loop.widen_floats import WidenFloats
 from fusermlir.passes.loop.widen_gathers import WidenGathers
 from fusermlir.passes.tensor.concretize_broadcasts import ConcretizeBroadcasts
+from fusermlir.passes.tensor.generate_sorts import GenerateSorts
 from fusermlir.passes.tensor.lower_to_iter import LowerToIter
 from fusermlir.passes.tensor.nest_reductions import NestReductions
 from fusermlir.passes.tensor.online_softmax import OnlineSoftmax
@@ -60,6 +62,7 @@ from fusermlir.passes.tensor.segment import Segment
 from fusermlir.passes.tensor.simplify_tensors import SimplifyTensors
 from fusermlir.passes.tensor.split_complex import SplitComplex
 from fusermlir.passes.tensor.split_scans import SplitScans
+from fusermlir.passes.tensor.unroll_reductions import UnrollReductions
 from fusermlir.passes.tensor.welford_variance import WelfordVariance
 
 __all__ = ["FuserPipeline", "default_passes", "passes_for", "passes_until"]
@@ -69,7 +72,9 @@ _PASSES: tuple[ProgramPass, ...] = (
     ConcretizeBroadcasts(),
     RemoveEmpty(),
     SplitComplex(),
+    GenerateSorts(),
     SimplifyTensors(),
+    UnrollReductions(),
     OnlineSoftmax(),
     WelfordVariance(),
     RelaxPrecision(),
@@ -78,13 +83,14 @@ _PASSES: tuple[ProgramPass, ...] = (
     Segment(),
     LowerToIter(),
     # fiter: how to loop. The first scheduler that takes a kernel has it; a cut passes its parts on.
+    ScheduleScan(),
     ScheduleInnerOuter(),
+    ScheduleTiles(),
     CutDirections(),
     ScheduleOddRows(),
     SchedulePersistent(),
     CutReductions(),
     ScheduleReduction(),
-    ScheduleScan(),
     ScheduleTranspose(),
     SchedulePointwise(),
     SchedulePlain(),

@@ -80,6 +80,7 @@ class FakeDriver:
         self.failing = {}  # from a function's name to its status
         self.kernels = {}
         self.launches = []
+        self.milliseconds = lambda launch: 0.25
         self.attributes = []
         self.waits = []  # each stream that the host waited for, and the launches before that
         self.loaded = []  # the images
@@ -176,6 +177,8 @@ class FakeDriver:
 
     _cuMemcpyDtoH = _cuMemcpyHtoD
 
+    def _cuMemsetD8(self, address, byte, size): ...
+
     def _cuEventCreate(self, flags):
         return ([],)
 
@@ -187,7 +190,7 @@ class FakeDriver:
     _cuEventDestroy = _cuEventSynchronize
 
     def _cuEventElapsedTime(self, start, end):
-        return (0.25 * (end[0] - start[0]),)  # for each launch between them
+        return (sum(map(self.milliseconds, self.launches[start[0] : end[0]])),)
 
     def _cuStreamSynchronize(self, stream):
         self._gpu()

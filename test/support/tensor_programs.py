@@ -80,7 +80,7 @@ class RandomProgram:
     def __init__(self, seed, length=12):
         self.rng = random.Random(seed)
         self.program = program_from("%end = ftensor.constant 0 : i64[]")
-        self.build = Builder(self.program.block.last_op)
+        self.build = Builder(end := self.program.block.last_op)
         self.sizes = {}
         self.values = [self.input([self.extent() for _ in range(self.rng.randint(1, 3))])]
         steps = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
@@ -90,7 +90,7 @@ class RandomProgram:
                 self.values.append(made)
         for value in (self.values[-1], self.rng.choice(self.values)):
             self.build.insert(tensor.OutputOp.make([value]))
-        self.program.block.erase_op(self.build.anchor)
+        self.program.block.erase_op(end)
         self.program.set(sizes=tuple((name, const(n)) for name, n in self.sizes.items()))
 
     def extent(self):

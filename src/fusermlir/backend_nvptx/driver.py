@@ -267,6 +267,10 @@ class Device:
         if size:
             _call("cuMemcpyDtoH", target, source, size)
 
+    def fill(self, address: int, byte: int, size: int) -> None:
+        if size:
+            _call("cuMemsetD8", address, byte, size)
+
     def synchronize(self) -> None:
         _call("cuCtxSynchronize")
 

@@ -12,7 +12,7 @@ from fusermlir.dialects.base import Op
 from fusermlir.dialects.effects import Effects, updates
 from fusermlir.dialects.hardware import BLOCK, Binding, Space
 from fusermlir.dialects.host import KERNEL_NOTES, ProgramOp, program_of
-from fusermlir.dialects.scalar import verify_combiner
+from fusermlir.dialects.scalar import verify_combiner, verify_keys
 from fusermlir.dialects.types import BufferType, buffer_of, dtype_of, shape_of
 
 
@@ -189,7 +189,8 @@ class CopyOp(statements.Copy):
     Both offsets are multiples of `width`, and the address is aligned to the bytes moved. Where the
     guard fails, a load fills the registers with zeros. The registers may hold narrow floats as f32.
     Between two register buffers it moves the elements as they lie, packed or not. A packed source
-    of twice the width may then be read from any offset.
+    of twice the width may then be read from any offset. `accumulate`, from sm_90 on, and
+    `overlapping` are as for `floop.store`.
 
     ```mlir
     floop.copy %x[i, j*4] to %lanes[0] width 4 if (j*4 < n)
@@ -311,7 +312,7 @@ class ReduceOp(Collective):
 
 @irdl_op_definition
 class ScanOp(Collective):
-    """Leaves each thread with the merge of the threads before it along `block.x`.
+    """Leaves each thread with the merge of the threads before it along one block dimension.
 
     ```mlir
     floop.scan sum(%total) over [block.x]
@@ -321,13 +322,32 @@ class ScanOp(Collective):
     name = "floop.scan"
 
     def verify_(self) -> None:
+        self.verify_state(BLOCK)
+        self.expect(len(self.dimensions.data) <= 1, "scans along one dimension")
+
+
+@irdl_op_definition
+class SortOp(Collective):
+    """Puts the elements of all the threads' buffers in rising order, the first thread's first.
+
+    There is a power of two of threads, and of elements in each.
+
+    ```mlir
+    floop.sort min(%keys) over [block.x]
+    ```
+    """
+
+    name = "floop.sort"
+
+    def verify_(self) -> None:
         self.verify_state((Binding.BLOCK_X,))
+        verify_keys(self, self.combiner.data, dtype_of(self.state[0]))
 
 
 FLOOP = Dialect(
     "floop",
     [
         *(KernelOp, ForOp, IfOp, YieldOp, LetOp, BindOp, AllocOp, LoadOp, StoreOp, CopyOp),
-        *(AsyncCopyOp, AsyncWaitOp, BarrierOp, ShuffleOp, FaultOp, ReduceOp, ScanOp),
+        *(AsyncCopyOp, AsyncWaitOp, BarrierOp, ShuffleOp, FaultOp, ReduceOp, ScanOp, SortOp),
     ],
 )

@@ -22,6 +22,10 @@ def verify_function(op: Op, function: str, operands: Sequence[DType], result: DT
     op.expect(complaint is None, f"{function} {complaint}")
 
 
+def verify_keys(op: Op, combiner: str, dtype: DType) -> None:
+    op.expect(combiner == "min" and dtype in (DType.I32, DType.I64), "sorts i32 or i64 by min")
+
+
 def verify_combiner(op: Op, combiner: str, states: Sequence[DType]) -> None:
     op.expect(combiner in COMBINERS, f"unknown combiner {combiner}")
     parts = COMBINERS[combiner].state
@@ -30,7 +34,7 @@ def verify_combiner(op: Op, combiner: str, states: Sequence[DType]) -> None:
     )
     narrow = [dtype for dtype in states if dtype.is_narrow]
     op.expect(not narrow, f"{narrow and narrow[0]} accumulates in f32: cast it first")
-    if combiner in ("welford", "softmax"):
+    if combiner in ("welford", "softmax", "logsumexp"):
         alike = states[0].kind >= Kind.FLOAT and len(set(states)) == 1
         op.expect(alike, f"{combiner} takes floats of one dtype, got {list(states)}")
     elif combiner in ("argmax", "argmin"):

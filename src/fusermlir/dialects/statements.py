@@ -253,6 +253,12 @@ class Load(MemoryOp):
         self.verify_element(dtype_of(self.result), dtype_of(self.buffer))
 
 
+def _effect(accumulate: Flag, overlapping: Flag) -> Effect:
+    if accumulate.data:
+        return Effect.ACCUMULATE
+    return Effect.OVERLAP if overlapping.data else Effect.WRITE
+
+
 class Store(MemoryOp):
     SYNTAX: ClassVar = (
         " $value to $buffer$index <<flat $flat>> <<peer $peer>> <<accumulate $accumulate>>"
@@ -267,8 +273,7 @@ class Store(MemoryOp):
 
     def accesses(self) -> tuple[Access, ...]:
         peer = None if self.peer is None else self.peer.data
-        effect = Effect.OVERLAP if self.overlapping.data else Effect.WRITE
-        effect = Effect.ACCUMULATE if self.accumulate.data else effect
+        effect = _effect(self.accumulate, self.overlapping)
         return (
             Access(
                 self.operands[1], effect, self.index.data, self.is_flat, 1, self.guard.data, peer
@@ -310,13 +315,18 @@ class Transfer(MemoryOp):
 
 
 class Copy(Transfer):
+    SYNTAX: ClassVar = f"{Transfer.SYNTAX} <<accumulate $accumulate>> <<overlapping $overlapping>>"
+    accumulate = prop_def(Flag, default_value=Flag(False))
+    overlapping = prop_def(Flag, default_value=Flag(False))
+
     @property
     def loads(self) -> bool:
         """Whether it goes to registers."""
         return buffer_of(self.operands[1]).space is Space.REGISTER
 
     def accesses(self) -> tuple[Access, ...]:
-        return self.ends(() if self.loads else self.guard.data, finished=True)
+        read, written = self.ends(() if self.loads else self.guard.data, finished=True)
+        return read, written._replace(effect=_effect(self.accumulate, self.overlapping))
 
     def verify_copy(self) -> None:
         self.verify_accesses()
@@ -330,6 +340,9 @@ class Copy(Transfer):
         width, size = self.width.data, self.width.data * memory.dtype.itemsize
         legal = width > 1 and not width & (width - 1) and size <= WIDEST_ACCESS
         self.expect(legal, f"moves a power of two of elements, from 2 up to {WIDEST_ACCESS} bytes")
+        if self.accumulate.data:
+            adds = not self.loads and memory.space is Space.GLOBAL and memory.dtype is DType.F32
+            self.expect(adds, "accumulates into global f32")
 
 
 class AsyncCopy(Transfer):

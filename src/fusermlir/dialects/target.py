@@ -9,7 +9,37 @@ OLDEST_ARCH = 80
 WARP = 32
 WIDEST_ACCESS = 16  # bytes
 SECTOR = 32  # bytes that memory moves at least
+MOST_REGISTERS = 255  # of a thread
+MOST_RESIDENT_BLOCKS = 32  # on a multiprocessor
 LINE = 128  # bytes: a cache line, and all the banks of shared memory
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """The cost model's figures for one multiprocessor, in cycles. `bench.cost_model` fits them.
+
+    They are an H100's. Other GPUs borrow them, since a choice depends only on their ratios.
+    """
+
+    cycles_per_us: float = 1755.0
+    launch: float = 5130.0
+    next_launch: float = 1000.0  # of a kernel that is set up while the one before it ends
+    dram_byte: float = 0.076  # when all multiprocessors ask
+    l2_sector: float = 0.69
+    l2_line: float = 1.94
+    l1_pass: float = 0.86  # one line of L1, or all the banks of shared memory
+    instruction: float = 0.15  # of a warp
+    logic: float = 0.1  # more, if it works on integers or conditions
+    dependent_instruction: float = 2.47  # the same, with no other warp to fill the gaps
+    long_code: float = 2500.0  # instructions in a row at which fetching them doubles their cost
+    block_start: float = 680.0
+    round_trip: float = 344.0  # to memory
+    shuffle: float = 11.0
+    barrier: float = 40.0
+    cluster_barrier: float = 1890.0
+    spill: float = 0.5  # passes through L1, for each register too many
+    # How far different limits hide each other: the time is this norm of theirs.
+    overlap: float = 5.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +59,10 @@ class Target:
         return f"sm_{self.arch}"
 
     @property
+    def speeds(self) -> Speeds:
+        return _SPEEDS
+
+    @property
     def cluster_sizes(self) -> list[int]:
         return [1 << k for k in range(self.cluster.bit_length())]
 
@@ -37,11 +71,27 @@ class Target:
         return self.sms // size if size <= 2 else max(self.sms // 18 * (16 // size), 1)
 
     @property
+    def held_bytes(self) -> int:
+        """The data that a multiprocessor's registers hold, with room left to compute."""
+        return self.registers_per_sm * 5 // 2
+
+    @property
+    def tile_bytes(self) -> int:
+        """The shared memory that leaves room for a second block."""
+        return self.shared_per_sm * 7 // 16
+
+    @property
+    def has_wide_atomics(self) -> bool:
+        """Whether one instruction adds to several float32."""
+        return self.arch >= 90
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether a kernel can be set up while the one before it ends."""
         return self.arch >= 90
 
 
+_SPEEDS = Speeds()
 _KB, _MB = 1 << 10, 1 << 20
 _A100 = Target(80, 108, 163 * _KB, 164 * _KB, 40 * _MB)
 _H100 = Target(90, 132, 227 * _KB, 228 * _KB, 50 * _MB, cluster=8)

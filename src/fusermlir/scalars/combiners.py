@@ -104,6 +104,37 @@ def _merge_complex_factors(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tup
     return real, emit("add", emit("mul", a[0], b[1]), emit("mul", a[1], b[0]))
 
 
+def _merge_logarithms(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[V, ...]:
+    high, low = emit("maximum", a[0], b[0]), emit("minimum", a[0], b[0])
+    # Equal infinities would make NaN.
+    gap = emit("where", emit("eq", high, low), emit.constant(0, low), emit("sub", low, high))
+    return (emit("add", high, emit("log1p", emit("exp", gap))),)
+
+
+_BY_KEY = ("greater_key", "lesser_key")
+
+
+def _merge_falling(emit: Emit[V], a: Sequence[V], b: Sequence[V], wanted: int) -> list[V]:
+    """The first `wanted` of Batcher's odd-even merge. Where `b` is one key, most of it folds."""
+    if len(a) == 1:
+        return [emit(function, a[0], b[0]) for function in _BY_KEY[:wanted]]
+    even = _merge_falling(emit, a[::2], b[::2], min(wanted // 2 + 1, len(a)))
+    odd = _merge_falling(emit, a[1::2], b[1::2], wanted // 2)
+    merged = even[:1]
+    for pair in zip(odd, even[1:], strict=False):
+        merged += (emit(name, *pair) for name in _BY_KEY[: wanted - len(merged)])
+    return [*merged, *odd[-1:]][:wanted]
+
+
+def _top(count: int) -> Combiner:
+    return Combiner(
+        tuple(f"best{place}" for place in range(count)),
+        lambda dtype: (dtype.limits[0],) * count,
+        lambda emit, a, b: tuple(_merge_falling(emit, a, b, count)),
+    )
+
+
+TOPS = (1, 2, 4, 8, 16, 32)
 _NOWHERE = 2**63 - 1
 
 COMBINERS: dict[str, Combiner] = {
@@ -125,6 +156,9 @@ COMBINERS: dict[str, Combiner] = {
         _merge_exponentials,
         two_pass=_two_pass_exponentials,
     ),
+    "logsumexp": Combiner(("logsumexp",), lambda dtype: (float("-inf"),), _merge_logarithms),
+    # The greatest sort keys, in falling order. One enters with the least integer after it.
+    **{f"top{count}": _top(count) for count in TOPS},
     # An element enters with its i64 position. NaN wins, then the first of equals, as in torch.
     "argmax": Combiner(("max", "where"), lambda t: (t.limits[0], _NOWHERE), _merge_best("gt")),
     "argmin": Combiner(("min", "where"), lambda t: (t.limits[1], _NOWHERE), _merge_best("lt")),

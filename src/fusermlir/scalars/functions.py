@@ -193,6 +193,9 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "maximum": _extremum(numpy_math.maximum, "max", on_bool="||"),
     "minimum": _extremum(numpy_math.minimum, "min", on_bool="&&"),
+    # The same for sort keys, which are never negations and so need not be hidden from ptxas.
+    "greater_key": _row(2, np.maximum, {(DType.I32, DType.I64): "max({0}, {1})"}),
+    "lesser_key": _row(2, np.minimum, {(DType.I32, DType.I64): "min({0}, {1})"}),
     "copysign": _libm("copysign", np.copysign, 2),
     "nextafter": _libm("nextafter", np.nextafter, 2),
     "ceil": _rounding("ceil", np.ceil),
@@ -213,6 +216,19 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "gcd": _row(2, numpy_math.gcd, {_INTEGER: "({T})gcd<{U}>(magnitude({0}), magnitude({1}))"}),
     "philox": _row(4, numpy_math.philox, {(DType.I64,): "philox({0}, {1}, {2}, {3})"}),
+    # A float's bits as a signed integer, and back.
+    "to_bits": _row(
+        1,
+        lambda x: x.view(f"i{x.itemsize}"),
+        {_F32: "__float_as_int({0})", _F64: "__double_as_longlong({0})"},
+        gives={DType.F32: DType.I32, DType.F64: DType.I64},
+    ),
+    "from_bits": _row(
+        1,
+        lambda x: x.view(f"f{x.itemsize}"),
+        {(DType.I32,): "__int_as_float({0})", (DType.I64,): "__longlong_as_double({0})"},
+        gives={DType.I32: DType.F32, DType.I64: DType.F64},
+    ),
     # Comparisons and tests.
     "eq": _comparison(np.equal, "==", also=_COMPLEX),
     "ne": _comparison(np.not_equal, "!=", also=_COMPLEX),

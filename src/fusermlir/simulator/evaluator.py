@@ -154,6 +154,12 @@ class Evaluator:
                 start, step = self._numbers(op.start.data), self._numbers(op.step.data)
                 axes = zip(start, step, shape, strict=True)
                 return operands[0][np.ix_(*(a + s * np.arange(n) for a, s, n in axes))]
+            case tensor.RemapOp():
+                coordinates = zip(op.own_variables, np.indices(shape, sparse=True), strict=True)
+                values = {**self._sizes, **dict(coordinates)}
+                return np.asarray(operands[0][tuple(i.evaluate(values) for i in op.index.data)])
+            case tensor.SortOp():
+                return np.sort(operands[0], op.axes.data[0])
             case tensor.PadOp():
                 return _pad(operands[0], self._numbers(op.before.data), operands[1], shape)
             case tensor.CatOp():

@@ -3,11 +3,13 @@
 Kernels merge states pair by pair. Nothing here does, so a wrong merge cannot agree with it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
+from fusermlir.scalars.combiners import TOPS
 from fusermlir.scalars.numpy_types import Array
 
 Axes = tuple[int, ...]
@@ -27,6 +29,8 @@ def scan(combiner: str, state: Sequence[Array], axis: int) -> list[Array]:
         # From the identity on, so a sum of -0.0 is +0.0.
         values = merge(values.dtype.type(_identity(combiner, values)), values)
         return [merge.accumulate(values, axis, values.dtype).astype(state[0].dtype)]
+    if combiner == "logsumexp":
+        return [np.logaddexp.accumulate(_wider(state[0]), axis).astype(state[0].dtype)]
     results = [np.empty(part.shape, part.dtype) for part in state]
     for last in range(state[0].shape[axis]):
         prefix = [part.take(range(last + 1), axis) for part in state]
@@ -98,8 +102,23 @@ def _complex_product(axes: Axes, real: Array, imaginary: Array) -> tuple[Array, 
     return whole.real, whole.imag
 
 
+def _log_of_exponentials(axes: Axes, values: Array) -> tuple[Array, ...]:
+    return (np.logaddexp.reduce(values, axes, keepdims=True, initial=-np.inf),)
+
+
+def _greatest(axes: Axes, *state: Array) -> tuple[Array, ...]:
+    count, shape = len(state), [1 if a in axes else n for a, n in enumerate(state[0].shape)]
+    last = np.moveaxis(np.stack(state, -1), axes, range(-len(axes) - 1, -1))
+    keys = last.reshape(*last.shape[: -len(axes) - 1], math.prod(last.shape[-len(axes) - 1 :]))
+    least = np.full((*keys.shape[:-1], count), _identity("max", keys), keys.dtype)
+    rising = np.sort(np.concatenate([keys, least], -1))
+    return tuple(rising[..., -1 - place].reshape(shape) for place in range(count))
+
+
 _FORMULAS: dict[str, Callable[..., tuple[Array, ...]]] = {
     **{combiner: partial(_plain, combiner) for combiner in _UFUNCS},
+    **{f"top{count}": _greatest for count in TOPS},
+    "logsumexp": _log_of_exponentials,
     "complex_prod": _complex_product,
     "sample": _sample,
     "welford": _moments,

@@ -249,8 +249,39 @@ fuser.program bad {
 fuser.program bad {
   floop.kernel k {
     %r = floop.alloc : f32[8] register
-    // expected-error @below {{cannot run over block.y}}
-    floop.scan sum(%r) over [block.y]
+    // expected-error @below {{cannot run over grid.x}}
+    floop.scan sum(%r) over [grid.x]
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    %r = floop.alloc : f32[8] register
+    // expected-error @below {{scans along one dimension}}
+    floop.scan sum(%r) over [block.x, block.y]
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    %r = floop.alloc : f32[8] register
+    // expected-error @below {{sorts i32 or i64 by min}}
+    floop.sort min(%r) over [block.x]
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %x = fuser.input 0 : f32[8] global
+  floop.kernel k {
+    %r = floop.alloc : f32[8] register
+    // expected-error @below {{accumulates into global f32}}
+    floop.copy %x[0] to %r[0] width 4 accumulate
   }
 }
 

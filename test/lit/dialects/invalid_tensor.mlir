@@ -433,3 +433,11 @@ fuser.program bad sizes (n = 4) {
   // expected-error @below {{the size n is defined twice}}
   ftensor.size n = 3
 }
+
+// -----
+
+fuser.program bad {
+  %x = ftensor.input 0 : i32[4, 8]
+  // expected-error @below {{sorts one axis}}
+  %y = ftensor.sort min(%x) axes [0, 1] : i32[4, 8]
+}

@@ -26,6 +26,8 @@ fuser.program stages sizes (m = 4) {
     %turned = fiter.copy %tile with (col = (col + 64) mod 128) in %all
     %peak, %mass = fiter.reduce softmax(%turned, %one) over [t, v] in %all
     %before = fiter.scan sum(%near) over [t] exclusive in %all
+    %rising = fiter.sort min(%position) over [t, v] in %all
+    %next = fiter.load %x[row, col + 1] in %all windowed
     fiter.store %before to %y[row, col] accumulate if (col < 100) in %all
   }
   fuser.return (%y)
@@ -57,6 +59,8 @@ fuser.program stages sizes (m = 4) {
 // CHECK-NEXT:     %turned = fiter.copy %tile with (col = (col + 64) mod 128) in %all
 // CHECK-NEXT:     %peak, %mass = fiter.reduce softmax(%turned, %one) over [t, v] in %all
 // CHECK-NEXT:     %before = fiter.scan sum(%near) over [t] exclusive in %all
+// CHECK-NEXT:     %rising = fiter.sort min(%position) over [t, v] in %all
+// CHECK-NEXT:     %next = fiter.load %x[row, col + 1] in %all windowed
 // CHECK-NEXT:     fiter.store %before to %y[row, col] accumulate if (col < 100) in %all
 // CHECK-NEXT:   }
 // CHECK-NEXT:   fuser.return (%y)

@@ -12,6 +12,9 @@ fuser.program loops sizes (m = 4) {
         floop.copy %x[i, base] to %lanes[0] width 4 hint last_use if (base < 128)
         floop.reduce sum(%lanes) over [block.x, cluster.x]
         floop.scan max(%lanes) over [block.x]
+        %keys = floop.alloc : i32[4] register
+        floop.sort min(%keys) over [block.x]
+        floop.copy %lanes[0] to %y[0] width 4 accumulate
         %v = floop.load %x[base] flat if (t ne 3) : f32
         %other = floop.shuffle %v xor 16
         %half = fuser.constant 0.5 : f32
@@ -45,6 +48,9 @@ fuser.program loops sizes (m = 4) {
 // CHECK-NEXT:         floop.copy %x[i, base] to %lanes[0] width 4 hint last_use if (base < 128)
 // CHECK-NEXT:         floop.reduce sum(%lanes) over [block.x, cluster.x]
 // CHECK-NEXT:         floop.scan max(%lanes) over [block.x]
+// CHECK-NEXT:         %keys = floop.alloc : i32[4] register
+// CHECK-NEXT:         floop.sort min(%keys) over [block.x]
+// CHECK-NEXT:         floop.copy %lanes[0] to %y[0] width 4 accumulate
 // CHECK-NEXT:         %v = floop.load %x[base] flat if (t ne 3) : f32
 // CHECK-NEXT:         %other = floop.shuffle %v xor 16
 // CHECK-NEXT:         %half = fuser.constant 0.5 : f32

@@ -32,7 +32,7 @@ TENSORS = {
 }
 SCALARS = {
     **dict.fromkeys(("v", "a", "b", "d", "e"), "0.0 : f32"),
-    "label": "0 : i64",
+    **dict.fromkeys(("label", "key"), "0 : i64"),
     "outside": "false : bool",
 }
 SPECIAL = {
@@ -96,9 +96,9 @@ def in_context(name, example):
         lines = [f"%{v} = ftensor.input {n} : {known[v]}" for n, v in enumerate(used)] + [example]
     elif dialect == "fiter":
         sizes = "sizes (m = 8, n = 8)"
-        axes = ["%v = fiter.axis 4", *AXES] if word in ("reduce", "scan") else AXES
+        axes = ["%v = fiter.axis 4", *AXES] if word in ("reduce", "scan", "sort") else AXES
         axes = [line for line in axes if line[1:].split()[0] not in defined]
-        if word not in ("reduce", "scan"):
+        if word not in ("reduce", "scan", "sort"):
             axes = [line.replace(", %v", "") for line in axes]
         if word in ("axis", "nest"):
             axes = [line for line in axes if "nest" not in line]
@@ -107,6 +107,7 @@ def in_context(name, example):
         sizes = "sizes (m = 8, n = 8)"
         level = "floop" if dialect == "fuser" else dialect
         inner = [f"%{v} = {level}.alloc : f32[4] register" for v in used if v in ("lanes", "total")]
+        inner += [f"%keys = {level}.alloc : i32[4] register"] * ("keys" in used)
         inner += [f"%tile = {level}.alloc at 0 : f32[4, 128] shared"] * ("tile" in used)
         if level == "floop":
             inner += [f"floop.let {v} = 0" for v in "ij" if f" {v} = " not in example]

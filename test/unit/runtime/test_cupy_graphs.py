@@ -9,7 +9,7 @@ import pytest
 from support import fake_cupy
 from support import launch_programs as programs
 
-from fusermlir import FusionDefinition
+from fusermlir import DataType, FusionDefinition
 from fusermlir.errors import FusionError
 from fusermlir.runtime import load
 
@@ -34,8 +34,9 @@ def fusion(build):
 
 REFUSED = {
     "matmul": lambda ops, x: ops.matmul(x, x),
-    "argsort": lambda ops, x: ops.argsort(x, 1),
-    "topk": lambda ops, x: ops.topk(x, 2)[0],
+    # No key holds a float64 and its position.
+    "argsort": lambda ops, x: ops.argsort(ops.cast(x, DataType.Double), 1),
+    "topk": lambda ops, x: ops.topk(ops.cast(x, DataType.Double), 2)[1],
 }
 
 
@@ -71,7 +72,8 @@ def test_each_replay_counts_to_a_new_seed(posing):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_library_call_is_refused_in_a_capture(name, posing):
+def test_a_library_call_is_refused_in_a_capture(name, posing, fake):
+    fake.kernels["fusion_pointwise"] = lambda arguments: None
     x = posing.asarray(np.ones((4, 4), np.float32))
     with (
         posing.capture() as graph,

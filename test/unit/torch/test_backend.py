@@ -211,14 +211,14 @@ def test_optimizer_step_is_in_place(place, foreach):
 def test_ops_without_a_lowering_stay_with_torch(place, capsys):
     def f(x):
         return (
-            torch.fft.fft((x * 2).sort().values).abs()
+            torch.fft.fft((x * 2).mode().values * x).abs()
             + x.view(torch.int32).unfold(0, 1, 1)[:, 0] % 2
         )
 
     x = torch.randn(8, device=place)
-    assert_like_eager(f, x, left=["_fft_r2c", "abs", "sort"], options={"report": True})
+    assert_like_eager(f, x, left=["_fft_r2c", "abs", "mode"], options={"report": True})
     printed = capsys.readouterr().err
-    assert f"sort: it has no lowering (first at {__file__}:" in printed
+    assert f"mode: it has no lowering (first at {__file__}:" in printed
     assert "abs: torch.complex64 is not fused" in printed
 
 

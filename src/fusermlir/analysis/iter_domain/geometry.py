@@ -9,6 +9,7 @@ from xdsl.ir import OpResult, SSAValue
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import BLOCK, Binding, Space
+from fusermlir.dialects.host import storage_of
 from fusermlir.dialects.iter_domain import binding_of, extent_of, name_of
 from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ONE, ZERO, Condition, Expr, Facts, Guard, Index, at_least, var
@@ -29,8 +30,10 @@ def kept_axes(stage: fiter.Stage) -> tuple[SSAValue, ...]:
 
 
 def is_collective(stage: fiter.Stage) -> bool:
-    combines = isinstance(stage, fiter.CombiningStage)
-    return combines and any(binding_of(axis).is_hardware for axis in stage.combined)  # type: ignore[attr-defined]
+    if not isinstance(stage, fiter.CombiningStage):
+        return False
+    across = any(binding_of(axis).is_hardware for axis in stage.combined)
+    return across or isinstance(stage, fiter.SortOp)
 
 
 def lanes_of(stage: fiter.Stage) -> SSAValue | None:
@@ -48,6 +51,7 @@ class Geometry:
             (name_of(op.result), op.extent.data) for op in ops if isinstance(op, fiter.LookupOp)
         ]
         self.facts = facts.with_ranges([*self.extents.items(), *lookups])
+        self.written = {storage_of(op.buffer) for op in ops if isinstance(op, fiter.StoreOp)}
         self._frames: dict[tuple[SSAValue, ...], Frame] = {}
 
     def extent(self, axis: SSAValue) -> Expr:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -14,9 +14,11 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of
-from fusermlir.index import ONE, ZERO, Expr, dot, product, var
+from fusermlir.index import ONE, ZERO, Expr, const, dot, product, var
 
 Roots = tuple[SSAValue, ...]
+
+_PROBES = (1, 8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,13 +78,13 @@ class Structure:
     """
 
     def __init__(self, kernel: fiter.KernelOp, sizes: Sizes) -> None:
-        self.sizes = sizes
+        self.kernel, self.sizes = kernel, sizes
         self.stages = kernel.stages()
         self.roots: Roots = tuple(
             op.result for op in kernel.block.ops if isinstance(op, fiter.AxisOp)
         )
         self.reductions = [stage for stage in self.stages if isinstance(stage, fiter.ReduceOp)]
-        self.scans = [stage for stage in self.stages if isinstance(stage, fiter.ScanOp)]
+        self.scans = [stage for stage in self.stages if isinstance(stage, fiter.AlongStage)]
         self.directions: list[Roots] = list(
             dict.fromkeys(stage.combined for stage in self.reductions)
         )
@@ -110,8 +112,11 @@ class Structure:
         strides = {}
         for root in stage.axes:
             if name_of(root) in offset.variables:
-                step = offset.substitute(origin | {name_of(root): ONE}) - offset.substitute(origin)
-                strides[root] = abs(peek(step)) or 1
+                # Where elements repeat, as in upsampling, the first step goes nowhere.
+                first = offset.substitute(origin)
+                ends = (offset.substitute(origin | {name_of(root): const(n)}) for n in _PROBES)
+                steps = (abs(peek(end - first)) // n for end, n in zip(ends, _PROBES, strict=True))
+                strides[root] = next(filter(None, steps), 1)
             elif any(root in lookup.owner.axes for lookup in stage.lookups):  # type: ignore[union-attr]
                 strides[root] = peek(buffer.numel)
         count = math.prod(peek(extent_of(root)) for root in strides)
@@ -147,6 +152,17 @@ class Structure:
         """Whether all of `roots` are one axis to `access`."""
         return all(self.continues(access, roots[n - 1], roots[n:]) for n in range(1, len(roots)))
 
+    @property
+    def is_crosswise(self) -> bool:
+        """Whether it reduces the whole along rows, and down the columns that those form."""
+        whole = all(len(stage.axes) == len(self.roots) for stage in self.reductions)
+        reduced = [root for direction in self.directions for root in direction]
+        return (
+            whole
+            and len(self.directions) == 2
+            and len({*reduced}) == len(reduced) == len(self.roots)
+        )
+
     def reuses(self, direction: Roots) -> bool:
         """Whether a reduction's result meets the roots that it ran over again."""
         return any(
@@ -159,3 +175,23 @@ class Structure:
     def loaded_bytes(self) -> int:
         """What the heavy loads read for one point, each buffer counted once."""
         return sum({a.stage.buffer: a.itemsize for a in self.heavy if a.loads}.values())
+
+    def moved_bytes(self) -> int:
+        """What the kernel must read and write at the example sizes, each buffer counted once."""
+        peek = self.sizes.peek
+        counts: Counter[tuple[SSAValue, bool]] = Counter()
+        for access in self.accesses:
+            counts[access.stage.buffer, access.loads] += access.count
+        return sum(
+            min(count, peek(buffer_of(buffer).numel)) * buffer_of(buffer).dtype.itemsize
+            for (buffer, _), count in counts.items()
+        )
+
+    def is_regular(self, run: Sequence[SSAValue]) -> bool:
+        """Whether each large buffer is gone through once, along memory, and with no guard."""
+        once = len({(a.stage.buffer, a.loads) for a in self.heavy}) == len(self.heavy)
+        along = all(not run or access.coefficient(run[-1]) is ONE for access in self.heavy)
+        along = along and all(
+            self.runs_through(access, tuple(run)) for access in self.accesses if access.strides
+        )
+        return once and along and not any(access.stage.guard.data for access in self.heavy)

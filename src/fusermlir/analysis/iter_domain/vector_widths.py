@@ -6,18 +6,26 @@ The lanes are written as `chunk*width + lane`. An access of that width exists if
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 from fusermlir.analysis.iter_domain.geometry import Geometry, lanes_of
+from fusermlir.analysis.iter_domain.windows import Window, may_read_neighbours, windows_of
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.host import storage_of
+from fusermlir.dialects.host import program_of
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.index import Expr, Facts, Relation, dense_strides, dot, equal, var
+from fusermlir.scalars.dtypes import DType
 
 _CHUNK, _LANE = "wide.chunk", "wide.lane"
+_WORD = 4  # bytes. Two wide loads and a shift beat eight loads of up to this, but not four.
+_LEAST_SKEWED = 8
+_SKEWED = 2.5  # accesses: two chunks and a shift, or a branch around a guard
 
 
 class Width(NamedTuple):
@@ -35,11 +43,12 @@ class _Memory(NamedTuple):
 
 class VectorWidths:
     def __init__(self, kernel: fiter.KernelOp, facts: Facts) -> None:
-        self._geometry = Geometry(kernel, facts)
+        self._kernel, self.geometry = kernel, Geometry(kernel, facts)
+        self._target = program_of(kernel).target.data
         self.widest = cache(self._widest)
 
     def _widest(self, stage: fiter.AccessStage) -> Width:
-        lanes, memory = lanes_of(stage), self._memory(stage)
+        lanes, memory = lanes_of(stage), self.memory(stage)
         if lanes is None or memory is None:
             return Width(1)
         if stage.position.data == len(stage.loops):
@@ -47,7 +56,7 @@ class VectorWidths:
         looked_up = (value.owner for value in getattr(stage, "lookups", ()))
         if any(isinstance(lookup, fiter.Stage) and lanes in lookup.axes for lookup in looked_up):
             return Width(1, limit="each lane looks up its own index")
-        count = self._geometry.extent(lanes).offset
+        count = self.geometry.extent(lanes).offset
         width = max(min(memory.aligned, count & -count), 1)
         limit = (
             "its buffer is not aligned for more"
@@ -63,7 +72,7 @@ class VectorWidths:
 
     def _try(self, stage: fiter.AccessStage, offset: Expr, width: int) -> Width | str:
         """An access of this width, or why there can be none."""
-        geometry, lanes = self._geometry, stage.loops[-1]
+        geometry, lanes = self.geometry, stage.loops[-1]
         facts = geometry.facts.with_range(_LANE, width)
         facts = facts.with_range(_CHUNK, geometry.extent(lanes) // width)
         split = {fiter.name_of(lanes): var(_CHUNK) * width + var(_LANE)}
@@ -81,22 +90,45 @@ class VectorWidths:
         return Width(width, ragged=bool(varying))
 
     def skewed(self, load: fiter.LoadOp) -> int | None:
-        """The lanes of a load that could take the two whole chunks around them, and shift."""
-        lanes, memory = lanes_of(load), self._memory(load)
+        """The lanes of a load that is better served by the two whole chunks around them."""
+        lanes, memory, itemsize = lanes_of(load), self.memory(load), dtype_of(load.result).itemsize
         if lanes is None or memory is None or load.position.data == len(load.loops) or load.lookups:
             return None
-        name, width = fiter.name_of(lanes), WIDEST_ACCESS // dtype_of(load.result).itemsize
-        whole = memory.aligned == width == self._geometry.extent(lanes).constant
+        name, width = fiter.name_of(lanes), WIDEST_ACCESS // itemsize
+        if self.widest(load).lanes * itemsize > _WORD or width < _LEAST_SKEWED:
+            return None
+        whole = memory.aligned == width == self.geometry.extent(lanes).constant
         neighbours = whole and name not in (memory.offset - var(name)).variables
-        return width if neighbours and may_overread(load, self._geometry) else None
+        return width if neighbours and may_overread(load, self.geometry) else None
 
-    def _memory(self, stage: fiter.AccessStage) -> _Memory | None:
+    def windows(self, position: Callable[[fiter.LoadOp], int]) -> list[Window]:
+        """Those that take fewer accesses than their loads would, each on its own."""
+        loads = [stage for stage in self._kernel.stages() if isinstance(stage, fiter.LoadOp)]
+        readers = Counter(load.buffer for load in loads)
+
+        def accesses(load: fiter.LoadOp) -> float:
+            points = math.prod(self.geometry.extent(a).offset for a in load.loops[position(load) :])
+            if lanes := self.skewed(load):
+                return points / lanes * _SKEWED
+            lanes, ragged, _ = self.widest(load)
+            return points / lanes * (_SKEWED if ragged and load.guard.data else 1)
+
+        def is_awkward(load: fiter.LoadOp) -> bool:
+            narrow = self.widest(load).limit is not None
+            return readers[load.buffer] > 1 or narrow or bool(load.guard.data)
+
+        found = windows_of(filter(is_awkward, loads), self.geometry, position)
+        return [window for window in found if window.count < sum(map(accesses, window.picks))]
+
+    def memory(self, stage: fiter.AccessStage) -> _Memory | None:
         """None for a stage that can have no wide access at all."""
-        geometry = self._geometry
+        geometry = self.geometry
         if isinstance(stage, fiter.LoadOp | fiter.StoreOp):
             buffer = buffer_of(stage.buffer)
-            scatters = isinstance(stage, fiter.StoreOp) and (stage.accumulate.data or stage.lookups)
-            if scatters or stage.space.data is not Space.REGISTER or buffer.space is Space.PARAM:
+            adds = isinstance(stage, fiter.StoreOp) and stage.accumulate.data
+            if adds and not (self._target.has_wide_atomics and buffer.dtype is DType.F32):
+                return None
+            if stage.space.data is not Space.REGISTER or buffer.space is Space.PARAM:
                 return None
             offset = geometry.frame(stage).resolve(dot(stage.index.data, buffer.strides), stage)
             return _Memory(offset, min(buffer.align, WIDEST_ACCESS) // buffer.dtype.itemsize)
@@ -131,13 +163,7 @@ def _is_monotone(expr: Expr, facts: Facts) -> bool:
 
 
 def may_overread(load: fiter.LoadOp, geometry: Geometry) -> bool:
-    """Whether neighbours in memory are elements too, stay as they are, and need not read as 0."""
-    buffer, facts, kernel = buffer_of(load.buffer), geometry.facts, load.parent_op()
-    assert isinstance(kernel, fiter.KernelOp)
-    stores = (stage for stage in kernel.stages() if isinstance(stage, fiter.StoreOp))
-    if any(storage_of(store.buffer) is storage_of(load.buffer) for store in stores):
-        return False
+    """Whether the lanes that are not valid may be read all the same, and need not give 0."""
     own = geometry.frame(load).resolve_guard(load.guard.data, load)
-    if any(fiter.name_of(load.loops[-1]) in condition.variables for condition in own):
-        return False
-    return buffer.is_dense(facts)
+    minds = any(fiter.name_of(load.loops[-1]) in condition.variables for condition in own)
+    return not minds and may_read_neighbours(load, geometry)

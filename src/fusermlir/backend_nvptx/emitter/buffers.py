@@ -140,6 +140,7 @@ class Buffers:
             guarded=guard is not None,
             read_only=self._read_only(memory.buffer),
             hint=op.hint.data if buffer.space is Space.GLOBAL else CacheHint.NONE,
+            adds=op.accumulate.data,
         )
         address = f"&{self._element(memory.buffer, memory.offset)}"
         lanes = f"{self.identifiers[registers.buffer]}, {self._indices.text(registers.offset)}"

@@ -52,11 +52,12 @@ class Transfer(NamedTuple):
     read_only: bool = False  # nothing writes this memory while the kernel runs
     hint: CacheHint = CacheHint.NONE
     remote: bool = False  # a store to the shared memory of block `peer`
+    adds: bool = False  # atomically, in place of a store
 
     @property
     def name(self) -> str:
         parts = [
-            "load" if self.loads else "store",
+            "load" if self.loads else "add" if self.adds else "store",
             f"{self.dtype}x{self.width}" if self.width > 1 else self.dtype.text,
             "as_f32" * (self.width > 1 and self.dtype.is_narrow and not self.packed),
             "peer" if self.remote else "shared" * (self.space is Space.SHARED),
@@ -100,6 +101,8 @@ class Transfer(NamedTuple):
 
     def _opcode(self) -> str:
         count, hint = len(self._words), _HINTS[self.hint]
+        if self.adds:
+            return f"red.global.add.v{count}.f32"
         space = "shared::cluster" if self.remote else self.space.value
         cache = ".nc" * self.read_only
         cache = hint + cache if self.hint is CacheHint.LAST_USE else cache + hint
@@ -110,6 +113,7 @@ class Transfer(NamedTuple):
         count = len(self._words)
         access = ("+" if self.guarded else "=") * self.loads + ("r", "l")[self._word_bytes == 8]
         words = [f'"{access}"({word})' for word in self._words]
+        words = [f'"f"(__uint_as_float({word}))' for word in self._words] if self.adds else words
         inputs = [_SHARED_ADDRESS if self.space is Space.SHARED else '"l"(address)']
         data = ", ".join(f"%{slot}" for slot in range(count))
         data = f"{{{data}}}" if count > 1 else data

@@ -20,6 +20,7 @@ from fusermlir.dialects.iter_domain.axes import lineage as lineage
 from fusermlir.dialects.iter_domain.axes import name_of as name_of
 from fusermlir.dialects.iter_domain.axes import roots_of as roots_of
 from fusermlir.dialects.iter_domain.stages import AccessStage as AccessStage
+from fusermlir.dialects.iter_domain.stages import AlongStage as AlongStage
 from fusermlir.dialects.iter_domain.stages import CombiningStage as CombiningStage
 from fusermlir.dialects.iter_domain.stages import ConstantOp as ConstantOp
 from fusermlir.dialects.iter_domain.stages import CopyOp as CopyOp
@@ -30,6 +31,7 @@ from fusermlir.dialects.iter_domain.stages import LookupOp as LookupOp
 from fusermlir.dialects.iter_domain.stages import MapOp as MapOp
 from fusermlir.dialects.iter_domain.stages import ReduceOp as ReduceOp
 from fusermlir.dialects.iter_domain.stages import ScanOp as ScanOp
+from fusermlir.dialects.iter_domain.stages import SortOp as SortOp
 from fusermlir.dialects.iter_domain.stages import Stage as Stage
 from fusermlir.dialects.iter_domain.stages import StoreOp as StoreOp
 from fusermlir.dialects.iter_domain.stages import TestOp as TestOp
@@ -48,7 +50,8 @@ FITER = Dialect(
             ParallelizeOp,
             NestOp,
         ),
-        *(ConstantOp, IndexOp, TestOp, LookupOp, LoadOp, MapOp, CopyOp, ReduceOp, ScanOp, StoreOp),
+        *(ConstantOp, IndexOp, TestOp, LookupOp, LoadOp, MapOp, CopyOp, StoreOp),
+        *(ReduceOp, ScanOp, SortOp),
     ],
     [AxisType, NestType],
 )

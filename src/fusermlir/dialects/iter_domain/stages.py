@@ -40,7 +40,7 @@ from fusermlir.dialects.base import Op, is_foreign
 from fusermlir.dialects.hardware import CacheHint, Space
 from fusermlir.dialects.host import KERNEL_NOTES, Kernel, ProgramOp, program_of
 from fusermlir.dialects.iter_domain.axes import NestType, Transform, binding_of, name_of
-from fusermlir.dialects.scalar import verify_combiner, verify_function, verify_literal
+from fusermlir.dialects.scalar import verify_combiner, verify_function, verify_keys, verify_literal
 from fusermlir.dialects.types import BufferType, ScalarType, dtype_of, scalar_type, shape_of
 from fusermlir.scalars.dtypes import DType, Kind
 
@@ -259,7 +259,8 @@ class LoadOp(AccessStage):
     """Reads a buffer, or gives zero where the guard fails.
 
     With `prefetch`, each step of that loop issues the next step's load. A `skewed` load starts
-    between aligned addresses: it loads the two chunks around it, and shifts.
+    between aligned addresses: it loads the two chunks around it, and shifts. `windowed` loads that
+    lie at known distances from each other pick from chunks that are loaded once for all of them.
 
     ```mlir
     %v = fiter.load %x[row, col] in %all width 8
@@ -269,13 +270,14 @@ class LoadOp(AccessStage):
     name = "fiter.load"
     SYNTAX: ClassVar = (
         f" $buffer$index <<if $guard>> {_USING} {_PLACEMENT} {_WIDTH} <<skewed $skewed>>"
-        " <<prefetch $prefetch>>"
+        " <<windowed $windowed>> <<prefetch $prefetch>>"
     )
     buffer = operand_def(BufferType)
     lookups = var_operand_def(ScalarType)
     index = prop_def(Values)
     guard = prop_def(Conditions, default_value=Conditions(()))
     skewed = prop_def(Flag, default_value=Flag(False))
+    windowed = prop_def(Flag, default_value=Flag(False))
     prefetch = opt_prop_def(Name)
     result = result_def(ScalarType)
 
@@ -394,9 +396,30 @@ class ReduceOp(CombiningStage):
             self.expect(not shared, f"its readers cannot share {name_of(axis)}, which it reduces")
 
 
+class AlongStage(CombiningStage):
+    """It has a result at every point of the axes that it runs over."""
+
+
 @irdl_op_definition
-class ScanOp(CombiningStage):
-    """A running merge over loops, or over `block.x`. An `exclusive` one leaves out its own point.
+class SortOp(AlongStage):
+    """Integers in rising order over `block.x` and then unrolled loops, each a power of two long.
+
+    ```mlir
+    %rising = fiter.sort min(%key) over [k, v] in %all
+    ```
+    """
+
+    name = "fiter.sort"
+    SYNTAX: ClassVar = f" $combiner($inputs) over $over {_PLACEMENT}"
+
+    def verify_(self) -> None:
+        self.verify_state()
+        verify_keys(self, self.combiner.data, dtype_of(self.inputs[0]))
+
+
+@irdl_op_definition
+class ScanOp(AlongStage):
+    """A running merge over loops, or across threads. An `exclusive` one leaves out its own point.
 
     ```mlir
     %running = fiter.scan sum(%e) over [v] in %all

@@ -22,11 +22,13 @@ from fusermlir.dialects.tensor.compute import MapOp as MapOp
 from fusermlir.dialects.tensor.compute import ReduceOp as ReduceOp
 from fusermlir.dialects.tensor.compute import ScanOp as ScanOp
 from fusermlir.dialects.tensor.compute import ScatterOp as ScatterOp
+from fusermlir.dialects.tensor.compute import SortOp as SortOp
 from fusermlir.dialects.tensor.compute import coordinate as coordinate
 from fusermlir.dialects.tensor.movement import BroadcastOp as BroadcastOp
 from fusermlir.dialects.tensor.movement import CatOp as CatOp
 from fusermlir.dialects.tensor.movement import PadOp as PadOp
 from fusermlir.dialects.tensor.movement import PermuteOp as PermuteOp
+from fusermlir.dialects.tensor.movement import RemapOp as RemapOp
 from fusermlir.dialects.tensor.movement import ReshapeOp as ReshapeOp
 from fusermlir.dialects.tensor.movement import SliceOp as SliceOp
 from fusermlir.dialects.tensor.movement import SqueezeOp as SqueezeOp
@@ -37,8 +39,8 @@ FTENSOR = Dialect(
     "ftensor",
     [
         *(InputOp, OutputOp, UpdateOp, RequireOp, SizeOp, LibraryOp, ReinterpretOp, CutOp),
-        *(ConstantOp, IndexOp, MapOp, ReduceOp, ScanOp, GatherOp, ScatterOp),
-        *(BroadcastOp, SqueezeOp, ReshapeOp, PermuteOp, SliceOp, PadOp, CatOp),
+        *(ConstantOp, IndexOp, MapOp, ReduceOp, ScanOp, SortOp, GatherOp, ScatterOp),
+        *(BroadcastOp, SqueezeOp, ReshapeOp, PermuteOp, SliceOp, RemapOp, PadOp, CatOp),
         *(SegmentOp, ReadOp, WriteOp),
     ],
     [TensorType],

@@ -17,11 +17,12 @@ from xdsl.irdl import (
 from xdsl.traits import Pure
 
 from fusermlir.dialects.attributes import Flag, Ints, Literal, Name, Value, Values
-from fusermlir.dialects.scalar import verify_combiner, verify_function, verify_literal
+from fusermlir.dialects.scalar import verify_combiner, verify_function, verify_keys, verify_literal
 from fusermlir.dialects.tensor.base import Requirement, TensorOp, stretched
 from fusermlir.dialects.types import TensorType, dtype_of, shape_of
 from fusermlir.index import Expr, Index, at_least, var
 from fusermlir.scalars.dtypes import DType, Kind
+from fusermlir.scalars.sort_keys import LONGEST_SORT
 
 
 def coordinate(axis: int) -> Expr:
@@ -154,8 +155,34 @@ class ReduceOp(CombiningOp):
         self.verify_state()
 
 
+class AlongOp(CombiningOp):
+    """Its results have the input's shape, and each element depends on a whole line of it."""
+
+
 @irdl_op_definition
-class ScanOp(CombiningOp):
+class SortOp(AlongOp):
+    """Integers in rising order along one axis, of at most 8192. Its combiner is `min`.
+
+    ```mlir
+    %rising = ftensor.sort min(%labels) axes [0] : i64[m]
+    ```
+    """
+
+    name = "ftensor.sort"
+    traits = traits_def(Pure())
+
+    def requirements(self) -> Iterable[Requirement]:
+        length = self.domain[self.axes.data[0]]
+        yield Requirement(at_least(LONGEST_SORT, length), "cannot sort {} elements", (length,))
+
+    def verify_(self) -> None:
+        self.expect(len(self.axes.data) == 1, "sorts one axis")
+        self.verify_state()
+        verify_keys(self, self.combiner.data, dtype_of(self.inputs[0]))
+
+
+@irdl_op_definition
+class ScanOp(AlongOp):
     """Each result merges the states up to and including its own along one axis.
 
     ```mlir

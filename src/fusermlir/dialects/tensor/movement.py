@@ -15,6 +15,7 @@ from xdsl.traits import Pure
 
 from fusermlir.dialects.attributes import Int, Ints, Values
 from fusermlir.dialects.tensor.base import Requirement, TensorOp
+from fusermlir.dialects.tensor.compute import coordinate
 from fusermlir.dialects.types import TensorType, shape_of
 from fusermlir.index import (
     ONE,
@@ -224,6 +225,35 @@ class SliceOp(ViewOp):
         counts = {len(self.start.data), len(self.step.data)}
         self.expect(counts == {rank}, f"expected {rank} starts and steps")
         self.verify_rank(self.result, rank, "the result")
+        self.verify_view()
+
+
+@irdl_op_definition
+class RemapOp(ViewOp):
+    """Each element is the source's at `index`: expressions of its own coordinates `d0`, `d1`, ...
+
+    They must lie inside the source.
+
+    ```mlir
+    %rolled = ftensor.remap %x[d0, (d1 + 3) mod n] : f32[m, n]
+    ```
+    """
+
+    name = "ftensor.remap"
+    SYNTAX: ClassVar = " $source$index : $types"
+    index = prop_def(Values)
+    traits = traits_def(Pure())
+
+    @property
+    def own_variables(self) -> list[str]:
+        return [str(coordinate(axis)) for axis in range(len(shape_of(self.result)))]
+
+    def source_index(self, index: Index) -> Index:
+        own = dict(zip(self.own_variables, index, strict=True))
+        return tuple(i.substitute(own) for i in self.index.data)
+
+    def verify_(self) -> None:
+        self.verify_rank(self.source, len(self.index.data), "the source")
         self.verify_view()
 
 

@@ -17,6 +17,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import (
     ConstantOp,
+    GatherOp,
     InputOp,
     LibraryOp,
     MapOp,
@@ -36,6 +37,10 @@ class RuleBuilder(Builder):
     def __init__(self, anchor: Operation, rules: Rules) -> None:
         super().__init__(anchor)
         self._rules = rules
+
+    @property
+    def facts(self) -> Facts:
+        return self._rules.facts
 
     def proves(self, *conditions: Condition) -> bool:
         if not any(condition.variables for condition in conditions):
@@ -117,7 +122,8 @@ def outputs_kept_apart(program: ProgramOp) -> Iterator[None]:
     A view may share memory, but nobody expects that of `x * 1`, or of two sums that are equal.
     """
     bases = {op: view_base(op.value) for op in program.block.ops if isinstance(op, OutputOp)}
-    computed = {op for op, base in bases.items() if isinstance(base.owner, MapOp | CombiningOp)}
+    fresh = MapOp | CombiningOp | GatherOp
+    computed = {op for op, base in bases.items() if isinstance(base.owner, fresh)}
     yield
     owners: dict[SSAValue, object] = {}
     for output, before in bases.items():

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from fusermlir.analysis.iter_domain.vector_widths import VectorWidths
+from fusermlir.analysis.iter_domain.windows import Window
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.types import dtype_of
 from fusermlir.passes.base import ProgramPass, kernels, rewrite
 from fusermlir.passes.remarks import remark
 
-_WORD = 4  # bytes. Two wide loads and a shift beat eight loads of up to this, but not four.
-_LEAST_SKEWED = 8
+
+@dataclass
+class ShareWindow(RewritePattern):
+    """Lets a load pick from the aligned chunks that hold its neighbours' elements too."""
+
+    windows: Mapping[fiter.LoadOp, Window]
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: fiter.LoadOp, rewriter: PatternRewriter, /) -> None:
+        if (window := self.windows.get(op)) is not None:
+            op.set(width=1, ragged=False, skewed=False, windowed=True)
+            rewriter.notify_op_modified(op)
+            remark(op, f"windowed: {window.count} chunks of {window.width} serve its loads")
 
 
 @dataclass
@@ -26,10 +38,8 @@ class SkewLoad(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: fiter.LoadOp, rewriter: PatternRewriter, /) -> None:
-        if self.widths.widest(op).lanes * dtype_of(op.result).itemsize > _WORD:
-            return
-        if (lanes := self.widths.skewed(op) or 0) >= _LEAST_SKEWED:
-            op.set(width=lanes, ragged=False, skewed=True)
+        if lanes := self.widths.skewed(op):
+            op.set(width=lanes, ragged=False, skewed=True, windowed=False)
             rewriter.notify_op_modified(op)
             remark(op, f"width {lanes}, skewed: its start is not aligned")
 
@@ -46,7 +56,7 @@ class WidenAccess(RewritePattern):
         lanes, ragged, limit = self.widths.widest(op)
         op.set(width=lanes, ragged=ragged)
         if isinstance(op, fiter.LoadOp):
-            op.set(skewed=False)
+            op.set(skewed=False, windowed=False)
         rewriter.notify_op_modified(op)
         if lanes > 1 or limit:
             remark(op, f"width {lanes}" + ", ragged" * ragged + (f": {limit}" if limit else ""))
@@ -57,7 +67,7 @@ class AnalyzeVectorization(ProgramPass):
     """Set each access's `width`: the most lanes that have unit stride and an aligned start.
 
     Every path to a tensor is a load of its own, so one awkward read narrows no other. Where a guard
-    may differ across the lanes the access is `ragged`.
+    may differ across the lanes the access is `ragged`. Loads that lie together share a window.
     """
 
     name = "analyze-vectorization"
@@ -66,4 +76,6 @@ class AnalyzeVectorization(ProgramPass):
     def run(self, program: ProgramOp) -> None:
         for kernel in kernels(program, fiter.KernelOp):
             widths = VectorWidths(kernel, program.facts())
-            rewrite(kernel, SkewLoad(widths), WidenAccess(widths))
+            found = widths.windows(lambda load: load.position.data)
+            windows = {load: window for window in found for load in window.picks}
+            rewrite(kernel, ShareWindow(windows), SkewLoad(widths), WidenAccess(widths))

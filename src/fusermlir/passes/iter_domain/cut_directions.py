@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import Target
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes
+from fusermlir.passes.iter_domain.scheduling.base import Scheduler
 from fusermlir.passes.iter_domain.scheduling.cuts import separate_directions
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class CutDirections(Scheduler):
-    """Give reductions in two directions a kernel each, where they could not share one."""
+    """Give reductions in different directions a kernel each, where they could not share one."""
 
     name = "cut-directions"
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
-        return combined_axes(kernel, fiter.ReduceOp) == 2
+        reductions = [op for op in kernel.block.ops if isinstance(op, fiter.ReduceOp)]
+        roots = sum(isinstance(op, fiter.AxisOp) for op in kernel.block.ops)
+        return len({op.over for op in reductions}) > 1 or any(
+            len(op.axes) < roots for op in reductions
+        )
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         separate_directions(schedule, structure)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import Target
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes
+from fusermlir.passes.iter_domain.scheduling.base import Scheduler, only_reduces
 from fusermlir.passes.iter_domain.scheduling.cuts import cut_after_reductions
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
@@ -19,7 +19,7 @@ class CutReductions(Scheduler):
     name = "cut-reductions"
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
-        return combined_axes(kernel, fiter.ReduceOp) == 1
+        return only_reduces(kernel)
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         if structure.reuses(structure.directions[0]):

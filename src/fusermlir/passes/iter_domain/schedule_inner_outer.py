@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from fusermlir.analysis.iter_domain.structure import Structure
+from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import WARP, Target
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes
+from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
+from fusermlir.passes.iter_domain.scheduling.base import (
+    FINE_STEPS,
+    SMALL_BLOCK,
+    Scheduler,
+    combined_axes,
+)
+from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, whole_warps
 
 _IN_FLIGHT = 32 << 10  # bytes that a multiprocessor must have on their way, to keep memory busy
+_FIXED_REGISTERS, _MOST_REGISTERS = 24, 232  # of a thread; the rest is the assembler's margin
+_THREAD_BYTES = 32  # of each row: with fewer, there are many barriers and shuffles for each
+_FEWEST_THREADS = 384  # on a multiprocessor, to hide the arithmetic's latency
+# What a fit adds to the share of idle threads: for each halving of its threads below half a cache
+# line, for each doubling away from the bytes above, and for too few threads.
+_SCATTERED, _OFF_BYTES, _LONELY = 0.15, 0.06, 0.1
+_MOST_UNROLL = 16
+_LONGEST = 4  # vectors for each thread of the largest cluster
 
 
 def _resident_threads(reduction: Reduction, unroll: int, target: Target) -> int:
@@ -22,75 +37,96 @@ def _resident_threads(reduction: Reduction, unroll: int, target: Target) -> int:
     sums = sum(len(stage.results) for stage in reductions if stage.combined != reduction.direction)
     lanes = reduction.vectors.lanes
     unpacked = 2 * lanes if reduction.vector_bytes < 4 * lanes else lanes // 2
-    registers = 24 + unroll * (reduction.point_bytes // 2 + lanes * sums + unpacked)
-    threads = target.registers_per_sm // registers // 128 * 128
-    return 0 if registers > 232 else min(threads, target.threads_per_block)
+    registers = _FIXED_REGISTERS + unroll * (reduction.point_bytes // 2 + lanes * sums + unpacked)
+    threads = target.registers_per_sm // registers // SMALL_BLOCK * SMALL_BLOCK
+    return 0 if registers > _MOST_REGISTERS else min(threads, target.threads_per_block)
 
 
-def _best_fit(
+def _fits(
     reduction: Reduction, points: int, target: Target, unrolls: Iterable[int]
-) -> tuple[int, int, int] | None:
-    """Threads for a row, vectors for each, and how many rows a multiprocessor has at once."""
+) -> list[tuple[int, int, int]]:
+    """Threads for a row, vectors for each, and a multiprocessor's rows at once; the best first."""
 
     def cost(fit: tuple[int, int, int]) -> float:
         threads, unroll, rows = fit
         idle = max(1 - rows * points * reduction.point_bytes / _IN_FLIGHT, 0)
         scattered = max(math.log2(reduction.line / 2 / threads), 0)
-        # Few vectors a thread mean many barriers and shuffles for each.
-        strange = abs(math.log2(unroll * reduction.vector_bytes / 32))
-        lonely = threads * rows < 384  # too few warps to hide the arithmetic's latency
-        return threads * unroll / points + idle + 0.15 * scattered + 0.06 * strange + 0.1 * lonely
+        strange = abs(math.log2(unroll * reduction.vector_bytes / _THREAD_BYTES))
+        odds = _SCATTERED * scattered + _OFF_BYTES * strange
+        return (
+            threads * unroll / points + idle + odds + _LONELY * (threads * rows < _FEWEST_THREADS)
+        )
 
     shapes = ((whole_warps(points / unroll), unroll) for unroll in unrolls)
     fits = [(t, u, _resident_threads(reduction, u, target) // t) for t, u in shapes]
-    return min((fit for fit in fits if fit[2]), key=cost, default=None)
+    return sorted((fit for fit in fits if fit[2]), key=cost)
+
+
+def _reduction(structure: Structure) -> tuple[Reduction, Roots]:
+    """Along the rows; and the roots that the columns run over."""
+    innermost = structure.in_memory_order(structure.main(loads=True))[-1]
+    rows, columns = sorted(structure.directions, key=lambda roots: innermost not in roots)
+    return Reduction(structure, rows, moving=False), columns
 
 
 @dataclass(frozen=True)
-class ScheduleInnerOuter(Scheduler):
+class ScheduleInnerOuter(Chooser[Tiling]):
     """Persistent blocks walk the rows, prefetching the next, and keep the column sums in registers.
 
-    A second kernel merges the blocks' column sums in a fixed order. `unroll` overrides the vectors
-    that a thread takes from each row.
+    A second kernel merges the blocks' column sums in a fixed order. The options set the fields of a
+    `Tiling`.
     """
 
     name = "schedule-inner-outer"
     unroll: int = 0
     prefetch: bool = True
+    cluster: int = 0
+    rows: int = 0
+    walkers: int = 0
+    occupancy: int = 0
+
+    @property
+    def successors(self) -> tuple[Scheduler, ...]:
+        return (ScheduleReduction(),)
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         return combined_axes(kernel, fiter.ReduceOp) == 2
 
-    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
-        sizes = structure.sizes
-        innermost = structure.in_memory_order(structure.main(loads=True))[-1]
-        rows, columns = sorted(structure.directions, key=lambda roots: innermost not in roots)
-        reduction = Reduction(structure, rows, moving=False)
-        too_long = sizes.at_least(reduction.reduced, target.cluster * 4 * target.threads_per_block)
-        if too_long or structure.reuses(columns) or {*rows, *columns} != set(structure.roots):
-            return
-        points = sizes.ceiling(reduction.reduced, (4, 5, 6, 7))
-        unrolls = [self.unroll] if self.unroll else range(1, 17)
-        for cluster in target.cluster_sizes:
-            fit = _best_fit(reduction, math.ceil(points / cluster), target, unrolls)
-            if fit is not None:
-                break
-        else:
-            return
-        threads, unroll, at_once = fit
-        # Two blocks hide each other's barriers; more only add partial sums.
-        occupancy = next(n for n in (2, 3, 1) if at_once % n == 0 and (n == 1 or threads > WARP))
-        side_by_side = at_once // occupancy
-        resident = target.resident_clusters(cluster) * occupancy
-        walkers = min(
-            resident,
-            math.ceil(sizes.capped(reduction.kept, resident * side_by_side) / side_by_side),
-        )
-        tiling = Tiling(
-            threads, unroll, side_by_side, cluster, walkers=walkers, prefetch=self.prefetch
-        )
+    def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
+        return False  # its blocks overlap their own steps, which the cost model sees only roughly
 
-        reduction.write(schedule, tiling)
-        schedule.finish(
-            "inner_outer", f"rows and columns are reduced in one pass: {tiling}", occupancy
-        )
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling]:
+        if not structure.is_crosswise:
+            return
+        sizes, (reduction, columns) = structure.sizes, _reduction(structure)
+        longest = _LONGEST * target.cluster * target.threads_per_block
+        if sizes.at_least(reduction.reduced, longest) or structure.reuses(columns):
+            return
+        points = sizes.ceiling(reduction.reduced, FINE_STEPS)
+        unrolls = [self.unroll] if self.unroll else range(1, _MOST_UNROLL + 1)
+        for cluster in (size for size in target.cluster_sizes if self.cluster in (0, size)):
+            if cluster > 1 and points < cluster * SMALL_BLOCK and not self.cluster:
+                return
+            for fit in _fits(reduction, math.ceil(points / cluster), target, unrolls)[:3]:
+                yield self.spelled(self._tiling(reduction, target, cluster, *fit))
+
+    def _tiling(
+        self,
+        reduction: Reduction,
+        target: Target,
+        cluster: int,
+        threads: int,
+        unroll: int,
+        rows: int,
+    ) -> Tiling:
+        # Two blocks hide each other's barriers; more only add partial sums.
+        occupancy = next(n for n in (2, 3, 1) if rows % n == 0 and (n == 1 or threads > WARP))
+        side_by_side, resident = rows // occupancy, target.resident_clusters(cluster) * occupancy
+        kept = reduction.structure.sizes.capped(reduction.kept, resident * side_by_side)
+        walkers = min(resident, math.ceil(kept / side_by_side))
+        return Tiling(threads, unroll, side_by_side, cluster, walkers=walkers, occupancy=occupancy)
+
+    def write(self, schedule: Schedule, structure: Structure, configuration: Tiling) -> None:
+        _reduction(structure)[0].write(schedule, configuration)
+        reason = f"rows and columns are reduced in one pass: {configuration}"
+        schedule.finish("inner_outer", reason, configuration.occupancy)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
 
 from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
@@ -12,9 +13,22 @@ from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.target import WARP, WIDEST_ACCESS, Target
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, const
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
+from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
+from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
+from fusermlir.passes.iter_domain.scheduling.base import (
+    FINE_STEPS,
+    SMALL_BLOCK,
+    Scheduler,
+    only_reduces,
+    power_of_two_from,
+)
+from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.tiles import SHARED_BYTES, through_tile
+
+_FEWEST_ELEMENTS = 1 << 13  # for each multiprocessor; with fewer, the detour only adds latency
+_MOST_VECTORS = 4  # of a thread
+_SLACK = 1.25  # a thread takes this much more before a row gets twice the threads
 
 
 def _is_flat(structure: Structure, access: Access, order: Roots) -> bool:
@@ -27,42 +41,83 @@ def _is_flat(structure: Structure, access: Access, order: Roots) -> bool:
 
 
 @dataclass(frozen=True)
-class ScheduleOddRows(Scheduler):
+class Batch:
+    """The rows that a block moves together."""
+
+    threads: int  # that share a row
+    unroll: int  # elements for each of them
+    slots: int  # rows that are worked on at once
+    repeat: int  # how often
+
+
+def _flat_accesses(structure: Structure) -> list[Access]:
+    order = structure.in_memory_order(structure.main(loads=True))
+    return [access for access in structure.heavy if _is_flat(structure, access, order)]
+
+
+def _kept_and_reduced(structure: Structure) -> tuple[Roots, Roots]:
+    order, count = (
+        structure.in_memory_order(structure.main(loads=True)),
+        len(structure.directions[0]),
+    )
+    return order[:-count], order[-count:]
+
+
+@dataclass(frozen=True)
+class ScheduleOddRows(Chooser[Batch]):
     """A block moves several rows at once, as one run of wide accesses, through shared memory.
 
     There a thread, or part of a warp, takes each row element by element. `longest` is the longest
-    such row in vectors, and `elements` how many a thread takes.
+    such row in vectors, and `elements` how many a thread takes. `threads` and `repeat` set those
+    fields of a `Batch`.
     """
 
     name = "schedule-odd-rows"
     longest: int = 24  # at 32 vectors a row's ragged ends already cost less (softmax)
     elements: int = 32
+    threads: int = 0
+    repeat: int = 0
+
+    @property
+    def successors(self) -> tuple[Scheduler, ...]:
+        return SchedulePersistent(), ScheduleReduction()
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
-        return combined_axes(kernel, fiter.ReduceOp) == 1
+        return only_reduces(kernel)
 
-    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
-        sizes, main, lanes = structure.sizes, structure.main(loads=True), structure.lanes()
-        order, count = structure.in_memory_order(main), len(structure.directions[0])
-        kept, reduced = order[:-count], order[-count:]
+    def doubts(self, structure: Structure, favourite: Batch | None) -> bool:
+        return False
+
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Batch | None]:
+        sizes, lanes, (kept, reduced) = (
+            structure.sizes,
+            structure.lanes(),
+            _kept_and_reduced(structure),
+        )
         length = structure.extent(reduced)
         if not kept or set(reduced) != set(structure.directions[0]) or lanes == 1:
             return
-        if sizes.facts.divisor(length) % lanes == 0 or not _is_flat(structure, main, order):
-            return
-        if sizes.at_least(length, self.longest * lanes + 1) or not sizes.at_least(
-            structure.extent(order), target.sms << 13
+        flat = [] if sizes.facts.divisor(length) % lanes == 0 else _flat_accesses(structure)
+        if structure.main(loads=True) not in flat or sizes.at_least(
+            length, self.longest * lanes + 1
         ):
             return
-        length_bound = sizes.ceiling(length, (4, 5, 6, 7))
-        elements = min(self.elements, 4 * lanes)
-        threads = min(power_of_two_from(length_bound / (elements * 1.25)), WARP)
-        unroll = math.ceil(length_bound / threads)
-        slots, repeat = max(128 // threads, lanes), max(elements // unroll, 1)
-        flat_accesses = [a for a in structure.heavy if _is_flat(structure, a, order)]
-        if sum(a.itemsize for a in flat_accesses) * slots * repeat * length_bound > SHARED_BYTES:
+        if not sizes.at_least(structure.extent(structure.roots), target.sms * _FEWEST_ELEMENTS):
             return
+        bound, most = sizes.ceiling(length, FINE_STEPS), min(self.elements, _MOST_VECTORS * lanes)
+        for elements in (most, max(most // 2, 1)):
+            threads = min(power_of_two_from(self.threads or bound / (elements * _SLACK)), WARP)
+            unroll, slots = math.ceil(bound / threads), max(SMALL_BLOCK // threads, lanes)
+            repeat = self.repeat or max(elements // unroll, 1)
+            if sum(access.itemsize for access in flat) * slots * repeat * bound > SHARED_BYTES:
+                break
+            yield Batch(threads, unroll, slots, repeat)
+        yield None
 
+    def write(self, schedule: Schedule, structure: Structure, configuration: Batch) -> None:
+        threads, unroll, slots, repeat = astuple(configuration)
+        (kept, reduced), lanes = _kept_and_reduced(structure), structure.lanes()
+        flat_accesses = _flat_accesses(structure)
         rows, column = schedule.merge(kept, "point"), schedule.merge(reduced, "run")
         assert rows is not None and column is not None
         blocks, local = schedule.split(rows, slots * repeat, ("rest", "local"))

@@ -4,121 +4,173 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, starmap
 from typing import NamedTuple
 
 from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
+from fusermlir.passes.iter_domain.cut_reductions import CutReductions
+from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
+from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
+from fusermlir.passes.iter_domain.scheduling.base import (
+    FINE_STEPS,
+    SMALL_BLOCK,
+    Scheduler,
+    only_reduces,
+    power_of_two_from,
+)
+from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.tiling import (
     Reduction,
     Tiling,
     best_fit,
+    rows_to_pack,
     short_inner_run,
 )
 
-_BLOCK = 128  # threads that short rows are packed up to
+# For a thread: bytes, elements and vectors. 128 bytes in flight fill the memory system
+# (softmax_4096, layer_norm_5120), and twice that is what its registers hold with ease.
+_IN_FLIGHT = 128, 32, 8
+_HELD = 256, 64, 16
+_HELD_IN_COLUMNS = 128, 64, 16
+_MEDIUM_BLOCK, _LARGE_BLOCK = 256, 512
+_MANY_COLUMNS = 256
+# Threads of a block, and the contiguous bytes that it takes from each row; the best first.
+_SPANS = ((_MEDIUM_BLOCK, LINE), (_MEDIUM_BLOCK, LINE // 2))
+_NARROW_SPANS = ((_LARGE_BLOCK, LINE // 2), (_LARGE_BLOCK, SECTOR))
 
 
-class _Room(NamedTuple):
-    """A place to try a row in."""
+class _Bounds(NamedTuple):
+    """Within which a row is to be spread."""
 
     cluster: int
     threads: int  # at most, in a block
-    liked: int  # vectors for a thread
-    most: int
+    unroll: int  # vectors that a thread would best hold
+    most_unroll: int
 
 
-def _rooms(target: Target, liked: int, most: int, threads: int, *, few: bool) -> Iterator[_Room]:
+def _bounds(
+    target: Target, unroll: int, most: int, threads: int, *, few: bool
+) -> Iterator[_Bounds]:
     """The best first."""
     if few:  # latency decides, so the row goes to as many threads as are worth a barrier
-        yield from (_Room(c, 512, 1, 2 if c == 1 else 1) for c in target.cluster_sizes)
-        yield _Room(target.cluster, 512, 2, most)
+        yield from (_Bounds(c, _LARGE_BLOCK, 1, 2 if c == 1 else 1) for c in target.cluster_sizes)
+        yield _Bounds(target.cluster, _LARGE_BLOCK, 2, most)
     else:
         if not threads:
-            yield _Room(1, 512, liked, liked + 1)
+            yield _Bounds(1, _LARGE_BLOCK, unroll, unroll + 1)
         # Several small blocks on a multiprocessor hide each other's wait for their cluster.
         for cluster in target.cluster_sizes:
-            yield _Room(cluster, threads or 256, liked, min(2 * liked, most))
-        yield _Room(target.cluster, 512, liked, most)
+            yield _Bounds(cluster, threads or _MEDIUM_BLOCK, unroll, min(2 * unroll, most))
+        yield _Bounds(target.cluster, _LARGE_BLOCK, unroll, most)
     # A block that fills a multiprocessor's registers still beats reading twice.
-    yield _Room(target.cluster, 1024, liked, max(most // 2, 1))
-    yield _Room(target.cluster, 512, liked, 2 * most)
+    yield _Bounds(target.cluster, target.threads_per_block, unroll, max(most // 2, 1))
+    yield _Bounds(target.cluster, _LARGE_BLOCK, unroll, 2 * most)
 
 
-def _rows_on_chip(reduction: Reduction, target: Target, unroll: int, threads: int) -> Tiling | None:
+def _is_beyond_reach(reduction: Reduction, target: Target) -> bool:
+    most = _HELD[-1] * target.cluster * target.threads_per_block
+    return reduction.structure.sizes.at_least(reduction.reduced, most + 1)
+
+
+def _rows_on_chip(
+    reduction: Reduction, target: Target, unroll: int, threads: int
+) -> Iterator[Tiling]:
     """A row in the registers of part of a warp, of a block or of a cluster, if it fits."""
-    sizes, lanes = reduction.structure.sizes, reduction.vectors.lanes
-    if sizes.at_least(reduction.reduced, 16 * target.cluster * target.threads_per_block + 1):
-        return None
-    points = sizes.ceiling(reduction.reduced, (4, 5, 6, 7))
-    # 64 bytes in flight for each thread fill the memory system (softmax_4096, layer_norm_5120).
-    liked = unroll or max(min(128 // reduction.point_bytes, 32 // lanes, 8), 1)
-    most = max(min(256 // reduction.point_bytes, 64 // lanes, 16), 1)
-    few = not sizes.at_least(reduction.kept, target.sms * max(_BLOCK * liked // points, 1))
-    for room in _rooms(target, liked, most, threads, few=few):
-        share, deep = math.ceil(points / room.cluster), 0 if few else most
-        fit = best_fit(share, room.liked, room.most, room.threads, reduction.line, deep)
-        if fit is not None:
-            rows = max(_BLOCK // fit[0], 1) if fit[0] <= 2 * WARP else 1
-            return Tiling(*fit, rows=rows, cluster=room.cluster)
-    return None
-
-
-def _columns_on_chip(reduction: Reduction, target: Target) -> Tiling | None:
-    """A few columns, at least a sector wide, in the registers of a block or of a cluster."""
-    sizes = reduction.structure.sizes
-    if sizes.at_least(reduction.reduced, 16 * target.cluster * target.threads_per_block):
-        return None
-    points = sizes.ceiling(reduction.reduced)
-    most = max(min(128 // reduction.point_bytes, 64 // reduction.vectors.lanes, 16), 1)
-    widest = power_of_two_from(sizes.capped(reduction.kept, 256))
-    # Narrow spans use memory so badly that a large tensor is better read twice.
-    large = sizes.at_least(
-        reduction.reduced * reduction.kept * reduction.point_bytes, target.l2 // 4
+    sizes, most = reduction.structure.sizes, reduction.vectors_within(*_HELD)
+    points = sizes.ceiling(reduction.reduced, FINE_STEPS)
+    unroll = unroll or reduction.vectors_within(*_IN_FLIGHT)
+    few = not sizes.at_least(reduction.kept, target.sms * max(SMALL_BLOCK * unroll // points, 1))
+    others = (
+        _Bounds(cluster, target.threads_per_block, count, count)
+        for cluster in target.cluster_sizes
+        for count in (max(unroll // 2, 1), unroll, most)
+        if cluster == 1 or points >= cluster * count * SMALL_BLOCK
     )
-    shapes = ((256, LINE), (256, 64), (512, 64), (512, SECTOR))
-    for most_threads, span in shapes[: 2 if large else None]:
+    for bounds in chain(_bounds(target, unroll, most, threads, few=few), others):
+        share, deep = math.ceil(points / bounds.cluster), 0 if few else most
+        fit = best_fit(
+            share, bounds.unroll, bounds.most_unroll, bounds.threads, reduction.line, deep
+        )
+        if fit is not None and (bounds.cluster == 1 or fit[0] >= WARP):
+            yield Tiling(*fit, rows=rows_to_pack(fit[0]), cluster=bounds.cluster)
+    yield from reduction.by_few_threads(points, most)
+
+
+def _columns_on_chip(reduction: Reduction, target: Target) -> Iterator[Tiling | None]:
+    """A few columns, at least a sector wide, in the registers of a block or of a cluster."""
+    sizes, most = reduction.structure.sizes, reduction.vectors_within(*_HELD_IN_COLUMNS)
+    points = sizes.ceiling(reduction.reduced)
+    widest = power_of_two_from(sizes.capped(reduction.kept, _MANY_COLUMNS))
+
+    def spread(most_threads: int, span: int, most: int = most) -> Iterator[Tiling]:
         across = min(max(span // reduction.vector_bytes, 1), widest, WARP)
         for cluster in target.cluster_sizes:
             threads = power_of_two_from(points / cluster / most)
             if threads * across <= most_threads:
-                across = max(across, min(_BLOCK // threads, widest))
+                across = max(across, min(SMALL_BLOCK // threads, widest))
                 threads = max(threads, WARP // across if threads > 1 else 1)
-                return Tiling(threads, math.ceil(points / cluster / threads), across, cluster)
-    return None
+                yield Tiling(threads, math.ceil(points / cluster / threads), across, cluster)
+                return
+
+    yield from chain.from_iterable(starmap(spread, _SPANS))
+    # Narrow spans use memory so badly that a large tensor is better read twice.
+    if sizes.at_least(reduction.reduced * reduction.kept * reduction.point_bytes, target.l2 // 4):
+        yield None
+    yield from chain.from_iterable(starmap(spread, _NARROW_SPANS))
+    for span in (2 * LINE, LINE, LINE // 2, SECTOR):
+        yield from spread(_LARGE_BLOCK, span, 2 * most)
 
 
 @dataclass(frozen=True)
-class SchedulePersistent(Scheduler):
+class SchedulePersistent(Chooser[Tiling]):
     """Read the inputs of a normalisation once, and keep them in registers across its reductions.
 
     Short rows share a warp, and long ones spread over a cluster. A reduction over outer axes keeps
-    a few columns instead. `unroll`, `threads` and `occupancy` override the vectors that a thread
-    holds, a block's size, and the blocks on a multiprocessor.
+    a few columns instead. `unroll` and `threads` guide the vectors that a thread holds and a
+    block's size; `rows`, `cluster` and `occupancy` set those fields of a `Tiling`.
     """
 
     name = "schedule-persistent"
     unroll: int = 0
     threads: int = 0
     occupancy: int = 0
+    rows: int = 0
+    cluster: int = 0
+
+    @property
+    def successors(self) -> tuple[Scheduler, ...]:
+        return CutReductions(), ScheduleReduction(), SchedulePointwise()
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
-        return combined_axes(kernel, fiter.ReduceOp) == 1
+        return only_reduces(kernel)
 
-    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
+    def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
+        plain = Reduction(structure, structure.directions[0]).is_plain
+        return not plain or favourite is None or favourite.cluster > 1
+
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling | None]:
         direction = structure.directions[0]
-        if not structure.reuses(direction) or short_inner_run(structure, direction):
+        if not structure.reuses(direction):
             return
+        if short_inner_run(structure, direction):
+            yield None
         reduction = Reduction(structure, direction)
-        if reduction.inner:
-            tiling = _rows_on_chip(reduction, target, self.unroll, self.threads)
-        else:
-            tiling = _columns_on_chip(reduction, target)
-        if tiling is not None:
-            reduction.write(schedule, tiling)
-            what = "row" if reduction.inner else "column"
-            occupancy = self.occupancy or None
-            schedule.finish("persistent", f"a {what} stays in registers: {tiling}", occupancy)
+        if _is_beyond_reach(reduction, target):
+            return
+        rows = _rows_on_chip(reduction, target, self.unroll, self.threads)
+        for tiling in rows if reduction.inner else _columns_on_chip(reduction, target):
+            if tiling is None:
+                yield None
+            elif self.cluster in (0, tiling.cluster):
+                yield replace(tiling, rows=self.rows or tiling.rows, occupancy=self.occupancy)
+        yield None
+
+    def write(self, schedule: Schedule, structure: Structure, configuration: Tiling) -> None:
+        reduction = Reduction(structure, structure.directions[0])
+        reduction.write(schedule, configuration)
+        reason = f"a {'row' if reduction.inner else 'column'} stays in registers: {configuration}"
+        schedule.finish("persistent", reason, configuration.occupancy or None)

@@ -8,7 +8,8 @@ from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.target import Target
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler
+from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
+from fusermlir.passes.iter_domain.scheduling.base import SMALL_BLOCK, Scheduler
 from fusermlir.passes.iter_domain.scheduling.cuts import separate_directions
 from fusermlir.passes.iter_domain.scheduling.recompute import reload_for_each_pass
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
@@ -24,6 +25,8 @@ class SchedulePlain(Scheduler):
         return True
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
+        if any(isinstance(stage, fiter.SortOp) for stage in structure.scans):
+            return ScheduleScan().schedule(schedule, structure, target)  # no loop can sort
         if len(structure.directions) > 1:
             separate_directions(schedule, structure)
             schedule, structure = (
@@ -34,8 +37,7 @@ class SchedulePlain(Scheduler):
         reload_for_each_pass(schedule, combined)
         order = structure.in_memory_order(structure.main(loads=True))
         kept = schedule.merge((root for root in order if root not in combined), "point")
-        blocks, thread = schedule.peel(kept, 128, Binding.BLOCK_X, "thread")
+        blocks, thread = schedule.peel(kept, SMALL_BLOCK, Binding.BLOCK_X, "thread")
         step = schedule.bind(schedule.merge(combined), Binding.SERIAL, "step")
         schedule.place([schedule.bind(blocks, Binding.GRID_X, "block"), thread, step])
-        why = "a scan over an outer axis" if structure.scans else "no other scheduler took it"
-        schedule.finish("plain", f"{why}: a thread for each output")
+        schedule.finish("plain", "no other scheduler took it: a thread for each output")

@@ -2,25 +2,57 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 
 from xdsl.ir import SSAValue
 
-from fusermlir.analysis.iter_domain.structure import Access, Structure
+from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.iter_domain import name_of
+from fusermlir.dialects.host import program_of
+from fusermlir.dialects.iter_domain import extent_of, name_of
 from fusermlir.dialects.target import Target
 from fusermlir.index import var
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes
+from fusermlir.passes.iter_domain.scheduling.base import SMALL_BLOCK, combined_axes
+from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.vectors import Vectors, choose_vectors, in_periods
 
 _LONGEST_BODY = 256  # stages times unroll, beyond which unrolling only costs compile time
-
-
+_MOST_UNROLL = 8
+_MOST_ELEMENTS = 32  # of a thread
 _LONGEST_PERIODIC = 1024  # elements; a longer row loses little to its ragged ends
+_LONGEST_WHOLE = 32  # elements of the short rows that one thread takes whole
+_FEWEST_CHUNKS = 8  # in a row, for a warp to take its columns from several rows
+_FEWEST_ROWS = 16
+# Bytes that a thread has on their way: for plain work; where it reuses much; in a second pass,
+# which first waits for its statistics.
+_IN_FLIGHT, _IN_FLIGHT_REUSING, _IN_FLIGHT_AGAIN = 32, 64, 128
+_LONG_SLICE = 1 << 13  # vectors that share their statistics
+_FEW_SLICES = 4  # for each multiprocessor
+_ROOTS_TRIED = 2
+
+
+@dataclass(frozen=True)
+class Strip:
+    """What a thread takes: `unroll` vectors of `lanes` elements."""
+
+    threads: int
+    unroll: int
+    lanes: int
+    # The vectors are of neighbouring rows along this root, counted outwards from 1. With 0 they
+    # lie a block apart.
+    along: int = 0
+    # How vectors meet the end of a row: they stop there ("rows"), run on through all that the main
+    # store does ("flat"), or through as many rows as they divide ("periods"), which with "whole"
+    # one thread takes together. "auto" is "flat" for short, odd rows.
+    runs: str = "auto"
+
+
+_MERGES = {"auto": None, "rows": False, "flat": True, "periods": None, "whole": False}
 
 
 def _broadcast_along_lanes(structure: Structure, vectors: Vectors) -> list[Access]:
@@ -28,55 +60,72 @@ def _broadcast_along_lanes(structure: Structure, vectors: Vectors) -> list[Acces
     return [a for a in structure.light_loads if vectors.run and vectors.run[-1] in a.strides]
 
 
-def _vectors(structure: Structure) -> Vectors:
+def _periodic(structure: Structure, vectors: Vectors, order: Roots, lanes: int) -> Vectors | None:
+    """Flattened, short odd rows would load what they share again for each element."""
+    main, shared = structure.main(loads=False), _broadcast_along_lanes(structure, vectors)
+    rows = [n for n, root in enumerate(order[:-1]) if any(root not in a.strides for a in shared)]
+    if not rows or not structure.runs_through(main, run := order[rows[-1] + 1 :]):
+        return None
+    periodic = in_periods(structure, main, order[rows[-1]], order[: rows[-1] + 1], run, lanes)
+    long = periodic is None or structure.sizes.at_least(structure.extent(run), _LONGEST_PERIODIC)
+    return None if long else periodic
+
+
+def _vectors(structure: Structure, lanes: int, runs: str) -> Vectors | None:
     main = structure.main(loads=False)
     order = structure.in_memory_order(main)
-    vectors = choose_vectors(structure, main, order)
-    # Flattened, short odd rows would load what they share again for each element.
-    shared = _broadcast_along_lanes(structure, vectors)
-    rows = [n for n, root in enumerate(order[:-1]) if any(root not in a.strides for a in shared)]
-    if not rows:
-        return vectors
-    outer, run = order[: rows[-1] + 1], order[rows[-1] + 1 :]
-    if not structure.runs_through(main, run):
-        return vectors
-    periodic = in_periods(structure, main, outer[-1], outer, run)
-    if periodic is None or structure.sizes.at_least(structure.extent(run), _LONGEST_PERIODIC):
-        return vectors
-    return periodic
+    if runs == "whole":
+        length = extent_of(order[-1]).constant if len(order) > 1 else None
+        if length is None or math.lcm(length, lanes) > _LONGEST_WHOLE:
+            return None
+        rows = Vectors(order[:-1], order[-1:], lanes, extent_of(order[-1]) // lanes)
+        odd = length % lanes
+        return in_periods(structure, main, order[-2], *rows[:2], lanes) if odd else rows
+    vectors = choose_vectors(structure, main, order, lanes=lanes, merges=_MERGES[runs])
+    return _periodic(structure, vectors, order, lanes) if runs == "periods" else vectors
 
 
-def _reuse(structure: Structure, vectors: Vectors) -> tuple[SSAValue, int] | None:
-    """An outer root along which a thread that unrolls it loads less, and how far that pays."""
+def _reuse(structure: Structure, vectors: Vectors) -> tuple[int, int] | None:
+    """A root along which a thread that unrolls it loads less, and the bytes in flight that pay."""
     sizes = structure.sizes
-    if not vectors.outer or not (vectors.period > 1 or sizes.at_least(vectors.chunks, 8)):
+    if not vectors.outer or not (
+        vectors.period > 1 or sizes.at_least(vectors.chunks, _FEWEST_CHUNKS)
+    ):
         return None
     loads = [a for a in structure.accesses if a.loads and vectors.run[-1] in a.strides]
     stencil = len({load.stage.buffer for load in loads}) < len(loads)
-    for root in reversed(vectors.outer):
+    for along, root in enumerate(reversed(vectors.outer), 1):
         invariant = sum(load.itemsize for load in loads if root not in load.stage.axes)
-        if (invariant or stencil) and sizes.at_least(fiter.extent_of(root), 16):
+        if (invariant or stencil) and sizes.at_least(extent_of(root), _FEWEST_ROWS):
             costly = stencil or vectors.period > 1 or invariant > 2 * structure.loaded_bytes()
-            return root, 64 if costly else 32
+            return along, _IN_FLIGHT_REUSING if costly else _IN_FLIGHT
     return None
 
 
-def _rereads_previous_kernel(structure: Structure, kernel: fiter.KernelOp) -> bool:
+def _unroll(structure: Structure, vectors: Vectors, target: Target, wanted: int) -> int:
+    """As many vectors as are wanted, while the code is short and the grid still fills the GPU."""
+    wanted = min(wanted, max(_LONGEST_BODY // len(structure.stages), 1))
+    count = structure.extent(vectors.outer) * vectors.chunks // vectors.period
+    enough = target.sms * target.threads_per_sm * wanted // 2
+    return wanted if wanted > 1 and structure.sizes.at_least(count, enough) else 1
+
+
+def _rereads_previous_kernel(structure: Structure) -> bool:
     """Whether the kernel is a normalisation's second pass, over data that L2 may still hold."""
     heavy = {access.stage.buffer for access in structure.heavy if access.loads}
     earlier = (use.operation.parent_op() for buffer in heavy for use in buffer.uses)
-    return kernel.cut is not None and any(
+    return structure.kernel.cut is not None and any(
         isinstance(other, fiter.KernelOp) and other.scheduler is not None for other in earlier
     )
 
 
-def _side_by_side(structure: Structure, vectors: Vectors, target: Target) -> int:
+def _side_by_side(structure: Structure, vectors: Vectors) -> int:
     """How many outermost roots the first pass kept, and so went through all at the same time."""
-    statistics = structure.light_loads
+    statistics, sms = structure.light_loads, program_of(structure.kernel).target.data.sms
     kept = list(takewhile(lambda root: any(root in a.strides for a in statistics), vectors.outer))
     long = structure.extent(vectors.outer[len(kept) :]) * vectors.chunks
-    few = kept and not structure.sizes.at_least(structure.extent(kept), 4 * target.sms)
-    return len(kept) if few and structure.sizes.at_least(long, 1 << 13) else 0
+    few = kept and not structure.sizes.at_least(structure.extent(kept), _FEW_SLICES * sms)
+    return len(kept) if few and structure.sizes.at_least(long, _LONG_SLICE) else 0
 
 
 def _rows(
@@ -100,54 +149,98 @@ def _rows(
 
 
 @dataclass(frozen=True)
-class SchedulePointwise(Scheduler):
+class SchedulePointwise(Chooser[Strip]):
     """Threads take vectors in the order of the main output.
 
     Where a broadcast or a stencil allows reuse, a thread takes the same columns of several rows.
-    Long rows of odd length are lined up with memory, and short ones flattened.
+    Long rows of odd length are lined up with memory, and short ones flattened. The options set the
+    fields of a `Strip`.
     """
 
     name = "schedule-pointwise"
-    threads: int = 128
+    threads: int = SMALL_BLOCK
     unroll: int = 0
+    lanes: int = 0
+    along: int = 0
+    runs: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.expect(self.runs in ("", *_MERGES), "runs", f"one of {', '.join(_MERGES)}")
+        self.expect(not self.lanes & (self.lanes - 1), "lanes", "a power of two")
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         return not combined_axes(kernel, fiter.CombiningStage)
 
-    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
-        vectors = _vectors(structure)
-        rereads = _rereads_previous_kernel(structure, schedule.kernel)
-        # A second pass first waits for its statistics, which more loads a thread make up for.
-        deep = rereads and bool(vectors.run) and not _broadcast_along_lanes(structure, vectors)
-        reuse, in_flight = _reuse(structure, vectors) or (None, 128 if deep else 32)
-        unroll = self._unroll(structure, vectors, target, in_flight)
+    def doubts(self, structure: Structure, favourite: Strip | None) -> bool:
+        assert favourite is not None
+        vectors = _vectors(structure, favourite.lanes, favourite.runs)
+        assert vectors is not None
+        whole = vectors.lanes == favourite.lanes and vectors.period == 1
+        return not (whole and structure.is_regular(vectors.run))
+
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Strip]:
+        lanes = self.lanes or structure.lanes()
+        runs, vectors = next(
+            (runs, vectors)
+            for runs in (self.runs or "periods", "auto")
+            if (vectors := _vectors(structure, lanes, runs))
+        )
+        again = _rereads_previous_kernel(structure) and bool(vectors.run)
+        deep = again and not _broadcast_along_lanes(structure, vectors)
+        along, in_flight = _reuse(structure, vectors) or (
+            0,
+            _IN_FLIGHT_AGAIN if deep else _IN_FLIGHT,
+        )
+        wanted = max(in_flight // (max(structure.loaded_bytes(), 1) * vectors.lanes), 1)
+        wanted = self.unroll or min(wanted, _MOST_ELEMENTS // vectors.lanes, _MOST_UNROLL)
+        unroll = _unroll(structure, vectors, target, wanted)
+        yield Strip(self.threads, unroll, lanes, min(self.along, len(vectors.outer)) or along, runs)
+        if not (self.unroll or self.lanes or self.along or self.runs):
+            yield from self._others(structure, target, lanes)
+
+    def _others(self, structure: Structure, target: Target, widest: int) -> Iterator[Strip]:
+        seen = set()
+        word = max(widest // 4, 1)  # four bytes
+        for lanes, runs in [(widest, runs) for runs in _MERGES] + [(word, "rows"), (1, "rows")]:
+            vectors = _vectors(structure, lanes, runs)
+            if vectors is None or (key := (vectors, runs == "whole")) in seen:
+                continue
+            seen.add(key)
+            strip = Strip(self.threads, 1, lanes, runs=runs)
+            most = min(_MOST_ELEMENTS // vectors.lanes, _MOST_UNROLL)
+            if runs == "whole":
+                yield strip
+                continue
+            yield replace(strip, unroll=_unroll(structure, vectors, target, most // 2))
+            for along, root in enumerate(vectors.outer[: -_ROOTS_TRIED - 1 : -1], 1):
+                rows = structure.sizes.peek(extent_of(root))
+                even = min(
+                    range(most, most // 2, -1), key=lambda count: -rows % count / rows > 1 / 32
+                )
+                if rows > 1 and (vectors.period == 1 or along == 1):
+                    yield replace(strip, unroll=min(even, rows), along=along)
+
+    def write(self, schedule: Schedule, structure: Structure, configuration: Strip) -> None:
+        unroll = configuration.unroll
+        vectors = _vectors(structure, configuration.lanes, configuration.runs)
+        assert vectors is not None
+        reuse = vectors.outer[-configuration.along] if configuration.along else None
+        rereads = _rereads_previous_kernel(structure)
         outer, item, chunks, lane = _rows(schedule, vectors, reuse, unroll)
-        leading = _side_by_side(structure, vectors, target) if rereads else 0
+        own = None
+        if configuration.runs == "whole":
+            chunks, own = None, schedule.bind(chunks, Binding.UNROLL, "chunk")
+        leading = _side_by_side(structure, vectors) if rereads else 0
         rest = schedule.merge([*chain(*outer[leading:]), chunks], "vector")
-        rest, thread = schedule.peel(rest, self.threads, Binding.BLOCK_X, "thread")
+        rest, thread = schedule.peel(rest, configuration.threads, Binding.BLOCK_X, "thread")
         if item is None:
             rest, item = schedule.peel(rest, unroll, Binding.UNROLL, "k")
         rest = schedule.merge([rest, *chain(*outer[:leading])], "tile")
         if rest is not None and rereads:
             rest = schedule.reverse(rest)  # what the first pass read last is still in L2
-        schedule.place([schedule.bind(rest, Binding.GRID_X, "block"), thread, item, lane])
-        for access in structure.accesses:
-            if access.loads:
-                access.stage.set(limit=0)  # all loads are issued before the first is used
+        schedule.place([schedule.bind(rest, Binding.GRID_X, "block"), thread, item, own, lane])
+        schedule.issue_loads_first()
         shape = f"nothing is reduced: {unroll} x {vectors.lanes} elements to a thread"
-        schedule.finish(
-            "pointwise", shape + ", from several rows" * (reuse is not None and unroll > 1)
-        )
-
-    def _unroll(
-        self, structure: Structure, vectors: Vectors, target: Target, in_flight: int
-    ) -> int:
-        """Enough vectors to load `in_flight` bytes, while the grid still fills the GPU."""
-        loaded = max(structure.loaded_bytes(), 1) * vectors.lanes
-        wanted = self.unroll or min(max(in_flight // loaded, 1), 16 // vectors.lanes * 2, 8)
-        wanted = min(wanted, max(_LONGEST_BODY // len(structure.stages), 1))
-        count = structure.extent(vectors.outer) * vectors.chunks // vectors.period
-        full = wanted > 1 and structure.sizes.at_least(
-            count, target.sms * target.threads_per_sm * wanted // 2
-        )
-        return wanted if full else 1
+        rows = ", from several rows" * (reuse is not None and unroll > 1)
+        schedule.finish("pointwise", shape + rows + ", in whole rows" * (own is not None))

@@ -3,86 +3,135 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.target import WARP, Target
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
+from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
+from fusermlir.passes.iter_domain.scheduling.base import (
+    SMALL_BLOCK,
+    Scheduler,
+    only_reduces,
+    power_of_two_from,
+)
+from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, best_fit
+from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, best_fit, rows_to_pack
 
 _LEAST_STEPS = 4  # for each block, before a second kernel is worth its launch
+_IN_FLIGHT = 64, 32, 16  # for a thread: bytes, elements and vectors
+_BUSY, _HALF_BUSY = 1024, 512  # threads on a multiprocessor, which come in steps of 256
+_THREAD_STEP = 256
+_MOST_RESIDENT = 16  # blocks
+_COSTLY_THREAD = 56  # registers
+_DEEP = 1 << 12  # points down a column; all deeper ones are treated alike
+_WORTH_MERGING = 1 << 11  # points down a column, for a second kernel
+
+
+def _reduction(structure: Structure) -> Reduction:
+    return Reduction(structure, structure.directions[0], folds=True)
 
 
 @dataclass(frozen=True)
-class ScheduleReduction(Scheduler):
+class ScheduleReduction(Chooser[Tiling]):
     """Stream over the reduced axes, inner or outer, with several wide loads in flight per thread.
 
     With too few outputs to fill the GPU, a cluster shares each; with fewer still, many blocks do,
-    and a second kernel merges their parts in a fixed order.
+    and a second kernel merges their parts in a fixed order. `threads` is a block's size, and `span`
+    the contiguous bytes that it takes from each row of an outer reduction. `unroll`, `cluster`,
+    `blocks` and `occupancy` set those fields of a `Tiling`.
     """
 
     name = "schedule-reduction"
     threads: int = 256
     unroll: int = 0
-    threads_per_sm: int = 1024
-    span: int = 256  # the contiguous bytes that a block takes from each row of an outer reduction
+    threads_per_sm: int = _BUSY
+    span: int = 2 * LINE
+    cluster: int = 0
+    blocks: int = 0
+    occupancy: int = 0
+
+    @property
+    def successors(self) -> tuple[Scheduler, ...]:
+        return (ScheduleReduction(),)  # for the kernel that merges
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
-        return combined_axes(kernel, fiter.ReduceOp) == 1
+        return only_reduces(kernel)
 
-    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
+    def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
+        return not _reduction(structure).is_plain
+
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling]:
         if structure.reuses(structure.directions[0]):
             return
-        reduction = Reduction(structure, structure.directions[0], folds=True)
-        wanted = min(64 // reduction.point_bytes, 32 // reduction.vectors.lanes, 16)
-        unroll = self.unroll or max(wanted, 1)
-        if not self.unroll and self._resident_threads(reduction, target, unroll) < 1024:
-            fits = (
-                not reduction.inner and self._resident_threads(reduction, target, 2 * unroll) >= 512
-            )
-            unroll *= 2 if fits else 1
+        reduction = _reduction(structure)
+        yield self._tiling(reduction, target)
+        wanted = reduction.vectors_within(*_IN_FLIGHT)
+        for unroll in [self.unroll] if self.unroll else (max(wanted // 2, 1), wanted, 2 * wanted):
+            for scale in (1, 2, 4):
+                varied = (
+                    {"threads": self.threads * scale // 2}
+                    if reduction.inner
+                    else {"span": self.span * scale // 2}
+                )
+                yield replace(self, unroll=unroll, **varied)._tiling(reduction, target)
+        if reduction.inner and (points := reduction.reduced.constant) and not self.unroll:
+            yield from reduction.by_few_threads(points, 2 * wanted)
+
+    def write(self, schedule: Schedule, structure: Structure, configuration: Tiling) -> None:
+        reduction = _reduction(structure)
+        reduction.write(schedule, configuration)
+        reason = f"streams over the {'inner' if reduction.inner else 'outer'} axes: {configuration}"
+        schedule.finish("reduction", reason, configuration.occupancy or None)
+
+    def _tiling(self, reduction: Reduction, target: Target) -> Tiling:
+        unroll = self.unroll or reduction.vectors_within(*_IN_FLIGHT)
+        if not self.unroll and not reduction.inner:
+            few, fewer = (self._resident_threads(reduction, target, n * unroll) for n in (1, 2))
+            unroll *= 2 if few < _BUSY and fewer >= _HALF_BUSY else 1
         tiling = (self._inner if reduction.inner else self._outer)(reduction, target, unroll)
-        occupancy = self._occupancy(reduction, target, tiling.threads * tiling.rows, tiling.unroll)
-        reduction.write(schedule, tiling)
-        reason = f"streams over the {'inner' if reduction.inner else 'outer'} axes: {tiling}"
-        schedule.finish(
-            "reduction", reason, occupancy if tiling.blocks * tiling.cluster > 1 else None
-        )
+        if self.cluster or self.blocks:
+            cluster, blocks = min(self.cluster or 1, target.cluster), self.blocks or 1
+            tiling = replace(tiling, streams=True, cluster=cluster, blocks=blocks)
+        fitting = self._occupancy(reduction, target, tiling.threads * tiling.rows, tiling.unroll)
+        shared = tiling.blocks * tiling.cluster > 1
+        return replace(tiling, occupancy=self.occupancy or fitting * shared)
 
     def _resident_threads(self, reduction: Reduction, target: Target, unroll: int) -> int:
-        """How many fit a multiprocessor without spilling, in steps of 256."""
-        fitting = target.registers_per_sm // reduction.registers(unroll) // 256 * 256
-        return max(min(self.threads_per_sm, target.threads_per_sm, fitting), 256)
+        """How many fit a multiprocessor without spilling."""
+        steps = target.registers_per_sm // reduction.registers(unroll) // _THREAD_STEP
+        most = min(self.threads_per_sm, target.threads_per_sm, steps * _THREAD_STEP)
+        return max(most, _THREAD_STEP)
 
     def _occupancy(self, reduction: Reduction, target: Target, threads: int, unroll: int) -> int:
-        return min(max(self._resident_threads(reduction, target, unroll) // threads, 1), 16)
+        fitting = self._resident_threads(reduction, target, unroll) // threads
+        return min(max(fitting, 1), _MOST_RESIDENT)
 
     def _inner(self, reduction: Reduction, target: Target, unroll: int) -> Tiling:
         sizes = reduction.structure.sizes
         if not sizes.at_least(reduction.reduced, self.threads * (unroll + 1) + 1):
             points = max(sizes.ceiling(reduction.reduced), 1)
-            few = not sizes.at_least(reduction.kept, target.sms * max(128 * unroll // points, 1))
-
-            fit = best_fit(
-                points, 1 if few else unroll, 2 * unroll, 2 * self.threads, reduction.line
-            )
-            if fit is not None:
-                return Tiling(*fit, rows=max(128 // fit[0], 1) if fit[0] <= 2 * WARP else 1)
+            enough = target.sms * max(SMALL_BLOCK * unroll // points, 1)
+            wanted = unroll if sizes.at_least(reduction.kept, enough) else 1
+            most_threads = min(2 * self.threads, target.threads_per_block)
+            if fit := best_fit(points, wanted, 2 * unroll, most_threads, reduction.line):
+                return Tiling(*fit, rows=rows_to_pack(fit[0]))
         # Where lanes cost registers, more threads beat more loads for each (cross_entropy_50257).
-        costly = not self.unroll and reduction.registers(unroll) > 56 and unroll > 1
+        costly = not self.unroll and reduction.registers(unroll) > _COSTLY_THREAD and unroll > 1
         return self._share(reduction, target, self.threads, unroll // 2 if costly else unroll, 1)
 
     def _outer(self, reduction: Reduction, target: Target, unroll: int) -> Tiling:
         sizes = reduction.structure.sizes
-        depth = max(sizes.capped(reduction.reduced, 1 << 12), 1)
+        depth = max(sizes.capped(reduction.reduced, _DEEP), 1)
         width = sizes.capped(reduction.kept, target.sms * self.threads_per_sm)
         unroll = min(unroll, depth)
         across = min(max(self.span // reduction.vector_bytes, 1), WARP, power_of_two_from(width))
         # Where a second kernel would not pay, narrower blocks spread the columns over more SMs.
         while (
-            across * reduction.vector_bytes > 32 and width < across * target.sms and depth < 1 << 11
+            across * reduction.vector_bytes > SECTOR
+            and width < across * target.sms
+            and depth < _WORTH_MERGING
         ):
             across //= 2
         threads = min(self.threads // across, power_of_two_from(depth / unroll))

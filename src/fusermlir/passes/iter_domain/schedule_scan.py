@@ -1,21 +1,42 @@
-"""Schedules a scan along the innermost axis."""
+"""Schedules scans and sorts."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, field
+from itertools import product
 from typing import Any
 
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.structure import Structure
+from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.iter_domain import name_of
-from fusermlir.dialects.target import Target
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
+from fusermlir.dialects.iter_domain import extent_of, name_of
+from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
+from fusermlir.index import ZERO, const
+from fusermlir.passes.iter_domain.scheduling.base import (
+    SMALL_BLOCK,
+    combined_axes,
+    power_of_two_from,
+)
+from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter
-from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors
+from fusermlir.passes.iter_domain.scheduling.tiling import rows_to_pack, whole_warps
+from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors, turn_reversed_stores
 from fusermlir.scalars.combiners import COMBINERS
+from fusermlir.scalars.sort_keys import LONGEST_SORT
+
+_ELEMENTS = 16, 32, 8  # that a thread scans in a step; the favourite first
+_KEYS = 16, 8, 32  # that it sorts
+_ROWS_IN_FLIGHT = 4
+_SPANS = LINE, 2 * LINE, LINE // 2, SECTOR  # bytes that a block takes from each row
+_FIXED_REGISTERS = 24
+_BLOCK = 256  # threads
+_MANY_BLOCKS = 4  # for each multiprocessor
+_LONG = 1 << 14  # vectors; all longer lines are treated alike
 
 
 def _scan_by_levels(schedule: Schedule, scan: fiter.ScanOp) -> None:
@@ -40,35 +61,147 @@ def _scan_by_levels(schedule: Schedule, scan: fiter.ScanOp) -> None:
 
 
 @dataclass(frozen=True)
-class ScheduleScan(Scheduler):
-    """A block scans each row: along the lanes, across its threads, and on from step to step."""
+class Sweep:
+    """What a block takes of the scanned axis in one step."""
+
+    threads: int  # along it
+    unroll: int  # vectors for each of them
+    rows: int  # threads across it
+    lanes: int = 0  # of a vector; 0 for the most
+
+
+class _Lines:
+    """A kernel's roots as the lines that are scanned. Vectors run `along` them, or across."""
+
+    def __init__(self, structure: Structure, lanes: int = 0) -> None:
+        main, self.line = structure.main(loads=True), structure.scans[0].combined
+        self.order = structure.in_memory_order(main)
+        self.others = tuple(root for root in self.order if root not in self.line)
+        self.sorts = any(isinstance(stage, fiter.SortOp) for stage in structure.scans)
+        self.whole = self.sorts or bool(structure.reductions)  # a line must stay on chip
+        self.along = self.sorts or self.order[-1] in self.line
+        roots = self.line if self.along else self.others
+        moving = self.along and not self.sorts
+        self.vectors = choose_vectors(structure, main, roots, moving=moving, lanes=lanes)
+        count = structure.extent(self.vectors.outer) * self.vectors.chunks
+        self.length = count if self.along else structure.extent(self.line)
+        self.count = structure.extent(self.others) if self.along else count
+        self.vector_bytes = self.vectors.lanes * main.itemsize
+        # For each point: its scanned state, what was loaded, and the same for the next step.
+        self.point_words = self.vectors.lanes * (1 + structure.loaded_bytes() / 2)
+
+
+def _sorted_rows(lines: _Lines, sizes: Sizes, target: Target) -> Iterator[Sweep]:
+    points = power_of_two_from(sizes.ceiling(lines.length))
+    for keys in _KEYS:
+        unroll = min(
+            max(keys // lines.vectors.lanes, points // target.threads_per_block, 1), points
+        )
+        yield Sweep(points // unroll, unroll, rows_to_pack(points // unroll))
+
+
+def _rows(lines: _Lines, sizes: Sizes, target: Target) -> Iterator[Sweep]:
+    points = max(
+        sizes.ceiling(lines.length) if lines.whole else sizes.capped(lines.length, _LONG), 1
+    )
+    many = sizes.at_least(lines.count, _MANY_BLOCKS * target.sms)
+    for elements in _ELEMENTS:
+        unroll = max(elements // max(lines.vectors.lanes, 2), 1)
+        threads = whole_warps(points / unroll)
+        if not lines.whole or threads > target.threads_per_block:
+            threads = min(threads, _BLOCK if many and not lines.whole else target.threads_per_block)
+        threads = max(threads, min(LINE // lines.vector_bytes, power_of_two_from(points), WARP))
+        needed = math.ceil(points / threads)
+        yield Sweep(threads, needed if lines.whole else min(needed, unroll), rows_to_pack(threads))
+
+
+def _columns(structure: Structure, widest: _Lines, target: Target) -> Iterator[Sweep]:
+    """Wide spans read best, and narrow ones give more multiprocessors something to do."""
+    sizes, busy = structure.sizes, target.sms * target.threads_per_sm // 2
+    row = sizes.capped(widest.count, busy) * widest.vector_bytes
+    spans = sorted(_SPANS, key=lambda span: (row < span * target.sms) * span)
+    for span, halved in product(spans, (False, True)):
+        lanes = max(widest.vectors.lanes >> halved, 1)
+        lines = _Lines(structure, lanes)
+        width = max(sizes.capped(lines.count, busy), 1)
+        depth = max(
+            sizes.ceiling(lines.length) if lines.whole else sizes.capped(lines.length, _LONG), 1
+        )
+        unroll = min(_ROWS_IN_FLIGHT, depth)
+        across = min(max(span // lines.vector_bytes, 1), WARP, power_of_two_from(width))
+        threads = min(power_of_two_from(busy / width), power_of_two_from(depth / unroll))
+        few = width < across * _MANY_BLOCKS * target.sms // 2
+        needs = power_of_two_from(_FIXED_REGISTERS + (unroll + 2) * lines.point_words)
+        most = min(target.threads_per_block, target.registers_per_sm // needs) if few else _BLOCK
+        threads = max(min(threads, most // across), 1)
+        across = max(across, min(SMALL_BLOCK // threads, power_of_two_from(width)), WARP // threads)
+        yield Sweep(threads, math.ceil(depth / threads) if lines.whole else unroll, across, lanes)
+
+
+@dataclass(frozen=True)
+class ScheduleScan(Chooser[Sweep]):
+    """A block scans a row or a few columns: in registers, across threads, and from step to step.
+
+    A row that is sorted, or reduced as well, stays on chip. The options set a `Sweep`'s fields.
+    """
 
     name = "schedule-scan"
+    threads: int = field(default=0, kw_only=True)
+    unroll: int = field(default=0, kw_only=True)
+    rows: int = field(default=0, kw_only=True)
+    lanes: int = field(default=0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.expect(not self.lanes & (self.lanes - 1), "lanes", "a power of two")
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
-        return combined_axes(kernel, fiter.ScanOp) == 1 and not combined_axes(
-            kernel, fiter.ReduceOp
-        )
+        one_way = combined_axes(kernel, fiter.CombiningStage) == 1
+        return one_way and bool(combined_axes(kernel, fiter.AlongStage))
 
-    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
-        main, along = structure.main(loads=True), structure.scans[0].combined
-        order = structure.in_memory_order(main)
-        others = [root for root in order if root not in along]
-        many = structure.sizes.at_least(structure.extent(others), target.sms * 64)
-        if len(along) > 1 or (order[-1] not in along and many):
-            return  # a thread for each column is then the better schedule, and the plain one
-        vectors = choose_vectors(structure, main, along)
-        threads = power_of_two_from(structure.sizes.capped(vectors.chunks, 256 if many else 1024))
-        chunks, lane = vectors.write(schedule)
-        steps, thread = schedule.peel(chunks, threads, Binding.BLOCK_X, "thread")
-        rows, row = schedule.peel(
-            schedule.merge(others, "point"), max(128 // threads, 1), Binding.BLOCK_Y, "slot"
-        )
-        block, step = (
-            schedule.bind(rows, Binding.GRID_X, "block"),
-            schedule.bind(steps, Binding.SERIAL, "step"),
-        )
-        schedule.place([block, row, step, thread, lane])
+    def doubts(self, structure: Structure, favourite: Sweep | None) -> bool:
+        return False  # its steps overlap, which the cost model sees only roughly
+
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Sweep]:
+        lines = _Lines(structure, self.lanes)
+        if lines.whole and structure.sizes.at_least(structure.extent(lines.line), LONGEST_SORT + 1):
+            return
+        rows = (_sorted_rows if lines.sorts else _rows)(lines, structure.sizes, target)
+        yield from map(self.spelled, rows if lines.along else _columns(structure, lines, target))
+
+    def write(self, schedule: Schedule, structure: Structure, configuration: Sweep) -> None:
+        threads, unroll, rows, lanes = astuple(configuration)
+        lines = _Lines(structure, lanes)
+        chunks, lane = lines.vectors.write(schedule)
+        vectors = schedule.merge([*lines.vectors.outer, chunks], "vector")
+        points = schedule.merge(lines.others if lines.along else lines.line, "point")
+        line, others = (vectors, points) if lines.along else (points, vectors)
+        ours, theirs = (Binding.BLOCK_X, Binding.BLOCK_Y)[:: 1 if lines.along else -1]
+        if lines.whole and line is not None and extent_of(line).constant != threads * unroll:
+            line = schedule.resize(line, ZERO, const(threads * unroll), "padded")
+        # Neighbours in memory go to neighbouring threads. Otherwise a thread takes a run.
+        parts = [(threads, ours, "thread"), (unroll, Binding.UNROLL, "k")]
+        inner: list[SSAValue | None] = []
+        for part in parts if lines.along and not lines.sorts else parts[::-1]:
+            line, axis = schedule.peel(line, *part)
+            inner.insert(0, axis)
+        others, row = schedule.peel(others, rows, theirs, "slot")
+        block = schedule.bind(others, Binding.GRID_X, "block")
+        step = schedule.bind(line, Binding.UNROLL if lines.whole else Binding.SERIAL, "step")
+        schedule.place([block, row, step, *inner, lane])
+        for reduction in structure.reductions:
+            own = [axis for axis in reduction.loops if axis in reduction.combined]
+            schedule.go_over_twice(schedule.rfactor(reduction, own))
         for scan in structure.scans:
-            _scan_by_levels(schedule, scan)
-        schedule.finish("scan", f"{threads} threads scan each row")
+            if isinstance(scan, fiter.ScanOp):
+                _scan_by_levels(schedule, scan)
+        turn_reversed_stores(schedule, structure, lines.order[-1])
+        schedule.issue_loads_first()
+        if step is not None and (extent_of(step).constant or 2) > 1:
+            for load in (access.stage for access in structure.heavy if access.loads):
+                if step in load.axes and not load.lookups:
+                    load.set(prefetch=name_of(step))
+        verb, line_name = "sort" if lines.sorts else "scan", "row" if lines.along else "column"
+        schedule.finish(
+            "scan", f"it has to {verb} {line_name}s: {threads} threads x {unroll} to each"
+        )

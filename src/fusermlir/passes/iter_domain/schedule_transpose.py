@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
 
 from xdsl.ir import SSAValue
 
@@ -11,15 +12,33 @@ from fusermlir.analysis.iter_domain.structure import Access, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import name_of
-from fusermlir.dialects.target import LINE, WIDEST_ACCESS, Target
+from fusermlir.dialects.target import LINE, WARP, WIDEST_ACCESS, Target
 from fusermlir.dialects.types import buffer_of
-from fusermlir.index import ZERO, const, var
+from fusermlir.index import ZERO
+from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
+from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.tiles import SHARED_BYTES, through_tile
+from fusermlir.passes.iter_domain.scheduling.tiles import (
+    SHARED_BYTES,
+    column_friendly_layout,
+    through_tile,
+)
 
 # Each is unrolled over a tile: NVRTC took 30 s for a cat of 32 fp8 pieces.
 _MOST_ACCESSES = 24
+_FEWEST_ELEMENTS = 1 << 12
+_LONG = 1 << 12  # elements; all longer runs are treated alike
+_EDGE = 64  # elements along a tile's side
+_SMALL_TILES = 8 << 10  # bytes
+_ALIGNED_SHARE, _UNALIGNED_SHARE = 16, 8  # elements for a thread
+
+
+@dataclass(frozen=True)
+class Tile:
+    width: int  # along the memory of the main store
+    height: int  # along that of the other side
+    threads: int
 
 
 @dataclass
@@ -28,7 +47,6 @@ class _Side:
 
     accesses: list[Access]
     run: list[SSAValue]
-    tile: int = 0
     aligned: int = 0  # the lanes that the start of every row allows
     on_lines: bool = False  # every row starts a cache line
 
@@ -64,7 +82,7 @@ def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
     )
     for side in sorted(sides, key=lambda side: structure.sizes.peek(structure.extent(side.run))):
         for root in reversed(structure.in_memory_order(side.accesses[0])[:-1]):
-            whole_tiles = structure.sizes.facts.divisor(structure.extent(side.run)) % 64 == 0
+            whole_tiles = structure.sizes.facts.divisor(structure.extent(side.run)) % _EDGE == 0
             taken = any(root in other.run for other in sides)
             if whole_tiles or taken or not structure.continues(side.accesses[0], root, side.run):
                 break
@@ -80,32 +98,84 @@ def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
     return sides[0], sides[1]
 
 
+def _edges(structure: Structure, home: _Side, away: _Side) -> tuple[int, int]:
+    edges = [
+        min(2 * LINE // WIDEST_ACCESS * home.lanes, _EDGE),
+        max(LINE // WIDEST_ACCESS * away.lanes, _EDGE if away.lanes > 2 else _EDGE // 2),
+    ]
+    tiled = sum(access.itemsize for access in away.accesses) * math.prod(edges)
+    if tiled <= _SMALL_TILES and home.aligned > 1:
+        # Longer runs suit memory (transpose_add), most where they end in the middle of a line.
+        edges[home.is_aligned] *= 2
+    area, lengths = math.prod(edges), [structure.extent(side.run) for side in (home, away)]
+    for small, other in ((0, 1), (1, 0)):
+        if (length := structure.sizes.capped(lengths[small], _LONG)) < edges[small]:
+            longest = power_of_two_from(structure.sizes.capped(lengths[other], _LONG))
+            edges[small], edges[other] = length, min(area // power_of_two_from(length), longest)
+            break
+    return edges[0], edges[1]
+
+
+def _cut(schedule: Schedule, side: _Side, edge: int) -> tuple[SSAValue | None, SSAValue]:
+    run = schedule.merge(side.run, "run")
+    assert run is not None
+    if fiter.extent_of(run).constant == edge:
+        return None, run
+    return schedule.split(run, edge, ("tiles", "within"))
+
+
 @dataclass(frozen=True)
-class ScheduleTranspose(Scheduler):
+class ScheduleTranspose(Chooser[Tile]):
     """Pass the tensors of the other layout through tiles of shared memory.
 
     Both sides use wide accesses to global memory. The tiles are swizzled, so that reading down a
     column meets no bank twice. Where rows start inside a cache line it may meet one twice, which
     costs less than shorter runs would. A small axis is taken whole, and the other side's grows.
+    `threads` bounds a block, and `width` and `height` set those fields of a `Tile`.
     """
 
     name = "schedule-transpose"
     threads: int = 512
+    width: int = 0
+    height: int = 0
+
+    @property
+    def successors(self) -> tuple[Scheduler, ...]:
+        return (SchedulePointwise(),)
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         roots = sum(isinstance(op, fiter.AxisOp) for op in kernel.block.ops)
         return roots > 1 and not combined_axes(kernel, fiter.CombiningStage)
 
-    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
+    def doubts(self, structure: Structure, favourite: Tile | None) -> bool:
+        return favourite is None or min(favourite.width, favourite.height) < _EDGE // 2
+
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Tile | None]:
         sides = _sides(structure)
-        if sides is None or not structure.sizes.at_least(
-            structure.extent(structure.roots), 1 << 12
+        if not sides or not structure.sizes.at_least(
+            structure.extent(structure.roots), _FEWEST_ELEMENTS
         ):
             return
-        home, away = sides
-        self._size_tiles(structure, home, away)
+        each = _ALIGNED_SHARE if all(side.is_aligned for side in sides) else _UNALIGNED_SHARE
+        width, height = _edges(structure, *sides)
+        edges = [(width, height), (width // 2, height), (width, height // 2)]
+        for across, down in (*edges, (width * 2, height), (width, height * 2)):
+            changed = sides[0] if across != width else sides[1] if down != height else None
+            if changed and (
+                min(across, down) < 1 or (width if changed is sides[0] else height) < _EDGE // 2
+            ):
+                continue
+            across, down = self.width or across, self.height or down
+            threads = min(self.threads, max(power_of_two_from(across * down / each), WARP))
+            yield Tile(across, down, threads)
+        yield None
 
-        (home_tiles, x), (away_tiles, y) = (self._cut(schedule, side) for side in sides)
+    def write(self, schedule: Schedule, structure: Structure, configuration: Tile) -> None:
+        sides, (width, height, threads) = _sides(structure), astuple(configuration)
+        assert sides is not None
+        home, away = sides
+        home_tiles, x = _cut(schedule, home, width)
+        away_tiles, y = _cut(schedule, away, height)
         rest = [
             root
             for root in structure.in_memory_order(home.accesses[0])
@@ -116,20 +186,20 @@ class ScheduleTranspose(Scheduler):
             Binding.GRID_X,
             "block",
         )
-        each = 16 if home.is_aligned and away.is_aligned else 8  # elements for a thread
-        threads = min(self.threads, max(power_of_two_from(home.tile * away.tile / each), 32))
-        layout = self._layout(schedule, x, y, home, away)
+        layout = column_friendly_layout(
+            schedule, x, y, home.aligned, max(away.aligned, away.lanes // 4)
+        )
 
         abroad: list[fiter.Stage] = []
         room = SHARED_BYTES
         for access in away.accesses:
-            room -= home.tile * away.tile * access.itemsize
+            room -= width * height * access.itemsize
             if room >= 0 and set(home.run + away.run) <= set(access.stage.axes):
                 abroad += through_tile(schedule, access.stage, layout)
         at_home = [stage for stage in schedule.kernel.stages() if stage not in abroad]
         down: tuple[SSAValue, ...] = (y, x)
         line = LINE // WIDEST_ACCESS * home.lanes
-        if home.on_lines and home.tile > line and not home.tile % line:
+        if home.on_lines and width > line and not width % line:
             # A warp takes one line of several rows: there are no more chunks to a set of banks.
             lines, along = schedule.split(x, line, ("line", "along"))
             down = (lines, y, along)
@@ -141,51 +211,6 @@ class ScheduleTranspose(Scheduler):
             schedule.place(
                 [block, thread, schedule.bind(rest_of_tile, Binding.UNROLL, "k"), lane], stages
             )
-        for access in structure.accesses:
-            if access.loads:
-                access.stage.set(limit=0)
-        schedule.finish(
-            "transpose",
-            f"innermost axes differ: tiles of {away.tile} x {home.tile} in shared memory",
-        )
-
-    @staticmethod
-    def _size_tiles(structure: Structure, home: _Side, away: _Side) -> None:
-        home.tile = min(2 * LINE // WIDEST_ACCESS * home.lanes, 64)
-        away.tile = max(LINE // WIDEST_ACCESS * away.lanes, 64 if away.lanes > 2 else 32)
-        tiled = sum(access.itemsize for access in away.accesses) * home.tile * away.tile
-        if tiled <= 8 << 10 and home.aligned > 1:
-            # Longer runs suit memory (transpose_add), most where they end in the middle of a line.
-            (away if home.is_aligned else home).tile *= 2
-        area = home.tile * away.tile
-        for small, other in ((home, away), (away, home)):
-            length = structure.sizes.capped(structure.extent(small.run), 1 << 12)
-            if length < small.tile:
-                small.tile = length
-                longest = power_of_two_from(
-                    structure.sizes.capped(structure.extent(other.run), 1 << 12)
-                )
-                other.tile = min(area // power_of_two_from(length), longest)
-                break
-
-    @staticmethod
-    def _cut(schedule: Schedule, side: _Side) -> tuple[SSAValue | None, SSAValue]:
-        run = schedule.merge(side.run, "run")
-        assert run is not None
-        if fiter.extent_of(run).constant == side.tile:
-            return None, run
-        return schedule.split(run, side.tile, ("tiles", "within"))
-
-    @staticmethod
-    def _layout(
-        schedule: Schedule, x: SSAValue, y: SSAValue, home: _Side, away: _Side
-    ) -> tuple[str, ...]:
-        """Rows along the other side's innermost axis, their chunks in a swizzled order."""
-        word = max(away.aligned, away.lanes // 4)  # what a thread moves, but at least a bank
-        if away.tile < 2 * word or away.tile % word:
-            return name_of(x), name_of(y)
-        if away.tile != power_of_two_from(away.tile):
-            y = schedule.resize(y, ZERO, const(power_of_two_from(away.tile)), "padded")
-        chunk, within = schedule.split(y, word, ("chunk", "word"))
-        swizzled = schedule.swizzle(chunk, var(name_of(x)) // home.aligned)
-        return name_of(x), name_of(swizzled), name_of(within)
+        schedule.issue_loads_first()
+        reason = f"innermost axes differ: tiles of {height} x {width} in shared memory"
+        schedule.finish("transpose", reason)

@@ -9,11 +9,13 @@ from xdsl.ir import Block
 from xdsl.rewriter import Rewriter
 
 from fusermlir.dialects.base import Op
+from fusermlir.dialects.effects import effects_of
+from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, ForOp, IfOp, KernelOp, LetOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
 from fusermlir.dialects.statements import MemoryOp
-from fusermlir.index import ONE, ZERO, Expr, Facts, Guard, below
+from fusermlir.index import ONE, ZERO, Expr, Facts, Guard, below, const
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.editing.predication import inline_before, inline_region
 
@@ -42,7 +44,32 @@ def _simplify_block(block: Block, facts: Facts, lets: Mapping[str, Expr]) -> Non
             set_guard(op, facts.simplify_guard(op.guard.data))
 
 
+def _steps_that_show(loop: ForOp, facts: Facts, lets: Mapping[str, Expr]) -> int:
+    """Of an unrolled loop: its last steps may do nothing but fail the guards of its stores."""
+    steps, guards = loop.extent.data.offset, []
+    for op in loop.body.walk():
+        effects = effects_of(op)
+        if isinstance(op, ForOp) and op.counts:
+            facts = facts.with_range(op.variable.data, op.extent.data)
+        elif op.regions or effects.orders or effects.finishes or effects.signals or effects.unknown:
+            return steps
+        for access in effects.accesses:
+            if access.writes and not loop.is_ancestor(access.buffer.owner):
+                if not access.guard:
+                    return steps
+                guards.append([condition.substitute(lets) for condition in access.guard])
+    while steps > 1 and guards:
+        last = {loop.variable.data: const(steps - 1)}
+        at_last = (tuple(condition.substitute(last) for condition in guard) for guard in guards)
+        if any(facts.simplify_guard(guard) is not None for guard in at_last):
+            break
+        steps -= 1
+    return steps
+
+
 def _simplify_loop(loop: ForOp, facts: Facts, lets: Mapping[str, Expr]) -> None:
+    if loop.binding.data is Binding.UNROLL and loop.counts and not loop.extent.data.terms:
+        loop.set(extent=const(_steps_that_show(loop, facts, lets)))
     name, extent = loop.variable.data, loop.extent.data
     if loop.binding.data.is_hardware or extent not in (ZERO, ONE) or not loop.counts:
         _simplify_block(loop.block, facts.with_range(name, extent), lets)
@@ -88,7 +115,8 @@ def set_guard(op: MemoryOp | FaultOp | TestOp | IfOp, guard: Guard | None) -> No
 class SimplifyPredicates(ProgramPass):
     """Drop each condition that follows from the ids' and loops' ranges, or from a branch around it.
 
-    A statement that can never run goes, and so does a loop of one step.
+    A statement that can never run goes, and so do a loop of one step and the last steps of an
+    unrolled loop that can store nothing.
     """
 
     name = "simplify-predicates"

@@ -13,13 +13,18 @@ from fusermlir.analysis.names import Names
 from fusermlir.analysis.tensor.index_walk import IndexWalk, Request, stretch
 from fusermlir.dialects import host, iter_domain, tensor
 from fusermlir.dialects.base import Op, named
-from fusermlir.dialects.tensor.compute import CombiningOp
+from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
 from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type
 from fusermlir.errors import FusionError
 from fusermlir.index import ZERO, Condition, Expr, Guard, Index, at_least
 from fusermlir.passes.base import ProgramPass, kernels
 
 _Key: TypeAlias = tuple[SSAValue, Index]
+_COMBINING: dict[type[Op], type[Op]] = {
+    tensor.ReduceOp: iter_domain.ReduceOp,
+    tensor.ScanOp: iter_domain.ScanOp,
+    tensor.SortOp: iter_domain.SortOp,
+}
 
 
 class SegmentLowering:
@@ -178,12 +183,12 @@ class SegmentLowering:
         over = tuple(root for root in self._roots if root in reduced)
         if not over:
             return state
-        scans = isinstance(op, tensor.ScanOp)
+        scans = isinstance(op, AlongOp)
         made = self._stage(
-            iter_domain.ScanOp if scans else iter_domain.ReduceOp,
+            _COMBINING[type(op)],
             state,
             op.location,
-            spans=frozenset(self._roots),
+            spans=frozenset().union(*(i.variables for i in op.at.data)),
             combiner=op.combiner.data,
             over=over,
         )

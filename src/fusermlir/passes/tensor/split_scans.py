@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp
+from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp, coordinate
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import FusionError
@@ -47,7 +47,13 @@ def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSA
         build.make(ReshapeOp, [value], _with(domain, axis, count, ONE))
         for value in moved(totals, ONE, _with(domain, axis, count))
     ]
-    merged = combiner.merge(build, earlier, build.scan(op.combiner.data, state, axis + 1))
+    # What came before goes into each chunk's first element, so no kernel scans before it is known.
+    place = build.index(coordinate(axis + 1), _with((ONE,) * len(domain), axis, ONE, const(chunk)))
+    is_first = build("eq", place, build.constant(0, place))
+    pairs = zip(combiner.merge(build, earlier, state), state, strict=True)
+    merged = build.scan(
+        op.combiner.data, [build("where", is_first, *pair) for pair in pairs], axis + 1
+    )
     flat = [build.make(ReshapeOp, [value], padded) for value in merged]
     return flat if whole else [build.slice(value, origin, domain) for value in flat]
 

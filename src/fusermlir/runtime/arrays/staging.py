@@ -35,7 +35,7 @@ from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import Array
 
 
-class _Block:
+class Block:
     def __init__(self, device: Device, size: int) -> None:
         self.address = device.allocate(size)
         weakref.finalize(self, device.free, self.address).atexit = False
@@ -63,14 +63,14 @@ class StagingAllocator(Allocator):
 
     def _empty(self, shape: Ints, strides: Ints, dtype: DType) -> Staged:
         layout = Layout(dtype, shape, strides)
-        block = _Block(self.device, layout.span()[1])
+        block = Block(self.device, layout.span()[1])
         return Staged(block, block.address, layout)
 
     def _staged(self, array: Array, layout: Layout) -> Staged:
         address = address_of(array)
         low, high = layout.span()
         skew = (address + low) % WIDEST_ACCESS
-        block = _Block(self.device, skew + high - low)
+        block = Block(self.device, skew + high - low)
         self.device.upload(block.address + skew, address + low, high - low)
         return Staged(block, block.address + skew - low, layout)
 

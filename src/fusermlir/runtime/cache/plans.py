@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, SSAValue
@@ -23,12 +23,15 @@ from fusermlir.scalars.dtypes import DTYPES, DType
 from fusermlir.scalars.functions import FUNCTIONS
 from fusermlir.settings import Settings
 
+Ranks: TypeAlias = tuple[tuple[str, int], ...]  # schedulers that pass over their first choice
+
 
 class Entry(NamedTuple):
     plan: Plan
     cuda: tuple[str, ...]  # of each launch
     example: tuple[tuple[str, int], ...]  # the sizes that the passes saw
     lines: str | None  # the user's source lines, if the plan's messages cite any
+    ranks: Ranks  # that tuning found
 
 
 class Fingerprint(NamedTuple):
@@ -78,9 +81,11 @@ class StoredPlans(NamedTuple):
         key = disk.digest("plan", fusion.ops, layouts, target, settings, tools)
         return StoredPlans(key, fusion.lines)
 
-    def store(self, plan: Plan, cuda: tuple[str, ...], example: dict[str, int]) -> None:
+    def store(
+        self, plan: Plan, cuda: tuple[str, ...], example: dict[str, int], ranks: Ranks
+    ) -> None:
         cites = any(launch.faults for launch in plan.launches)
-        entry = Entry(plan, cuda, tuple(example.items()), self.lines if cites else None)
+        entry = Entry(plan, cuda, tuple(example.items()), self.lines if cites else None, ranks)
         variant = disk.digest(plan.assumed, entry.lines)
         disk.write(f"{self.key}-{variant}", json.dumps(_encode(entry)).encode())
 

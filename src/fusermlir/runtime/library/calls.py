@@ -17,7 +17,7 @@ Result = tuple[tuple[int, ...], DType]
 
 FUNCTIONS = (
     *("matmul", "linear", "scaled_mm", "grouped_mm", "sdpa_forward", "sdpa_backward"),
-    *("argsort", "topk", "rng_state"),
+    *("argsort", "sort", "topk", "rng_state"),
 )
 
 _MODULES = {"numpy": "numpy", "cupy": "cupy", "jax": "jax.numpy", "torch": "torch"}
@@ -215,6 +215,10 @@ class Calls:
         if not descending:
             return [xp.argsort(keys, dim, **how)]
         return [x.shape[dim] - 1 - xp.flip(xp.argsort(xp.flip(keys, dim), dim, **how), dim)]
+
+    def sort(self, x: Array, dim: int, descending: bool, stable: bool) -> list[Array]:
+        (order,) = self.argsort(x, dim, descending, stable)
+        return [self.xp.take_along_axis(x, order, dim), order]
 
     def topk(self, x: Array, dim: int, largest: bool, sorted: bool) -> list[Array]:
         (order,) = self.argsort(x, dim, largest, True)

@@ -189,6 +189,9 @@ class TorchCalls(Calls):
     def argsort(self, x: Array, dim: int, descending: bool, stable: bool) -> list[Array]:
         return [torch.argsort(self._sortable(x), dim=dim, descending=descending, stable=stable)]
 
+    def sort(self, x: Array, dim: int, descending: bool, stable: bool) -> list[Array]:
+        return list(torch.sort(x, dim=dim, descending=descending, stable=stable))
+
     def topk(self, x: Array, dim: int, largest: bool, sorted: bool) -> list[Array]:
         values, positions = torch.topk(self._sortable(x), self.shape[dim], dim, largest, sorted)
         if x.dtype == torch.uint64:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fusermlir.backend_nvptx import Binary, emit_cuda
+from fusermlir.backend_nvptx.driver import Device
 from fusermlir.backend_nvptx.spills import assemble
 from fusermlir.dialects import gpu
 from fusermlir.dialects.target import Target
@@ -21,8 +23,9 @@ from fusermlir.passes.base import kernels, level_of
 from fusermlir.passes.runner import run_passes
 from fusermlir.runtime.arrays.base import Allocator, Run
 from fusermlir.runtime.cache.binaries import Source, assemblers, build
-from fusermlir.runtime.cache.plans import Entry, StoredPlans
-from fusermlir.runtime.launch.launcher import Adapter, make_launcher
+from fusermlir.runtime.cache.plans import Entry, Ranks, StoredPlans
+from fusermlir.runtime.launch.launcher import Adapter, Function, make_launcher
+from fusermlir.runtime.launch.rehearsal import Stage
 from fusermlir.runtime.launch.timing import Stopwatch
 from fusermlir.runtime.python_source import PythonSource
 from fusermlir.runtime.specialise.layouts import only_program
@@ -52,12 +55,14 @@ class Compilation:
         example: dict[str, int],
         settings: Settings,
         stored: Callable[[], StoredPlans] | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         self.source = source
         self.target = target
         self.example = example
         self._settings = settings
         self._stored = stored
+        self._ranks = ranks if settings.tune else ()
         self._line_info = wants_line_info()
         self._assembling = Lock()
         self._assembled: list[tuple[str, Binary]] | None = None
@@ -65,12 +70,25 @@ class Compilation:
         self._launchers: dict[Allocator, Callable[[Mapping[str, int]], Run]] = {}
 
     def restored(self, entry: Entry) -> Compilation:
-        self.plan, self._stored_cuda = entry.plan, entry.cuda
+        self.plan, self._stored_cuda, self._ranks = entry.plan, entry.cuda, entry.ranks
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = PortableModule(self.source()).clone
-        return Compilation, (source, self.target, self.example, self._settings)
+        return Compilation, (source, self.target, self.example, self._settings, None, self._ranks)
+
+    def reranked(self, ranks: Ranks) -> Compilation:
+        """The same, with other candidates of some schedulers."""
+        settings = replace(self._settings, tune=True)
+        return Compilation(self.source, self.target, self.example, settings, ranks=ranks)
+
+    @property
+    def ranks(self) -> Ranks:
+        if self._ranks is None:
+            from fusermlir.runtime.specialise.tuning import fastest
+
+            self._ranks = fastest(self.reranked(())).ranks
+        return self._ranks
 
     @cached_property
     def signature(self) -> Signature:
@@ -91,6 +109,10 @@ class Compilation:
             from fusermlir.catalog import spelled_out
 
             passes = spelled_out(passes, module)
+        if ranks := self.ranks:
+            from fusermlir.runtime.specialise.tuning import ranked
+
+            passes = (ranked(step, ranks) for step in passes)
         # Our own passes are verified by their tests. Another order may leave IR that is not valid.
         run_passes(module, passes, verify=are_chosen, rebuild=self.source, after=ran.append)
         if are_chosen and (level := level_of(only_program(module))) not in ("gpu", None):
@@ -171,13 +193,22 @@ class Compilation:
                 f"the program was compiled for {self.target.name}, but GPU {device.index} is"
                 f' {name}: pass target="{name}"'
             )
-        pairs = list(zip(self.binaries(), plan.launches, strict=True))
+        binaries = self.binaries()
         if (stored := self._stored) is not None:
             self._stored = None
-            stored().store(plan, tuple(cuda for cuda, _ in self._assemble()), self.example)
+            cuda = tuple(cuda for cuda, _ in self._assemble())
+            stored().store(plan, cuda, self.example, self.ranks)
         with allocator.current():
-            functions = [device.load(b.image, step.name, step.cluster.offset) for b, step in pairs]
-            return make_launcher(plan, adapt(functions), allocator, device.target)
+            return make_launcher(
+                plan, adapt(self._load(binaries, device)), allocator, device.target
+            )
+
+    def _load(self, binaries: list[Binary], device: Device) -> list[Function]:
+        pairs = zip(binaries, self.plan.launches, strict=True)
+        return [device.load(b.image, step.name, step.cluster.offset) for b, step in pairs]
+
+    def rehearsal(self, stage: Stage) -> Callable[[], object]:
+        return stage.rehearsal(self.plan, self._load(self.binaries(), stage.device), self.example)
 
 
 def _in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:

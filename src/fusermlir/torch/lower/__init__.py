@@ -8,6 +8,7 @@ from fusermlir.torch.lower import (  # noqa: F401
     pooling,
     random,
     reductions,
+    sorting,
 )
 from fusermlir.torch.lower.table import Lowering, built_in_lowering, lowering_of
 

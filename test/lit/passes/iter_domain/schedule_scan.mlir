@@ -16,11 +16,10 @@ fuser.program rows {
 
 // -----
 
-// With this many columns, a thread for each does better.
+// With this many columns, a thread takes a vector of them all the way down.
 // CHECK-LABEL: fuser.program columns
-// CHECK:         fiter.kernel {{\w+}} {
-// CHECK-NOT:     {{fiter.parallelize|fiter.kernel}}
-// CHECK:         fuser.return
+// CHECK:         fiter.kernel {{.*}} by scan because "it has to scan columns: 1 threads
+// CHECK:           fiter.load {{.*}} prefetch
 fuser.program columns {
   %x = ftensor.input 0 : f32[64, 1048576]
   %total = ftensor.scan sum(%x) axes [0] : f32[64, 1048576]
@@ -37,4 +36,16 @@ fuser.program reduces {
   %x = ftensor.input 0 : f32[64, 256]
   %total = ftensor.reduce sum(%x) axes [1] : f32[64]
   ftensor.output %total
+}
+
+// -----
+
+// CHECK-LABEL: fuser.program sorts
+// CHECK:         fiter.kernel {{.*}} by scan because "it has to sort rows
+// CHECK:           fiter.resize {{.*}} extent 64
+// CHECK:           fiter.sort min(%{{.*}}) over [
+fuser.program sorts {
+  %x = ftensor.input 0 : i32[512, 200]
+  %rising = ftensor.sort min(%x) axes [1] : i32[512, 200]
+  ftensor.output %rising
 }

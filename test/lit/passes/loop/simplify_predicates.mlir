@@ -90,3 +90,18 @@ fuser.program branches {
     }
   }
 }
+
+// -----
+
+// From the third step on, no thread stores.
+// CHECK-LABEL: floop.kernel shortened
+// CHECK:         floop.for k < 2 unroll
+fuser.program shortened {
+  %y = fuser.alloc : f32[40] global
+  floop.kernel shortened launch (block.x = 32) {
+    floop.for k < 8 unroll {
+      %one = fuser.constant 1.0 : f32
+      floop.store %one to %y[k*32 + tx] if (k*32 + tx < 40)
+    }
+  }
+}

@@ -44,8 +44,8 @@ fuser.program no_updates {
 }
 
 // CHECK-LABEL: fuser.program products
-// CHECK: %c = ftensor.constant 0.0 : f32[3, 5]
-// CHECK-NEXT: %d = ftensor.broadcast %bias axes [1] : f32[3, 5]
+// CHECK: = ftensor.constant 0.0 : f32[3, 5]
+// CHECK-NEXT: = ftensor.broadcast %bias axes [1] : f32[3, 5]
 fuser.program products {
   %a = ftensor.input 0 : f32[3, 0]
   %b = ftensor.input 1 : f32[0, 5]

@@ -4,7 +4,8 @@
 // CHECK:       [[CHUNKS:%\w+]] = ftensor.reshape %x : f32[128, 8192]
 // CHECK-NEXT:  [[TOTALS:%\w+]] = ftensor.reduce sum([[CHUNKS]]) axes [1] : f32[128]
 // CHECK-NEXT:  ftensor.scan sum([[TOTALS]]) axes [0] : f32[128]
-// CHECK:       ftensor.scan sum([[CHUNKS]]) axes [1] : f32[128, 8192]
+// CHECK:       [[SEEDED:%\w+]] = ftensor.map where(%{{.*}}, [[CHUNKS]]) : f32[128, 8192]
+// CHECK-NEXT:  ftensor.scan sum([[SEEDED]]) axes [1] : f32[128, 8192]
 fuser.program long {
   %x = ftensor.input 0 : f32[1048576]
   %running = ftensor.scan sum(%x) axes [0] : f32[1048576]

@@ -20,6 +20,9 @@ def state_of(combiner, shape, numbers):
         signs = np.where(values < 0, -1, 1).astype(np.float32)
         real = numbers.integers(0, 2, shape).astype(np.float32)
         return [signs] if combiner == "prod" else [signs * real, signs * (1 - real)]
+    if combiner.startswith("top"):
+        keys = numbers.integers(-999, 999, (int(combiner[3:]), *shape))
+        return list(-np.sort(-keys, 0))
     others = {
         "welford": [np.zeros_like(values), np.ones_like(values)],
         "softmax": [np.ones_like(values)],
@@ -39,6 +42,13 @@ def merged(combiner, state, axes):
         return [x.mean(**over), x.var(**over) * count, count]
     if combiner == "softmax":
         return [x.max(**over), np.exp(x - x.max(**over)).sum(**over)]
+    if combiner == "logsumexp":
+        return [np.log(np.exp(x).sum(**over))]
+    if combiner.startswith("top"):
+        first = range(len(axes) + 1)
+        keys = np.moveaxis(np.stack(state), [0, *(axis + 1 for axis in axes)], first)
+        falling = -np.sort(-keys.reshape(-1, *keys.shape[len(first) :]), 0)
+        return [np.expand_dims(key, axes) for key in falling[: len(state)]]
     best = getattr(np, combiner.removeprefix("arg"))(x, **over)
     if combiner.startswith("arg"):
         return [best, np.where(x == best, state[1], x.size).min(**over)]
@@ -105,7 +115,7 @@ def check_reduction(combiner, seed, device):
     axes, context = tuple(axis + 1 for axis in axes), f"{extents} over {over}"
     for result, expected in zip(results, merged(combiner, state, axes), strict=True):
         wanted = np.broadcast_to(expected, result.shape)
-        rounding = 1e-5 * (combiner in ("welford", "softmax"))
+        rounding = 1e-5 * (combiner in ("welford", "softmax", "logsumexp"))
         np.testing.assert_allclose(result, wanted, rounding, rounding, err_msg=context)
         assert (result == result.max(axes, keepdims=True)).all(), f"threads differ: {context}"
 
@@ -124,7 +134,7 @@ def check_scan(combiner, seed, device):
     np.testing.assert_array_equal(result, merge.accumulate(shifted, -2), str(extents))
 
 
-@pytest.mark.parametrize("combiner", sorted(COMBINERS.keys() - {"sample"}))
+@pytest.mark.parametrize("combiner", sorted(COMBINERS.keys() - {"sample", "top16", "top32"}))
 def test_reductions(combiner, device):
     for seed in range(16 if combiner == "sum" else 4):
         check_reduction(combiner, seed, device)

@@ -131,12 +131,15 @@ def test_queries_and_fewer_keys_share_their_rotary_tables(static):
     assert len(compiled(fusion, *given, static=static).kernels) == 1
 
 
-def test_a_transposing_write_keeps_out_of_a_reduction():
+@pytest.mark.parametrize(
+    ("length", "schedulers"), [(1024, ["tiles"]), (16384, ["reduction", "transpose"])]
+)
+def test_a_transposing_write_joins_a_reduction_whose_tile_fits(length, schedulers):
     def fusion(ops, x):
         return ops.stride_order(ops.permute(x, [1, 0]), [1, 0]), ops.sum(x, [1])
 
-    program = compiled(fusion, floats(2048, 1024))
-    assert [kernel.scheduler for kernel in program.kernels] == ["reduction", "transpose"]
+    program = compiled(fusion, floats(2048, length))
+    assert [kernel.scheduler for kernel in program.kernels] == schedulers
 
 
 @pytest.mark.parametrize(("count", "passed"), [(1, ""), (8, "f16")])

@@ -17,7 +17,7 @@ from fusermlir.analysis.iter_domain.ownership import private_buffers
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop, scalar
 from fusermlir.dialects.base import named
-from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.iter_domain import Stage, binding_of, name_of
 from fusermlir.dialects.types import dtype_of
@@ -27,6 +27,20 @@ from fusermlir.passes.iter_domain.lower_to_loop.accesses import AccessLowering
 from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.dtypes import DType
+
+_COLLECTIVES: dict[type[Stage], type[loop.Collective]] = {
+    fiter.ReduceOp: loop.ReduceOp,
+    fiter.ScanOp: loop.ScanOp,
+    fiter.SortOp: loop.SortOp,
+}
+
+
+def _check_sort(stage: fiter.SortOp, geometry: Geometry) -> None:
+    held = geometry.buffer_axes(stage)
+    threads = [axis for axis in stage.combined if binding_of(axis) is Binding.BLOCK_X]
+    extents = [geometry.extent(axis).constant for axis in stage.combined]
+    if list(stage.combined) != threads + held or any(not n or n & (n - 1) for n in extents):
+        raise refuse(stage, "a sort runs over block.x and then all its own loops, in powers of two")
 
 
 class _KernelLowering:
@@ -38,7 +52,7 @@ class _KernelLowering:
         )
         self._values = StageValues(kernel, self._geometry, self.kernel.block, program)
         self._stack, self._build = self._values.stack, self._values.stack.build
-        self._accesses = AccessLowering(self._values)
+        self._accesses = AccessLowering(self._values, kernel.stages())
 
     def run(self) -> None:
         unread: Counter[Stage] = Counter()
@@ -107,6 +121,9 @@ class _KernelLowering:
             raise refuse(stage, "it accumulates in registers: put a fiter.copy after it")
         combiner, combined = COMBINERS[stage.combiner.data], stage.combined
         serial = [axis for axis in stage.loops if axis in combined]
+        if isinstance(stage, fiter.SortOp):
+            _check_sort(stage, self._geometry)
+            serial = []  # the collective does it all
         state = [values.read(operand, stage) for operand in stage.inputs]
         guard = self._geometry.frame(stage).validity_along(combined)
         guard = conjoin(guard, values.overhang(stage, combined))
@@ -129,7 +146,7 @@ class _KernelLowering:
         for part, buffer in zip(state, buffers, strict=True):
             build.store(part, buffer, slot, guard)
         if is_collective(stage):
-            kind = loop.ScanOp if isinstance(stage, fiter.ScanOp) else loop.ReduceOp
+            kind = _COLLECTIVES[type(stage)]
             dimensions = tuple(b for b in map(binding_of, combined) if b.is_hardware)
             grid = [axis for axis in combined if binding_of(axis).startswith("grid")]
             if grid:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.geometry import lanes_of, refuse
 from fusermlir.analysis.iter_domain.vector_widths import may_overread
+from fusermlir.analysis.iter_domain.windows import Window, windows_of
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Binding, Space
@@ -18,6 +19,7 @@ from fusermlir.index import ONE, ZERO, Expr, Guard, Index, below, conjoin, const
 from fusermlir.passes.iter_domain.lower_to_loop.chunk_loads import (
     any_lane,
     load_chunks,
+    load_window,
 )
 from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
 
@@ -34,8 +36,19 @@ def _moved(guard: Guard, values: Mapping[str, Expr]) -> Guard:
     return tuple(condition.substitute(values) for condition in guard)
 
 
+def _manner(stage: fiter.AccessStage) -> dict[str, Any]:
+    """How a store meets those of other threads."""
+    if not isinstance(stage, fiter.StoreOp):
+        return {}
+    adds = stage.accumulate.data
+    return {"accumulate": adds, "overlapping": bool(stage.lookups) and not adds}
+
+
 class AccessLowering:
-    def __init__(self, values: StageValues) -> None:
+    def __init__(self, values: StageValues, stages: list[fiter.Stage]) -> None:
+        loads = (s for s in stages if isinstance(s, fiter.LoadOp) and s.windowed.data)
+        found = windows_of(loads, values.geometry)
+        self._windows = {load: window for window in found for load in window.picks}
         self._values, self._geometry = values, values.geometry
         self._stack, self._build = values.stack, values.stack.build
 
@@ -46,9 +59,21 @@ class AccessLowering:
         if isinstance(stage, fiter.LoadOp) and stage.prefetch is not None:
             self._prefetch(stage, stage.prefetch.data)
             return
+        if isinstance(stage, fiter.LoadOp) and stage in self._windows:
+            self._pick(stage, self._windows[stage])
+            return
         self._values.open(stage, stage.loops[:-1] if wide else stage.loops)
         self._values.bind_lookups(stage)
         (self._wide if wide else self._scalar)(stage)
+
+    def _pick(self, load: fiter.LoadOp, window: Window) -> None:
+        """It has no buffer of its own: its readers read the window."""
+        position = load.position.data
+        self._values.open(load, load.loops[:position])
+        if (held := self._stack.find(window)) is None:
+            with self._stack.ahead_of(position):
+                held = self._stack.levels[-1].known[window] = load_window(self._values, window)
+        self._values.keep_in(load.result, held, window.picks[load])
 
     def _memory(self, stage: fiter.LoadOp | fiter.StoreOp) -> _Place:
         frame = self._geometry.frame(stage)
@@ -59,14 +84,8 @@ class AccessLowering:
         if isinstance(stage, fiter.LoadOp):
             values.write(stage, self._build.load(*self._memory(stage), values.guard(stage)))
         elif isinstance(stage, fiter.StoreOp):
-            accumulate = stage.accumulate.data
-            self._build.store(
-                values.read(stage.value, stage),
-                *self._memory(stage),
-                values.guard(stage, Space.GLOBAL),
-                accumulate=accumulate,
-                overlapping=bool(stage.lookups) and not accumulate,
-            )
+            value, guard = values.read(stage.value, stage), values.guard(stage, Space.GLOBAL)
+            self._build.store(value, *self._memory(stage), guard, **_manner(stage))
         else:
             values.write(stage, values.read(stage.operands[0], stage))
 
@@ -141,7 +160,9 @@ class AccessLowering:
                 self._stack.within(branch.otherwise.block),
                 self._stack.loops([(name, const(width), Binding.UNROLL)]),
             ):
-                self._element(source.moved(each), target.moved(each), _moved(guard, each))
+                self._element(
+                    source.moved(each), target.moved(each), _moved(guard, each), **_manner(stage)
+                )
 
     def _copy(self, stage: fiter.AccessStage, source: _Place, target: _Place, guard: Guard) -> None:
         self._build.add(
@@ -152,13 +173,13 @@ class AccessLowering:
             width=stage.width.data,
             hint=stage.hint.data,
             guard=guard,
+            **_manner(stage),
         )
 
-    def _element(self, source: _Place, target: _Place, guard: Guard) -> None:
+    def _element(self, source: _Place, target: _Place, guard: Guard, **manner: Any) -> None:
         loads = buffer_of(target.buffer).space is Space.REGISTER
-        self._build.store(
-            self._build.load(*source, guard if loads else ()), *target, () if loads else guard
-        )
+        value = self._build.load(*source, guard if loads else ())
+        self._build.store(value, *target, () if loads else guard, **manner)
 
     def _prefetch(self, stage: fiter.LoadOp, step: str) -> None:
         """Load once ahead of the loop. Each step takes that over, and loads for the next step."""

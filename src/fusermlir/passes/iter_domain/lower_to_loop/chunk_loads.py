@@ -10,6 +10,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.windows import Window
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Binding, Space
@@ -25,6 +26,7 @@ from fusermlir.index import (
     const,
     dot,
     var,
+    within,
 )
 from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
 
@@ -84,3 +86,25 @@ def load_chunks(
         valid = (*guard, at_least(index, 0), below(index, count))
         element = build.add(loop.LoadOp, [load.buffer], index=(index,), flat=True, guard=valid)
         build.store(element.result, target, (place + var(name),), flat=True)
+
+
+def load_window(values: StageValues, window: Window) -> SSAValue:
+    """Registers with the window's chunks. What lies outside the buffer is zero."""
+    build, source = values.stack.build, window.buffer
+    shape = [const(window.rows), const(window.columns)]
+    held = build.alloc("window", dtype_of(source), shape, Space.REGISTER)
+    step = values.fresh("window_row")
+    for column, rows in window.chunks.items():
+        with values.stack.loops([(step, const(len(rows)), Binding.UNROLL)] * (len(rows) > 1)):
+            row = const(rows.start) + (var(step) if len(rows) > 1 else 0)
+            start, slot = window.start + row * window.pitch + column, row * window.columns + column
+            guard = (*window.guard, *within(start, buffer_of(source).numel))
+            if window.width == 1:
+                element = build.add(loop.LoadOp, [source], index=(start,), flat=True, guard=guard)
+                build.store(element.result, held, (slot,), flat=True)
+                continue
+            ends: dict[str, Any] = {"source_index": (start,), "target_index": (slot,)}
+            build.add(
+                loop.CopyOp, [source, held], width=window.width, flat=True, guard=guard, **ends
+            )
+    return held

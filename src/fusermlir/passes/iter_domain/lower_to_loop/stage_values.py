@@ -9,6 +9,8 @@ from functools import reduce
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.analysis.iter_domain.geometry import Geometry, kept_axes, refuse
+from fusermlir.analysis.iter_domain.windows import Pick
+from fusermlir.analysis.names import Names
 from fusermlir.dialects import host, loop
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
@@ -51,6 +53,7 @@ class StageValues:
         self._kernel, self._program = kernel, program
         self._scalars: dict[SSAValue, SSAValue] = {}
         self._buffers: dict[SSAValue, SSAValue] = {}
+        self._picks: dict[SSAValue, Pick] = {}
         self._launch: dict[Binding, Expr] = {}
         self._ids: dict[Binding, Expr] = {}
         self.stack = LoopStack(self._bind_hardware(Builder(block, kernel.location)))
@@ -102,6 +105,13 @@ class StageValues:
 
     def define(self, value: SSAValue, scalar: SSAValue) -> None:
         self._scalars[value] = named(scalar, scalar.name_hint or value.name_hint)
+
+    def keep_in(self, value: SSAValue, window: SSAValue, pick: Pick) -> None:
+        self._buffers[value], self._picks[value] = window, pick
+
+    def fresh(self, stem: str) -> str:
+        """A name for a loop that is no axis."""
+        return Names([*self._program.example(), *self.geometry.axes]).fresh(stem)
 
     def allocate(self, name: str | None, dtype: DType, axes: Sequence[SSAValue]) -> SSAValue:
         """Registers."""
@@ -206,6 +216,10 @@ class StageValues:
         valid = conjoin(self.geometry.frame(reader).validity, self.overhang(reader))
         if producer.space.data is Space.REGISTER and not direct:
             self._check_uniform(producer, reader, dict(zip(axes, slot, strict=True)))
+        if (pick := self._picks.get(value)) is not None:
+            own = dict(zip(map(name_of, axes), slot, strict=True))
+            guard = conjoin((c.substitute(own) for c in pick.guard), () if direct else valid)
+            return self._buffers[value], tuple(i.substitute(own) for i in pick.slot), guard
         blocks = map(self._ids.__getitem__, self._blocks(producer.space.data))
         return self._buffers[value], (*blocks, *slot), () if direct else valid
 

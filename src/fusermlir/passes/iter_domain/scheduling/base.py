@@ -14,6 +14,10 @@ from fusermlir.errors import FusionError
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
+# A run-time length is rounded up to one of these times a power of two: by a quarter at most.
+FINE_STEPS = (4, 5, 6, 7)
+SMALL_BLOCK = 128  # threads; short rows are packed until a block has as many
+
 
 def is_unscheduled(kernel: fiter.KernelOp) -> bool:
     only_roots = all(not op.operands for op in kernel.block.ops if isinstance(op, fiter.Transform))
@@ -33,10 +37,15 @@ class Scheduler(ProgramPass):
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            value = getattr(self, option.name)
-            if type(option.default) is int and value < (least := min(option.default, 1)):
-                complaint = f"{option.name} must be at least {least}, got {value}"
-                raise FusionError(f"{self.name}: {complaint}")
+            if type(option.default) is int:
+                least = min(option.default, 1)
+                self.expect(getattr(self, option.name) >= least, option.name, f"at least {least}")
+
+    def expect(self, holds: bool, option: str, demand: str) -> None:
+        """Refuse the value of an option."""
+        if not holds:
+            given = getattr(self, option)
+            raise FusionError(f"{self.name}: {option} must be {demand}, got {given!r}")
 
     @abstractmethod
     def wants(self, kernel: fiter.KernelOp) -> bool:
@@ -62,3 +71,10 @@ class Scheduler(ProgramPass):
 def combined_axes(kernel: fiter.KernelOp, kind: type[fiter.CombiningStage]) -> int:
     """In how many directions the kernel's stages of this kind run."""
     return len({op.over.data for op in kernel.block.ops if isinstance(op, kind)})
+
+
+def only_reduces(kernel: fiter.KernelOp) -> bool:
+    """Whether it has reductions, all in one direction, and no scan or sort."""
+    return combined_axes(kernel, fiter.ReduceOp) == 1 and not combined_axes(
+        kernel, fiter.AlongStage
+    )

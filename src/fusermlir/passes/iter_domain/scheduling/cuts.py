@@ -67,9 +67,25 @@ def _hand_over(
     copy.replace_all_uses_with(load.result)
 
 
+def _cut_off_first_reductions(schedule: Schedule, structure: Structure) -> None:
+    """They stay alone, and all else moves to a kernel that reads their results."""
+    lead, order = structure.reductions[0], structure.in_memory_order(structure.main(loads=True))
+    second, copies = _divide(schedule, lambda store: True, "its tiles are not kept on chip")
+    for stage in structure.reductions:
+        if (stage.axes, stage.over, structure.depth[stage]) == (lead.axes, lead.over, 0):
+            for value in (
+                result for result in stage.results if copies[result].first_use is not None
+            ):
+                _hand_over(schedule, second, value, copies[value], order)
+    prune(schedule.kernel)
+    prune(second.kernel)
+
+
 def separate_directions(schedule: Schedule, structure: Structure) -> None:
-    """Give the reductions whose results are not used again a kernel of their own."""
-    moved = next(d for d in reversed(structure.directions) if not structure.reuses(d))
+    """Leave one direction in the kernel. If it can be, the other is one that is not used again."""
+    moved = next((d for d in reversed(structure.directions) if not structure.reuses(d)), None)
+    if moved is None or not structure.is_crosswise:
+        return _cut_off_first_reductions(schedule, structure)
     second, copies = _divide(
         schedule,
         lambda store: any(reduction.combined == moved for reduction in structure.behind[store]),

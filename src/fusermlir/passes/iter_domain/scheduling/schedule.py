@@ -225,6 +225,12 @@ class Schedule:
             old.replace_all_uses_with(named(new, old.name_hint or f"thread_{role}"))
         self.kernel.block.erase_op(stage)
 
+    def issue_loads_first(self) -> None:
+        """Keep the loads out of their readers' unrolled loops, so all are under way at once."""
+        for stage in self.kernel.stages():
+            if isinstance(stage, fiter.LoadOp):
+                stage.set(limit=sum(fiter.binding_of(a) is Binding.SERIAL for a in stage.loops))
+
     def finish(self, scheduler: str, reason: str, occupancy: int | None = None) -> None:
         """Record who chose the schedule and why, so that no other scheduler takes the kernel.
 

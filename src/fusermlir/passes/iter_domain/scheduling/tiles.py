@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from xdsl.ir import SSAValue
+
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.iter_domain import name_of
+from fusermlir.index import ZERO, const, var
+from fusermlir.passes.iter_domain.scheduling.base import power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 SHARED_BYTES = 48 << 10  # for a block's tiles, so that several blocks fit a multiprocessor
@@ -29,3 +34,20 @@ def through_tile(
         return [stage, tile]
     stage.operands[0] = turned.result
     return [turned, stage]
+
+
+def column_friendly_layout(
+    schedule: Schedule, x: SSAValue, y: SSAValue, lanes: int, word: int
+) -> tuple[str, ...]:
+    """Rows along `y`, whose chunks are swizzled so that a warp can go down `x` in steps of `lanes`.
+
+    A chunk has `word` elements: what a thread moves along `y`, but at least a bank.
+    """
+    length = schedule.extent(y).offset
+    if length < 2 * word or length % word:
+        return name_of(x), name_of(y)
+    if length != power_of_two_from(length):
+        y = schedule.resize(y, ZERO, const(power_of_two_from(length)), "padded")
+    chunk, within = schedule.split(y, word, ("chunk", "word"))
+    swizzled = schedule.swizzle(chunk, var(name_of(x)) // lanes)
+    return name_of(x), name_of(swizzled), name_of(within)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -12,15 +13,30 @@ from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import binding_of, name_of
-from fusermlir.dialects.target import LINE, WARP
+from fusermlir.dialects.target import LINE, WARP, WIDEST_ACCESS
 from fusermlir.dialects.types import dtype_of
 from fusermlir.index import ONE, ZERO, Expr, ceil_div, const, dense_strides, dot, product, var
-from fusermlir.passes.iter_domain.scheduling.base import power_of_two_from
+from fusermlir.passes.iter_domain.scheduling.base import SMALL_BLOCK, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.cuts import PartialResults
 from fusermlir.passes.iter_domain.scheduling.recompute import keep_the_narrowest
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors, in_periods
+from fusermlir.passes.iter_domain.scheduling.vectors import (
+    choose_vectors,
+    in_periods,
+    turn_reversed_stores,
+)
 from fusermlir.scalars.combiners import COMBINERS
+from fusermlir.scalars.effort import COSTLY, merge_instructions
+
+# What `best_fit` adds to the share of idle threads: for each doubling away from the wanted unroll,
+# and for each halving of the threads below a cache line.
+_OFF_UNROLL, _SCATTERED = 0.12, 0.15
+_DEEP_ENOUGH = 32  # points of the outer reduced roots, for the short inner ones to wait their turn
+_WORTH_FOLDING = 1 << 20  # elements
+_WORTH_PERIODS = 1 << 22
+_NARROW_ACCESS = 8  # bytes
+_FIXED_REGISTERS, _RAGGED_REGISTERS, _STAGES_A_REGISTER = 28, 16, 8
+_MANY_ROWS = 64  # with fewer, the wait for a light load shows
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,7 @@ class Tiling:
     # With reductions in the other direction too: the blocks that loop over the kept points.
     walkers: int = 0
     prefetch: bool = False
+    occupancy: int = 0  # blocks that must fit a multiprocessor; 0 leaves it to the assembler
 
     def __str__(self) -> str:
         parts = [f"{self.threads} threads x {self.unroll}"]
@@ -49,6 +66,11 @@ def whole_warps(threads: float) -> int:
     return power_of_two_from(threads) if threads <= WARP else math.ceil(threads / WARP) * WARP
 
 
+def rows_to_pack(threads: int) -> int:
+    """How many rows of so many threads share a block."""
+    return max(SMALL_BLOCK // threads, 1) if threads <= 2 * WARP else 1
+
+
 def best_fit(
     points: int, unroll: int, most_unroll: int, most_threads: int, line: int = 1, deep: int = 0
 ) -> tuple[int, int] | None:
@@ -61,11 +83,17 @@ def best_fit(
     def cost(fit: tuple[int, int]) -> float:
         threads, count = fit
         scattered = max(math.log2(line / threads), 0)
-        return threads * count / points + 0.12 * abs(math.log2(count / unroll)) + 0.15 * scattered
+        strange = abs(math.log2(count / unroll))
+        return threads * count / points + _OFF_UNROLL * strange + _SCATTERED * scattered
 
     fits = [(whole_warps(points / count), count) for count in range(1, max(most_unroll, deep) + 1)]
     fits = [fit for fit in fits if fit[1] <= most_unroll or fit[0] <= 2 * WARP]
     return min((fit for fit in fits if fit[0] <= most_threads), key=cost, default=None)
+
+
+def _merges_dearly(stage: fiter.ReduceOp) -> bool:
+    name, dtype = stage.combiner.data, dtype_of(stage.results[0])
+    return COMBINERS[name].two_pass is None and merge_instructions(name, dtype) >= COSTLY
 
 
 def short_inner_run(structure: Structure, direction: Roots) -> Roots:
@@ -80,9 +108,10 @@ def short_inner_run(structure: Structure, direction: Roots) -> Roots:
     if not run or not others or not structure.continues(main, order[-len(run) - 1], run):
         return ()
     sizes, length = structure.sizes, structure.extent(run) * main.itemsize
-    short = not sizes.at_least(length, LINE if sizes.facts.divisor(length) % 16 == 0 else 4 * LINE)
-    deep = short and sizes.at_least(structure.extent(others), 32)
-    return run if deep and sizes.at_least(structure.extent(order), 1 << 20) else ()
+    wide = sizes.facts.divisor(length) % WIDEST_ACCESS == 0
+    short = not sizes.at_least(length, LINE if wide else 4 * LINE)
+    deep = short and sizes.at_least(structure.extent(others), _DEEP_ENOUGH)
+    return run if deep and sizes.at_least(structure.extent(order), _WORTH_FOLDING) else ()
 
 
 class Reduction:
@@ -104,8 +133,8 @@ class Reduction:
         along = tuple(root for root in self.order if (root in reduced) == self.inner)
         # What is summed down a column must stay with one thread, so rows may not move then.
         self.vectors = choose_vectors(structure, main, along, moving=moving and self.inner)
-        narrow = folds and not self.inner and self.vectors.lanes * main.itemsize < 8
-        if narrow and structure.sizes.at_least(structure.extent(self.order), 1 << 22):
+        narrow = folds and not self.inner and self.vectors.lanes * main.itemsize < _NARROW_ACCESS
+        if narrow and structure.sizes.at_least(structure.extent(self.order), _WORTH_PERIODS):
             periodic = in_periods(structure, main, self._across[-1], *self.vectors[:2])
             self.vectors = periodic or self.vectors
         count = product([structure.extent(self.vectors.outer), self.vectors.chunks])
@@ -115,6 +144,24 @@ class Reduction:
         self.vector_bytes = self.vectors.lanes * main.itemsize
         self.line = min(max(LINE // self.vector_bytes, 1), WARP)
         self.point_bytes = max(self.vectors.lanes * structure.loaded_bytes(), 1)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it reads whole, aligned vectors along rows, as the favourites were tuned for."""
+        vectors = self.vectors
+        whole = vectors.lanes == self.structure.lanes() and vectors.left is None
+        cheap = not any(map(_merges_dearly, self.structure.reductions))
+        return self.inner and whole and cheap and self.structure.is_regular(vectors.run)
+
+    def by_few_threads(self, points: int, most_unroll: int) -> Iterator[Tiling]:
+        """Short rows with fewer threads than read best: merging across threads costs too."""
+        for threads in (1, 2, 4, 8):
+            if threads < points <= threads * most_unroll:
+                yield Tiling(threads, math.ceil(points / threads), rows_to_pack(threads))
+
+    def vectors_within(self, bytes_: int, elements: int, most: int) -> int:
+        """How many points a thread can take, and stay within all three limits."""
+        return max(min(bytes_ // self.point_bytes, elements // self.vectors.lanes, most), 1)
 
     def registers(self, unroll: int) -> int:
         """About what a thread needs to stream with `unroll` points in flight."""
@@ -128,11 +175,11 @@ class Reduction:
 
         per_lane = sum(self.order[-1] in access.strides for access in structure.light_loads)
         per_lane += 2 * twice + (0 if self.inner else state)
-        ragged = 16 * (self.vectors.left is not None or self.vectors.period > 1)
+        ragged = _RAGGED_REGISTERS * (self.vectors.left is not None or self.vectors.period > 1)
         return (
-            28
+            _FIXED_REGISTERS
             + ragged
-            + len(structure.stages) // 8
+            + len(structure.stages) // _STAGES_A_REGISTER
             + unroll * self.point_bytes // 4
             + lanes * per_lane
         )
@@ -187,11 +234,14 @@ class Reduction:
                 schedule.rfactor(stage, [step])
             elif stage in crossing or tiling.streams:
                 nearest = schedule.rfactor(stage, [step])
+            if _merges_dearly(stage):  # a short list takes fewer steps to insert into
+                schedule.rfactor(nearest, [lane])
             schedule.go_over_twice(nearest)
         if reuses:
             keep_the_narrowest(
                 schedule, tuple(a for a in (item, lane if self.inner else None) if a)
             )
+        turn_reversed_stores(schedule, structure, self.order[-1])
         self._issue_loads_early(schedule, step if tiling.prefetch else None)
 
     def _issue_loads_early(self, schedule: Schedule, prefetch: SSAValue | None) -> None:
@@ -202,5 +252,5 @@ class Reduction:
                 serial = sum(binding_of(axis) is Binding.SERIAL for axis in load.loops)
                 if prefetch is not None and prefetch in load.axes and not load.lookups:
                     load.set(limit=serial, prefetch=name_of(prefetch))
-                elif load in heavy or not self.structure.sizes.at_least(self.kept, 64):
+                elif load in heavy or not self.structure.sizes.at_least(self.kept, _MANY_ROWS):
                     load.set(limit=serial)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.geometry import lanes_of
 from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import extent_of, name_of
@@ -17,6 +18,7 @@ from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 # A row this many vectors long wastes little on the two that stick out of it.
 _LONG_ROW = 16
 _MANY_ROWS = 256
+_SHORT_STRIDES = range(2, 5)  # elements; lanes this far apart still share a window
 
 
 class Vectors(NamedTuple):
@@ -44,10 +46,10 @@ class Vectors(NamedTuple):
 
 
 def in_periods(
-    structure: Structure, main: Access, root: SSAValue, outer: Roots, run: Roots
+    structure: Structure, main: Access, root: SSAValue, outer: Roots, run: Roots, lanes: int = 0
 ) -> Vectors | None:
     """Vectors that run on into the next rows along `root`, if rows are odd and adjacent."""
-    length, lanes = structure.extent(run), structure.lanes()
+    length, lanes = structure.extent(run), lanes or structure.lanes()
     period = lanes // math.gcd(lanes, structure.sizes.facts.divisor(length))
     aligned = buffer_of(main.stage.buffer).align >= lanes * main.itemsize
     if period == 1 or not aligned or main.strides.get(run[-1]) != 1:
@@ -61,24 +63,36 @@ def in_periods(
 
 
 def choose_vectors(
-    structure: Structure, main: Access, roots: Roots, *, moving: bool = True
+    structure: Structure,
+    main: Access,
+    roots: Roots,
+    *,
+    moving: bool = True,
+    lanes: int = 0,
+    merges: bool | None = None,
 ) -> Vectors:
-    """Vectors for `main` along the innermost of `roots`, which are in memory order."""
-    sizes, facts, lanes = structure.sizes, structure.sizes.facts, structure.lanes()
+    """Vectors for `main` along the innermost of `roots`, which are in memory order.
+
+    `merges` says whether they run on into the next row where that suits `main` alone.
+    """
+    sizes, facts, lanes = structure.sizes, structure.sizes.facts, lanes or structure.lanes()
     outer, run = roots[:-1], roots[-1:]
     while outer and structure.continues(main, outer[-1], run):
         length = structure.extent(run)
         free = all(structure.continues(access, outer[-1], run) for access in structure.accesses)
         # If merging costs the others their wide accesses, it is only for short, odd rows.
-        if not free and (
-            facts.divisor(length) % lanes == 0 or sizes.at_least(length, _LONG_ROW * lanes)
+        if not (free or merges) and (
+            merges is not None
+            or facts.divisor(length) % lanes == 0
+            or sizes.at_least(length, _LONG_ROW * lanes)
         ):
             break
         outer, run = outer[:-1], outer[-1:] + run
     length = structure.extent(run)
     inside = {name_of(root): ZERO for root in run}
     if not run or main.strides.get(run[-1]) != 1:
-        lanes = math.gcd(lanes, facts.divisor(length)) if not main.strides else 1
+        strided = run and main.strides and main.strides.get(run[-1], 0) not in _SHORT_STRIDES
+        lanes = 1 if strided else math.gcd(lanes, facts.divisor(length))
         return Vectors(outer, run, lanes, facts.simplify(length // lanes))
     start = main.offset.substitute(inside)
     aligned = buffer_of(main.stage.buffer).align >= lanes * main.itemsize
@@ -95,3 +109,14 @@ def choose_vectors(
         return Vectors(outer, run, fits, facts.simplify(length // fits))
     chunks = facts.simplify(ceil_div(length + lanes - 1, lanes))
     return Vectors(outer, run, lanes, chunks, facts.simplify(start % lanes))
+
+
+def turn_reversed_stores(schedule: Schedule, structure: Structure, root: SSAValue) -> None:
+    """Once placed: a store that runs backwards along `root` takes its lanes from their end."""
+    for access in structure.accesses:
+        stage, step = access.stage, access.coefficient(root)
+        lanes = lanes_of(stage) if stage.parent is not None else None
+        if lanes is not None and not access.loads and step is not None and step.constant == -1:
+            backwards = schedule.reverse(lanes.owner.operands[0])  # type: ignore[union-attr]
+            turned = schedule.bind(backwards, Binding.LANES, "lane")
+            stage.move_to(schedule.nest(turned if a is lanes and turned else a for a in stage.axes))

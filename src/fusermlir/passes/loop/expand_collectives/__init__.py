@@ -38,6 +38,7 @@ from fusermlir.index import (
     var,
 )
 from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.loop.expand_collectives.sorting import sort_network
 from fusermlir.passes.loop.expand_collectives.thread_groups import (
     Digit,
     ThreadGroups,
@@ -68,6 +69,8 @@ class _Expansion:
         self._elements = [(names.fresh("element"), n) for n in shape_of(self._state[0])]
 
     def steps(self) -> Iterator[None]:
+        if isinstance(self._op, loop.SortOp):
+            return self._sort()
         return self._scan() if isinstance(self._op, loop.ScanOp) else self._reduce()
 
     def _reduce(self) -> Iterator[None]:
@@ -226,14 +229,18 @@ class _Expansion:
             for value, neutral in zip(values, identity, strict=True)
         ]
 
+    def _sort(self) -> Iterator[None]:
+        sort_network(self._build, self._state[0], self._threads, Names(names_in_use(self._op)))
+        yield
+
     def _scan(self) -> Iterator[None]:
         build, state, merge = self._build, self._state, self._combiner.merge
-        lane, _, warp, _ = self._threads
+        lane, stride, warp, _ = self._threads
         slots = self._slots(warp.extent) if warp.extent is not ONE else ()
         with self._each_element() as at:
             with build.unrolled(self._level, lane.extent.offset.bit_length() - 1) as level:
                 mine, distance = self._load(state, at), call("pow2", level)
-                merged = merge(build, self._shuffle(mine, Shuffle.UP, distance), mine)
+                merged = merge(build, self._shuffle(mine, Shuffle.UP, distance * stride), mine)
                 self._store(merged, state, at, (at_least(lane.at, distance),))
             inclusive = self._load(state, at)
             if slots:
@@ -241,8 +248,12 @@ class _Expansion:
                     inclusive, slots, self._slot(at, warp.at), (equal(lane.at, lane.extent - 1),)
                 )
             before = (
-                self._shuffle(inclusive, Shuffle.UP, ONE) if lane.extent is not ONE else inclusive
+                self._shuffle(inclusive, Shuffle.UP, const(stride))
+                if lane.extent is not ONE
+                else inclusive
             )
+            if self._op.combiner.data == "sum":  # from zero, as a loop: -0.0 sums to 0.0
+                before = [build("add", before[0], build.constant(0, before[0]))]
             self._store(self._or_identity(before, (at_least(lane.at, 1),)), state, at)
         if slots:
             yield

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.sizes import Sizes
+from fusermlir.analysis.tensor.layouts import Layouts, as_view
 from fusermlir.dialects import host, tensor
 from fusermlir.dialects.base import describe, named
 from fusermlir.dialects.hardware import Space
@@ -18,11 +19,10 @@ from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Index, dense_strides, equal
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.tensor.segment.anchors import Anchor, Group
-from fusermlir.passes.tensor.segment.groups import SMALL_BYTES, Grouper
+from fusermlir.passes.tensor.segment.groups import Grouper
 from fusermlir.passes.tensor.segment.host_plan import HostPlan
-from fusermlir.passes.tensor.segment.layouts import Layouts, as_view
 from fusermlir.passes.tensor.segment.long_cats import bundle_pieces, shortened
-from fusermlir.passes.tensor.segment.origins import Origins
+from fusermlir.passes.tensor.segment.origins import SMALL_BYTES, Origins
 
 # Their operands must be in memory before they run, and their results are in memory.
 _THROUGH_MEMORY = (tensor.LibraryOp, tensor.CutOp, tensor.ReinterpretOp)
@@ -62,7 +62,9 @@ class _Segmenter:
         order = {op: number for number, op in enumerate(self._ops)}
         self._layouts = Layouts(self._ops, self._sizes)
         self._origins = Origins(order, self._sizes)
-        self._grouper = Grouper(order, self._sizes, self._layouts, self._origins)
+        self._grouper = Grouper(
+            order, self._sizes, self._layouts, self._origins, program.target.data
+        )
         self._plan = HostPlan(order, self._sizes)
         self._updated = {op.input for op in self._ops if isinstance(op, tensor.UpdateOp)}
         self._scheduled = {match.tensor.data for match in required_matches(program)}

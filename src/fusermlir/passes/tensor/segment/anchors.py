@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from xdsl.ir import Operation, SSAValue
@@ -9,8 +11,15 @@ from xdsl.ir import Operation, SSAValue
 from fusermlir.analysis.tensor.index_walk import Request, stretch
 from fusermlir.dialects import tensor
 from fusermlir.dialects.tensor.compute import CombiningOp
-from fusermlir.index import Expr, Index
-from fusermlir.passes.tensor.segment.placement import Placement
+from fusermlir.index import ONE, Expr, Facts, Index, dot, var
+from fusermlir.passes.tensor.segment.placement import Embedding
+
+
+class Refused(Exception):
+    """An anchor cannot join a kernel. With `value`, it could if that were in memory."""
+
+    def __init__(self, reason: str, value: SSAValue | None = None) -> None:
+        self.reason, self.value = reason, value
 
 
 @dataclass(eq=False)
@@ -21,13 +30,13 @@ class Anchor:
     op: Operation | None = None
     scatters: bool = False
     innermost: int | None = None  # the axis along which the memory that it writes runs
-    placement: Placement = field(default=Placement(()))
+    placement: Embedding = field(default=Embedding(()))
 
     @property
     def combines(self) -> CombiningOp | None:
         return self.op if isinstance(self.op, CombiningOp) else None
 
-    def sinks(self, placement: Placement) -> list[Request]:
+    def sinks(self, placement: Embedding) -> list[Request]:
         request = Request(self.value, *placement)
         others: list[SSAValue] = []
         if self.combines is not None:
@@ -52,7 +61,47 @@ class Group:
     directions: set[Direction] = field(default_factory=set)
     reused: set[Direction] = field(default_factory=set)  # whose results meet their own roots again
     stages: int = 0
+    tiled: bool = False
 
     @property
     def combining(self) -> list[CombiningOp]:
         return [anchor.combines for anchor in self.anchors if anchor.combines]
+
+    @contextmanager
+    def split(
+        self, root: str, inner: Expr, facts: Facts
+    ) -> Iterator[Callable[[Embedding], Embedding]]:
+        """Make two roots of one, unless the block is refused. Gives what moves an embedding."""
+        before, placements = dict(vars(self)), [anchor.placement for anchor in self.anchors]
+        parts = {f"{root}.hi": facts.simplify(self.roots[root] // inner), f"{root}.lo": inner}
+        whole = {root: dot(tuple(map(var, parts)), (inner, ONE))}
+        self.roots = {
+            name: extent
+            for old in self.roots.items()
+            for name, extent in (parts.items() if old[0] == root else [old])
+        }
+        ranged = facts.with_ranges(self.roots.items())
+
+        def index(at: Index) -> Index:
+            return tuple(ranged.simplify(i.substitute(whole)) for i in at)
+
+        def moved(old: Embedding) -> Embedding:
+            return Embedding(index(old.at), tuple(c.substitute(whole) for c in old.guard))
+
+        def renamed(directions: Iterable[Direction]) -> set[Direction]:
+            return {d - {root} | set(parts) if root in d else d for d in directions}
+
+        self.directions, self.reused = renamed(self.directions), renamed(self.reused)
+        self.has = {
+            value: {index(at): frozenset(renamed(behind)) for at, behind in places.items()}
+            for value, places in self.has.items()
+        }
+        for anchor in self.anchors:
+            anchor.placement = moved(anchor.placement)
+        try:
+            yield moved
+        except Refused:
+            vars(self).update(before)
+            for anchor, placement in zip(self.anchors, placements, strict=True):
+                anchor.placement = placement
+            raise

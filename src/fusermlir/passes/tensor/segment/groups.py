@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import islice
 
 from xdsl.ir import Operation, SSAValue
 
@@ -18,30 +17,34 @@ from fusermlir.analysis.names import Names
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.analysis.tensor.families import Families
 from fusermlir.analysis.tensor.index_walk import IndexWalk, Request
+from fusermlir.analysis.tensor.layouts import Layouts, too_long
 from fusermlir.analysis.tensor.matching import arguments_of
 from fusermlir.dialects import tensor
-from fusermlir.dialects.tensor.compute import CombiningOp
+from fusermlir.dialects.target import Target
+from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.index import ONE, ZERO, Expr, Index, product, var
 from fusermlir.passes.editing.rules import view_base
-from fusermlir.passes.tensor.segment.anchors import Anchor, Direction, Group
-from fusermlir.passes.tensor.segment.layouts import Layouts, too_long
-from fusermlir.passes.tensor.segment.origins import MOST_RECOMPUTED_SOURCES, Origin, Origins
-from fusermlir.passes.tensor.segment.placement import Placement, Placer, mentioned
+from fusermlir.passes.tensor.segment.anchors import Anchor, Direction, Group, Refused
+from fusermlir.passes.tensor.segment.directions import Directions, parts_of
+from fusermlir.passes.tensor.segment.origins import (
+    MOST_RECOMPUTED_SOURCES,
+    SMALL_BYTES,
+    Origin,
+    Origins,
+)
+from fusermlir.passes.tensor.segment.placement import Embedding, Placer, mentioned
+from fusermlir.passes.tensor.segment.roots import cuts
 
 # The recomputation budget. A 3 x 3 window of a computed value stays under it.
 MOST_COPIES = 12
 # NVRTC's time grows faster than a kernel's length.
 MOST_STAGES = 600
-MOST_REDUCTIONS = 16
-# Work on less than this takes no longer than its launch, so it joins any kernel of its shape.
-SMALL_BYTES = 1 << 20
 MOST_TWINS = 16
 # A table of costly values, as of rotary angles, is worth a kernel of its own if it is used this
 # often, by a kernel of this many points.
 _TABLE_USES = 8
 _TABLE_POINTS = 1 << 21
-_LOOK_AHEAD = 16  # values between a small reduction and the large tensor that it meets
 
 
 def _parameters(read: SSAValue) -> int:
@@ -56,23 +59,22 @@ def _is_free(value: SSAValue) -> bool:
     return isinstance(value.owner, tensor.ViewOp)
 
 
-def _is_perfect(placement: Placement, group: Group) -> bool:
+def _is_perfect(placement: Embedding, group: Group) -> bool:
     """Whether it is the kernel's own iteration space, axis for axis."""
     names = [i.name for i in placement.at if i is not ZERO]
     return not placement.guard and names == list(group.roots)
 
 
-class _Refused(Exception):
-    """An anchor cannot join a kernel. With `value`, it could if that were in memory."""
-
-    def __init__(self, reason: str, value: SSAValue | None = None) -> None:
-        self.reason, self.value = reason, value
-
-
 class Grouper:
     def __init__(
-        self, order: Mapping[Operation, int], sizes: Sizes, layouts: Layouts, origins: Origins
+        self,
+        order: Mapping[Operation, int],
+        sizes: Sizes,
+        layouts: Layouts,
+        origins: Origins,
+        target: Target,
     ) -> None:
+        self._directions = Directions(sizes, layouts, origins, target)
         self._order, self._sizes, self._layouts = order, sizes, layouts
         # Values whose paths meet further on.
         self._families = Families(
@@ -116,12 +118,7 @@ class Grouper:
         count = self._origins.count
         if count(op.operands[0]) == largest or any(self._origins[v].reduction for v in op.operands):
             return False
-        reached: list[SSAValue] = list(op.results)
-        for value in islice(reached, _LOOK_AHEAD):
-            if count(value) >= largest:
-                return True
-            reached += (result for use in value.uses for result in use.operation.results)
-        return False
+        return self._directions.meets_again(op, largest)
 
     def _assign(self, first: Anchor) -> None:
         waiting = [first]
@@ -131,7 +128,7 @@ class Grouper:
                 if anchor not in self._assigned:
                     self._join_or_start(anchor)
                 waiting.pop()
-            except _Refused as refusal:
+            except Refused as refusal:
                 assert refusal.value is not None and refusal.value not in self._forced
                 self._forced.add(refusal.value)
                 if refusal.value not in self.writers:
@@ -150,18 +147,18 @@ class Grouper:
         for group in sorted(shared, key=lambda group: (-shared[group], -group.number))[:4]:
             try:
                 return self._join_through(contacts, anchor, group)
-            except _Refused as refusal:
+            except Refused as refusal:
                 reason = reason or refusal.reason
         shape = shape_of(anchor.value)
         for group, twin in reversed(self._twins.get(shape, [])[-2:]):
             if self._suits(anchor, twin, group, group in shared):
-                with suppress(_Refused):
+                with suppress(Refused):
                     return self._join(anchor, twin.placement, group)
         names = Names(self._sizes.symbols)
         at = tuple(ZERO if n is ONE else var(names.fresh(f"i{a}")) for a, n in enumerate(shape))
         roots = {i.name: n for i, n in zip(at, shape, strict=True) if i.name}
         group = Group(roots, len(self.groups))
-        self._join(anchor, Placement(at), group)
+        self._join(anchor, Embedding(at), group)
         if self.groups:
             group.cut = reason or self._why_apart(group)
         self.groups.append(group)
@@ -226,15 +223,15 @@ class Grouper:
                 return [operand for request in requests for operand in walk.operands(request)]
             return []
 
-        walk.run(anchor.sinks(Placement(own)), enter)
+        walk.run(anchor.sinks(Embedding(own)), enter)
         return sorted(found, key=lambda contact: -self._origins.weight(contact.value))
 
     def _join_through(self, contacts: list[Request], anchor: Anchor, group: Group) -> None:
         if group.number < self._first_open:
-            raise _Refused("a library call, scatter or forced cut comes between")
+            raise Refused("a library call, scatter or forced cut comes between")
         placer, tried = Placer(group.roots, self._sizes), []
         own, shape = self._own_coordinates(anchor), shape_of(anchor.value)
-        refusal = _Refused("its shape does not fit the iteration space of the kernel before")
+        refusal = Refused("its shape does not fit the iteration space of the kernel before")
         for value, mine, _ in [c for c in contacts if c.value in group.has][:6]:
             for theirs in list(group.has[value])[:3]:
                 placement = placer.through(own, shape, shape_of(value), mine, theirs)
@@ -243,12 +240,23 @@ class Grouper:
                 if self._pays(anchor, placement, group, Request(value, mine)):
                     tried.append(placement)
                     try:
-                        return self._join(anchor, placement, group)
-                    except _Refused as error:
+                        return self._join_split(anchor, placement, group)
+                    except Refused as error:
                         refusal = error
         raise refusal
 
-    def _pays(self, anchor: Anchor, placement: Placement, group: Group, shared: Request) -> bool:
+    def _join_split(self, anchor: Anchor, placement: Embedding, group: Group) -> None:
+        """A reduction over part of a root, as over the blocks of a row, splits that root first."""
+        op = anchor.combines
+        straddled = frozenset.intersection(*parts_of(op, placement, group)) if op else ()
+        found = (cut for i in placement.at for cut in cuts(i, group.roots, self._sizes))
+        cut = next((cut for cut in found if cut[0] in straddled), None)
+        if cut is None:
+            return self._join(anchor, placement, group)
+        with group.split(*cut, self._sizes.facts) as moved:
+            return self._join_split(anchor, moved(placement), group)
+
+    def _pays(self, anchor: Anchor, placement: Embedding, group: Group, shared: Request) -> bool:
         """Whether sharing a value is worth the place that it gives the anchor.
 
         A small one saves next to nothing. It must not leave the innermost axis to a guess, nor
@@ -267,10 +275,8 @@ class Grouper:
         innermost = any(varying[-1].variables <= i.variables for i in shared.at)
         return innermost and not (placement.guard and group.combining)
 
-    def _join(self, anchor: Anchor, placement: Placement, group: Group) -> None:
-        direction = self._direction(anchor, placement, group)
-        if self._crosses(anchor, placement, group):
-            raise _Refused("it writes across the order in which the kernel before reduces")
+    def _join(self, anchor: Anchor, placement: Embedding, group: Group) -> None:
+        tiled = self._directions.admit(anchor, placement, group)
         steps, reads = self._explore(anchor, placement, group)
         new: dict[tuple[SSAValue, Index], frozenset[Direction]] = {}
 
@@ -282,12 +288,11 @@ class Grouper:
             new[request[:2]] = behind(operands)
         depends = behind(anchor.sinks(placement))
         used = set(mentioned(placement.at, group.roots))
-        scans = any(isinstance(op, tensor.ScanOp) for op in group.combining)
-        reused = group.reused | {d for d in depends if d & used and not scans}
-        if len(reused) > 1:
-            raise _Refused("it needs the results of reductions in two directions")
+        reused = group.reused | {d for d in depends if d & used}
+        if len(reused) > 1 and not tiled:
+            raise Refused("it needs the results of reductions in two directions")
 
-        anchor.placement, group.reused = placement, reused
+        anchor.placement, group.reused, group.tiled = placement, reused, tiled
         group.anchors.append(anchor)
         group.stages += len(steps) + sum(map(_parameters, reads))
         group.reads.update(dict.fromkeys(reads))
@@ -295,10 +300,10 @@ class Grouper:
         twins = self._twins.setdefault(shape_of(anchor.value), [])
         if not twins or twins[-1][0] is not group:
             twins.append((group, anchor))
-        if (op := anchor.combines) is not None and direction is not None:
-            group.directions.add(direction)
+        if (op := anchor.combines) is not None:
+            group.directions.add(direction := parts_of(op, placement, group)[0])
             kept = [i for a, i in enumerate(placement.at) if a not in op.axes.data]
-            at = placement.at if isinstance(op, tensor.ScanOp) else tuple(kept)
+            at = placement.at if isinstance(op, AlongOp) else tuple(kept)
             new.update({(result, at): depends | {direction} for result in op.results})
         elif anchor.op is None or self.wanted.get(anchor.value) is anchor:
             self.writers[anchor.value] = group
@@ -307,43 +312,8 @@ class Grouper:
                 self._holders.setdefault(value, []).append(group)
             group.has.setdefault(value, {})[at] = directions
 
-    def _crosses(self, anchor: Anchor, placement: Placement, group: Group) -> bool:
-        """Whether a large write would transpose, which a kernel that reduces cannot do well."""
-        main = next((other for other in group.anchors if other.combines), None)
-        if (
-            main is None
-            or anchor.innermost is None
-            or self._origins.bytes_of(anchor.value) <= SMALL_BYTES
-        ):
-            return False
-        along = [main.placement.at[axis] for axis in self._layouts.order(main.value)]
-        read = [i for i in along if i is not ZERO][-1:]
-        written = mentioned([placement.at[anchor.innermost]], group.roots)
-        whole = len(mentioned(placement.at, group.roots)) == len(group.roots)
-        return whole and set(written).isdisjoint(mentioned(read, group.roots))
-
-    def _direction(self, anchor: Anchor, placement: Placement, group: Group) -> Direction | None:
-        """The roots that the anchor reduces, if the kernel's schedulers can take that on."""
-        op = anchor.combines
-        if op is None:
-            return None
-        over = [i for a, i in enumerate(placement.at) if a in op.axes.data]
-        kept = [i for a, i in enumerate(placement.at) if a not in op.axes.data]
-        reduced, others = (frozenset(mentioned(part, group.roots)) for part in (over, kept))
-        if not group.anchors:
-            return reduced
-        if any(isinstance(other, tensor.ScanOp) for other in (op, *group.combining)):
-            raise _Refused("a scan shares its kernel with no other scan or reduction")
-        if len(group.combining) >= MOST_REDUCTIONS:
-            raise _Refused("the kernel before has as many reductions as fit")
-        if placement.guard or reduced & others or reduced | others != group.roots.keys():
-            raise _Refused("it reduces another iteration space than the kernel before")
-        if not group.directions <= ({reduced, others} if reduced and others else {reduced}):
-            raise _Refused("it reduces other axes than the kernel before")
-        return reduced
-
     def _explore(
-        self, anchor: Anchor, placement: Placement, group: Group
+        self, anchor: Anchor, placement: Embedding, group: Group
     ) -> tuple[list[tuple[Request, list[Request]]], list[SSAValue]]:
         """What the anchor adds to the kernel, consumers first, and what of that is read."""
         walk = self._walk(group.roots)
@@ -361,9 +331,9 @@ class Grouper:
                 steps.extend((request, []) for request in requests)
                 return []
             if requests:
-                self._check_budget(value, requests, len(had), had_stages + len(steps))
+                self._check_budget(value, requests, group, had_stages + len(steps))
                 if not had and value is not anchor.value and self._is_table(requests[0], group):
-                    raise _Refused("it reads a table that is costly to compute", value)
+                    raise Refused("it reads a table that is costly to compute", value)
             needs = [(request, walk.operands(request)) for request in requests]
             steps.extend(needs)
             return [operand for _, operands in needs for operand in operands]
@@ -372,29 +342,35 @@ class Grouper:
         return steps, reads
 
     def _check_budget(
-        self, value: SSAValue, requests: list[Request], had: int, stages: int
+        self, value: SSAValue, requests: list[Request], group: Group, stages: int
     ) -> None:
         if isinstance(value.owner, CombiningOp):
-            raise _Refused("it reads a reduction's result at another index than its own")
+            raise Refused("it reads a reduction's result at another index than its own")
         if not value.owner.operands:  # type: ignore[union-attr]
             return
         if any(too_long(request.at) for request in requests):
-            raise _Refused("an index would grow too long", value)
+            raise Refused("an index would grow too long", value)
         if not isinstance(value.owner, tensor.ViewOp):
             if stages > MOST_STAGES:
-                raise _Refused("the kernel would grow too long", value)
-            if had + len(requests) > MOST_COPIES:
-                raise _Refused("a value would be recomputed too often", value)
+                raise Refused("the kernel would grow too long", value)
+            copies = len(group.has.get(value, ())) + len(requests)
+            # A value with several elements for each point is not recomputed by taking them all.
+            if copies > MOST_COPIES and copies * self._points(group) > 2 * self._origins.count(
+                value
+            ):
+                raise Refused("a value would be recomputed too often", value)
 
     def _is_table(self, request: Request, group: Group) -> bool:
         """Whether a kernel would work out each element many times, and once for each point."""
         value, origin = request.value, self._origins[request.value]
         if not origin.costly or origin.reduction or not isinstance(value.owner, tensor.MapOp):
             return False
-        points = self._sizes.peek(product(group.roots.values()))
-        return points >= max(_TABLE_POINTS, _TABLE_USES * self._origins.count(value)) and list(
-            group.roots
-        )[-1] in mentioned(request.at, group.roots)
+        if self._points(group) < max(_TABLE_POINTS, _TABLE_USES * self._origins.count(value)):
+            return False
+        return list(group.roots)[-1] in mentioned(request.at, group.roots)
+
+    def _points(self, group: Group) -> int:
+        return self._sizes.peek(product(group.roots.values()))
 
     def _is_read(self, value: SSAValue, group: Group, anchor: Anchor) -> bool:
         """Whether `group` takes `value` from memory. That may add a write to an earlier kernel."""
@@ -415,7 +391,7 @@ class Grouper:
         if writer is not None and writer.number < group.number:
             return must or origin.reduction is not None or self._origins.costs_more(value, 1)
         if must and isinstance(value.owner, CombiningOp):
-            raise _Refused("it needs a reduction that a later kernel computes")
+            raise Refused("it needs a reduction that a later kernel computes")
         return False
 
     def _better_source(self, value: SSAValue, origin: Origin, group: Group) -> Group | None:
@@ -434,9 +410,9 @@ class Grouper:
         try:
             if isinstance(value.owner, CombiningOp):
                 # Even a closed kernel has not been built yet.
-                self._join(anchor, Placement(next(iter(group.has[value]))), group)
+                self._join(anchor, Embedding(next(iter(group.has[value]))), group)
             else:
                 self._join_through(self._contacts(anchor), anchor, group)
-        except _Refused:
+        except Refused:
             return None
         return group

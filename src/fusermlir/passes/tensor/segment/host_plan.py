@@ -11,6 +11,7 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import host, tensor
 from fusermlir.dialects.base import named
 from fusermlir.dialects.target import WIDEST_ACCESS
+from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
 from fusermlir.dialects.types import buffer_of, buffer_type, dtype_of, shape_of, tensor_of
 from fusermlir.index import ONE, Expr, Guard, Index, const, dense_strides, dot
 from fusermlir.passes.tensor.segment.anchors import Anchor, Group
@@ -107,7 +108,7 @@ class HostPlan:
                 clones[value] = zero.result
             elif value not in clones:
                 block.add_op(clone := op.clone(clones))
-                if isinstance(clone, tensor.ReduceOp | tensor.ScanOp):
+                if isinstance(clone, CombiningOp):
                     clone.set(at=placed(combining[op]))  # type: ignore[index]
         for anchor, target in anchors.items():
             if target is not None:
@@ -163,7 +164,7 @@ class HostPlan:
     def _roots(
         self, group: Group, sources: Mapping[SSAValue, SSAValue]
     ) -> tuple[dict[str, Expr], dict[str, Expr]]:
-        scans = any(isinstance(op, tensor.ScanOp) for op in group.combining)
+        scans = any(isinstance(op, AlongOp) for op in group.combining)
         heaviest = sorted(
             sources, key=lambda v: -self._sizes.peek(tensor_of(v).numel) * dtype_of(v).itemsize
         )

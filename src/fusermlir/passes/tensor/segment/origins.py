@@ -11,17 +11,15 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import tensor
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import Tensor, tensor_of
+from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.effort import COSTLY, instructions_of
+from fusermlir.scalars.functions import FUNCTIONS
 
+# Work on less than this takes no longer than its launch.
+SMALL_BYTES = 1 << 20
 # Beyond these, a value that another kernel has is written there and read here.
 MOST_RECOMPUTED_OPS = 64
 MOST_RECOMPUTED_SOURCES = 6
-# Dozens of instructions each.
-_COSTLY = frozenset(
-    (
-        *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "pow", "lgamma"),
-        *("sinh", "cosh", "asinh", "acosh", "atanh", "erfinv", "erfcinv"),
-    )
-)
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,12 @@ class Origin:
     ops: int
     reduction: Operation | None  # the last one that it depends on
     costly: bool = False
+
+
+def _is_costly(op: Operation) -> bool:
+    if not isinstance(op, tensor.MapOp) or FUNCTIONS[op.function.data].expand is not None:
+        return False
+    return instructions_of(op.function.data, DType.F32, DType.F32) >= COSTLY
 
 
 class Origins:
@@ -72,8 +76,7 @@ class Origins:
                     sources if listed else None,
                     1 + max((part.ops for part in parts), default=0),
                     max(reductions, key=self._order.__getitem__, default=None),
-                    any(part.costly for part in parts)
-                    or (isinstance(op, tensor.MapOp) and op.function.data in _COSTLY),
+                    any(part.costly for part in parts) or _is_costly(op),
                 )
 
     def weight(self, value: SSAValue) -> int:

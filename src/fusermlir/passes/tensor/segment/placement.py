@@ -20,6 +20,7 @@ from fusermlir.index import (
     Guard,
     Index,
     at_least,
+    call,
     dense_strides,
     dot,
     product,
@@ -32,7 +33,7 @@ from fusermlir.index.expr import from_terms
 Extents = Mapping[str, Expr]
 
 
-class Placement(NamedTuple):
+class Embedding(NamedTuple):
     """Where `guard` holds, the roots that `at` mentions meet each element once."""
 
     at: Index
@@ -53,12 +54,53 @@ def _digit(atom: Atom, unknowns: Extents) -> tuple[str, Expr] | None:
     return digit if digit is None or atom.name == "mod" else (digit[0], digit[1] * atom.args[1])
 
 
+def _is_rotation(remainder: Atom, ranges: Extents, sizes: Sizes) -> bool:
+    """Whether it is `(i + shift) mod n` for an `i` below `n`, as a roll makes."""
+    varying, shift = remainder.args[0].split_by(set(ranges))
+    facts = sizes.facts.with_ranges(ranges.items())
+    return shift is not ZERO and facts.prove(*within(varying, remainder.args[1]))
+
+
+def _unturned(at: Index, roots: Extents, sizes: Sizes) -> Index:
+    """With each root in place of a rotation of it, where that is all that `at` has of the root."""
+    turns: dict[Atom, Expr] = {}
+
+    def plain(atom: Atom) -> Expr | None:
+        if atom.is_call("mod"):
+            root = atom.args[0].split_by(set(roots))[0].name
+            if root and roots[root] is atom.args[1] and _is_rotation(atom, roots, sizes):
+                return turns.setdefault(atom, var(f"{root}.turned.{len(turns)}"))
+        return call(atom.name, *(a.map_atoms(plain) for a in atom.args)) if atom.args else None
+
+    renamed = [i.map_atoms(plain) for i in at]
+    back = {str(new): str(new).partition(".turned.")[0] for new in turns.values()}
+    if len({*back.values(), *mentioned(renamed, roots)}) < len(back) + len(
+        mentioned(renamed, roots)
+    ):
+        return at
+    return tuple(i.substitute({new: var(old) for new, old in back.items()}) for i in renamed)
+
+
+def _span(number: Expr, roots: Extents) -> Expr | None:
+    """How many values it takes, if its digits are roots and it counts from 0 without a gap."""
+    span, rest = ONE, number
+    while rest is not ZERO:
+        digits = (n for n in mentioned([rest], roots) if rest.split_by({n})[0] is var(n) * span)
+        if (name := next(digits, None)) is None:
+            return None
+        span, rest = span * roots[name], rest - var(name) * span
+    return span
+
+
 def _solve(
     equations: Sequence[tuple[Expr, Expr]], unknowns: Extents, sizes: Sizes
 ) -> dict[str, Expr] | None:
     """Guess the unknowns, where each left side is a mixed-radix number made of their digits."""
     digits: dict[Atom, tuple[str, Expr]] = {}
     for left, right in equations:
+        while (turn := left.atom) and turn.is_call("mod") and _is_rotation(turn, unknowns, sizes):
+            left, shift = turn.args[0].split_by(set(unknowns))
+            right = (right - shift) % turn.args[1]
         varying, rest = left.split_by(set(unknowns))
         scales: dict[Atom, Expr] = {}
         for monomial, coefficient in varying.terms:
@@ -104,17 +146,19 @@ class Placer:
 
     def through(
         self, own: Index, shape: Index, shared: Index, mine: Index, theirs: Index
-    ) -> Placement | None:
+    ) -> Embedding | None:
         """Place a tensor of `shape` so that the value of shape `shared` that it reads at `mine`,
         in terms of its coordinates `own`, is the one that the kernel has at `theirs`."""
         unknowns = {i.name: n for i, n in zip(own, shape, strict=True) if i.name}
         own_facts = self._sizes.facts.with_ranges(unknowns.items())
-        for known in _guesses(mine, theirs, shared, unknowns, own_facts, self._sizes):
-            known = {name: self._facts.simplify(value) for name, value in known.items()}
+        for guess in _guesses(mine, theirs, shared, unknowns, own_facts, self._sizes):
+            known = {name: self._facts.simplify(value) for name, value in guess.items()}
             if self._match_the_rest(known, unknowns):
-                placement = self.prove(tuple(i.substitute(known) for i in own), shape)
-                if placement is not None:
-                    return placement
+                # Simplifying can tear a rotation apart, and then only the guess shows what it is.
+                at, raw = (tuple(i.substitute(k) for i in own) for k in (known, known | guess))
+                for form in dict.fromkeys([at, raw]):
+                    if (proved := self.prove(form, shape)) is not None:
+                        return proved._replace(at=at)
         return None
 
     def _match_the_rest(self, known: dict[str, Expr], unknowns: Extents) -> bool:
@@ -137,20 +181,21 @@ class Placer:
             known[name] = var(root)
         return True
 
-    def prove(self, at: Index, shape: Index) -> Placement | None:
+    def prove(self, at: Index, shape: Index) -> Embedding | None:
         """`at` with the guard that makes it a placement, if it can be shown to be one."""
         if not all(i.variables <= self._roots.keys() | self._sizes.symbols for i in at):
             return None
         guard: Guard = ()
         tangled: list[tuple[Expr, Expr]] = []
         for axis, (i, extent) in enumerate(zip(at, shape, strict=True)):
-            root = i.split_by(set(self._roots))[0].name
+            number, first = i.split_by(set(self._roots))
             others = mentioned(at[:axis] + at[axis + 1 :], self._roots)
-            if root is None or root in others:
+            span = None if number is ZERO else _span(number, self._roots)
+            if span is None or not number.variables.isdisjoint(others):
                 tangled.append((i, extent))
                 continue
-            # The root, shifted: it must reach both ends, and is guarded where it overshoots.
-            first, last = i - var(root), i - var(root) + self._roots[root] - 1
+            # Roots, shifted: they must reach both ends, and are guarded where they overshoot.
+            last = first + span - 1
             if not self._sizes.same(last, extent - 1) or first is not ZERO:
                 if not all(
                     map(self._sizes.holds, (at_least(0, first), at_least(last, extent - 1)))
@@ -160,14 +205,14 @@ class Placer:
         if tangled and not self._is_bijection(*map(tuple, zip(*tangled, strict=True))):
             return None
         simplified = self._facts.simplify_guard(guard)
-        return None if simplified is None else Placement(at, simplified)
+        return None if simplified is None else Embedding(at, simplified)
 
     def _is_bijection(self, at: Index, shape: Index) -> bool:
         """In bounds, as many points as elements, and with a left inverse."""
         used = {name: self._roots[name] for name in mentioned(at, self._roots)}
         if not self._sizes.same(product(used.values()), product(shape)):
             return False
-        facts = self._facts
+        facts, at = self._facts, _unturned(at, used, self._sizes)
         if not all(facts.prove(*within(i, n)) for i, n in zip(at, shape, strict=True)):
             return False
         return any(

@@ -18,8 +18,8 @@ def refine(
     values = {name: var(name) for name in roots}
     while len(roots) < _MOST_ROOTS:
         facts = sizes.facts.with_ranges(roots.items())
-        cuts = (cut for offset in offsets for cut in _cuts(facts.simplify(offset), roots, sizes))
-        found = next(cuts, None)
+        offered = (cut for offset in offsets for cut in cuts(facts.simplify(offset), roots, sizes))
+        found = next(offered, None)
         if found is None:
             break
         name, inner = found
@@ -40,7 +40,8 @@ def refine(
     )
 
 
-def _cuts(expr: Expr, roots: dict[str, Expr], sizes: Sizes) -> Iterator[tuple[str, Expr]]:
+def cuts(expr: Expr, roots: dict[str, Expr], sizes: Sizes) -> Iterator[tuple[str, Expr]]:
+    """Roots that `expr` takes apart, each with the extent of its inner part."""
     for atom in expr.atoms():
         if atom.is_call("div", "mod"):
             name, inner = atom.args[0].name, atom.args[1]
@@ -48,4 +49,4 @@ def _cuts(expr: Expr, roots: dict[str, Expr], sizes: Sizes) -> Iterator[tuple[st
                 whole = sizes.facts.prove(equal(roots[name] % inner, 0))
                 if whole and sizes.facts.simplify(roots[name] // inner) is not ONE:
                     yield name, inner
-            yield from _cuts(atom.args[0], roots, sizes)
+            yield from cuts(atom.args[0], roots, sizes)

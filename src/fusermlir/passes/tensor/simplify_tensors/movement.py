@@ -2,20 +2,25 @@
 
 from xdsl.ir import Operation, SSAValue
 
+from fusermlir.analysis.tensor.index_values import index_value
+from fusermlir.analysis.tensor.index_walk import Request, stretch
 from fusermlir.analysis.tensor.matching import constant_of, only_adds_unit_axes
 from fusermlir.dialects.tensor import (
     BroadcastOp,
     CatOp,
+    GatherOp,
     PadOp,
     PermuteOp,
+    RemapOp,
     ReshapeOp,
     SliceOp,
     SqueezeOp,
     ViewOp,
+    coordinate,
 )
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import shape_of, tensor_of
-from fusermlir.index import ONE, ZERO, Expr, Index, at_least
+from fusermlir.index import ONE, ZERO, Expr, Index, at_least, within
 from fusermlir.passes.editing.rules import Replacement, Rule, RuleBuilder
 
 
@@ -225,6 +230,21 @@ def _cat_of_cats(op: CatOp, build: Builder) -> Replacement:
     return build.make(CatOp, pieces, shape_of(op.result), axis=op.axis.data)
 
 
+def _gather_by_position(op: GatherOp, build: RuleBuilder) -> Replacement:
+    """With indices that depend on no data, it is a view, and cannot fault."""
+    shape = shape_of(op.result)
+    at = tuple(ZERO if n is ONE else coordinate(axis) for axis, n in enumerate(shape))
+    facts = build.facts.with_ranges((str(i), n) for i, n in zip(at, shape, strict=True) if i.name)
+    given = (stretch(Request(op.result, at), index) for index in op.indices)
+    index = []
+    for axis, extent in zip(op.axes.data, shape_of(op.source), strict=True):
+        i = at[axis] if axis >= 0 else index_value(*next(given)[:2], facts)
+        if i is None or (axis < 0 and not facts.prove(*within(i, extent))):
+            return None
+        index.append(i)
+    return build.make(RemapOp, [op.source], shape, index=tuple(index))
+
+
 RULES: dict[type[Operation], tuple[Rule, ...]] = {
     BroadcastOp: (_same_shape, _view_of_constant, _broadcast_of_broadcast, _broadcast_of_squeeze),
     SqueezeOp: (_same_shape, _view_of_constant, _squeeze_of_view),
@@ -237,6 +257,8 @@ RULES: dict[type[Operation], tuple[Rule, ...]] = {
         _slice_of_one_piece,
         _slice_within_a_pad,
     ),
+    RemapOp: (_view_of_constant,),
+    GatherOp: (_gather_by_position,),
     PadOp: (_pad_that_only_crops,),
     CatOp: (_join_slices, _cat_of_cats),
 }

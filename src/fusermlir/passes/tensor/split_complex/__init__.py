@@ -27,6 +27,7 @@ from fusermlir.dialects.tensor import (
     PermuteOp,
     ReduceOp,
     ReinterpretOp,
+    RemapOp,
     ReshapeOp,
     ScanOp,
     ScatterOp,
@@ -182,7 +183,7 @@ def _store_operands(op: Operation, build: Builder) -> Replacement:
     return build.insert(op.clone(stored)).results if stored else None
 
 
-_VIEWS = (BroadcastOp, SqueezeOp, ReshapeOp, PermuteOp, SliceOp)
+_VIEWS = (BroadcastOp, SqueezeOp, ReshapeOp, PermuteOp, SliceOp, RemapOp)
 _RULES: dict[type[Operation], tuple[Rule, ...]] = {
     ConstantOp: (_split_constant,),
     MapOp: (_split_map,),

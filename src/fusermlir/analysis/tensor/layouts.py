@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import tensor
+from fusermlir.dialects.tensor.compute import AlongOp
 from fusermlir.dialects.types import shape_of
 from fusermlir.index import ONE, ZERO, Expr, Index, const, dense_strides, dot, var
 
@@ -46,7 +47,7 @@ class Layouts:
             self._former[result] = dict(islice(former.items(), _SHAPES_REMEMBERED))
             if shape_of(result) in former:
                 return former[shape_of(result)]
-        if isinstance(op, tensor.ViewOp):
+        if isinstance(op, tensor.ViewOp) and not isinstance(op, tensor.RemapOp):
             strides = tuple(map(const, self._strides[op.source]))
             points = [tuple(const(a == axis) for a in range(rank)) for axis in range(-1, rank)]
             origin, *steps = (peek(dot(op.source_index(point), strides)) for point in points)
@@ -56,9 +57,7 @@ class Layouts:
             return [stride for axis, stride in kept if axis not in op.axes.data]
         if isinstance(op, tensor.ScatterOp):
             return self._strides[op.base]
-        if isinstance(
-            op, tensor.MapOp | tensor.PadOp | tensor.CatOp | tensor.ScanOp | tensor.CutOp
-        ):
+        if isinstance(op, tensor.MapOp | tensor.PadOp | tensor.CatOp | AlongOp | tensor.CutOp):
             peers = (v for v in op.operands if len(shape_of(v)) == rank)
             model = max(peers, key=lambda v: sum(map(bool, self._strides[v])), default=None)
             if model in self._former and shape_of(model) == shape_of(result):

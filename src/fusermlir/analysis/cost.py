@@ -1,0 +1,100 @@
+"""The one cost model: how long a GPU takes over some work.
+
+Blocks run in waves. A wave ends when the busiest unit has served all its blocks, or when one block
+has had its own chain of waits, whichever is later.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusermlir.dialects.target import (
+    MOST_REGISTERS,
+    MOST_RESIDENT_BLOCKS,
+    WARP,
+    Speeds,
+    Target,
+)
+
+_REGISTER_UNIT = 8  # a thread gets a multiple of this
+_QUARTERS = 4  # of a multiprocessor, each with its own warps and registers
+
+
+@dataclass
+class Work:
+    """One launch. `dram` is the whole grid's, and the counts after it are one warp's."""
+
+    blocks: int
+    threads: int
+    cluster: int = 1
+    registers: float = 0
+    shared: int = 0  # bytes of a block
+    dram: float = 0  # bytes
+    sectors: float = 0  # between L1 and L2
+    lines: float = 0  # that those lie in
+    passes: float = 0  # through L1 or shared memory
+    instructions: float = 0
+    logic: float = 0  # of those: integers, tests and selections, whose unit is half as wide
+    round_trips: float = 0  # one after another, as are the next three
+    shuffles: float = 0
+    barriers: float = 0
+    cluster_barriers: float = 0
+
+
+def resident_blocks(work: Work, target: Target) -> int:
+    """On one multiprocessor."""
+    threads = -(-work.threads // WARP) * WARP
+    registers = -(-min(max(work.registers, 1), MOST_REGISTERS) // _REGISTER_UNIT) * _REGISTER_UNIT
+    fitting = min(
+        MOST_RESIDENT_BLOCKS,
+        target.threads_per_sm // threads,
+        target.registers_per_sm // (_QUARTERS * WARP * registers) * _QUARTERS * WARP // threads,
+        target.shared_per_sm // max(work.shared, 1),
+    )
+    return max(int(fitting), 1)
+
+
+def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
+    def slowest(*times: float) -> float:
+        return float(sum(time**speeds.overlap for time in times) ** (1 / speeds.overlap))
+
+    warps, resident = -(-work.threads // WARP), resident_blocks(work, target)
+    spilled = max(work.registers - min(target.registers_per_sm / work.threads, MOST_REGISTERS), 0)
+    straight = work.instructions / max(work.round_trips, 1)  # the length of its code, roughly
+    issuing = work.instructions * speeds.instruction + work.logic * speeds.logic
+    own_units = warps * slowest(
+        work.sectors * speeds.l2_sector + work.lines * speeds.l2_line,
+        (work.passes + spilled * speeds.spill) * speeds.l1_pass,
+        issuing * (1 + straight / speeds.long_code),
+    )
+    waits = (
+        speeds.block_start
+        + work.round_trips * speeds.round_trip
+        + work.shuffles * speeds.shuffle
+        + work.barriers * speeds.barrier
+        + work.cluster_barriers * speeds.cluster_barrier
+        + slowest(own_units, work.instructions * speeds.dependent_instruction)
+    )
+
+    def wave(blocks: int) -> float:
+        memory = work.dram * blocks / work.blocks / target.sms * speeds.dram_byte
+        return slowest(memory, own_units * -(-blocks // target.sms), waits)
+
+    at_once = target.resident_clusters(work.cluster) * work.cluster * resident
+    whole, rest = divmod(work.blocks, at_once)
+    return whole * wave(at_once) + (wave(rest) if rest else 0)
+
+
+def price(launches: Sequence[Work], target: Target, speeds: Speeds | None = None) -> float:
+    """In microseconds, for launches that follow each other."""
+    speeds = speeds or target.speeds
+    starts = speeds.launch + speeds.next_launch * (len(launches) - 1)
+    running = sum(_cycles(work, target, speeds) for work in launches if work.blocks)
+    return (starts + running) / speeds.cycles_per_us
+
+
+def floor(count: float, target: Target) -> float:
+    """The price of a launch that streams `count` bytes as well as can be."""
+    speeds = target.speeds
+    return (speeds.launch + count / target.sms * speeds.dram_byte) / speeds.cycles_per_us

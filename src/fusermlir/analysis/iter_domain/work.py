@@ -1,0 +1,227 @@
+"""Reads from a scheduled kernel what its launch will do, for the cost model to price."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+from xdsl.ir import SSAValue
+
+from fusermlir.analysis.cost import Work
+from fusermlir.analysis.iter_domain.geometry import is_collective, kept_axes
+from fusermlir.analysis.iter_domain.traffic import Traffic
+from fusermlir.analysis.iter_domain.vector_widths import VectorWidths
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.hardware import BLOCK, Binding, Space
+from fusermlir.dialects.host import program_of
+from fusermlir.dialects.iter_domain import binding_of, name_of
+from fusermlir.dialects.target import WARP
+from fusermlir.dialects.types import buffer_of, dtype_of
+from fusermlir.index import Atom, Expr, dot
+from fusermlir.scalars.dtypes import Kind
+from fusermlir.scalars.effort import instructions_of, merge_instructions
+
+_WORD = 4  # bytes of a register
+_FIXED_REGISTERS = 18  # addresses, ids and counters
+_FIXED_INSTRUCTIONS = 20
+_SELECTIONS = ("where", "maximum", "minimum")
+_DIVISION = 4  # instructions, by a number that is no power of two
+
+
+def work_of(kernel: fiter.KernelOp) -> Work:
+    """At the example sizes. Inline positions need not be set: a load's `limit` stands in."""
+    return _Counter(kernel).count()
+
+
+def _position(load: fiter.LoadOp) -> int:
+    return max(len(load.loops) - 1, 0) if load.limit is None else load.limit.data
+
+
+def _calls(expr: Expr) -> Iterator[Atom]:
+    for atom in expr.atoms():
+        if atom.args:
+            yield atom
+            for argument in atom.args:
+                yield from _calls(argument)
+
+
+class _Counter:
+    def __init__(self, kernel: fiter.KernelOp) -> None:
+        program = program_of(kernel)
+        self._kernel, self._stages, self._target = kernel, kernel.stages(), program.target.data
+        self._widths, example = VectorWidths(kernel, program.facts()), program.example()
+        self._geometry = self._widths.geometry
+        axes = dict.fromkeys(axis for stage in self._stages for axis in stage.axes)
+        self._extents = {a: int(self._geometry.extent(a).evaluate(example)) for a in axes}
+        self._launch: dict[Binding, int] = {}
+        for axis, extent in self._extents.items():
+            if (binding := binding_of(axis)).is_hardware:
+                self._launch[binding] = max(self._launch.get(binding, 0), extent)
+        self._traffic = Traffic(self._widths, self._launch, example)
+        threads = math.prod(self._launch.get(dimension, 1) for dimension in BLOCK)
+        self._work = Work(
+            math.prod(self._launch.values()) // max(threads, 1),
+            max(threads, 1),
+            self._launch.get(Binding.CLUSTER_X, 1),
+            _FIXED_REGISTERS,
+            instructions=_FIXED_INSTRUCTIONS,
+        )
+        self._indices: dict[object, float] = {}  # what each piece of index arithmetic costs
+
+    def _points(self, axes: Iterable[SSAValue]) -> int:
+        return math.prod(self._extents[a] for a in axes if not binding_of(a).is_hardware)
+
+    def _steps(self, stage: fiter.Stage) -> int:
+        return self._points(axis for axis in stage.loops if not binding_of(axis).is_unrolled)
+
+    def count(self) -> Work:
+        work = self._work
+        if not work.blocks:
+            return work
+        windowed: set[fiter.Stage] = set()
+        for window in self._widths.windows(_position):
+            windowed.update(window.picks)
+            count = self._traffic.add_window(window, work)
+            work.instructions += 3 * count * self._steps(next(iter(window.picks)))
+            work.registers += count * max(
+                window.width * dtype_of(window.buffer).itemsize / _WORD, 1
+            )
+        shares = self._shares()
+        for stage in self._stages:
+            self._count_indices(stage, shares[stage])
+            if isinstance(stage, fiter.AccessStage):
+                self._count_access(stage, stage in windowed)
+            elif isinstance(stage, fiter.CombiningStage):
+                before = work.instructions
+                self._count_merges(stage)
+                work.logic += (work.instructions - before) * (
+                    dtype_of(stage.results[0]).kind < Kind.FLOAT
+                )
+            elif isinstance(stage, fiter.MapOp):
+                operand, result = dtype_of(stage.inputs[-1]), dtype_of(stage.result)
+                each = instructions_of(stage.function.data, operand, result) * shares[stage]
+                work.instructions += each * self._points(stage.loops)
+                if stage.function.data in _SELECTIONS or {operand.kind, result.kind} != {
+                    Kind.FLOAT
+                }:
+                    work.logic += each * self._points(stage.loops)
+            elif isinstance(stage, fiter.LookupOp):
+                work.instructions += 8 * self._points(stage.loops)
+        work.instructions += sum(self._indices.values())
+        work.logic += sum(self._indices.values())
+        self._count_waits()
+        self._traffic.finish(work, self._target.l2)
+        if (occupancy := self._kernel.occupancy) is not None:
+            allowed = self._target.registers_per_sm // (occupancy.data * work.threads)
+            work.registers = min(work.registers, allowed)
+        return work
+
+    def _shares(self) -> dict[object, float]:
+        """At how many of its points each stage is needed."""
+        shares: dict[object, float] = {}
+        for stage in reversed(self._stages):
+            if isinstance(stage, fiter.StoreOp) and stage.guard.data:
+                shares[stage] = self._traffic.stored_share(stage)
+            own = shares.setdefault(stage, 1)
+            for source in (value.owner for value in stage.reads):
+                alike = isinstance(source, fiter.Stage) and source.axes == stage.axes
+                passed = own if alike and not isinstance(stage, fiter.CombiningStage) else 1
+                shares[source] = max(shares.get(source, 0), passed)
+        return shares
+
+    def _count_access(self, stage: fiter.AccessStage, windowed: bool) -> None:
+        work, itemsize = self._work, dtype_of(stage.operands[0]).itemsize
+        points = self._points(stage.loops)
+        if isinstance(stage, fiter.LoadOp):
+            work.instructions += points * bool(stage.guard.data)
+            work.logic += points * bool(stage.guard.data)
+        if windowed:
+            return
+        count, (width, ragged, _) = self._traffic.add(stage, work), self._widths.widest(stage)
+        work.instructions += count * self._steps(stage) * (2 + ragged * width)
+        if isinstance(stage, fiter.LoadOp):
+            held = self._points(
+                a for a in stage.loops[_position(stage) :] if binding_of(a).is_unrolled
+            )
+            words = max(itemsize / _WORD, 1 / (self._widths.skewed(stage) or width))
+            work.registers += held * words * (1 + (stage.prefetch is not None))
+        if stage.space.data is Space.SHARED:
+            axes = self._geometry.buffer_axes(stage)
+            work.shared += itemsize * math.prod(map(self._traffic.extent, axes))
+
+    def _count_merges(self, stage: fiter.CombiningStage) -> None:
+        work, dtype = self._work, dtype_of(stage.results[0])
+        merge = merge_instructions(stage.combiner.data, dtype)
+        words = sum(-(-dtype_of(result).itemsize // _WORD) for result in stage.results)
+        points, kept = self._points(stage.loops), self._points(kept_axes(stage))
+        # What enters as constants folds: a top-k takes in one key, and does not merge two lists.
+        entering = sum(not isinstance(v.owner, fiter.ConstantOp) for v in stage.inputs)
+        each = merge * (entering / len(stage.inputs)) ** 0.5
+        work.instructions += each * points * (kept < points or isinstance(stage, fiter.ScanOp))
+        if isinstance(stage, fiter.SortOp):
+            bits = math.log2(math.prod(self._extents[axis] for axis in stage.combined))
+            across = bits - math.log2(points)
+            work.instructions += (
+                points * (merge * bits * (bits + 1) + 2 * words * across * (across + 1)) / 2
+            )
+            work.passes += points * words * across * (across + 1) / 2
+            work.registers += words * points
+            return
+        carried = any(not binding_of(axis).is_unrolled for axis in stage.combined)
+        unrolled = (axis for axis in kept_axes(stage) if binding_of(axis).is_unrolled)
+        work.registers += words * self._points(unrolled) * carried * (not is_collective(stage))
+        if is_collective(stage):
+            joined = math.prod(self._extents[a] for a in stage.combined) // (points // kept)
+            levels = math.log2(joined)
+            work.instructions += kept * levels * (merge + words)
+            work.passes += kept * levels * words
+            work.registers += (
+                words
+                * self._points(a for a in stage.loops if a not in stage.combined)
+                / self._steps(stage)
+            )
+
+    def _count_indices(self, stage: fiter.Stage, share: float) -> None:
+        """Each division and each test counts once for each point of the loops that it varies in."""
+        if not isinstance(stage, fiter.LoadOp | fiter.StoreOp | fiter.TestOp | fiter.IndexOp):
+            return
+        frame = self._geometry.frame(stage)
+        exprs = [condition.expr for condition in frame.guard(stage)]
+        costs: dict[Expr, float] = dict.fromkeys(exprs, 1.5)
+        if isinstance(stage, fiter.IndexOp):
+            costs[frame.resolve(stage.value.data, stage)] = 2
+        elif not isinstance(stage, fiter.TestOp):
+            strides = buffer_of(stage.buffer).strides
+            exprs.append(frame.resolve(dot(stage.index.data, strides), stage))
+        for atom in (atom for expr in (*exprs, *costs) for atom in _calls(expr)):
+            divisor = atom.args[-1].constant if atom.is_call("div", "mod") else 1
+            costs[atom.expr] = 2 if divisor and not divisor & (divisor - 1) else _DIVISION
+        unrolled = {name_of(axis) for axis in stage.loops if binding_of(axis).is_unrolled}
+        for expr, cost in costs.items():
+            if not expr.variables <= unrolled:
+                varying = (axis for axis in stage.loops if name_of(axis) in expr.variables)
+                self._indices[expr] = cost * self._points(varying) * share
+
+    def _count_waits(self) -> None:
+        """Along the longest chain of stages: those side by side wait together."""
+        chains: dict[object, tuple[float, ...]] = {}
+        for stage in self._stages:
+            before = [chains[value.owner] for value in stage.reads if value.owner in chains]
+            longest = (max(waits) for waits in zip((0, 0, 0, 0), *before, strict=True))
+            own = (wait * self._steps(stage) for wait in self._own_waits(stage))
+            chains[stage] = tuple(map(sum, zip(longest, own, strict=True)))
+        work = self._work
+        work.round_trips, work.shuffles, work.barriers, work.cluster_barriers = (
+            max(waits) for waits in zip(*chains.values(), strict=True)
+        )
+
+    def _own_waits(self, stage: fiter.Stage) -> tuple[float, float, float, float]:
+        if isinstance(stage, fiter.LoadOp):
+            return 1 if stage.prefetch is None else 0.5, 0, 0, 0
+        if not is_collective(stage):
+            return 0, 0, stage.space.data is Space.SHARED, 0
+        assert isinstance(stage, fiter.CombiningStage)
+        bound = {binding_of(axis): self._extents[axis] for axis in stage.combined}
+        threads = math.prod(bound.get(dimension, 1) for dimension in BLOCK)
+        spread = threads * (1 if Binding.BLOCK_X in bound else self._launch.get(Binding.BLOCK_X, 1))
+        return 0, math.log2(threads), spread > WARP, Binding.CLUSTER_X in bound

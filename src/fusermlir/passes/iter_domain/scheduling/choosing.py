@@ -1,0 +1,113 @@
+"""A scheduler that offers candidates: each is written on a copy of the kernel, and priced."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from fusermlir.analysis.cost import Work, floor, price
+from fusermlir.analysis.iter_domain.structure import Structure
+from fusermlir.analysis.iter_domain.work import work_of
+from fusermlir.analysis.sizes import Sizes
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.host import ProgramOp, program_of
+from fusermlir.dialects.target import Target
+from fusermlir.passes.base import kernels
+from fusermlir.passes.iter_domain.scheduling.base import Scheduler
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.remarks import listening, remark
+
+C = TypeVar("C")
+
+# The model tells no closer than this, so the favourite keeps a kernel until it is this much dearer.
+_RESOLUTION = 1.06
+_WORTH_PRICING = 4 << 20  # bytes; a kernel that moves less takes about as long as its launch
+
+
+class Offer(NamedTuple, Generic[C]):
+    configuration: C | None  # None leaves the kernel to the scheduler's successors
+    launches: list[Work]
+    price: float  # microseconds
+
+
+@dataclass(frozen=True)
+class Chooser(Scheduler, Generic[C]):
+    """Its choices are a small frozen configuration, whose fields its options can set.
+
+    `rank` takes another candidate than the one that would win: 1 is the cheapest of the others.
+    """
+
+    rank: int = field(default=0, kw_only=True)
+
+    @property
+    def successors(self) -> tuple[Scheduler, ...]:
+        """In a trial, they schedule what a candidate leaves unscheduled."""
+        return ()
+
+    @abstractmethod
+    def candidates(self, structure: Structure, target: Target) -> Iterator[C | None]:
+        """The favourite first; none at all for a kernel that it cannot take."""
+
+    @abstractmethod
+    def write(self, schedule: Schedule, structure: Structure, configuration: C) -> None: ...
+
+    def doubts(self, structure: Structure, favourite: C | None) -> bool:
+        """Whether pricing may pay. It takes some milliseconds for each candidate."""
+        return True
+
+    def spelled(self, configuration: Any) -> Any:
+        """With the fields that the pass's options of the same names set."""
+        names = (each.name for each in fields(configuration) if getattr(self, each.name, 0))
+        return replace(configuration, **{name: getattr(self, name) for name in names})
+
+    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
+        candidates = self.candidates(structure, target)
+        if not (first := list(islice(candidates, 1))):
+            return
+        chosen = first[0]
+        if self.rank or self._is_contested(structure, chosen):
+            others = [each for each in dict.fromkeys(candidates) if each != chosen]
+            if others:
+                offers = self._ranked(structure, chosen, others, target)
+                chosen = offers[min(self.rank, len(offers) - 1)].configuration
+        if chosen is not None:
+            self.write(schedule, structure, chosen)
+
+    def _is_contested(self, structure: Structure, favourite: C | None) -> bool:
+        # The order of a sum must follow from the guards, and not from an earlier call's sizes.
+        varies = any(fiter.extent_of(root).terms for root in structure.roots)
+        if varies and (structure.reductions or structure.scans):
+            return False
+        return structure.moved_bytes() >= _WORTH_PRICING and self.doubts(structure, favourite)
+
+    def _ranked(
+        self, structure: Structure, first: C | None, others: Iterable[C | None], target: Target
+    ) -> list[Offer[C]]:
+        kernel, least = structure.kernel, floor(structure.moved_bytes(), target)
+        offers = [favourite := self._offer(kernel, first)]
+        if self.rank or favourite.price > _RESOLUTION * least:
+            offers += (self._offer(kernel, each) for each in others)
+        offers.sort(key=lambda offer: offer.price / (_RESOLUTION if offer is favourite else 1))
+        for offer in offers:
+            remark(kernel, f"{offer.price:.1f} µs: {offer.configuration or 'a later scheduler'}")
+        return offers
+
+    def _offer(self, kernel: fiter.KernelOp, configuration: C | None) -> Offer[C]:
+        """What the trial assumes of the sizes is lost with it."""
+        real = program_of(kernel)
+        trial = ProgramOp.make()
+        trial.properties.update(real.properties)
+        trial.block.add_op(copy := kernel.clone())
+        with listening(lambda op, text: None):
+            if configuration is not None:
+                sizes = Sizes(trial)
+                self.write(Schedule(copy, sizes), Structure(copy, sizes), configuration)
+            for successor in self.successors:
+                successor.run(trial)
+        scheduled = (each for each in kernels(trial, fiter.KernelOp) if each.scheduler is not None)
+        launches = list(map(work_of, scheduled))
+        trial.drop_all_references()
+        return Offer(configuration, launches, price(launches, real.target.data))

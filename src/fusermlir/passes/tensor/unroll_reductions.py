@@ -1,0 +1,116 @@
+"""Writes a reduction over a few elements out, where it would otherwise cut a kernel."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice, product
+from typing import ClassVar, cast
+
+from xdsl.ir import Operation, SSAValue
+
+from fusermlir.analysis.sizes import Sizes
+from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.tensor import (
+    CatOp,
+    ConstantOp,
+    IndexOp,
+    MapOp,
+    PadOp,
+    ReduceOp,
+    SliceOp,
+    ViewOp,
+)
+from fusermlir.dialects.tensor.builder import Builder
+from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
+from fusermlir.errors import FusionError
+from fusermlir.index import ONE, ZERO, const
+from fusermlir.passes.base import ProgramPass
+from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep
+from fusermlir.scalars.combiners import COMBINERS
+
+_MOST_STAGES = 400
+_LOOK_AHEAD = 16  # values
+_WORTH_IT = 1 << 16  # elements; a smaller result costs next to nothing to store
+
+
+def _is_stack(op: object) -> bool:
+    return isinstance(op, CatOp) and all(shape_of(p)[op.axis.data] is ONE for p in op.pieces)
+
+
+class _Inputs:
+    """What one element of a tensor takes: its stages, and the largest tensor that they read."""
+
+    def __init__(self, value: SSAValue, sizes: Sizes) -> None:
+        self.stages = self.largest = 0
+        waiting: list[tuple[SSAValue, SSAValue | None]] = [(value, None)]
+        seen = set()
+        while waiting and self.stages <= _MOST_STAGES:
+            if (found := waiting.pop()) in seen:
+                continue
+            seen.add(found)
+            (value, through), op = found, found[0].owner
+            self.stages += not isinstance(op, ViewOp | ConstantOp)
+            if isinstance(op, MapOp | ViewOp | PadOp) or _is_stack(op):
+                # Each slice asks for other elements of what lies behind it.
+                through = value if isinstance(op, SliceOp) else through
+                waiting += ((operand, through) for operand in cast("Operation", op).operands)
+            elif not isinstance(op, ConstantOp | IndexOp):
+                self.largest = max(self.largest, sizes.peek(tensor_of(value).numel))
+
+
+def _is_reduced_again(op: ReduceOp) -> bool:
+    count = tensor_of(op.results[0]).numel
+    reached: list[SSAValue] = list(op.results)
+    for value in islice(reached, _LOOK_AHEAD):
+        for user in (use.operation for use in value.uses):
+            if isinstance(user, ReduceOp):
+                return True
+            if isinstance(user, MapOp | ViewOp) and tensor_of(user.result).numel is count:
+                reached.append(user.result)
+    return False
+
+
+def _unroll(sizes: Sizes, longest: int, op: ReduceOp, build: Builder) -> Replacement:
+    combiner, axes, domain = COMBINERS[op.combiner.data], op.axes.data, op.domain
+    extents = [domain[axis].constant or longest + 1 for axis in axes]
+    count, elements = math.prod(extents), sizes.peek(tensor_of(op.operands[0]).numel)
+    if count > longest or len(combiner.state) > 2 or combiner.two_pass or elements < _WORTH_IT:
+        return None
+    inputs = _Inputs(op.operands[0], sizes)
+    outgrows = 2 * inputs.largest <= elements
+    if inputs.stages * count > _MOST_STAGES or not (outgrows or _is_reduced_again(op)):
+        return None
+    if not outgrows and count > longest // 4:
+        return None
+    whole = [build.stretch(value, domain) for value in op.operands]
+    shape = tuple(ONE if axis in axes else n for axis, n in enumerate(domain))
+    identity = combiner.identity(dtype_of(whole[0]))
+    state = [build.constant(number, value) for number, value in zip(identity, whole, strict=True)]
+    for point in product(*map(range, extents)):
+        start = [const(point[axes.index(a)]) if a in axes else ZERO for a in range(len(domain))]
+        state = list(combiner.merge(build, state, [build.slice(v, start, shape) for v in whole]))
+    return [build.squeeze(value, axes) for value in state]
+
+
+@dataclass(frozen=True)
+class UnrollReductions(ProgramPass):
+    """Turn a reduction over at most `longest` elements into pointwise work on its slices.
+
+    That is done where a broadcast made its input, as in distances and small matrix products, and
+    for a very short one whose result is reduced again. No tensor in between is then stored.
+    """
+
+    name = "unroll-reductions"
+    level: ClassVar[str] = "tensor"
+    longest: int = 32
+
+    def __post_init__(self) -> None:
+        if self.longest < 1:
+            raise FusionError(f"{self.name}: longest must be at least 1, got {self.longest}")
+
+    def run(self, program: ProgramOp) -> None:
+        if any(isinstance(op, ReduceOp) for op in program.block.ops) and not is_segmented(program):
+            rule = partial(_unroll, Sizes(program), self.longest)
+            sweep(program, Rules(program, {ReduceOp: [rule]}), revisit=False)

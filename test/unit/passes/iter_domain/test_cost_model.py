@@ -1,0 +1,60 @@
+"""The cost model sees what makes one schedule slower than another."""
+
+from dataclasses import replace
+
+import pytest
+
+from fusermlir.analysis.cost import Work, floor, price, resident_blocks
+from fusermlir.analysis.iter_domain.work import work_of
+from fusermlir.catalog import parse_passes
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.target import DEFAULT_TARGET as H100
+from fusermlir.dialects.text import parse_module
+from fusermlir.passes.base import kernels
+from fusermlir.passes.runner import run_passes
+from fusermlir.runtime.specialise.layouts import only_program
+
+SIDE = 4096
+BYTES = 2 * 4 * SIDE * SIDE
+STREAM = Work(blocks=16384, threads=128, registers=32, dram=BYTES, round_trips=1)
+
+
+def work(scheduler, strides=f"{SIDE}, 1", function="neg"):
+    module = parse_module(f"""fuser.program p {{
+      %x = ftensor.input 0 strides [{strides}] : f32[{SIDE}, {SIDE}]
+      %y = ftensor.map {function}(%x) : f32[{SIDE}, {SIDE}]
+      ftensor.output %y order [0, 1]
+    }}""")
+    run_passes(module, parse_passes(f"segment,lower-to-iter,{scheduler}"))
+    (kernel,) = kernels(only_program(module), fiter.KernelOp)
+    return work_of(kernel)
+
+
+def test_a_plain_copy_costs_about_the_floor():
+    copy = work("schedule-pointwise")
+    assert copy.dram == BYTES
+    assert copy.sectors * 32 * copy.blocks * copy.threads / 32 == BYTES
+    assert price([copy], H100) == pytest.approx(floor(BYTES, H100), rel=0.1)
+
+
+def test_a_transpose_is_dear_unless_it_passes_through_tiles():
+    scattered, tiled = (work(f"schedule-{s}", f"1, {SIDE}") for s in ("plain", "transpose"))
+    assert tiled.shared > 0
+    assert price([scattered], H100) > 2 * price([tiled], H100)
+
+
+def test_arithmetic_is_counted():
+    cheap, dear = (work("schedule-pointwise", function=name) for name in ("neg", "erfinv"))
+    assert dear.instructions > 5 * cheap.instructions
+
+
+@pytest.mark.parametrize(
+    "worse", [{"blocks": 16, "sectors": 65536}, {"instructions": 5000}, {"passes": 2000}], ids=str
+)
+def test_each_limit_can_set_the_time(worse):
+    assert price([replace(STREAM, **worse)], H100) > 1.5 * price([STREAM], H100)
+
+
+def test_registers_are_shared_out_by_quarters_of_a_multiprocessor():
+    assert resident_blocks(Work(1, threads=224, registers=86), H100) == 2
+    assert resident_blocks(Work(1, threads=128, registers=32), H100) == 16

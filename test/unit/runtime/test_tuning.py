@@ -1,0 +1,47 @@
+"""`tune=True` keeps the candidate that a GPU ran fastest. Here the test says which that is."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from fusermlir import FusionDefinition
+
+X = np.ones((512, 1000), np.float32)
+
+
+def softmax(**settings):
+    with FusionDefinition(**settings) as fd:
+        fd.add_output(fd.ops.softmax(fd.define_tensor([512, 1000]), 1))
+    return fd
+
+
+@pytest.fixture
+def gpu(fake):
+    """Its kernels do nothing, and the smallest blocks take the least time."""
+    fake.kernels = defaultdict(lambda: lambda *_: None)
+    fake.milliseconds = lambda launch: float(np.prod(launch.block))
+    return fake
+
+
+def test_the_default_times_nothing(gpu):
+    softmax().execute([X])
+    assert len(gpu.launches) == 1
+
+
+def test_the_fastest_is_kept_and_remembered(gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSERMLIR_CACHE_DIR", str(tmp_path))
+    softmax(tune=True).execute([X])
+    *timed, kept = (launch.block for launch in gpu.launches)
+    assert kept == min(timed, key=np.prod) != timed[0]
+
+    gpu.launches.clear()
+    (fd := softmax(tune=True)).execute([X])
+    assert [launch.block for launch in gpu.launches] == [kept]
+    assert f"block.x = {kept[0]}" in fd.compile([X]).ir("gpu")
+
+
+def test_without_memory_to_spare_the_model_decides(gpu):
+    untuned = softmax().compile([X]).cuda
+    gpu.failing["cuMemAlloc"] = gpu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+    assert softmax().compile([X], tune=True).cuda == untuned
