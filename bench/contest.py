@@ -194,4 +194,5 @@ def _kernels(work: Callable[[], object]) -> list[dict]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         wall_time(work)
     on_gpu = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
-    return [{"name": e.name, "time": e.time_range.elapsed_us()} for e in on_gpu]
+    kernels = (e for e in on_gpu if not e.is_user_annotation)
+    return [{"name": e.name, "time": e.time_range.elapsed_us()} for e in kernels]

@@ -69,7 +69,7 @@ _translator = partial(_text, "Seq2SeqLM", 16, 512)
 MODELS: dict[str, Callable[[], Step]] = {
     "albert": partial(_text, "MaskedLM", 8, 512, "albert"),
     "bert": partial(_encoder, "bert"),
-    "mpnet": partial(_encoder, "mpnet"),
+    "mpnet": partial(_text, "MaskedLM", 32, 384, "mpnet"),
     "modernbert": partial(_encoder, "modernbert"),
     "bloom": partial(_decoder, "bloom", hidden_size=2048, n_head=16, vocab_size=65536),
     "falcon": partial(_decoder, "falcon"),
