@@ -169,9 +169,9 @@ def _backward_outside_autocast() -> Any:
 
 
 def _in_memory(gradient: Any) -> Any:
-    """A kernel sees neither the flag that negates a tensor, nor the one that makes it zero."""
+    """A kernel sees none of the flags that negate a tensor, conjugate it or make it zero."""
     flagged = isinstance(gradient, torch.Tensor) and (
-        gradient.is_neg() or gradient._is_zerotensor()
+        gradient.is_neg() or gradient.is_conj() or gradient._is_zerotensor()
     )
     return gradient.clone() if flagged else gradient
 

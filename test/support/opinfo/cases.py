@@ -15,7 +15,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 # In the order in which an op's cases take them. Float32 matters most.
-_DTYPES = "float32 bfloat16 int64 float16 float32 float64 bool uint8 float32 int32 int8 int16"
+_DTYPES = """
+    float32 bfloat16 int64 float16 complex64 float32 float64 bool uint8 float32 int32 int8 int16
+    complex128
+"""
 _SPECIAL = [0.0, -0.0, 0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.0, math.inf, -math.inf, math.nan]
 _NUMBERS = [0, 1, -1, 2, 3, True, 0.0, -0.0, 0.5, 0.1, -2.5, math.inf]
 _MOST_ELEMENTS = 20_000
@@ -97,6 +100,8 @@ def _permuted(case, draw):
 
 def _special(case, draw):
     def sprinkle(x):
+        if x.is_complex():
+            return torch.complex(sprinkle(x.real), sprinkle(x.imag))
         if not x.is_floating_point():
             return x
         # Often without the values that would turn a whole reduction into NaN.
@@ -134,17 +139,21 @@ _VARIANTS = {
 }
 
 
+def _is_inexact(dtype):
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def _variants(op, dtype, all_ours):
     """Special values test our arithmetic. They only hang or crash torch's linear algebra."""
     names = ["plain", "gaps", "permuted"]
-    names += ["special"] * 3 * (all_ours and dtype.is_floating_point)
+    names += ["special"] * 3 * (all_ours and _is_inexact(dtype))
     names += ["mixed"] * 3 * (all_ours and type(op).__name__ == "BinaryUfuncInfo")
     return names + ["in place"] * (op.inplace_variant is not None)
 
 
 def _samples(op, device, dtype):
     learns = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
-    made = op.sample_inputs(device, dtype, requires_grad=learns and dtype.is_floating_point)
+    made = op.sample_inputs(device, dtype, requires_grad=learns and _is_inexact(dtype))
     calls = (((s.input, *s.args), s.kwargs) for s in itertools.islice(made, _MOST_SAMPLES))
     return [
         call

@@ -24,6 +24,12 @@ KNOWN = [
         "for some layouts eager rounds its float32 statistics to 16 bits",
         r"\(b?float16.*(permuted|gaps)",
     ),
+    Known(
+        "prod cumprod",
+        r"\w+ zero's sign",
+        "the sign of a complex product's zero part depends on the order of the factors",
+        r"\(complex",
+    ),
 ]
 
 

@@ -32,6 +32,8 @@ def _call_all(functions, arguments):
 def _weights(y):
     """The same in any dtype, and never zero."""
     values = (torch.arange(y.numel(), device=y.device) * 7 % 12 - 5.5) / 4
+    if y.is_complex():
+        values = torch.complex(values.float(), 1 / values.float())
     return values.view(y.shape).to(y.dtype)
 
 
@@ -95,7 +97,7 @@ class _Reference:
     @functools.cached_property
     def _precise(self):
         def widen(x):
-            return x.double() if x.is_floating_point() else x
+            return x.cdouble() if x.is_complex() else x.double() if x.is_floating_point() else x
 
         def widen_dtype(dtype):
             return torch.float64 if dtype.is_floating_point else dtype

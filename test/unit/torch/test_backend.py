@@ -216,10 +216,9 @@ def test_ops_without_a_lowering_stay_with_torch(place, capsys):
         )
 
     x = torch.randn(8, device=place)
-    assert_like_eager(f, x, left=["_fft_r2c", "abs", "mode"], options={"report": True})
+    assert_like_eager(f, x, left=["_fft_r2c", "mode"], options={"report": True})
     printed = capsys.readouterr().err
     assert f"mode: it has no lowering (first at {__file__}:" in printed
-    assert "abs: torch.complex64 is not fused" in printed
 
 
 def test_a_compiler_bug_is_a_warning_and_costs_one_region(place, monkeypatch, tmp_path):

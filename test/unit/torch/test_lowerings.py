@@ -3,21 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
+from support.torch_backend import assert_like_eager, compiled, unfused
 
 from fusermlir.torch import reports
 from fusermlir.torch.lower.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
-
-
-@pytest.fixture
-def randn(device):
-    torch.manual_seed(0)
-
-    def make(*shape, dtype=torch.float32, grad=False):
-        values = torch.randn(shape) * (1 if dtype.is_floating_point else 10)
-        return values.to(torch_device(device), dtype).requires_grad_(grad)
-
-    return make
 
 
 def test_activations(randn):

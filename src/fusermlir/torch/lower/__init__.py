@@ -2,6 +2,7 @@
 
 from fusermlir.torch.lower import (  # noqa: F401
     arithmetic,
+    complex_numbers,
     indexing,
     movement,
     pointwise,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -20,7 +20,8 @@ from fusermlir.index import Expr, const, var
 from fusermlir.runtime.cache.bounded import BoundedCache
 from fusermlir.scalars.dtypes import DType
 from fusermlir.torch.graph import Layout, Node, Role, map_leaves
-from fusermlir.torch.lower import lowering_of
+from fusermlir.torch.lower import Lowering, lowering_of
+from fusermlir.torch.lower.complex_numbers import for_complex_tensors
 from fusermlir.torch.lower.registered import LoweringError, UsersLowering
 from fusermlir.torch.lower.values import Result, Value, element_type
 
@@ -187,10 +188,20 @@ def _lower(builder: Builder, node: Node, values: dict[Node, Any]) -> Any:
         for x in node.layouts
     ]
     told = results if isinstance(lowering.build, UsersLowering) else results[0]
-    built = lowering.build(told, *args, **kwargs)
+    built = _build_of(node, lowering)(told, *args, **kwargs)
     if not node.parts:
         return _conform(built, results[0])
     return [_conform(*pair) for pair in zip(built, results, strict=True)]
+
+
+def _build_of(node: Node, lowering: Lowering) -> Callable[..., Any]:
+    numbers: list[complex] = []
+    map_leaves((node.args, node.kwargs), complex, numbers.append)
+    tensors = (layout for used in (node, *node.inputs) for layout in used.layouts)
+    is_complex = numbers or any(layout.dtype.is_complex for layout in tensors)
+    if is_complex and not isinstance(lowering.build, UsersLowering):
+        return for_complex_tensors(node.op, lowering)
+    return lowering.build
 
 
 def _conform(value: Value, result: Result) -> Value:
@@ -216,7 +227,7 @@ def _frozen(value: Any, nodes: dict[Node, Any]) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple(_frozen(item, nodes) for item in value)
     # 1, 1.0 and True are equal, as are 0.0 and -0.0.
-    return repr(value) if isinstance(value, int | float) else value
+    return repr(value) if isinstance(value, int | float | complex) else value
 
 
 @cache

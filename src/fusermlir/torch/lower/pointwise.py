@@ -44,7 +44,7 @@ def _add_function(name: str, function: str) -> None:
 
 def _promoted(operands: tuple[Operand, ...]) -> DType:
     """Tensors decide, then tensors of rank 0, then numbers; each only if it is of a higher kind."""
-    numbers = {bool: DType.BOOL, int: DType.I64, Expr: DType.I64}
+    numbers = {bool: DType.BOOL, int: DType.I64, Expr: DType.I64, complex: DType.C64}
     default = element_type(torch.get_default_dtype())
     tensors = [x for x in operands if isinstance(x, Value) and not x.is_number]
     tiers = (
@@ -61,7 +61,11 @@ def _promoted(operands: tuple[Operand, ...]) -> DType:
         for tier in tiers
         if tier
     ]
-    return max(found, key=lambda dtype: dtype.kind)
+    highest = max(found, key=lambda dtype: dtype.kind)
+    if highest.kind is Kind.COMPLEX:  # as precise as the floats that it meets
+        first = next(dtype for dtype in found if dtype.kind >= Kind.FLOAT)
+        return DType.C128 if first in (DType.F64, DType.C128) else DType.C64
+    return highest
 
 
 def _add_test(name: str) -> None:

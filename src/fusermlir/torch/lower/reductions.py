@@ -27,7 +27,7 @@ def _axes(x: Value, dim: Dims) -> list[int]:
     return sorted(map(x.axis, dims)) if x.rank else []
 
 
-def _count(x: Value, dim: Dims) -> Expr:
+def count_of(x: Value, dim: Dims) -> Expr:
     return product(x.shape[axis] for axis in _axes(x, dim))
 
 
@@ -36,7 +36,9 @@ def _combined(out: Result, combiner: str, x: Value, dim: Dims) -> Value:
 
 
 @reduces("sum", "prims.sum")
-def _sum(out: Result, x: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None) -> Value:
+def sum_of(
+    out: Result, x: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None
+) -> Value:
     return _combined(out, "sum", out.operand(x), dim)
 
 
@@ -51,7 +53,7 @@ def _prod(
 def _mean(
     out: Result, x: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None
 ) -> Value:
-    return divided_by_scalar(out, _sum(out, x, dim), _count(x, dim))
+    return divided_by_scalar(out, sum_of(out, x, dim), count_of(x, dim))
 
 
 def _position_of_best(out: Result, combiner: str, x: Value, dim: int | None) -> list[Value]:
@@ -94,7 +96,7 @@ def _var_mean(
     out: Result, x: Value, dim: Dims = None, correction: Any = None, keepdim: bool = False
 ) -> list[Value]:
     mean, spread, _ = out.operand(x).reduce("welford", _axes(x, dim), 0, 1)
-    count, lost = _count(x, dim), 1 if correction is None else correction
+    count, lost = count_of(x, dim), 1 if correction is None else correction
     variance = spread / (out.coefficient(count) - out.coefficient(lost)).apply("maximum", 0)
     if count.constant == 0:
         mean = mean + math.nan
@@ -112,7 +114,7 @@ def _std(out: Result, x: Value, dim: Dims = None, correction: Any = None, **_: A
 
 
 @reduces("linalg_vector_norm")
-def _norm(
+def norm(
     out: Result, x: Value, ord: Any = 2, dim: Dims = None, keepdim: Any = False, dtype: Any = None
 ) -> Value:
     if not isinstance(ord, int | float):
@@ -120,7 +122,7 @@ def _norm(
     if ord == 0:
         return _combined(out, "sum", out.operand(out.rounded(x).apply("ne", 0)), dim)
     x = out.operand(x)
-    if _count(x, dim) is ONE:  # where a power could overflow for nothing
+    if count_of(x, dim) is ONE:  # where a power could overflow for nothing
         return x.apply("abs").reshape(out.shape)
     if ord == 2:
         return _combined(out, "sum", x * x, dim).apply("sqrt")

@@ -18,7 +18,7 @@ from fusermlir.frontend.ops import Operators
 from fusermlir.frontend.recording import Recorder
 from fusermlir.index import Expr, equal
 from fusermlir.scalars.defined import is_same_code
-from fusermlir.scalars.dtypes import Number
+from fusermlir.scalars.dtypes import Kind, Number
 from fusermlir.torch.graph import Role, map_leaves
 from fusermlir.torch.lower.table import REGISTERED, Lowering, built_in_lowering
 from fusermlir.torch.lower.values import Result, Value, wrap
@@ -113,7 +113,7 @@ class UsersLowering:
         finally:
             fd.ops._recorder.closed, builder.location = True, location
         ours = built_in_lowering(self.op)
-        if ours is None or ours.random:
+        if ours is None or ours.random or _has_complex(results, args):
             raise FusionError("its registered lowering declines it")
         return ours.build(results[0], *args, **kwargs)
 
@@ -134,6 +134,12 @@ class UsersLowering:
         except TypeError:
             return self.function(fd, *args, **kwargs)
         return self.function(fd, *positional, **named)
+
+
+def _has_complex(results: Sequence[Result], args: Sequence[Any]) -> bool:
+    tensors: list[Result | Value] = list(results)
+    map_leaves(args, Value, tensors.append)
+    return any(x.dtype.kind is Kind.COMPLEX for x in tensors)
 
 
 def _public(fd: _Definition, argument: Value | Expr | torch.dtype) -> Any:

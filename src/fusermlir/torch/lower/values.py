@@ -32,6 +32,8 @@ _DTYPES = {
     torch.bfloat16: DType.BF16,
     torch.float32: DType.F32,
     torch.float64: DType.F64,
+    torch.complex64: DType.C64,
+    torch.complex128: DType.C128,
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
 
@@ -175,9 +177,9 @@ def make(builder: Builder, operand: Operand, dtype: DType) -> Value:
         if operand.terms:
             return wrap(builder, builder.index(operand)).to(dtype)
         operand = operand.offset
-    if not isinstance(operand, bool | int | float):
+    if not isinstance(operand, bool | int | float | complex):
         raise FusionError(f"an operand of type {type(operand).__name__} is not fused")
-    if dtype.kind is Kind.INTEGER and not dtype.limits[0] <= operand <= dtype.limits[1]:
+    if dtype.kind is Kind.INTEGER and not dtype.limits[0] <= operand.real <= dtype.limits[1]:
         raise FusionError(f"{operand} does not fit its dtype")
     return Value(builder, builder.full(operand, dtype), dtype, literal(operand, dtype))
 

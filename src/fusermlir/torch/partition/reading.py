@@ -176,7 +176,9 @@ def _is_negated(example: Any) -> bool:
 
 def _out_of_reach(node: Node, on_gpu: bool) -> str | None:
     """Why no kernel can get at the op's tensors."""
-    if any(x.is_negated for x in (node, *node.inputs)):
+    # A flag that a fused view sets is no obstacle: the view's lowering does what it stands for.
+    flagged_result = node.is_negated and not getattr(node.target, "is_view", False)
+    if flagged_result or any(x.base.is_negated for x in node.inputs):
         return "a tensor of its has the negative or the conjugate flag"
     devices = {layout.device for layout in node.layouts}
     for used in node.inputs:

@@ -12,7 +12,7 @@ from fusermlir.torch.partition.timeline import Timeline
 _MOST_SOURCES = 8
 _MOST_OPS = 48
 # These cost more than a load. Rotary embeddings would pay for them in each head of each layer.
-_SLOW = ("sin", "cos", "tan", "atan2", "lgamma", "erfinv")
+_SLOW = ("sin", "cos", "tan", "polar", "atan2", "lgamma", "erfinv")
 
 
 def partition(graph: Graph) -> list[Node | Region]:

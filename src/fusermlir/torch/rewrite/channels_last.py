@@ -30,6 +30,8 @@ def choose_layouts(graph: Graph, arrived: Mapping[Node, Layout]) -> None:
         [
             *(used for node in graph.nodes if node.role is Role.TORCH for used in node.inputs),
             *nodes_in(graph.outputs[: graph.visible]),
+            # Should torch make this view, the two parts of each number must be neighbours.
+            *(node for node in graph.nodes if node.op == "view_as_complex"),
         ]
     )
     nodes: list[Node] = []

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fusermlir.torch.lower.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
 
@@ -21,11 +22,24 @@ def rewrite_joint_graph(graph: fx.Graph) -> None:
         node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
     for node in graph.find_nodes(op="call_function", target=aten.transpose.int):
         _as_permute(node)
+    for node in graph.nodes:
+        if getattr(node.target, "is_view", False) and _is_flagged(node.meta.get("val")):
+            _never_save(node)
     for node in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
         _recompute_relu_mask(node)
     for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices.default):
         if "recompute" not in node.meta:
             _save_pool_offsets(graph, node)
+
+
+def _is_flagged(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and (example.is_conj() or example.is_neg())
+
+
+def _never_save(view: fx.Node) -> None:
+    """A kernel can conjugate or negate, but cannot read a tensor that was saved with that flag."""
+    view.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    view.meta.setdefault("ac_graph_id", 0)
 
 
 def _as_permute(node: Any) -> None:

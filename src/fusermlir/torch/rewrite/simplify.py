@@ -26,7 +26,8 @@ def simplify(graph: Graph) -> None:
         if node.op in ("alias", "detach"):
             return [node.args[0]]
         if node.op == "clone" and pure and node.args[0].base not in updated:
-            return [node.args[0]] if node.tensor.is_like(node.args[0].tensor) else None
+            same = node.tensor.is_like(node.args[0].tensor) and not node.args[0].is_negated
+            return [node.args[0]] if same else None
         return None
 
     graph.rewrite(rewrite)
