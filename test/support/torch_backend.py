@@ -56,3 +56,8 @@ def relative_error(found, expected):
     """Of two lists of tensors, each taken as one vector."""
     found, expected = (torch.cat([x.float().flatten() for x in xs]) for xs in (found, expected))
     return ((found - expected).norm() / expected.norm()).item()
+
+
+def fused():
+    """The ops in regions since `compiled`."""
+    return {op for graph in reports() for ops in graph.regions for op in ops}

@@ -23,6 +23,7 @@ from fusermlir.torch.partition.regions import partition
 from fusermlir.torch.partition.whole_graphs import why_untraced
 from fusermlir.torch.report import Recorder, record_untraced
 from fusermlir.torch.rewrite.attention_masks import drop_known_masks
+from fusermlir.torch.rewrite.calls import replace_calls
 from fusermlir.torch.rewrite.channels_last import choose_layouts
 from fusermlir.torch.rewrite.decompositions import decomposition_table
 from fusermlir.torch.rewrite.eager_strides import mark_in_place_ops, with_eager_strides
@@ -61,6 +62,7 @@ class Compiler:
             drop_known_masks(module)
         respell_index_fills(module)
         mark_in_place_ops(module)
+        replace_calls(module)
         with _backward_outside_autocast():
             compiled = aot_autograd(
                 fw_compiler=lambda graph, _: self._forward(graph, "forward"),

@@ -170,7 +170,7 @@ def test_upsampling_of_dynamic_sizes(randn):
     for x in (randn(2, 3, 4, 5), randn(3, 2, 7, 6)):
         assert torch.equal(run(x), F.interpolate(x, scale_factor=2))
     (graph,) = reports()
-    assert [ops[-1] for ops in graph.regions] == ["_unsafe_index"]
+    assert len(graph.regions) == 1 and not graph.unfused
 
 
 def test_global_pooling_of_channels_last_images(randn):

@@ -1,9 +1,12 @@
 """How each fused torch op is written in `ftensor`. Importing a family adds it to the table."""
 
 from fusermlir.torch.lower import (  # noqa: F401
+    adaptive_pooling,
     arithmetic,
+    borders,
     complex_numbers,
     indexing,
+    interpolation,
     movement,
     pointwise,
     pooling,

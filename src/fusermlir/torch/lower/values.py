@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -152,6 +152,15 @@ class Value:
         padded = self.builder.make(ft.PadOp, operands, shape, before=widths)
         return Value(self.builder, padded, self.nominal)
 
+    def gather(self, indices: Mapping[int, Value], domain: Index) -> Value:
+        """At `indices` on their axes, and at the coordinates of `domain` on the others."""
+        if not indices:
+            return self
+        operands = [self.ssa, *(indices[axis].ssa for axis in sorted(indices))]
+        axes = tuple(-1 if axis in indices else axis for axis in range(self.rank))
+        found = self.builder.make(ft.GatherOp, operands, domain, axes=axes)
+        return Value(self.builder, found, self.nominal)
+
     def repeat_each(self, axis: int, times: ExprLike) -> Value:
         """Each element `times` over, along `axis`."""
         if const(times) is ONE:
@@ -201,6 +210,9 @@ class Result:
     def rank(self) -> int:
         return len(self.shape)
 
+    def shaped(self, shape: Index) -> Result:
+        return replace(self, shape=shape)
+
     def operand(self, operand: Operand) -> Value:
         """Promoted to the result's dtype, and then in the dtype in which that is computed."""
         if isinstance(operand, Value) and operand.nominal is self.dtype:
@@ -225,6 +237,14 @@ class Result:
             else make(self.builder, x, self.dtype).to(dtype)
             for x in operands
         ]
+
+    def evaluated(self, expr: Expr) -> Value:
+        """An expression of each element's coordinates, with extent 1 where it mentions none."""
+        shape = tuple(
+            extent if ft.coordinate(axis).name in expr.variables else ONE
+            for axis, extent in enumerate(self.shape)
+        )
+        return wrap(self.builder, self.builder.index(expr, shape))
 
     def positions(self, axis: int, of: Callable[[Expr], Expr] | None = None) -> Value:
         """Each element's coordinate on `axis`, or a function of it, with extent 1 elsewhere."""

@@ -88,7 +88,7 @@ class Symbols:
         if expr.is_Integer:
             return const(int(expr))
         if type(expr).__name__ in ("TruncToInt", "FloorToInt"):
-            return self._whole_multiple(expr.args[0])
+            return self._multiple(expr.args[0])
         name, operands = type(expr).__name__, [self._convert(arg) for arg in expr.args]
         known = [operand for operand in operands if operand is not None]
         if len(known) < len(operands):
@@ -97,11 +97,12 @@ class Symbols:
             return product([known[0]] * known[1].offset)
         return _FUNCTIONS[name](*known) if name in _FUNCTIONS else None
 
-    def _whole_multiple(self, real: Any) -> Expr | None:
-        """Upsampling multiplies a size by a float, such as 2.0."""
+    def _multiple(self, real: Any) -> Expr | None:
+        """Upsampling multiplies a size by a float. With one as short as 1.5, that is exact."""
         factor, rest = real.as_coeff_Mul()
         size = self._convert(rest.args[0]) if type(rest).__name__ == "ToFloat" else None
-        return size * int(factor) if size is not None and float(factor).is_integer() else None
+        above, below = float(factor).as_integer_ratio()
+        return size * above // below if size is not None and above > 0 and below <= 1024 else None
 
     def layout(self, value: Any) -> Layout | None:
         if not _is_strided(value):

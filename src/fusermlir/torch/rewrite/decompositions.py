@@ -39,10 +39,8 @@ _TORCHS_OWN = """
     nan_to_num logaddexp heaviside sinc deg2rad rad2deg
 
     index_add index_copy select_backward slice_backward stack
-    roll rot90 eye pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad1d
-    reflection_pad2d replication_pad1d replication_pad2d upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d upsample_bilinear2d upsample_nearest2d_backward reflection_pad1d_backward
-    reflection_pad2d_backward diag_embed dist
+    roll rot90 eye pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d upsample_bilinear2d diag_embed dist
 """
 
 # Each is its plain namesake for every tensor of a list, so that all end up in one fusion.

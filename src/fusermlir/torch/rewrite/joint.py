@@ -1,5 +1,6 @@
 """Rewrites of the joint forward and backward graph that make it save, or read, fewer bytes."""
 
+import math
 import operator
 from typing import Any
 
@@ -7,7 +8,13 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusermlir.torch.lower.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
+from fusermlir.torch.lower.pool_offsets import (
+    MAX_POOLS,
+    MOST_OFFSETS,
+    max_pool_backward_from_offsets,
+    max_pool_with_offsets,
+    per_axis,
+)
 
 aten = torch.ops.aten
 
@@ -27,9 +34,10 @@ def rewrite_joint_graph(graph: fx.Graph) -> None:
             _never_save(node)
     for node in graph.find_nodes(op="call_function", target=aten.threshold_backward.default):
         _recompute_relu_mask(node)
-    for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices.default):
-        if "recompute" not in node.meta:
-            _save_pool_offsets(graph, node)
+    for dims, (pool, _) in MAX_POOLS.items():
+        for node in graph.find_nodes(op="call_function", target=pool):
+            if "recompute" not in node.meta:
+                _save_pool_offsets(graph, node, dims)
 
 
 def _is_flagged(example: Any) -> bool:
@@ -75,15 +83,18 @@ def _spans(node: fx.Node, other: fx.Node) -> bool:
     return operator.eq(*(list(map(str, shape)) for shape in shapes))  # type: ignore[no-any-return]
 
 
-def _save_pool_offsets(graph: fx.Graph, pool: Any) -> None:
+def _save_pool_offsets(graph: fx.Graph, pool: Any, dims: int) -> None:
     indices = next((part for part in pool.users if part.args[1] == 1), None)
     gradients = list(indices.users) if indices else []
-    backward = aten.max_pool2d_with_indices_backward.default
+    backward = MAX_POOLS[dims][1]
     if indices is None or not gradients or any(node.target is not backward for node in gradients):
         return
     size, stride, *rest = gradients[0].args[2:7]
-    shape = gradients[0].meta["val"].shape
-    if not all(isinstance(number, int) for number in (*size, *stride)) or size[0] * size[-1] > 256:
+    size, shape = per_axis(size, dims), gradients[0].meta["val"].shape
+    if (
+        not all(isinstance(number, int) for number in (*size, *stride))
+        or math.prod(size) > MOST_OFFSETS
+    ):
         return
     geometry, x = (size, stride or size, *rest), pool.args[0]
     extents: list[Any] = list(shape)

@@ -1,0 +1,67 @@
+"""Interpolation as one op of ours, with a gradient that is one op too.
+
+A trace takes torch's apart into indexing before autograd sees them, and the gradient of that is a
+scatter with atomics. These definitions also run the ops where they cannot be fused.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+# Torch's kernels, by mode and number of resized axes.
+KERNELS = {
+    **{("nearest", dims): f"upsample_nearest{dims}d" for dims in (1, 2, 3)},
+    **{("nearest-exact", dims): f"_upsample_nearest_exact{dims}d" for dims in (1, 2, 3)},
+    ("linear", 1): "upsample_linear1d",
+    ("bilinear", 2): "upsample_bilinear2d",
+    ("trilinear", 3): "upsample_trilinear3d",
+    ("bicubic", 2): "upsample_bicubic2d",
+}
+
+
+def _settings(mode: str, corners: bool, scales: Sequence[float] | None) -> list[Any]:
+    return [*([] if mode.startswith("nearest") else [corners]), *(scales or ())]
+
+
+@torch.library.custom_op("fusermlir::interpolate", mutates_args=())
+def resized(
+    x: Tensor, shape: Sequence[int], mode: str, corners: bool, scales: Sequence[float] | None
+) -> Tensor:
+    kernel = getattr(torch.ops.aten, KERNELS[mode, x.ndim - 2]).default
+    result: Tensor = kernel(x, shape[2:], *_settings(mode, corners, scales))
+    return result.contiguous(memory_format=suggest_memory_format(x))
+
+
+@torch.library.custom_op("fusermlir::interpolate_backward", mutates_args=())
+def _gradient(
+    grad: Tensor, shape: Sequence[int], mode: str, corners: bool, scales: Sequence[float] | None
+) -> Tensor:
+    kernel = getattr(torch.ops.aten, f"{KERNELS[mode, grad.ndim - 2]}_backward").default
+    result: Tensor = kernel(grad, grad.shape[2:], shape, *_settings(mode, corners, scales))
+    return result.contiguous(memory_format=suggest_memory_format(grad))
+
+
+@resized.register_fake
+@_gradient.register_fake
+def _blank(x: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
+    layout = suggest_memory_format(x)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.arguments = inputs[0].shape, *inputs[2:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _gradient(grad, *ctx.arguments), None, None, None, None
+
+
+def _backward_of_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return resized(grad, *ctx.arguments), None, None, None, None
+
+
+resized.register_autograd(_backward, setup_context=_remember)
+_gradient.register_autograd(_backward_of_gradient, setup_context=_remember)
