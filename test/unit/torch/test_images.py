@@ -77,6 +77,7 @@ def test_average_pooling(randn, case, last):
 _RESIZES = {
     "twice": {"scale_factor": 2},
     "thrice": {"scale_factor": 3},
+    "four times": {"scale_factor": 4},
     "half": {"scale_factor": 0.5},
     "uneven": {"scale_factor": 1.7},
     "recomputed": {"scale_factor": 1.7, "recompute_scale_factor": True},
@@ -118,7 +119,7 @@ def test_interpolation_by_a_large_factor_and_of_one_pixel(randn, mode):
 
 def test_interpolation_spreads_infinities_as_eager_does(randn):
     x = randn(1, 2, 6, 5)
-    x[0, 0, 1, 1], x[0, 1, 5, 0], x[0, 1, 2, 4] = torch.inf, -torch.inf, torch.nan
+    x[0, 0, 2, 2], x[0, 1, 5, 0], x[0, 1, 2, 4] = torch.inf, -torch.inf, torch.nan
     assert_like_eager(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), x)
 
 
