@@ -30,6 +30,11 @@ KNOWN = [
         "the sign of a complex product's zero part depends on the order of the factors",
         r"\(complex",
     ),
+    Known(
+        " ".join(f"nn.functional.max_pool{dims}d" for dims in (1, 2, 3)),
+        r"output zero's sign: #0 0.0, not -0.0",
+        "as in `maximum`, +0 is the greater zero, where eager keeps a window's first",
+    ),
 ]
 
 

@@ -17,7 +17,7 @@ from fusermlir.torch.lower.table import lowers
 from fusermlir.torch.lower.values import Operand, Result, Value, replaced, wrap
 
 
-class _Pairing(NamedTuple):
+class Pairing(NamedTuple):
     """As `ftensor.gather` and `ftensor.scatter` take it."""
 
     domain: Index
@@ -25,7 +25,7 @@ class _Pairing(NamedTuple):
     indices: list[Value]
 
 
-def _subscripts(x: Value, subscripts: Sequence[Value | None]) -> _Pairing:
+def _subscripts(x: Value, subscripts: Sequence[Value | None]) -> Pairing:
     """`x[subscripts]`: the indexed axes give way to the indices' shape, in front if apart."""
     given = {axis: index for axis, index in enumerate(subscripts) if index is not None}
     if not given or any(index.dtype not in (DType.I32, DType.I64) for index in given.values()):
@@ -38,7 +38,7 @@ def _subscripts(x: Value, subscripts: Sequence[Value | None]) -> _Pairing:
     domain = (*extents[:start], *block, *extents[start:])
     places = dict(zip(kept, (*range(start), *range(end, len(domain))), strict=True))
     indices = [index.placed(range(end - index.rank, end), len(domain)) for index in given.values()]
-    return _Pairing(domain, tuple(places.get(axis, -1) for axis in range(x.rank)), indices)
+    return Pairing(domain, tuple(places.get(axis, -1) for axis in range(x.rank)), indices)
 
 
 def _unwrapped(index: Value, x: Value, dim: int) -> Value:
@@ -47,19 +47,19 @@ def _unwrapped(index: Value, x: Value, dim: int) -> Value:
     return (index < 0).select(x.shape[x.axis(dim)], index)
 
 
-def _along(x: Value, dim: int, index: Value) -> _Pairing:
+def _along(x: Value, dim: int, index: Value) -> Pairing:
     if not x.rank or index.rank != x.rank:
         raise FusionError("its tensor or its index has rank 0")
     axes = tuple(-1 if axis == x.axis(dim) else axis for axis in range(x.rank))
-    return _Pairing(index.shape, axes, [_unwrapped(index, x, dim)])
+    return Pairing(index.shape, axes, [_unwrapped(index, x, dim)])
 
 
-def _read(x: Value, at: _Pairing) -> Value:
+def _read(x: Value, at: Pairing) -> Value:
     operands = [x.ssa, *(index.ssa for index in at.indices)]
     return wrap(x.builder, x.builder.make(ft.GatherOp, operands, at.domain, axes=at.axes))
 
 
-def _write(out: Result, base: Value, at: _Pairing, updates: Operand, accumulate: bool) -> Value:
+def write(out: Result, base: Value, at: Pairing, updates: Operand, accumulate: bool) -> Value:
     if torch.are_deterministic_algorithms_enabled():
         raise FusionError("deterministic algorithms are asked for")
     if accumulate and out.dtype.kind < Kind.FLOAT and out.dtype.itemsize < 4:
@@ -103,7 +103,7 @@ def _index_put(
         return mask.placed(range(mask.rank), x.rank).select(new, old)
     at = _subscripts(x, indices)
     values = values.reshape(values.shape[max(values.rank - len(at.domain), 0) :])
-    return _write(out, x, at, values, accumulate)
+    return write(out, x, at, values, accumulate)
 
 
 def _clamped(x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
@@ -127,12 +127,12 @@ def _scatter(out: Result, x: Value, dim: int, index: Value, source: Operand, add
         if isinstance(source, Value) and source.rank and source.shape[axis] is not extent:
             source = source.slice(axis, 0, extent)
     if index.shape != replaced(x.shape, x.axis(dim), 1):
-        return _write(out, x, at, source, add)
+        return write(out, x, at, source, add)
     # One index a row, as in a loss's gradient: a select, which needs no memory of its own.
     # Looking the index up among the positions faults on a bad one.
     positions = out.positions(dim)
     line = positions.reshape((x.shape[x.axis(dim)],))
-    hit = positions.equals(_read(line, _Pairing(index.shape, (-1,), at.indices)))
+    hit = positions.equals(_read(line, Pairing(index.shape, (-1,), at.indices)))
     if add:
         return hit.select(out.operand(x) + out.operand(source), out.operand(x))
     return hit.select(*out.alike(source, x))

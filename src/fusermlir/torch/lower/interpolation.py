@@ -40,6 +40,19 @@ def cubic_weights(t: T) -> list[T]:
     return [far(t + 1), near(t), near(1 - t), far((1 - t) + 1)]
 
 
+def cubic_slopes(t: Value) -> list[Value]:
+    """The derivatives of `cubic_weights`."""
+    a = _CUBIC_SLOPE
+
+    def near(x: Value) -> Value:
+        return (3 * (a + 2) * x - 2 * (a + 3)) * x
+
+    def far(x: Value) -> Value:
+        return (3 * a * x - 10 * a) * x + 8 * a
+
+    return [far(t + 1), near(t), 0 - near(1 - t), 0 - far(2 - t)]
+
+
 def _weights_of(kind: str, t: T) -> list[T]:
     return [1 - t, t] if kind == "linear" else cubic_weights(t)
 

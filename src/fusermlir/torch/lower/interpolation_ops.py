@@ -26,6 +26,12 @@ def _settings(mode: str, corners: bool, scales: Sequence[float] | None) -> list[
     return [*([] if mode.startswith("nearest") else [corners]), *(scales or ())]
 
 
+def _gradient_format(grad: Tensor, mode: str) -> torch.memory_format:
+    """As eager's kernels choose it."""
+    follows = grad.ndim == 4 and mode != "bicubic"
+    return suggest_memory_format(grad) if follows else torch.contiguous_format
+
+
 @torch.library.custom_op("fusermlir::interpolate", mutates_args=())
 def resized(
     x: Tensor, shape: Sequence[int], mode: str, corners: bool, scales: Sequence[float] | None
@@ -41,14 +47,19 @@ def _gradient(
 ) -> Tensor:
     kernel = getattr(torch.ops.aten, f"{KERNELS[mode, grad.ndim - 2]}_backward").default
     result: Tensor = kernel(grad, grad.shape[2:], shape, *_settings(mode, corners, scales))
-    return result.contiguous(memory_format=suggest_memory_format(grad))
+    return result.contiguous(memory_format=_gradient_format(grad, mode))
 
 
 @resized.register_fake
-@_gradient.register_fake
 def _blank(x: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
     layout = suggest_memory_format(x)
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+
+@_gradient.register_fake
+def _blank_gradient(grad: Tensor, shape: Sequence[int], mode: str, *_: Any) -> Tensor:
+    layout = _gradient_format(grad, mode)
+    return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout)
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

@@ -249,7 +249,9 @@ def _avg_pool(
         total = large.total(lambda tap: out.operand(tap.read(x)))
     else:
         total = total_of(map(out.operand, _taps(x, out.shape, windows, 0)))
-    return _averaged(out, total, x.shape, windows, ceil_mode, count_include_pad, divisor_override)
+    mean = _averaged(out, total, x.shape, windows, ceil_mode, count_include_pad, divisor_override)
+    # On the CPU eager adds it to +0.0, which shows only with a negative divisor.
+    return mean if out.on_gpu or (divisor_override or 1) > 0 else total_of([mean])
 
 
 def _avg_pool_backward(dims: int, out: Result, grad: Value, x: Value, *geometry: Any) -> Value:

@@ -14,7 +14,7 @@ from fusermlir.scalars.dtypes import DType
 from fusermlir.torch.graph import Role
 from fusermlir.torch.lower.arithmetic import divided_by_scalar
 from fusermlir.torch.lower.table import lowers
-from fusermlir.torch.lower.values import Result, Value, wrap
+from fusermlir.torch.lower.values import Result, Value, make, wrap
 
 Dims: TypeAlias = Sequence[int] | int | None
 
@@ -142,3 +142,30 @@ def _add_scan(combiner: str) -> None:
 
 _add_scan("sum")
 _add_scan("prod")
+
+
+def _add_running_extremum(name: str) -> None:
+    @reduces(f"cum{name}")
+    def scan(out: Result, x: Value, dim: int) -> list[Value]:
+        x = x.rounded().widened()
+        if not x.rank:
+            return [x, make(out.builder, 0, DType.I64)]
+        # The combiner keeps the least position among equals, and torch the last.
+        state = [x.ssa, out.positions(dim, lambda at: -at).ssa]
+        found = out.builder.scan(f"arg{name}", state, x.axis(dim))
+        best, place = (wrap(out.builder, ssa) for ssa in found)
+        return [best, place.apply("neg")]
+
+
+_add_running_extremum("max")
+_add_running_extremum("min")
+
+
+@reduces("logcumsumexp")
+def _logcumsumexp(out: Result, x: Value, dim: int) -> Value:
+    x = out.operand(x)
+    if not x.rank:
+        return x
+    found = out.builder.scan("softmax", [x.ssa, x.like(1).ssa], x.axis(dim))
+    peak, total = (wrap(out.builder, ssa) for ssa in found)
+    return peak.apply("isinf").select(peak, peak + total.apply("log"))

@@ -102,5 +102,5 @@ class Windows:
         place = inside.select(place, -1)
         for inside, value, own in found[1:]:
             wins = (value > best) | value.apply("isnan") | (inside & (place < 0))
-            best, place = best.apply("maximum", value), wins.select(own, place)
+            best, place = wins.select(value, best), wins.select(own, place)
         return best, place

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from fusermlir.torch.dynamo_graph import all_nodes, example_of
 from fusermlir.torch.graph import op_name
 from fusermlir.torch.lower.interpolation_ops import KERNELS, resized
+from fusermlir.torch.rewrite.embedding_bags import embedding_bag
 
 
 def _interpolate(
@@ -41,7 +42,7 @@ def _interpolate(
     return resized(input.to(dtype), shape, mode, bool(align_corners), kept)
 
 
-_REPLACEMENTS: dict[Any, Any] = {F.interpolate: _interpolate}
+_REPLACEMENTS: dict[Any, Any] = {F.interpolate: _interpolate, F.embedding_bag: embedding_bag}
 
 
 def replace_calls(module: fx.GraphModule) -> None:

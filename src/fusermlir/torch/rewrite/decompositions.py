@@ -5,7 +5,7 @@ are not, nor is any op with a lowering of its own: a lowering is far cheaper tha
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch._decomp import get_decompositions
 from torch._decomp.decompositions import embedding_dense_backward
 
 from fusermlir.torch.lower.table import REGISTERED
+from fusermlir.torch.rewrite import indexed_ops
 
 aten = torch.ops.aten
 
@@ -164,6 +165,14 @@ def _convolution_backward(grad: Tensor, *rest: Any) -> Any:
     return grad_x, grad_weight, grad.sum([0, *range(2, grad.ndim)])
 
 
+def _both_gradients(op: Any, *arguments: Any) -> Any:
+    """A lowering makes every result of its op, and its region drops those that are not used."""
+    *rest, wanted = arguments
+    if wanted[0] or torch.are_deterministic_algorithms_enabled():
+        return NotImplemented
+    return None, op(*rest, [True, True])[1]
+
+
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
     return {op: decompose for op, decompose in _built_in().items() if op not in REGISTERED}
 
@@ -179,6 +188,9 @@ def _built_in() -> dict[Any, Callable[..., Any]]:
     table[aten.embedding_dense_backward.default] = _embedding_backward
     table[aten.convolution.default] = _convolution
     table[aten.convolution_backward.default] = _convolution_backward
+    for op in (aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default):
+        table[op] = partial(_both_gradients, op)
+    table |= indexed_ops.DECOMPOSITIONS
     for name in _FOREACH.split():
         packet = getattr(aten, f"_foreach_{name}")
         for overload in packet.overloads():
