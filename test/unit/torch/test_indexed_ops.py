@@ -152,6 +152,13 @@ def test_a_sample_outside_the_image_reads_no_pixel(tensor):
     assert_like_eager(lambda x, grid: F.grid_sample(x, grid, align_corners=False), x, grid)
 
 
+@pytest.mark.parametrize(("padding", "expected"), [("zeros", 0), ("border", 1), ("reflection", 1)])
+def test_a_coordinate_of_nan_reads_as_on_a_gpu(tensor, padding, expected):
+    x, grid = tensor([[[[1.0, 2.0], [3.0, 4.0]]]]), tensor([[[[torch.nan, torch.nan]]]])
+    run = compiled(lambda x, grid: F.grid_sample(x, grid, "bilinear", padding, False))
+    assert run(x, grid).item() == expected
+
+
 @pytest.mark.parametrize("dim", [0, -1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.bool])
 def test_running_extrema(randn, dim, dtype):

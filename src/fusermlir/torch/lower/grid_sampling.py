@@ -17,7 +17,7 @@ from fusermlir.torch.graph import Role
 from fusermlir.torch.lower.indexing import Pairing, write
 from fusermlir.torch.lower.interpolation import cubic_slopes, cubic_weights
 from fusermlir.torch.lower.table import lowers
-from fusermlir.torch.lower.values import Result, Value, wrap
+from fusermlir.torch.lower.values import Result, Value, replaced, wrap
 from fusermlir.torch.lower.windows import total_of
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
@@ -30,7 +30,7 @@ class _Tap(NamedTuple):
     place: Value  # always in range
     inside: Value
     weight: Value
-    slope: Value  # of the weight, by the grid's coordinate
+    slope: Value  # of the weight, by the place in pixels
 
 
 def _padded(place: Value, size: Value, padding: int, corners: bool) -> tuple[Value, Value]:
@@ -48,8 +48,8 @@ def _padded(place: Value, size: Value, padding: int, corners: bool) -> tuple[Val
     return place, rate
 
 
-def _taps(at: Value, extent: Expr, mode: int, padding: int, corners: bool) -> list[_Tap]:
-    """`at` runs from -1 to 1 over an axis of `extent`."""
+def _taps(at: Value, extent: Expr, mode: int, padding: int, corners: bool) -> tuple[list[_Tap], Value]:
+    """`at` runs from -1 to 1 over an axis of `extent`. The second result is its rate in pixels."""
     size = at.like(extent)
     rate = (size - 1 if corners else size) * 0.5
     place = (at + 1) * rate if corners else (at + 1) * rate - 0.5
@@ -65,25 +65,27 @@ def _taps(at: Value, extent: Expr, mode: int, padding: int, corners: bool) -> li
     else:
         pixels = [_padded(first + step, size, padding, corners)[0] for step in range(-1, 3)]
         weights, slopes = cubic_weights(t), cubic_slopes(t)
-    return [
+    taps = [
         _Tap(
             (pixel > 0).select(pixel.apply("minimum", size - 1), 0).to(DType.I32),
             (pixel >= 0) & (pixel < size),
             weight,
-            slope * rate,
+            slope,
         )
         for pixel, weight, slope in zip(pixels, weights, slopes, strict=True)
     ]
+    return taps, rate
 
 
-def _all_taps(out: Result, x: Value, grid: Value, *settings: Any) -> list[list[_Tap]]:
+def _all_taps(out: Result, x: Value, grid: Value, *settings: Any) -> tuple[list[list[_Tap]], list[Value]]:
     """For each axis of the image. The grid names them from the last to the first."""
     if x.nominal is not grid.nominal:
         raise FusionError("its grid has another dtype than its image")
     dims, shape = x.rank - 2, (grid.shape[0], ONE, *grid.shape[1:-1])
     parts = (grid.slice(dims + 1, part, 1).reshape(shape) for part in reversed(range(dims)))
     pairs = zip(parts, x.shape[2:], strict=True)
-    return [_taps(out.rounded(at), extent, *settings) for at, extent in pairs]
+    found = [_taps(out.rounded(at), extent, *settings) for at, extent in pairs]
+    return [taps for taps, _ in found], [rate for _, rate in found]
 
 
 def _where_inside(corner: Sequence[_Tap], value: Value, factors: Sequence[Value]) -> Value:
@@ -98,7 +100,9 @@ def _weighted(out: Result, x: Value, taps: list[list[_Tap]], by: int | None = No
         pixel = x.gather({axis: tap.place for axis, tap in enumerate(corner, 2)}, out.shape)
         factors = [tap.slope if axis == by else tap.weight for axis, tap in enumerate(corner)]
         terms.append(_where_inside(corner, pixel.widened(), factors))
-    return total_of(terms)
+    # Eager starts from +0.0 only where it blends two pixels an axis, and on the CPU only in 3D.
+    from_zero = len(taps[0]) == 2 and (out.on_gpu or len(taps) == 3)
+    return total_of(terms) if from_zero else reduce(operator.add, terms)
 
 
 @lowers("grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler", role=Role.COSTLY)
@@ -110,7 +114,7 @@ def _sample(
     padding: int = _ZEROS,
     corners: bool = True,
 ) -> Value:
-    return _weighted(out, x, _all_taps(out, x, grid, mode, padding, corners))
+    return _weighted(out, x, _all_taps(out, x, grid, mode, padding, corners)[0])
 
 
 def _image_gradient(out: Result, grad: Value, taps: list[list[_Tap]]) -> Value:
@@ -143,16 +147,19 @@ def _image_gradient(out: Result, grad: Value, taps: list[list[_Tap]]) -> Value:
 def _gradients(
     out: Result, grad: Value, x: Value, grid: Value, mode: int, padding: int, corners: bool, _: Any
 ) -> tuple[Value, Value]:
-    taps = _all_taps(out, x, grid, mode, padding, corners)
+    taps, rates = _all_taps(out, x, grid, mode, padding, corners)
     to_image = _image_gradient(out, grad, taps)
     if mode == _NEAREST:
         return to_image, out.operand(0)
     sums = (
         (out.operand(grad) * _weighted(out.shaped(grad.shape), x, taps, by)).reduce("sum", [1])[0]
-        for by in reversed(range(len(taps)))
+        for by in range(len(taps))
     )
-    parts = [part.reshape((*part.shape, ONE)).ssa for part in sums]
-    joined = out.builder.make(ft.CatOp, parts, grid.shape, axis=grid.rank - 1)
+    parts = [
+        (total.reshape(replaced(grad.shape, 1, 1)) * rate).reshape((*total.shape, ONE)).ssa
+        for total, rate in zip(sums, rates, strict=True)
+    ]
+    joined = out.builder.make(ft.CatOp, parts[::-1], grid.shape, axis=grid.rank - 1)
     return to_image, wrap(out.builder, joined)
 
 
