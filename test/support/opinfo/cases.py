@@ -109,7 +109,13 @@ def _special(case, draw):
         values = [draw.choice(pool) if draw.random() < share else v for v in x.flatten().tolist()]
         return torch.tensor(values, dtype=x.dtype, device=x.device).view(x.shape)
 
-    return _changed(case, sprinkle)
+    special = _changed(case, sprinkle)
+    if "grid_sample" not in case.op:
+        return special
+    # Eager's kernels disagree with one another on a coordinate that is not finite.
+    (image, grid, *rest), options = special.arguments
+    grid = grid.detach().nan_to_num(0, 0, 0).requires_grad_(grid.requires_grad)
+    return replace(special, arguments=((image, grid, *rest), options))
 
 
 def _mixed(case, draw):

@@ -25,6 +25,12 @@ KNOWN = [
         r"\(b?float16.*(permuted|gaps)",
     ),
     Known(
+        "logcumsumexp",
+        r"gradient zero's sign",
+        "C leaves open the signs of the zeros that are exp(-inf - inf j)",
+        r"\(complex.*special",
+    ),
+    Known(
         "prod cumprod",
         r"\w+ zero's sign",
         "the sign of a complex product's zero part depends on the order of the factors",

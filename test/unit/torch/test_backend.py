@@ -155,8 +155,8 @@ def test_a_negative_index_is_refused_where_eager_refuses_it(f):
 
 def test_only_matrix_work_is_said_to_be_a_librarys(place):
     x = torch.rand(4, 4, device=place)
-    left = ["cummax", "digamma"]
-    assert_like_eager(lambda x: (x.cummax(0)[0] @ x[0]).digamma(), x, left=left, tolerance=1e-4)
+    left = ["digamma", "igamma"]
+    assert_like_eager(lambda x: (x.igamma(x) @ x[0]).digamma(), x, left=left, tolerance=1e-4)
 
 
 def test_unused_outputs_get_no_gradient_of_zeros(place):

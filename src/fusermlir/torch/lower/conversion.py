@@ -28,7 +28,7 @@ from fusermlir.torch.lower.values import Result, Value, element_type
 IN_PLACE = "it changes a part of a tensor in place"
 LIBRARY = "a library does this best"
 
-# Whole words of an op's name: `cummax` and `digamma` are no matrix products.
+# Whole words of an op's name: `igamma` and `digamma` are no matrix products.
 _MATRIX_WORK = re.compile(
     r"(^|[_.])((add|badd|addb|b)?mm|(add)?mv|v?dot|convolution|conv([123]d)?|attention)($|_)"
 )

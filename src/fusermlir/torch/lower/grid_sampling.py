@@ -48,7 +48,9 @@ def _padded(place: Value, size: Value, padding: int, corners: bool) -> tuple[Val
     return place, rate
 
 
-def _taps(at: Value, extent: Expr, mode: int, padding: int, corners: bool) -> tuple[list[_Tap], Value]:
+def _taps(
+    at: Value, extent: Expr, mode: int, padding: int, corners: bool
+) -> tuple[list[_Tap], Value]:
     """`at` runs from -1 to 1 over an axis of `extent`. The second result is its rate in pixels."""
     size = at.like(extent)
     rate = (size - 1 if corners else size) * 0.5
@@ -77,7 +79,9 @@ def _taps(at: Value, extent: Expr, mode: int, padding: int, corners: bool) -> tu
     return taps, rate
 
 
-def _all_taps(out: Result, x: Value, grid: Value, *settings: Any) -> tuple[list[list[_Tap]], list[Value]]:
+def _all_taps(
+    out: Result, x: Value, grid: Value, *settings: Any
+) -> tuple[list[list[_Tap]], list[Value]]:
     """For each axis of the image. The grid names them from the last to the first."""
     if x.nominal is not grid.nominal:
         raise FusionError("its grid has another dtype than its image")

@@ -164,8 +164,4 @@ _add_running_extremum("min")
 @reduces("logcumsumexp")
 def _logcumsumexp(out: Result, x: Value, dim: int) -> Value:
     x = out.operand(x)
-    if not x.rank:
-        return x
-    found = out.builder.scan("softmax", [x.ssa, x.like(1).ssa], x.axis(dim))
-    peak, total = (wrap(out.builder, ssa) for ssa in found)
-    return peak.apply("isinf").select(peak, peak + total.apply("log"))
+    return wrap(out.builder, *out.builder.scan("logsumexp", [x.ssa], x.axis(dim))) if x.rank else x
