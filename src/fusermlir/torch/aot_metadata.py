@@ -5,11 +5,13 @@ from typing import Any
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import (
     InputMutationAOTOutput,
+    IntermediateBaseAOTOutput,
     PlainAOTOutput,
     SubclassGetAttrAOTInput,
     SubclassGetAttrAOTOutput,
 )
 from torch._functorch._aot_autograd.schemas import OutputType
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusermlir.torch.graph import Graph, Node
 
@@ -31,6 +33,23 @@ def updated_afterwards(joint: fx.Graph) -> set[str]:
     updated = [x.mutated_input for x in _outputs(joint) if isinstance(x, InputMutationAOTOutput)]
     inputs = joint.find_nodes(op="placeholder")
     return {node.name for node in inputs if _whole(node.meta.get("desc")) in updated}
+
+
+class MistakenViews(Exception):
+    """Torch finds which outputs are views before it traces, and by strides that are not eager's."""
+
+
+def check_shared_bases(joint: fx.Graph) -> None:
+    """What several outputs view must be shaped like the gradient that torch expects for it."""
+    outputs: Any = joint.output_node().args[0]
+    pairs = zip(_outputs(joint), outputs, strict=False)
+    bases = {what: node for what, node in pairs if isinstance(what, IntermediateBaseAOTOutput)}
+    for tangent in joint.find_nodes(op="placeholder") if bases else ():
+        base = bases.get(getattr(tangent.meta.get("desc"), "output", None))  # type: ignore[arg-type]
+        if base and not statically_known_true(
+            sym_eq(*(n.meta["val"].shape for n in (base, tangent)))
+        ):
+            raise MistakenViews("torch takes a reshape of its outputs for a view, but it copies")
 
 
 def views_of_inputs(graph: fx.Graph, metadata: Any) -> set[int]:

@@ -63,21 +63,26 @@ class Compiler:
         respell_index_fills(module)
         mark_in_place_ops(module)
         replace_calls(module)
-        with _backward_outside_autocast():
-            compiled = aot_autograd(
-                fw_compiler=lambda graph, _: self._forward(graph, "forward"),
-                inference_compiler=lambda graph, _: self._forward(graph, "inference"),
-                bw_compiler=lambda graph, _: self._backward(graph),
-                partition_fn=self._cut,
-                decompositions=with_eager_strides(decomposition_table()),
-                keep_inference_input_mutations=True,
-            )(module, examples)
+        try:
+            with _backward_outside_autocast():
+                compiled = aot_autograd(
+                    fw_compiler=lambda graph, _: self._forward(graph, "forward"),
+                    inference_compiler=lambda graph, _: self._forward(graph, "inference"),
+                    bw_compiler=lambda graph, _: self._backward(graph),
+                    partition_fn=self._cut,
+                    decompositions=with_eager_strides(decomposition_table()),
+                    keep_inference_input_mutations=True,
+                )(module, examples)
+        except aot_metadata.MistakenViews as mistake:
+            record_untraced(module, str(mistake), self._options.report)
+            return module.forward
         if self._metadata is None:
             return compiled
         return _without_zero_gradients(compiled, self._metadata)
 
     def _cut(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
         self._visible = visible = options["num_fwd_outputs"]
+        aot_metadata.check_shared_bases(joint.graph)
         rewrite_joint_graph(joint.graph)
         late = aot_metadata.updated_afterwards(joint.graph)
         # Torch takes parameters and buffers to cost nothing to save, but these need a copy.

@@ -112,3 +112,13 @@ def test_overlapping_inputs_that_move_in_their_storage(device):
 
     calls = [[Operand(0, (6,), offset=a), Operand(0, (6,), offset=b)] for a, b in ((0, 2), (1, 4))]
     check(f, calls, device=device)
+
+
+def test_outputs_that_share_a_reshape_which_only_eagers_strides_make_a_copy(device):
+    def program(x, scale):
+        x.cumsum_(3).mul_(scale)
+        rows = (F.pad(x, (1, 0, 1, 1), mode="replicate") * 2).reshape(-1, 3)
+        return [rows.view(-1, 3), rows]
+
+    last = Operand(0, (3, 3, 4, 3), kind="buffer", order=_LAYOUTS["channels last"])
+    check(program, [[last, Operand(1, (3,), kind="computed")]], device=device)
