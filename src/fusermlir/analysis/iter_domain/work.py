@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from xdsl.ir import SSAValue
 
@@ -66,12 +67,13 @@ class _Counter:
             _FIXED_REGISTERS,
             instructions=_FIXED_INSTRUCTIONS,
         )
+        self._steps = cache(self._count_steps)
         self._indices: dict[object, float] = {}  # what each piece of index arithmetic costs
 
     def _points(self, axes: Iterable[SSAValue]) -> int:
         return math.prod(self._extents[a] for a in axes if not binding_of(a).is_hardware)
 
-    def _steps(self, stage: fiter.Stage) -> int:
+    def _count_steps(self, stage: fiter.Stage) -> int:
         return self._points(axis for axis in stage.loops if not binding_of(axis).is_unrolled)
 
     def count(self) -> Work:

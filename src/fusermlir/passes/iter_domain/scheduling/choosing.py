@@ -24,6 +24,7 @@ C = TypeVar("C")
 
 # The model tells no closer than this, so the favourite keeps a kernel until it is this much dearer.
 _RESOLUTION = 1.06
+_PRICED_STAGES, _FEWEST_PRICED = 800, 4  # a long kernel gets fewer trials, for a short first call
 _WORTH_PRICING = 4 << 20  # bytes; a kernel that moves less takes about as long as its launch
 
 
@@ -70,7 +71,8 @@ class Chooser(Scheduler, Generic[C]):
         chosen = first[0]
         if self.rank or self._is_contested(structure, chosen):
             others = [each for each in dict.fromkeys(candidates) if each != chosen]
-            if others:
+            others.sort(key=lambda each: each is not None)  # leaving it is always worth a look
+            if others := others[: max(_PRICED_STAGES // len(structure.stages), _FEWEST_PRICED)]:
                 offers = self._ranked(structure, chosen, others, target)
                 chosen = offers[min(self.rank, len(offers) - 1)].configuration
         if chosen is not None:
