@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.analysis.names import bound_names
 from fusermlir.dialects import loop
 from fusermlir.dialects.effects import effects_of
-from fusermlir.dialects.hardware import Binding, Space
+from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.scalar import TestOp
 from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.target import WARP
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Condition, Expr, Facts, Relation, at_least, conjoin
 from fusermlir.passes.base import ProgramPass, kernels
@@ -47,15 +51,24 @@ def _bodies(block: Block, ranges: Ranges) -> Iterator[tuple[Block, Ranges]]:
             yield from _bodies(op.block, [*ranges, (op.variable.data, op.extent.data)])
 
 
-def _sample_points(ranges: Ranges, sizes: dict[str, int]) -> list[dict[str, int]]:
-    chance, points = random.Random(0), []
+def _sample_warps(ranges: Ranges, sizes: dict[str, int]) -> list[dict[str, Any]]:
+    """A warp in which one thread fails the test runs both copies, so whole warps are tried."""
+    chance, warps = random.Random(0), []
     for _ in range(_SAMPLES):
-        point = dict(sizes)
+        point: dict[str, Any] = dict(sizes)
+        extents = {}
         for name, extent in ranges:
-            known = extent.variables <= point.keys()
-            point[name] = chance.randrange(max(extent.evaluate(point), 1)) if known else 0
-        points.append(point)
-    return points
+            extents[name] = (
+                max(extent.evaluate(point), 1) if extent.variables <= point.keys() else 1
+            )
+            point[name] = chance.randrange(extents[name])
+        ids = [HARDWARE_IDS[dimension] for dimension in BLOCK if HARDWARE_IDS[dimension] in extents]
+        threads = math.prod(extents[name] for name in ids)
+        number = np.minimum(chance.randrange(0, threads, WARP) + np.arange(WARP), threads - 1)
+        for name in ids:
+            number, point[name] = divmod(number, extents[name])
+        warps.append(point)
+    return warps
 
 
 def _throughout(condition: Condition, facts: Facts) -> Condition | None:
@@ -86,14 +99,14 @@ def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
     defined = {op.variable.data for op in ops if isinstance(op, loop.LetOp | loop.BindOp)}
     inner = {o.variable.data: o.extent.data for o in longest_last if o.variable.data not in defined}
     facts = program.facts().with_ranges(inner.items())
-    points, hidden = _sample_points(ranges, program.example()), bound_names(body.ops)
+    warps, hidden = _sample_warps(ranges, program.example()), bound_names(body.ops)
     usual: dict[Condition, Condition] = {}
     for condition in conditions:
         test = _throughout(condition, facts)
-        if test is not None and not test.variables & hidden and test.variables <= points[0].keys():
-            passing = [point for point in points if test.evaluate(point)]
+        if test is not None and not test.variables & hidden and test.variables <= warps[0].keys():
+            passing = [warp for warp in warps if np.all(test.expr.evaluate(warp) >= 0)]
             if len(passing) > _SAMPLES * 0.6:
-                usual[condition], points = test, passing
+                usual[condition], warps = test, passing
     if costly.isdisjoint(usual):
         return
     branch = loop.IfOp.make(location=ops[0].location, guard=conjoin(usual.values()))
@@ -111,7 +124,7 @@ def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
 class Unswitch(ProgramPass):
     """Test once whether all lanes of a thread's step are valid, and run them unguarded if so.
 
-    It applies where guards differ from lane to lane and most threads pass them, in a loop body or a
+    It applies where guards differ from lane to lane and most warps pass them, in a loop body or a
     kernel in which threads do not meet.
     """
 
