@@ -72,22 +72,20 @@ class Traffic:
         shape = (points[0].size if counts else 1, self._warps, WARP)
         return np.broadcast_to(offset.evaluate(values), shape)
 
-    def _pointed_at(self, lookup: fiter.LookupOp, values: Mapping[str, Any]) -> Any:
+    def _pointed_at(self, lookup: fiter.LookupOp, values: dict[str, Any]) -> Any:
         """Data point anywhere. What is computed from a position stays near it, as in resizing."""
         sources: list[Any] = [lookup]
         for stage in sources:
             sources += dict.fromkeys(v.owner for v in stage.operands if v.owner not in sources)
-        positions = [stage for stage in sources if isinstance(stage, fiter.IndexOp)]
-        if positions and not any(isinstance(stage, fiter.LoadOp) for stage in sources):
-            position = self._geometry.frame(positions[0]).resolve(
-                positions[0].value.data, positions[0]
-            )
-            if position.variables <= values.keys():
-                return position.evaluate(values)
-        mixed = 1
-        for axis in lookup.axes:
-            mixed = (mixed + values.get(name_of(axis), 0)) * _SCRAMBLE % (2**31 - 1)
-        return mixed
+        first = next((s for s in reversed(sources) if isinstance(s, fiter.LoadOp)), None)
+        first = first or next((s for s in sources if isinstance(s, fiter.IndexOp)), None)
+        if first is None:
+            return 0
+        is_data = isinstance(first, fiter.LoadOp)
+        at = dot(first.index.data, buffer_of(first.buffer).strides) if is_data else first.value.data
+        at = self._geometry.frame(first).resolve(at, first)
+        position = at.evaluate(dict.fromkeys(at.variables, 0) | values)
+        return position * _SCRAMBLE % (2**31 - 1) if is_data else position
 
     def stored_share(self, store: fiter.StoreOp) -> float:
         """Of its unrolled points. The assembler drops those at which no thread stores."""

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.cost import Work
+from fusermlir.analysis.iter_domain.arithmetic import Arithmetic
 from fusermlir.analysis.iter_domain.geometry import is_collective, kept_axes
 from fusermlir.analysis.iter_domain.traffic import Traffic
 from fusermlir.analysis.iter_domain.vector_widths import VectorWidths
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import BLOCK, Binding, Space
 from fusermlir.dialects.host import program_of
-from fusermlir.dialects.iter_domain import binding_of, name_of
+from fusermlir.dialects.iter_domain import binding_of
 from fusermlir.dialects.target import WARP
-from fusermlir.dialects.types import buffer_of, dtype_of
-from fusermlir.index import Atom, Expr, dot
+from fusermlir.dialects.types import dtype_of
 from fusermlir.scalars.dtypes import Kind
-from fusermlir.scalars.effort import instructions_of, merge_instructions
+from fusermlir.scalars.effort import merge_instructions
 
 _WORD = 4  # bytes of a register
 _FIXED_REGISTERS = 18  # addresses, ids and counters
 _FIXED_INSTRUCTIONS = 20
-_SELECTIONS = ("where", "maximum", "minimum")
-_DIVISION = 4  # instructions, by a number that is no power of two
 
 
 def work_of(kernel: fiter.KernelOp) -> Work:
@@ -36,14 +34,6 @@ def work_of(kernel: fiter.KernelOp) -> Work:
 
 def _position(load: fiter.LoadOp) -> int:
     return max(len(load.loops) - 1, 0) if load.limit is None else load.limit.data
-
-
-def _calls(expr: Expr) -> Iterator[Atom]:
-    for atom in expr.atoms():
-        if atom.args:
-            yield atom
-            for argument in atom.args:
-                yield from _calls(argument)
 
 
 class _Counter:
@@ -68,7 +58,7 @@ class _Counter:
             instructions=_FIXED_INSTRUCTIONS,
         )
         self._steps = cache(self._count_steps)
-        self._indices: dict[object, float] = {}  # what each piece of index arithmetic costs
+        self._arithmetic = Arithmetic(self._geometry, self._extents, example, self._work)
 
     def _points(self, axes: Iterable[SSAValue]) -> int:
         return math.prod(self._extents[a] for a in axes if not binding_of(a).is_hardware)
@@ -90,27 +80,16 @@ class _Counter:
             )
         shares = self._shares()
         for stage in self._stages:
-            self._count_indices(stage, shares[stage])
+            self._arithmetic.add(stage, shares[stage])
             if isinstance(stage, fiter.AccessStage):
-                self._count_access(stage, stage in windowed)
+                if stage not in windowed:
+                    self._count_access(stage)
             elif isinstance(stage, fiter.CombiningStage):
                 before = work.instructions
                 self._count_merges(stage)
                 work.logic += (work.instructions - before) * (
                     dtype_of(stage.results[0]).kind < Kind.FLOAT
                 )
-            elif isinstance(stage, fiter.MapOp):
-                operand, result = dtype_of(stage.inputs[-1]), dtype_of(stage.result)
-                each = instructions_of(stage.function.data, operand, result) * shares[stage]
-                work.instructions += each * self._points(stage.loops)
-                if stage.function.data in _SELECTIONS or {operand.kind, result.kind} != {
-                    Kind.FLOAT
-                }:
-                    work.logic += each * self._points(stage.loops)
-            elif isinstance(stage, fiter.LookupOp):
-                work.instructions += 8 * self._points(stage.loops)
-        work.instructions += sum(self._indices.values())
-        work.logic += sum(self._indices.values())
         self._count_waits()
         self._traffic.finish(work, self._target.l2)
         if (occupancy := self._kernel.occupancy) is not None:
@@ -131,14 +110,8 @@ class _Counter:
                 shares[source] = max(shares.get(source, 0), passed)
         return shares
 
-    def _count_access(self, stage: fiter.AccessStage, windowed: bool) -> None:
+    def _count_access(self, stage: fiter.AccessStage) -> None:
         work, itemsize = self._work, dtype_of(stage.operands[0]).itemsize
-        points = self._points(stage.loops)
-        if isinstance(stage, fiter.LoadOp):
-            work.instructions += points * bool(stage.guard.data)
-            work.logic += points * bool(stage.guard.data)
-        if windowed:
-            return
         count, (width, ragged, _) = self._traffic.add(stage, work), self._widths.widest(stage)
         work.instructions += count * self._steps(stage) * (2 + ragged * width)
         if isinstance(stage, fiter.LoadOp):
@@ -182,27 +155,6 @@ class _Counter:
                 * self._points(a for a in stage.loops if a not in stage.combined)
                 / self._steps(stage)
             )
-
-    def _count_indices(self, stage: fiter.Stage, share: float) -> None:
-        """Each division and each test counts once for each point of the loops that it varies in."""
-        if not isinstance(stage, fiter.LoadOp | fiter.StoreOp | fiter.TestOp | fiter.IndexOp):
-            return
-        frame = self._geometry.frame(stage)
-        exprs = [condition.expr for condition in frame.guard(stage)]
-        costs: dict[Expr, float] = dict.fromkeys(exprs, 1.5)
-        if isinstance(stage, fiter.IndexOp):
-            costs[frame.resolve(stage.value.data, stage)] = 2
-        elif not isinstance(stage, fiter.TestOp):
-            strides = buffer_of(stage.buffer).strides
-            exprs.append(frame.resolve(dot(stage.index.data, strides), stage))
-        for atom in (atom for expr in (*exprs, *costs) for atom in _calls(expr)):
-            divisor = atom.args[-1].constant if atom.is_call("div", "mod") else 1
-            costs[atom.expr] = 2 if divisor and not divisor & (divisor - 1) else _DIVISION
-        unrolled = {name_of(axis) for axis in stage.loops if binding_of(axis).is_unrolled}
-        for expr, cost in costs.items():
-            if not expr.variables <= unrolled:
-                varying = (axis for axis in stage.loops if name_of(axis) in expr.variables)
-                self._indices[expr] = cost * self._points(varying) * share
 
     def _count_waits(self) -> None:
         """Along the longest chain of stages: those side by side wait together."""

@@ -26,7 +26,7 @@ from fusermlir.passes.loop.simplify_predicates import set_guard
 
 _GUARDED = (MemoryOp, TestOp, loop.IfOp)
 _LONGEST_BODY = 400  # ops; NVRTC's time for a second copy would outweigh the gain
-_SAMPLES = 32
+_SAMPLES, _USUAL = 48, 0.85
 Ranges = list[tuple[str, Expr]]
 
 
@@ -105,7 +105,7 @@ def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
         test = _throughout(condition, facts)
         if test is not None and not test.variables & hidden and test.variables <= warps[0].keys():
             passing = [warp for warp in warps if np.all(test.expr.evaluate(warp) >= 0)]
-            if len(passing) > _SAMPLES * 0.6:
+            if len(passing) > _SAMPLES * _USUAL:
                 usual[condition], warps = test, passing
     if costly.isdisjoint(usual):
         return
