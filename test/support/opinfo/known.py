@@ -25,6 +25,18 @@ KNOWN = [
         r"\(b?float16.*(permuted|gaps)",
     ),
     Known(
+        "grid_sampler_3d nn.functional.grid_sample",
+        r"gradient zero's sign: #1 ",
+        "in three dimensions the CPU's kernel works out its places in 16 bits",
+        r"\(b?float16\[(\d+, ){4}\d+\]",
+    ),
+    Known(
+        "neg",
+        r"\w+ zero's sign: #0 -0.0, not 0.0",
+        "the CPU's vector loop subtracts a complex number from 0",
+        r"\(complex",
+    ),
+    Known(
         "logcumsumexp",
         r"gradient zero's sign",
         "C leaves open the signs of the zeros that are exp(-inf - inf j)",

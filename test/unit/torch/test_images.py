@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.torch_backend import assert_like_eager, compiled, fused
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from fusermlir.torch import reports
 from fusermlir.torch.lower.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
@@ -121,6 +123,35 @@ def test_interpolation_spreads_infinities_as_eager_does(randn):
     x = randn(1, 2, 6, 5)
     x[0, 0, 2, 2], x[0, 1, 5, 0], x[0, 1, 2, 4] = torch.inf, -torch.inf, torch.nan
     assert_like_eager(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), x)
+
+
+def _doubled(x):
+    return F.interpolate(x, scale_factor=2, mode="bilinear").sin()
+
+
+def _tangent(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(_doubled(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def _in_autocast(x):
+    with torch.autocast(x.device.type):
+        return F.interpolate(x.half(), scale_factor=2)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: torch.vmap(_doubled)(x[None]),
+        torch.func.grad(lambda x: _doubled(x).sum()),
+        lambda x: _tangent(x.detach()),
+        lambda x: checkpoint(_doubled, x, use_reentrant=False),
+        lambda x: _in_autocast(x.detach()),
+    ],
+    ids=["vmap", "grad", "forward mode", "checkpoint", "autocast"],
+)
+def test_interpolation_under_transforms(randn, f):
+    assert_like_eager(f, randn(2, 2, 3, 4, grad=True))
 
 
 @both_layouts

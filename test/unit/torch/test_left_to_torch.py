@@ -40,6 +40,7 @@ def test_a_refused_region_runs_in_torch_and_the_others_are_fused(normal):
 def test_a_model_trains_with_every_region_refused(normal):
     def f(x, weight):
         images = torch.nn.functional.conv2d(x, weight).relu()
+        images = torch.nn.functional.interpolate(images, scale_factor=1.5, mode="bilinear")
         return torch.nn.functional.max_pool2d(images, 2).softmax(1) / x.shape[0]
 
     run = compiled(f, dynamic=True, options=_refusing(lambda program: True))

@@ -20,6 +20,7 @@ KERNELS = {
     ("trilinear", 3): "upsample_trilinear3d",
     ("bicubic", 2): "upsample_bicubic2d",
 }
+_SCHEMA = "(Tensor x, SymInt[] shape, str mode, bool corners, float[]? scales) -> Tensor"
 
 
 def _settings(mode: str, corners: bool, scales: Sequence[float] | None) -> list[Any]:
@@ -32,7 +33,7 @@ def _gradient_format(grad: Tensor, mode: str) -> torch.memory_format:
     return suggest_memory_format(grad) if follows else torch.contiguous_format
 
 
-@torch.library.custom_op("fusermlir::interpolate", mutates_args=())
+@torch.library.custom_op("fusermlir::interpolate", mutates_args=(), schema=_SCHEMA)
 def resized(
     x: Tensor, shape: Sequence[int], mode: str, corners: bool, scales: Sequence[float] | None
 ) -> Tensor:
@@ -41,13 +42,13 @@ def resized(
     return result.contiguous(memory_format=suggest_memory_format(x))
 
 
-@torch.library.custom_op("fusermlir::interpolate_backward", mutates_args=())
+@torch.library.custom_op("fusermlir::interpolate_backward", mutates_args=(), schema=_SCHEMA)
 def _gradient(
-    grad: Tensor, shape: Sequence[int], mode: str, corners: bool, scales: Sequence[float] | None
+    x: Tensor, shape: Sequence[int], mode: str, corners: bool, scales: Sequence[float] | None
 ) -> Tensor:
-    kernel = getattr(torch.ops.aten, f"{KERNELS[mode, grad.ndim - 2]}_backward").default
-    result: Tensor = kernel(grad, grad.shape[2:], shape, *_settings(mode, corners, scales))
-    return result.contiguous(memory_format=_gradient_format(grad, mode))
+    kernel = getattr(torch.ops.aten, f"{KERNELS[mode, x.ndim - 2]}_backward").default
+    result: Tensor = kernel(x, x.shape[2:], shape, *_settings(mode, corners, scales))
+    return result.contiguous(memory_format=_gradient_format(x, mode))
 
 
 @resized.register_fake

@@ -22,6 +22,17 @@ def _is_repeated(x: Tensor, axis: int) -> bool:
     return statically_known_true(x.stride(axis) == 0) or statically_known_true(x.size(axis) == 1)
 
 
+def _counts(x: Tensor, dim: int, index: Tensor, start: int) -> Tensor:
+    """Of the updates to each element. An index that is expanded over rows is counted by row."""
+    shape = list(x.shape)
+    for axis in range(x.ndim):
+        whole = statically_known_true((index.size(axis) == shape[axis]) & (shape[axis] > 0))
+        if axis != dim % x.ndim and whole and _is_repeated(index, axis):
+            index, shape[axis] = index.narrow(axis, 0, 1), 1
+    counts = x.new_full(shape, start, dtype=torch.int32)
+    return counts.scatter_add(dim, index, counts.new_ones(index.shape))
+
+
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
@@ -29,23 +40,16 @@ def _scatter_reduce(
     is_narrow_integer = not x.is_floating_point() and x.dtype.itemsize < 4
     if reduce not in ("sum", "mean") or is_narrow_integer or not x.ndim or x.ndim != index.ndim:
         return NotImplemented
+    if reduce == "sum":
+        start = x if include_self else x.masked_fill(_counts(x, dim, index, 0) > 0, 0)
+        return start.scatter_add(dim, index, source)
     wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
     start = x.to(wide) if include_self else x.new_zeros(x.shape, dtype=wide)
     sums = start.scatter_add(dim, index, source.to(wide))
-    if reduce == "sum" and include_self:
-        return sums.to(x.dtype)
-    # An index that is expanded over whole rows is counted once for each row.
-    shape = list(x.shape)
-    for axis in range(x.ndim):
-        whole = statically_known_true((index.size(axis) == shape[axis]) & (shape[axis] > 0))
-        if axis != dim % x.ndim and whole and _is_repeated(index, axis):
-            index, shape[axis] = index.narrow(axis, 0, 1), 1
-    counts = x.new_full(shape, int(include_self), dtype=torch.int32)
-    counts = counts.scatter_add(dim, index, counts.new_ones(index.shape))
-    if reduce == "mean":
-        rounding = None if x.is_floating_point() or x.is_complex() else "floor"
-        sums = sums.div(counts.clamp_min(1), rounding_mode=rounding)
-    return torch.where(counts > 0, sums.to(x.dtype), x)
+    counts = _counts(x, dim, index, int(include_self))
+    rounding = None if x.is_floating_point() or x.is_complex() else "floor"
+    means = sums.div(counts.clamp_min(1), rounding_mode=rounding).to(x.dtype)
+    return means if include_self else torch.where(counts > 0, means, x)
 
 
 def _index_reduce(
