@@ -32,6 +32,17 @@ def shifted_windows(x):
     return y.view(-1, 2, 7, 2, 7, x.shape[-1]).transpose(2, 3).contiguous()
 
 
+def windows_summed(x):
+    y = x - x.mean(-1, keepdim=True)
+    windows = y.view(-1, 2, 7, 2, 7, x.shape[-1]).transpose(2, 3).reshape(-1, x.shape[-1])
+    return windows, windows.mean(0)
+
+
+def biased_by_distance(x):
+    places = torch.arange(x.shape[-1], device=x.device)
+    return (x + x[0, :, 0].t()[(places[:, None] - places).abs()].permute(2, 0, 1)).softmax(-1)
+
+
 def stencil(x):
     return x[:, 2:, 1:-1] + x[:, :-2, 1:-1] + x[:, 1:-1, 2:] + x[:, 1:-1, :-2] - x[:, 1:-1, 1:-1]
 
@@ -56,6 +67,8 @@ WORK = {
     "response_norm": (response_norm, (3, 9, 9, 48)),
     "shifted_windows": (shifted_windows, (2, 14, 14, 24)),
     "norm_transposed": (lambda x: x.softmax(-1).t().contiguous(), (700, 96)),
+    "windows_summed": (windows_summed, (3, 196, 24)),
+    "biased_by_distance": (biased_by_distance, (80, 2, 30, 30)),
     "stencil": (stencil, (3, 21, 44)),
     "causal": (causal, (3, 20, 72)),
     "average_pool": (lambda x: F.avg_pool2d(x, 3, 1, 1), (2, 130, 5, 7)),

@@ -105,7 +105,10 @@ class Arithmetic:
             )
             number = self._number((function, dtypes), *operands)
             logic = function in _SELECTIONS or {dtype.kind for dtype in dtypes} != {Kind.FLOAT}
-            self._charge(number, times * varies * instructions_of(function, *dtypes), logic=logic)
+            each = instructions_of(function, *dtypes)
+            if dtypes[1].kind is Kind.INTEGER and stage.inputs[-1] not in self._varying:
+                each = min(each, _CALL)  # a division by a constant
+            self._charge(number, times * varies * each, logic=logic)
         elif isinstance(stage, fiter.IndexOp):
             value = frame.resolve(stage.value.data, stage)
             varies = not value.variables <= self._unrolled

@@ -77,7 +77,7 @@ class Traffic:
         sources: list[Any] = [lookup]
         for stage in sources:
             sources += dict.fromkeys(v.owner for v in stage.operands if v.owner not in sources)
-        first = next((s for s in reversed(sources) if isinstance(s, fiter.LoadOp)), None)
+        first: Any = next((s for s in reversed(sources) if isinstance(s, fiter.LoadOp)), None)
         first = first or next((s for s in sources if isinstance(s, fiter.IndexOp)), None)
         if first is None:
             return 0

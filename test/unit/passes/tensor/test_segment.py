@@ -115,6 +115,26 @@ def test_a_costly_table_gets_a_kernel_if_it_is_used_often(batch, kernels):
     assert passes_over(program, "in1") == 1
 
 
+def test_a_gathered_table_is_laid_out_for_its_reader():
+    def fusion(ops, x, table, places):
+        bias = ops.reshape(ops.index_select(table, places, 0), [64, 64, 8])
+        return ops.softmax(x + ops.permute(bias, [2, 0, 1]), -1)
+
+    program = compiled(fusion, floats(64, 8, 64, 64), floats(99, 8), Input(DataType.Int, (4096,)))
+    last = [load for load in accesses(program) if load.kernel == accesses(program)[-1].kernel]
+    assert len(program.kernels) == 2
+    assert [load.width for load in last] == [4, 4]
+
+
+def test_rows_that_are_shuffled_and_summed_stay_with_their_norm():
+    def fusion(ops, x):
+        y = ops.reshape(ops.rms_norm(x), [64, 8, 7, 8, 7, 96])
+        windows = ops.reshape(ops.permute(y, [0, 1, 3, 2, 4, 5]), [-1, 96])
+        return windows, ops.sum(windows, [0])
+
+    assert passes_over(compiled(fusion, floats(64, 3136, 96)), "in0") == 1
+
+
 def test_a_shared_scalar_places_no_tensor_in_the_kernel_of_another():
     shapes = [(5000, 768), (768, 2304), (2304,), (3072, 768), (768,)]
     given = [floats(), *(floats(*shape) for shape in shapes)]

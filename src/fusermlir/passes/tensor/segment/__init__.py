@@ -188,7 +188,8 @@ class _Segmenter:
         return number, buffers
 
     def _allocate(self, value: SSAValue, spelled: Index | None = None) -> SSAValue:
-        order = self._orders.get(value) or self._layouts.order(value)
+        order = self._orders.get(value) or self._grouper.orders.get(value)
+        order = order or self._layouts.order(value)
         return self._plan.allocate(value, list(order), self._returned.get(value, "temp"), spelled)
 
     def _write(self, anchor: Anchor, target: SSAValue, number: int) -> None:

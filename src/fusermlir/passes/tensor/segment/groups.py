@@ -45,11 +45,19 @@ MOST_TWINS = 16
 # often, by a kernel of this many points.
 _TABLE_USES = 8
 _TABLE_POINTS = 1 << 21
+_WORKED_OUT = (tensor.MapOp, tensor.GatherOp)
+_OTHER_INDEX = "it reads a reduction's result at another index than its own"
 
 
 def _parameters(read: SSAValue) -> int:
     """What a tensor's strides count as in stages, so that a full kernel passes under 32 KB."""
     return len(shape_of(read)) // 8
+
+
+def _following(roots: list[str], at: Index) -> list[int]:
+    """The order of axes in which a reader at `at` finds memory to run as its `roots` do."""
+    last = [max((n for n, root in enumerate(roots) if root in i.variables), default=-1) for i in at]
+    return sorted(range(len(at)), key=last.__getitem__)
 
 
 def _is_free(value: SSAValue) -> bool:
@@ -94,6 +102,7 @@ class Grouper:
         self.in_memory: set[SSAValue] = set()  # before any open kernel runs
         self.writers: dict[SSAValue, Group] = {}
         self.wanted: dict[SSAValue, Anchor] = {}  # writes that are due in any case
+        self.orders: dict[SSAValue, list[int]] = {}  # in memory, of the tables
         self._forced: set[SSAValue] = set()
         self._assigned: set[Anchor] = set()
 
@@ -249,10 +258,15 @@ class Grouper:
         """A reduction over part of a root, as over the blocks of a row, splits that root first."""
         op = anchor.combines
         straddled = frozenset.intersection(*parts_of(op, placement, group)) if op else ()
-        found = (cut for i in placement.at for cut in cuts(i, group.roots, self._sizes))
+        found = [cut for i in placement.at for cut in cuts(i, group.roots, self._sizes)]
         cut = next((cut for cut in found if cut[0] in straddled), None)
         if cut is None:
-            return self._join(anchor, placement, group)
+            try:
+                return self._join(anchor, placement, group)
+            except Refused as refusal:
+                if not found or refusal.reason != _OTHER_INDEX:
+                    raise
+            cut = found[0]  # in a root's digits, an index that was shuffled and back simplifies
         with group.split(*cut, self._sizes.facts) as moved:
             return self._join_split(anchor, moved(placement), group)
 
@@ -320,6 +334,8 @@ class Grouper:
         steps: list[tuple[Request, list[Request]]] = []
         reads: list[SSAValue] = []
         had_stages = group.stages
+        along = (placement.at[axis] for axis in self._layouts.order(anchor.value))
+        roots = [root for index in along for root in mentioned([index], group.roots)]
 
         def enter(value: SSAValue, requests: list[Request]) -> list[Request]:
             nonlocal had_stages
@@ -332,7 +348,12 @@ class Grouper:
                 return []
             if requests:
                 self._check_budget(value, requests, group, had_stages + len(steps))
-                if not had and value is not anchor.value and self._is_table(requests[0], group):
+                if (
+                    not had
+                    and value is not anchor.value
+                    and self._is_table(requests[0], group, roots)
+                ):
+                    self.orders.setdefault(value, _following(roots, requests[0].at))
                     raise Refused("it reads a table that is costly to compute", value)
             needs = [(request, walk.operands(request)) for request in requests]
             steps.extend(needs)
@@ -345,7 +366,7 @@ class Grouper:
         self, value: SSAValue, requests: list[Request], group: Group, stages: int
     ) -> None:
         if isinstance(value.owner, CombiningOp):
-            raise Refused("it reads a reduction's result at another index than its own")
+            raise Refused(_OTHER_INDEX)
         if not value.owner.operands:  # type: ignore[union-attr]
             return
         if any(too_long(request.at) for request in requests):
@@ -360,14 +381,14 @@ class Grouper:
             ):
                 raise Refused("a value would be recomputed too often", value)
 
-    def _is_table(self, request: Request, group: Group) -> bool:
+    def _is_table(self, request: Request, group: Group, roots: list[str]) -> bool:
         """Whether a kernel would work out each element many times, and once for each point."""
         value, origin = request.value, self._origins[request.value]
-        if not origin.costly or origin.reduction or not isinstance(value.owner, tensor.MapOp):
+        if not origin.costly or origin.reduction or not isinstance(value.owner, _WORKED_OUT):
             return False
         if self._points(group) < max(_TABLE_POINTS, _TABLE_USES * self._origins.count(value)):
             return False
-        return list(group.roots)[-1] in mentioned(request.at, group.roots)
+        return bool(roots) and roots[-1] in mentioned(request.at, group.roots)
 
     def _points(self, group: Group) -> int:
         return self._sizes.peek(product(group.roots.values()))

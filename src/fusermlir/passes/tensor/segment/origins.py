@@ -33,6 +33,8 @@ class Origin:
 
 
 def _is_costly(op: Operation) -> bool:
+    if isinstance(op, tensor.GatherOp):
+        return True
     if not isinstance(op, tensor.MapOp) or FUNCTIONS[op.function.data].expand is not None:
         return False
     return instructions_of(op.function.data, DType.F32, DType.F32) >= COSTLY

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.tensor.movement import regroup
 from fusermlir.index import (
@@ -31,6 +33,8 @@ from fusermlir.index import (
 from fusermlir.index.expr import from_terms
 
 Extents = Mapping[str, Expr]
+
+_LONGEST_TRIED = 1 << 18
 
 
 class Embedding(NamedTuple):
@@ -79,6 +83,21 @@ def _unturned(at: Index, roots: Extents, sizes: Sizes) -> Index:
     ):
         return at
     return tuple(i.substitute({new: var(old) for new, old in back.items()}) for i in renamed)
+
+
+def _unshuffled(at: Index, roots: Extents) -> Index:
+    """With each short root in place of what only shuffles it, as trying all its values shows."""
+    for name, extent in roots.items():
+        uses = [(n, i.split_by({name})[0]) for n, i in enumerate(at) if name in i.variables]
+        if len(uses) != 1 or not 1 < (extent.constant or 0) <= _LONGEST_TRIED:
+            continue
+        ((axis, part),), steps = uses, np.arange(extent.offset)
+        if part.variables == {name} and any(atom.args for atom in part.atoms()):
+            values = np.sort(part.evaluate({name: steps}))
+            first, scale = int(values[0]), int(values[1] - values[0])
+            if scale and (values == first + scale * steps).all():
+                at = (*at[:axis], at[axis] - part + var(name) * scale + first, *at[axis + 1 :])
+    return at
 
 
 def _span(number: Expr, roots: Extents) -> Expr | None:
@@ -212,7 +231,7 @@ class Placer:
         used = {name: self._roots[name] for name in mentioned(at, self._roots)}
         if not self._sizes.same(product(used.values()), product(shape)):
             return False
-        facts, at = self._facts, _unturned(at, used, self._sizes)
+        facts, at = self._facts, _unturned(_unshuffled(at, used), used, self._sizes)
         if not all(facts.prove(*within(i, n)) for i, n in zip(at, shape, strict=True)):
             return False
         return any(
