@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from fusermlir.dialects.target import (
     MOST_REGISTERS,
@@ -55,10 +56,12 @@ def resident_blocks(work: Work, target: Target) -> int:
     return max(int(fitting), 1)
 
 
-def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
-    def slowest(*times: float) -> float:
-        return float(sum(time**speeds.overlap for time in times) ** (1 / speeds.overlap))
+def _slowest(speeds: Speeds, *times: float) -> float:
+    return float(sum(time**speeds.overlap for time in times) ** (1 / speeds.overlap))
 
+
+def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
+    slowest = partial(_slowest, speeds)
     warps, resident = -(-work.threads // WARP), resident_blocks(work, target)
     spilled = max(work.registers - min(target.registers_per_sm / work.threads, MOST_REGISTERS), 0)
     straight = work.instructions / max(work.round_trips, 1)  # the length of its code, roughly
@@ -94,7 +97,13 @@ def price(launches: Sequence[Work], target: Target, speeds: Speeds | None = None
     return (starts + running) / speeds.cycles_per_us
 
 
-def floor(count: float, target: Target) -> float:
-    """The price of a launch that streams `count` bytes as well as can be."""
+def streamed(count: float, instructions: float, target: Target) -> float:
+    """The price of moving `count` bytes and running so many threads' instructions, at best."""
     speeds = target.speeds
-    return (speeds.launch + count / target.sms * speeds.dram_byte) / speeds.cycles_per_us
+    limits = count * speeds.dram_byte, instructions / WARP * (speeds.instruction + speeds.logic)
+    return _slowest(speeds, *limits) / target.sms / speeds.cycles_per_us
+
+
+def floor(count: float, target: Target) -> float:
+    """The price of a launch that only streams `count` bytes."""
+    return target.speeds.launch / target.speeds.cycles_per_us + streamed(count, 0, target)

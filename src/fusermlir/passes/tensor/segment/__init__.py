@@ -61,7 +61,7 @@ class _Segmenter:
         self._ops = list(program.block.ops)
         order = {op: number for number, op in enumerate(self._ops)}
         self._layouts = Layouts(self._ops, self._sizes)
-        self._origins = Origins(order, self._sizes)
+        self._origins = Origins(order, self._sizes, program.target.data)
         self._grouper = Grouper(
             order, self._sizes, self._layouts, self._origins, program.target.data
         )
@@ -271,8 +271,8 @@ class _Segmenter:
 class Segment(ProgramPass):
     """Cut the fusion into `ftensor.segment`s and library calls, by the bytes that sharing saves.
 
-    Reductions and writes are grouped; what lies between them is recomputed, within a budget.
-    Outputs get their layouts, and those that only view memory launch nothing.
+    Reductions and writes are grouped; what lies between them is recomputed, unless the cost model
+    finds it cheaper passed on. Outputs get their layouts, and mere views launch nothing.
     """
 
     name = "segment"

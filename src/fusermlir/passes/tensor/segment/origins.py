@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from fusermlir.analysis.cost import streamed
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import tensor
+from fusermlir.dialects.target import Target
 from fusermlir.dialects.tensor.compute import CombiningOp
-from fusermlir.dialects.types import Tensor, tensor_of
+from fusermlir.dialects.types import Tensor, dtype_of, tensor_of
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.effort import COSTLY, instructions_of
 from fusermlir.scalars.functions import FUNCTIONS
@@ -18,8 +21,9 @@ from fusermlir.scalars.functions import FUNCTIONS
 # Work on less than this takes no longer than its launch.
 SMALL_BYTES = 1 << 20
 # Beyond these, a value that another kernel has is written there and read here.
-MOST_RECOMPUTED_OPS = 64
+MOST_RECOMPUTED_OPS = 96
 MOST_RECOMPUTED_SOURCES = 6
+_NOTICEABLE = 1.05
 
 
 @dataclass(frozen=True)
@@ -27,22 +31,36 @@ class Origin:
     """What computing a value from memory and from reductions' results takes."""
 
     sources: tuple[SSAValue, ...] | None  # None: too many to list
-    ops: int
+    ops: frozenset[Operation] | None  # that do arithmetic; None: too many
     reduction: Operation | None  # the last one that it depends on
     costly: bool = False
 
 
+def _instructions(op: Operation) -> float:
+    """For each element."""
+    if not isinstance(op, tensor.MapOp):
+        return COSTLY
+    return instructions_of(op.function.data, dtype_of(op.operands[-1]), dtype_of(op.result))
+
+
 def _is_costly(op: Operation) -> bool:
-    if isinstance(op, tensor.GatherOp):
-        return True
-    if not isinstance(op, tensor.MapOp) or FUNCTIONS[op.function.data].expand is not None:
-        return False
-    return instructions_of(op.function.data, DType.F32, DType.F32) >= COSTLY
+    if isinstance(op, tensor.MapOp) and FUNCTIONS[op.function.data].expand is None:
+        return instructions_of(op.function.data, DType.F32, DType.F32) >= COSTLY
+    return isinstance(op, tensor.GatherOp)
+
+
+def _arithmetic(op: Operation, parts: list[Origin]) -> frozenset[Operation] | None:
+    ops = frozenset[Operation]([op] if isinstance(op, tensor.MapOp | tensor.GatherOp) else [])
+    for part in parts:
+        if part.ops is None:
+            return None
+        ops |= part.ops
+    return ops if len(ops) <= MOST_RECOMPUTED_OPS else None
 
 
 class Origins:
-    def __init__(self, order: Mapping[Operation, int], sizes: Sizes) -> None:
-        self._order, self._sizes = order, sizes
+    def __init__(self, order: Mapping[Operation, int], sizes: Sizes, target: Target) -> None:
+        self._order, self._sizes, self._target = order, sizes, target
         self._found: dict[SSAValue, Origin] = {}
         self._bytes: dict[Tensor, int] = {}
 
@@ -61,9 +79,9 @@ class Origins:
         """Tell of each op, in order."""
         for result in op.results:
             if isinstance(op, CombiningOp):
-                self._found[result] = Origin((result,), 0, op)
+                self._found[result] = Origin((result,), frozenset(), op)
             elif in_memory:
-                self._found[result] = Origin((result,), 0, None)
+                self._found[result] = Origin((result,), frozenset(), None)
             else:
                 parts = [self._found[operand] for operand in op.operands]
                 sources = tuple(dict.fromkeys(s for part in parts for s in part.sources or ()))
@@ -76,7 +94,7 @@ class Origins:
                 reductions = [part.reduction for part in parts if part.reduction is not None]
                 self._found[result] = Origin(
                     sources if listed else None,
-                    1 + max((part.ops for part in parts), default=0),
+                    _arithmetic(op, parts),
                     max(reductions, key=self._order.__getitem__, default=None),
                     any(part.costly for part in parts) or _is_costly(op),
                 )
@@ -88,8 +106,15 @@ class Origins:
         return self.bytes_of(value) if largest is None else largest
 
     def costs_more(self, value: SSAValue, passes: int) -> bool:
-        """Whether recomputing costs more than moving the value's bytes `passes` times."""
-        origin = self._found[value]
-        if origin.sources is None or origin.ops > MOST_RECOMPUTED_OPS:
+        """Whether recomputing costs more than moving the value's bytes `passes` times.
+
+        Either way its reader moves about as much again, which hides some of the arithmetic.
+        """
+        origin, size = self._found[value], self.bytes_of(value)
+        if origin.sources is None or origin.ops is None:
             return True
-        return sum(map(self.bytes_of, origin.sources)) > passes * self.bytes_of(value)
+        read = sum(map(self.bytes_of, origin.sources))
+        arithmetic = math.fsum(_instructions(op) * self.count(op.results[0]) for op in origin.ops)
+        again = streamed(read + size, arithmetic, self._target)
+        moved = streamed((passes + 1) * size, 0, self._target)
+        return read > passes * size or again > _NOTICEABLE * moved
