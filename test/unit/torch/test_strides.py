@@ -34,6 +34,23 @@ def test_outputs_of_ops_that_are_taken_apart(device, layout):
     check(f, [[Operand(0, (2, 4, 3, 5), order=_LAYOUTS[layout])]], device=device)
 
 
+@pytest.mark.parametrize("kind", ["plain", "learned"])
+def test_an_op_that_moves_nothing_gives_memory_of_its_own(device, kind):
+    def f(x):
+        return [
+            F.channel_shuffle(x, 2),
+            F.pixel_shuffle(x, 1),
+            F.pixel_unshuffle(x, 1),
+            x.roll(0, 1),
+            x.rot90(0),
+            torch.stack([x]),
+            F.pad(x, (0, 0, 0, 0), mode="replicate"),
+            F.interpolate(x, scale_factor=1.0),
+        ]
+
+    check(f, [[Operand(0, (2, 2, 1, 2), kind=kind)]], device=device)
+
+
 @pytest.mark.parametrize(
     "op",
     [

@@ -67,6 +67,8 @@ def _trace(op: Any, decompose: Decomposition | None, *args: Any, **kwargs: Any) 
     token = _within_op.set(True)
     try:
         results, tree = pytree.tree_flatten(op(*args, **kwargs))
+        if decompose:
+            results = [_apart_from(operands, x) for x in results]
         if not any(map(_has_a_choice, results)):
             return pytree.tree_unflatten(results, tree)
         if not (row_major and all(map(_is_row_major, results))):
@@ -75,6 +77,13 @@ def _trace(op: Any, decompose: Decomposition | None, *args: Any, **kwargs: Any) 
         return pytree.tree_unflatten(results, tree)
     finally:
         _within_op.reset(token)
+
+
+def _apart_from(operands: Sequence[Tensor], result: Any) -> Any:
+    """A decomposition may come down to a view, as a shuffle that moves nothing does."""
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+    shares = _layout(result) and any(_layout(x) and is_alias(result, x) for x in operands)
+    return result.clone() if shares else result
 
 
 def _layout(x: Any) -> Layout | None:
