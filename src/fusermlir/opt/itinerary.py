@@ -33,6 +33,18 @@ def itinerary(
         yield step
 
 
+def tuned(
+    steps: Iterator[ModulePass], given: Sequence[ModulePass], module: ModuleOp
+) -> Iterator[ModulePass]:
+    """`steps`, with each scheduler set to the candidate that ran fastest."""
+    from fusermlir.runtime import load
+    from fusermlir.runtime.specialise.tuning import ranked
+
+    whole = given if given and given[-1].name == PIPELINE else [*given, whole_pipeline()()]
+    ranks = load(module, passes=whole, tune=True)._compilation.ranks
+    return (ranked(step, ranks) for step in steps)
+
+
 def described(given: Sequence[ModulePass], stop_at: str | None, module: ModuleOp) -> str:
     """For `--dump-pass-pipeline`. After other passes, the rest is known only by its name."""
     first = [step for step in given[:1] if step.name == PIPELINE]

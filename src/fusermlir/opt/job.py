@@ -18,7 +18,7 @@ from fusermlir.dialects.text import parse_module, verify_module
 from fusermlir.errors import FusionError
 from fusermlir.opt.diagnostics import Diagnostic, from_remark
 from fusermlir.opt.emit import emit, printed
-from fusermlir.opt.itinerary import described, itinerary
+from fusermlir.opt.itinerary import described, itinerary, tuned
 from fusermlir.opt.overrides import override
 from fusermlir.opt.round_trip import check_round_trip
 from fusermlir.opt.snapshots import Snapshots
@@ -66,7 +66,8 @@ class Job:
             trial = Trial(module, args.seed, args.inputs, args.device, self._context)
         if args.verify_roundtrip:
             check_round_trip(module, self._context)
-        ran = self._apply(itinerary(passes, args.stop_at, module), module, trial)
+        steps = itinerary(passes, args.stop_at, module)
+        ran = self._apply(tuned(steps, passes, module) if args.tune else steps, module, trial)
         if ran and args.verify_roundtrip:
             check_round_trip(module, self._context)
         with listening(self._hear):  # a run or a report finishes the pipeline

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from support.fuser_opt import fuser_opt
 
 from fusermlir import FusionDefinition
 
@@ -45,3 +46,10 @@ def test_without_memory_to_spare_the_model_decides(gpu):
     untuned = softmax().compile([X]).cuda
     gpu.failing["cuMemAlloc"] = gpu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
     assert softmax().compile([X], tune=True).cuda == untuned
+
+
+def test_fuser_opt_tunes_too(gpu, tmp_path):
+    (path := tmp_path / "softmax.mlir").write_text(softmax().compile([X]).ir("tensor"))
+    plain, tuned = (fuser_opt(path, "--stop-at=iter", *more).output() for more in ([], ["--tune"]))
+    fastest = min((launch.block for launch in gpu.launches), key=np.prod)
+    assert f"{fastest[0]} threads x" in tuned != plain

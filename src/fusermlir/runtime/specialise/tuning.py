@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from xdsl.passes import ModulePass
 
 from fusermlir.backend_nvptx import driver
+from fusermlir.dialects.target import Target
 from fusermlir.errors import FusionError
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.runtime.cache.plans import Ranks
 from fusermlir.runtime.launch.rehearsal import Stage
-
-if TYPE_CHECKING:
-    from fusermlir.runtime.specialise.compilation import Compilation
+from fusermlir.runtime.specialise.plan import Plan
 
 _RIVALS = 4  # of each scheduler's first choice
 _NOISE = 1.01
+
+
+class Candidate(Protocol):
+    """What tuning needs of a `Compilation`."""
+
+    target: Target
+
+    @property
+    def ranks(self) -> Ranks: ...
+    @property
+    def passes(self) -> list[ModulePass]: ...
+    @property
+    def plan(self) -> Plan: ...
+    @property
+    def cuda(self) -> tuple[str, ...]: ...
+    def reranked(self, ranks: Ranks) -> Candidate: ...
+    def rehearsal(self, stage: Stage) -> Callable[[], object]: ...
 
 
 def ranked(step: ModulePass, ranks: Ranks) -> ModulePass:
@@ -27,7 +43,7 @@ def ranked(step: ModulePass, ranks: Ranks) -> ModulePass:
     return replace(step, rank=rank) if rank and isinstance(step, Chooser) else step
 
 
-def rivals(first: Compilation, scheduler: str, most: int) -> Iterator[Compilation]:
+def rivals(first: Candidate, scheduler: str, most: int) -> Iterator[Candidate]:
     """What the scheduler's next candidates make of `first`, until they give no other code."""
     latest = first
     for rank in range(1, most + 1):
@@ -37,11 +53,11 @@ def rivals(first: Compilation, scheduler: str, most: int) -> Iterator[Compilatio
         yield (latest := rival)
 
 
-def choosers(compilation: Compilation) -> list[str]:
+def choosers(compilation: Candidate) -> list[str]:
     return [step.name for step in compilation.passes if isinstance(step, Chooser)]
 
 
-def fastest(best: Compilation) -> Compilation:
+def fastest(best: Candidate) -> Candidate:
     """One scheduler is settled after another. Without the target's GPU, the cost model decides."""
     device = driver.device(driver.current_index()) if driver.device_count() else None
     if device is None or device.target.name != best.target.name:
