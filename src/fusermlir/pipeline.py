@@ -64,6 +64,7 @@ from fusermlir.passes.tensor.split_complex import SplitComplex
 from fusermlir.passes.tensor.split_scans import SplitScans
 from fusermlir.passes.tensor.unroll_reductions import UnrollReductions
 from fusermlir.passes.tensor.welford_variance import WelfordVariance
+from fusermlir.passes.tensor.widen_reductions import WidenReductions
 
 __all__ = ["FuserPipeline", "default_passes", "passes_for", "passes_until"]
 
@@ -79,6 +80,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     WelfordVariance(),
     RelaxPrecision(),
     NestReductions(),
+    WidenReductions(),
     SplitScans(),
     Segment(),
     LowerToIter(),

@@ -43,6 +43,11 @@ def biased_by_distance(x):
     return (x + x[0, :, 0].t()[(places[:, None] - places).abs()].permute(2, 0, 1)).softmax(-1)
 
 
+def padded_windows(x):
+    y = F.pad(x.softmax(-1), (0, 0, 0, 2, 0, 2)).roll((-3, -3), (1, 2))
+    return y.view(-1, 2, 7, 2, 7, x.shape[-1]).transpose(2, 3).contiguous()
+
+
 def stencil(x):
     return x[:, 2:, 1:-1] + x[:, :-2, 1:-1] + x[:, 1:-1, 2:] + x[:, 1:-1, :-2] - x[:, 1:-1, 1:-1]
 
@@ -69,6 +74,10 @@ WORK = {
     "norm_transposed": (lambda x: x.softmax(-1).t().contiguous(), (700, 96)),
     "windows_summed": (windows_summed, (3, 196, 24)),
     "biased_by_distance": (biased_by_distance, (80, 2, 30, 30)),
+    "padded_windows": (padded_windows, (20, 12, 12, 24)),
+    "padded_rows": (lambda x: (y := F.layer_norm(x, [100]), F.pad(y, (4, 8), value=2)), (700, 100)),
+    "blur": (lambda x: F.avg_pool2d(x, 5, 1, 2), (1, 2, 20, 32)),
+    "tall_columns_scanned": (lambda x: x.cumsum(0) / 99, (9000, 20)),
     "stencil": (stencil, (3, 21, 44)),
     "causal": (causal, (3, 20, 72)),
     "average_pool": (lambda x: F.avg_pool2d(x, 3, 1, 1), (2, 130, 5, 7)),

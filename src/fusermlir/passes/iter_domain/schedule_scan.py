@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
+from functools import partial, reduce
 from itertools import product
 from typing import Any
 
@@ -24,7 +25,7 @@ from fusermlir.passes.iter_domain.scheduling.base import (
 )
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter
-from fusermlir.passes.iter_domain.scheduling.tiling import rows_to_pack, whole_warps
+from fusermlir.passes.iter_domain.scheduling.tiling import merges_dearly, rows_to_pack, whole_warps
 from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors, turn_reversed_stores
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.sort_keys import LONGEST_SORT
@@ -42,21 +43,20 @@ _LONG = 1 << 14  # vectors; all longer lines are treated alike
 def _scan_by_levels(schedule: Schedule, scan: fiter.ScanOp) -> None:
     """Scan the innermost axis, and merge in an exclusive scan of the totals of each one outside."""
     combiner, emit = scan.combiner.data, StageEmitter(schedule, scan)
-    state: list[SSAValue] = list(scan.inputs)
-    axes = list(scan.axes)
-    result: list[SSAValue] | None = None
+    state: Sequence[SSAValue] = scan.inputs
+    axes, parts = list(scan.axes), list[Sequence[SSAValue]]()
     for axis in reversed(scan.combined):
         properties: dict[str, Any] = {"combiner": combiner, "over": (name_of(axis),)}
-        exclusive = result is not None or fiter.binding_of(axis).is_hardware
-        before = schedule.add(
-            fiter.ScanOp, state, axes, scan, exclusive=exclusive, **properties
-        ).results
-        result = list(
-            COMBINERS[combiner].merge(emit, before, result or state) if exclusive else before
+        exclusive = bool(parts) or fiter.binding_of(axis).is_hardware
+        parts += [state] * (exclusive and not parts)
+        parts.append(
+            schedule.add(fiter.ScanOp, state, axes, scan, exclusive=exclusive, **properties).results
         )
-        state = list(schedule.add(fiter.ReduceOp, state, axes, scan, **properties).results)
+        state = schedule.add(fiter.ReduceOp, state, axes, scan, **properties).results
         axes.remove(axis)
-    for old, new in zip(scan.results, result or state, strict=True):
+    # From the outside in, so that only the last merge is one for each element.
+    result = reduce(partial(COMBINERS[combiner].merge, emit), reversed(parts or [state]))
+    for old, new in zip(scan.results, result, strict=True):
         old.replace_all_uses_with(new)
 
 
@@ -179,10 +179,11 @@ class ScheduleScan(Chooser[Sweep]):
         ours, theirs = (Binding.BLOCK_X, Binding.BLOCK_Y)[:: 1 if lines.along else -1]
         if lines.whole and line is not None and extent_of(line).constant != threads * unroll:
             line = schedule.resize(line, ZERO, const(threads * unroll), "padded")
-        # Neighbours in memory go to neighbouring threads. Otherwise a thread takes a run.
+        # Neighbours in memory go to neighbouring threads, unless meeting others costs too much.
+        runs = lines.sorts or not lines.along or any(map(merges_dearly, structure.scans))
         parts = [(threads, ours, "thread"), (unroll, Binding.UNROLL, "k")]
         inner: list[SSAValue | None] = []
-        for part in parts if lines.along and not lines.sorts else parts[::-1]:
+        for part in parts[::-1] if runs else parts:
             line, axis = schedule.peel(line, *part)
             inner.insert(0, axis)
         others, row = schedule.peel(others, rows, theirs, "slot")

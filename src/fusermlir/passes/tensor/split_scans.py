@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.target import SECTOR, WARP
 from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp, coordinate
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of
@@ -60,7 +61,7 @@ def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSA
 
 @dataclass(frozen=True)
 class SplitScans(ProgramPass):
-    """Scan a few long rows in chunks: each chunk's total, a scan of those, and then each chunk.
+    """Scan a few long lines in chunks: each chunk's total, a scan of those, and then each chunk.
 
     That reads the data twice, so a scan with enough rows to fill the GPU is left alone.
     """
@@ -80,7 +81,11 @@ class SplitScans(ProgramPass):
 
     def _split(self, sizes: Sizes, sms: int, op: ScanOp, build: Builder) -> Replacement:
         axis = op.axes.data[0]
-        rows = product(_with(op.domain, axis))
-        if not sizes.at_least(op.domain[axis], _LEAST_CHUNKS * self.chunk):
+        rows, chunk = product(_with(op.domain, axis)), self.chunk
+        if (beside := product(op.domain[axis + 1 :])) is not ONE:  # a block takes several columns
+            columns = 1 << max(sizes.capped(beside, WARP), 1).bit_length() - 1
+            chunk = max(chunk // columns, 2)
+            rows = rows // min(columns, max(SECTOR // dtype_of(op.operands[0]).itemsize, 1))
+        if not sizes.at_least(op.domain[axis], _LEAST_CHUNKS * chunk):
             return None
-        return None if sizes.at_least(rows, sms // 2) else _in_chunks(op, self.chunk, sizes, build)
+        return None if sizes.at_least(rows, sms // 2) else _in_chunks(op, chunk, sizes, build)

@@ -135,6 +135,15 @@ def test_rows_that_are_shuffled_and_summed_stay_with_their_norm():
     assert passes_over(compiled(fusion, floats(64, 3136, 96)), "in0") == 1
 
 
+@both_ways
+@pytest.mark.parametrize("widths", [[0, 0, 1, 2], [0, 8]], ids=str)
+def test_a_padded_norm_reads_once(widths, static):
+    def fusion(ops, x):
+        return ops.pad(y := ops.rms_norm(x), widths), y
+
+    assert len(compiled(fusion, floats(64, 60, 96), static=static).kernels) == 1
+
+
 def test_a_shared_scalar_places_no_tensor_in_the_kernel_of_another():
     shapes = [(5000, 768), (768, 2304), (2304,), (3072, 768), (768,)]
     given = [floats(), *(floats(*shape) for shape in shapes)]

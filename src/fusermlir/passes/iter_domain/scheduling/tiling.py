@@ -91,7 +91,7 @@ def best_fit(
     return min((fit for fit in fits if fit[0] <= most_threads), key=cost, default=None)
 
 
-def _merges_dearly(stage: fiter.ReduceOp) -> bool:
+def merges_dearly(stage: fiter.CombiningStage) -> bool:
     name, dtype = stage.combiner.data, dtype_of(stage.results[0])
     return COMBINERS[name].two_pass is None and merge_instructions(name, dtype) >= COSTLY
 
@@ -150,7 +150,7 @@ class Reduction:
         """Whether it reads whole, aligned vectors along rows, as the favourites were tuned for."""
         vectors = self.vectors
         whole = vectors.lanes == self.structure.lanes() and vectors.left is None
-        cheap = not any(map(_merges_dearly, self.structure.reductions))
+        cheap = not any(map(merges_dearly, self.structure.reductions))
         return self.inner and whole and cheap and self.structure.is_regular(vectors.run)
 
     def by_few_threads(self, points: int, most_unroll: int) -> Iterator[Tiling]:
@@ -234,7 +234,7 @@ class Reduction:
                 schedule.rfactor(stage, [step])
             elif stage in crossing or tiling.streams:
                 nearest = schedule.rfactor(stage, [step])
-            if _merges_dearly(stage):  # a short list takes fewer steps to insert into
+            if merges_dearly(stage):  # a short list takes fewer steps to insert into
                 schedule.rfactor(nearest, [lane])
             schedule.go_over_twice(nearest)
         if reuses:

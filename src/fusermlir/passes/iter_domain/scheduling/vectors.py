@@ -95,6 +95,8 @@ def choose_vectors(
         lanes = 1 if strided else math.gcd(lanes, facts.divisor(length))
         return Vectors(outer, run, lanes, facts.simplify(length // lanes))
     start = main.offset.substitute(inside)
+    if (step := main.coefficient(run[-1])) is not None and step.constant == -1:
+        start, moving = start + 1, False  # its first vector ends there
     aligned = buffer_of(main.stage.buffer).align >= lanes * main.itemsize
     if not aligned and not any(
         buffer_of(a.stage.buffer).align > a.itemsize for a in structure.heavy

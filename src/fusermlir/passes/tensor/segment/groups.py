@@ -36,11 +36,12 @@ from fusermlir.passes.tensor.segment.origins import (
 from fusermlir.passes.tensor.segment.placement import Embedding, Placer, mentioned
 from fusermlir.passes.tensor.segment.roots import cuts
 
-# The recomputation budget. A 3 x 3 window of a computed value stays under it.
+# Beyond a 3 x 3 window of a computed value, the cost model says whether it is recomputed.
 MOST_COPIES = 12
 # NVRTC's time grows faster than a kernel's length.
 MOST_STAGES = 600
 MOST_TWINS = 16
+_MOST_MASKED = 512  # points of a kernel, for each element of a write that most of them skip
 # A table of costly values, as of rotary angles, is worth a kernel of its own if it is used this
 # often, by a kernel of this many points.
 _TABLE_USES = 8
@@ -282,12 +283,17 @@ class Grouper:
             return False  # more would spill, as in clipping a model's gradients
         if not varying or _is_perfect(placement, group):
             return True
+        masked = bool(placement.guard and group.combining)
+        if masked and self._points(group) > _MOST_MASKED * self._origins.count(anchor.value):
+            return False  # as the best few of a long row, which need not stay on chip for them
         if self._origins.bytes_of(anchor.value) <= max(
             SMALL_BYTES, 16 * self._origins.weight(shared.value)
         ):
             return any(i is not ZERO for i in shared.at)
         innermost = any(varying[-1].variables <= i.variables for i in shared.at)
-        return innermost and not (placement.guard and group.combining)
+        return innermost and not (
+            masked and self._points(group) > 2 * self._origins.count(anchor.value)
+        )
 
     def _join(self, anchor: Anchor, placement: Embedding, group: Group) -> None:
         tiled = self._directions.admit(anchor, placement, group)
@@ -375,9 +381,8 @@ class Grouper:
             if stages > MOST_STAGES:
                 raise Refused("the kernel would grow too long", value)
             copies = len(group.has.get(value, ())) + len(requests)
-            # A value with several elements for each point is not recomputed by taking them all.
-            if copies > MOST_COPIES and copies * self._points(group) > 2 * self._origins.count(
-                value
+            if copies > MOST_COPIES and self._origins.is_better_stored(
+                value, copies, self._points(group)
             ):
                 raise Refused("a value would be recomputed too often", value)
 

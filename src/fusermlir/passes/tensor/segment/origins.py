@@ -23,6 +23,7 @@ SMALL_BYTES = 1 << 20
 # Beyond these, a value that another kernel has is written there and read here.
 MOST_RECOMPUTED_OPS = 96
 MOST_RECOMPUTED_SOURCES = 6
+_MOST_COPIES = 49
 _NOTICEABLE = 1.05
 
 
@@ -49,7 +50,7 @@ def _is_costly(op: Operation) -> bool:
     return isinstance(op, tensor.GatherOp)
 
 
-def _arithmetic(op: Operation, parts: list[Origin]) -> frozenset[Operation] | None:
+def _ops_behind(op: Operation, parts: list[Origin]) -> frozenset[Operation] | None:
     ops = frozenset[Operation]([op] if isinstance(op, tensor.MapOp | tensor.GatherOp) else [])
     for part in parts:
         if part.ops is None:
@@ -94,7 +95,7 @@ class Origins:
                 reductions = [part.reduction for part in parts if part.reduction is not None]
                 self._found[result] = Origin(
                     sources if listed else None,
-                    _arithmetic(op, parts),
+                    _ops_behind(op, parts),
                     max(reductions, key=self._order.__getitem__, default=None),
                     any(part.costly for part in parts) or _is_costly(op),
                 )
@@ -105,6 +106,23 @@ class Origins:
         largest = max(map(self.bytes_of, sources), default=0) if sources is not None else None
         return self.bytes_of(value) if largest is None else largest
 
+    def _arithmetic(self, ops: frozenset[Operation]) -> float:
+        return math.fsum(_instructions(op) * self.count(op.results[0]) for op in ops)
+
+    def is_better_stored(self, value: SSAValue, copies: int, points: int) -> bool:
+        """Than computed `copies` times at each of a kernel's `points`."""
+        origin, size, times = (
+            self._found[value],
+            self.bytes_of(value),
+            copies * points / max(self.count(value), 1),
+        )
+        if times <= 2:  # it has several elements for each point
+            return False
+        if origin.ops is None or copies > _MOST_COPIES or len(origin.sources or ()) != 1:
+            return True
+        again = streamed(2 * size, times * self._arithmetic(origin.ops), self._target)
+        return again > streamed(4 * size, 0, self._target)
+
     def costs_more(self, value: SSAValue, passes: int) -> bool:
         """Whether recomputing costs more than moving the value's bytes `passes` times.
 
@@ -114,7 +132,6 @@ class Origins:
         if origin.sources is None or origin.ops is None:
             return True
         read = sum(map(self.bytes_of, origin.sources))
-        arithmetic = math.fsum(_instructions(op) * self.count(op.results[0]) for op in origin.ops)
-        again = streamed(read + size, arithmetic, self._target)
+        again = streamed(read + size, self._arithmetic(origin.ops), self._target)
         moved = streamed((passes + 1) * size, 0, self._target)
         return read > passes * size or again > _NOTICEABLE * moved
