@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support.torch_backend import assert_like_eager, compiled
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from fusermlir.fuzz.torch_programs import Operand, check
 
@@ -113,6 +114,13 @@ def test_as_strided_after_a_write_to_an_input_with_an_offset(device):
         return [x.as_strided((2, 2), (1, 2), 5) * 2]
 
     check(f, [[Operand(0, (8,), offset=4)]], device=device)
+
+
+def test_as_strided_of_an_input_beside_a_checkpoint(device):
+    def f(x, w):
+        return [x.as_strided((2, 2), (1, 2)) * 2, checkpoint(torch.sin, w, use_reentrant=False)]
+
+    check(f, [[Operand(0, (8,)), Operand(1, (3,), kind="learned")]], device=device)
 
 
 def test_as_strided_of_a_result_sees_eagers_layout(device):

@@ -47,8 +47,8 @@ def _storage_hazard(module: fx.GraphModule) -> str | None:
         source = node.all_input_nodes[0]
         if memory_of(source) not in inputs:
             continue
-        changed = (x for other in all_nodes(module) for x in may_change(other))
-        if any(memory_of(x) == memory_of(source) for x in changed):
+        changed = {memory_of(x) for other in all_nodes(module) for x in may_change(other)}
+        if memory_of(source) in changed:
             return "its graph changes an input, and has as_strided look at that storage"
         offset = (*node.args[position:], node.kwargs.get("storage_offset"))[0]
         if offset is not None and example_of(node).requires_grad:
