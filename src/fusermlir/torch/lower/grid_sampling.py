@@ -99,12 +99,28 @@ def _where_inside(corner: Sequence[_Tap], value: Value, factors: Sequence[Value]
 
 def _weighted(out: Result, x: Value, taps: list[list[_Tap]], by: int | None = None) -> Value:
     """The samples, or their derivative `by` the coordinate on that axis."""
-    terms = []
-    for corner in itertools.product(*taps):
-        pixel = x.gather({axis: tap.place for axis, tap in enumerate(corner, 2)}, out.shape)
-        factors = [tap.slope if axis == by else tap.weight for axis, tap in enumerate(corner)]
-        terms.append(_where_inside(corner, pixel.widened(), factors))
-    # Eager starts from +0.0 only where it blends two pixels an axis, and on the CPU only in 3D.
+
+    def pixel(corner: Sequence[_Tap]) -> Value:
+        places = {axis: tap.place for axis, tap in enumerate(corner, 2)}
+        return x.gather(places, out.shape).widened()
+
+    def factor(axis: int, tap: _Tap) -> Value:
+        return tap.slope if axis == by else tap.weight
+
+    def along_row(row: _Tap) -> Value:
+        first, *rest = (
+            (row.inside & tap.inside).select(pixel((row, tap)), 0) * factor(1, tap)
+            for tap in taps[1]
+        )
+        return sum(rest, first)
+
+    if len(taps[0]) == 4:  # cubic, which eager blends row by row
+        return reduce(operator.add, (along_row(row) * factor(0, row) for row in taps[0]))
+    terms = [
+        _where_inside(corner, pixel(corner), list(itertools.starmap(factor, enumerate(corner))))
+        for corner in itertools.product(*taps)
+    ]
+    # Eager starts a linear blend from +0.0, but for images on the CPU.
     from_zero = len(taps[0]) == 2 and (out.on_gpu or len(taps) == 3)
     return total_of(terms) if from_zero else reduce(operator.add, terms)
 
