@@ -68,3 +68,15 @@ def test_a_router_is_one_region(normal):
 def test_a_long_sort_stays_with_the_library(normal):
     assert_like_eager(lambda x: (x * 2).sort().values, normal(20000))
     assert [entry.op for entry in reports()[-1].unfused] == ["sort"]
+
+
+@pytest.mark.parametrize(
+    "along", [torch.cumsum, lambda x, dim: x.sort(dim).values], ids=["scan", "sort"]
+)
+@pytest.mark.parametrize(
+    "reorder",
+    [lambda x: x.flip(1), lambda x: x.roll(5, 1), lambda x: x.view(-1, 4, 6).mT.flatten(1)],
+    ids=["flip", "roll", "transpose"],
+)
+def test_a_reordered_row_beside_its_reduction(along, reorder, normal):
+    assert_like_eager(lambda x: along(reorder(x - x.mean(1, keepdim=True)), 1), normal(5, 24))

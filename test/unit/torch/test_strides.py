@@ -147,3 +147,8 @@ def test_outputs_that_share_a_reshape_which_only_eagers_strides_make_a_copy(devi
 
     last = Operand(0, (3, 3, 4, 3), kind="buffer", order=_LAYOUTS["channels last"])
     check(program, [[last, Operand(1, (3,), kind="computed")]], device=device)
+
+
+def test_an_axis_of_one_channel_steers_later_kernels_as_in_eager(device):
+    last = Operand(0, (3, 4, 1, 4), kind="parameter", order=_LAYOUTS["channels last"])
+    check(lambda x: [F.pixel_shuffle(x, 2).cos()], [[last]], device=device)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import no_python_dispatcher
+from torch._prims_common import suggest_memory_format
 from torch.fx.traceback import get_current_meta
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -111,15 +112,23 @@ def _dense_order(x: Any) -> Order | None:
     return layout.order if layout and layout.is_dense else None
 
 
+def _format_of(layout: Layout) -> torch.memory_format:
+    """What later kernels take it for. The strides of axes of extent 1 have a say in that."""
+    if len(layout.sizes) < 4 or 1 not in layout.sizes:
+        return torch.preserve_format
+    with _disable_current_modes():
+        return suggest_memory_format(
+            torch.empty_strided(layout.sizes, layout.strides, device="meta")
+        )
+
+
 def _laid_out(x: Any, order: Order | None) -> Any:
     """By ops that a region absorbs, and that the backward pass may repeat."""
     layout = _layout(x)
-    if (
-        not layout
-        or order is None
-        or len(order) != x.ndim
-        or layout.is_like(layout.dense_in(order))
-    ):
+    if not layout or order is None or len(order) != x.ndim:
+        return x
+    wanted = layout.dense_in(order)
+    if layout.is_like(wanted) and _format_of(layout) is _format_of(wanted):
         return x
     inverse = [order.index(axis) for axis in range(x.ndim)]
     return x.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)

@@ -12,7 +12,7 @@ from fusermlir.analysis.tensor.layouts import Layouts
 from fusermlir.dialects.target import SECTOR, Target
 from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
 from fusermlir.dialects.types import dtype_of
-from fusermlir.index import ZERO, Atom, Expr, call, product
+from fusermlir.index import ZERO, Atom, Expr, call, dense_strides, dot, product, var
 from fusermlir.passes.tensor.segment.anchors import Anchor, Direction, Group, Refused
 from fusermlir.passes.tensor.segment.origins import SMALL_BYTES, Origins
 from fusermlir.passes.tensor.segment.placement import Embedding, mentioned
@@ -28,6 +28,12 @@ def parts_of(op: CombiningOp, placement: Embedding, group: Group) -> tuple[Direc
     over = [i for a, i in enumerate(placement.at) if a in op.axes.data]
     kept = [i for a, i in enumerate(placement.at) if a not in op.axes.data]
     return frozenset(mentioned(over, group.roots)), frozenset(mentioned(kept, group.roots))
+
+
+def _runs_forward(index: Expr, group: Group) -> bool:
+    """Whether it counts through its roots in their own order, as a scan over them does."""
+    names = mentioned([index], group.roots)
+    return index is dot(tuple(map(var, names)), dense_strides([group.roots[n] for n in names]))
 
 
 def _quick_roots(index: Expr, group: Group) -> list[str]:
@@ -67,6 +73,8 @@ class Directions:
             raise Refused("the kernel before has as many reductions as fit")
         if placement.guard or reduced & kept:
             raise Refused("it reduces another iteration space than the kernel before")
+        if isinstance(op, AlongOp) and not _runs_forward(placement.at[op.axes.data[0]], group):
+            raise Refused("it scans or sorts in another order than the kernel before runs")
         if any(isinstance(other, AlongOp) for other in (op, *group.combining)):
             if not (whole and len(directions) == 1 and self._holds_rows(group, reduced)):
                 raise Refused("a scan or sort shares its kernel only along rows that stay on chip")
