@@ -5,6 +5,7 @@ import pytest
 from support.built import (
     accesses,
     checked,
+    compiled,
     floats,
     fuse,
     part,
@@ -12,6 +13,7 @@ from support.built import (
 )
 
 from fusermlir import DataType
+from fusermlir.fuzz import Input
 
 both_ways = pytest.mark.parametrize("static", [True, False], ids=["static", "run-time"])
 
@@ -73,3 +75,12 @@ def test_an_odd_offset_narrows_only_its_own_load(static, device):
         "[row, col + 8]": 4,
         "[row, col + 3]": 1,
     }
+
+
+@pytest.mark.parametrize(("low", "high", "checks"), [(0, 9, False), (-1, 9, True), (0, 10, True)])
+def test_an_index_that_is_clamped_into_range_is_not_checked(low, high, checks):
+    def fusion(ops, x, index):
+        return ops.index_select(x, ops.minimum(ops.maximum(index, low), high), 0)
+
+    program = compiled(fusion, floats(10, 4), Input(DataType.Int, (50,)))
+    assert ("fgpu.fault" in program.ir("gpu")) == checks

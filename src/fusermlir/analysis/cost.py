@@ -82,7 +82,8 @@ def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
 
     def wave(blocks: int) -> float:
         memory = work.dram * blocks / work.blocks / target.sms * speeds.dram_byte
-        return slowest(memory, own_units * -(-blocks // target.sms), waits)
+        each = slowest(own_units, speeds.block_issue)
+        return slowest(memory, each * -(-blocks // target.sms), waits)
 
     at_once = target.resident_clusters(work.cluster) * work.cluster * resident
     whole, rest = divmod(work.blocks, at_once)

@@ -32,6 +32,7 @@ class Speeds:
     logic: float = 0.1  # more, if it works on integers or conditions
     dependent_instruction: float = 2.47  # the same, with no other warp to fill the gaps
     long_code: float = 2500.0  # instructions in a row at which fetching them doubles their cost
+    block_issue: float = 70.0  # between the starts of two blocks
     block_start: float = 680.0
     round_trip: float = 344.0  # to memory
     shuffle: float = 11.0

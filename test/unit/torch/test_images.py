@@ -36,6 +36,8 @@ _MAX_POOLS = {
         partial(F.max_pool3d, kernel_size=(2, 3, 1), dilation=(2, 1, 1), ceil_mode=True),
     ),
     "large": ((9, 10), partial(F.max_pool2d, kernel_size=9, stride=1, padding=4)),
+    "large volume": ((5, 6, 7), partial(F.max_pool3d, kernel_size=(4, 3, 5), stride=1, padding=1)),
+    "large and apart": ((17, 16), partial(F.max_pool2d, kernel_size=8)),
     "beyond a byte": ((18, 20), partial(F.max_pool2d, kernel_size=17, stride=3, padding=2)),
     "adaptive": ((7, 5), partial(F.adaptive_max_pool2d, output_size=(3, 6))),
     "adaptive volume": ((9, 8, 7), partial(F.adaptive_max_pool3d, output_size=(2, 1, 3))),

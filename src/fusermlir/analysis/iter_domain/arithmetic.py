@@ -15,6 +15,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.cost import Work
 from fusermlir.analysis.iter_domain.geometry import Geometry, kept_axes
+from fusermlir.analysis.iter_domain.value_ranges import value_ranges
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.iter_domain import binding_of, name_of
 from fusermlir.dialects.types import buffer_of, dtype_of
@@ -25,7 +26,7 @@ from fusermlir.scalars.effort import instructions_of
 _PRIME, _SCRAMBLE = 2**31 - 1, 48271
 _SELECTIONS = ("where", "maximum", "minimum")
 _VALUES = (fiter.Stage, fiter.ConstantOp)
-_TEST, _SHIFT, _CALL, _LOOKUP = 1.5, 1.5, 4, 8  # instructions
+_TEST, _SHIFT, _CALL, _ADDRESS, _LOOKUP = 1.5, 1.5, 4, 2, 8  # instructions
 
 
 def _calls(expr: Expr) -> Iterator[Atom]:
@@ -41,6 +42,7 @@ class Arithmetic:
 
     def __init__(
         self,
+        kernel: fiter.KernelOp,
         geometry: Geometry,
         extents: Mapping[SSAValue, int],
         example: Mapping[str, int],
@@ -53,6 +55,7 @@ class Arithmetic:
         self._values: dict[str, Any] = dict(example)
         self._values.update((name_of(axis), extent // 2 | 1) for axis, extent in extents.items())
         self._values.update(zip(map(name_of, unrolled), points, strict=True))
+        self._bounded = value_ranges(kernel)
         self._numbers: dict[SSAValue, Any] = {}
         self._varying: set[SSAValue] = set()  # not known when the kernel is assembled
         self._names: dict[object, int] = {}
@@ -120,12 +123,16 @@ class Arithmetic:
             number = self._number("test", *self._tests(guard, times))
         elif isinstance(stage, fiter.LookupOp):
             number = self._values[name_of(stage.result)] = self._number("lookup", *operands)
-            self._charge(number, times * _LOOKUP * varies)
+            self._charge(number, times * _LOOKUP * varies * (stage.source not in self._bounded))
         elif isinstance(stage, fiter.LoadOp | fiter.StoreOp):
             offset = frame.resolve(dot(stage.index.data, buffer_of(stage.buffer).strides), stage)
             tests = self._tests(frame.guard(stage), times) * bool(stage.guard.data)
             number, varies = self._number(stage.buffer, self._index(offset, times), *tests), True
-            self._charge(number, times * bool(tests))
+            # Unless it lies a constant away from the last, an address is added up anew.
+            uneven = any(a.args and a.variables & self._unrolled for a in offset.atoms())
+            self._charge(
+                number, times * (bool(tests) + uneven * (len(offset.terms) / 2 + _ADDRESS))
+            )
         else:
             own = (self._values[name_of(axis)] for axis in kept_axes(stage))
             number, varies = self._number(stage, *own), True

@@ -58,7 +58,7 @@ class _Counter:
             instructions=_FIXED_INSTRUCTIONS,
         )
         self._steps = cache(self._count_steps)
-        self._arithmetic = Arithmetic(self._geometry, self._extents, example, self._work)
+        self._arithmetic = Arithmetic(kernel, self._geometry, self._extents, example, self._work)
 
     def _points(self, axes: Iterable[SSAValue]) -> int:
         return math.prod(self._extents[a] for a in axes if not binding_of(a).is_hardware)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from typing import NamedTuple
 
 from fusermlir.analysis.iter_domain.structure import Structure
@@ -161,16 +161,27 @@ class SchedulePersistent(Chooser[Tiling]):
         reduction = Reduction(structure, direction)
         if _is_beyond_reach(reduction, target):
             return
-        rows = _rows_on_chip(reduction, target, self.unroll, self.threads)
-        for tiling in rows if reduction.inner else _columns_on_chip(reduction, target):
+        for tiling in self._tilings(reduction, target):
             if tiling is None:
                 yield None
             elif self.cluster in (0, tiling.cluster):
                 yield replace(tiling, rows=self.rows or tiling.rows, occupancy=self.occupancy)
         yield None
 
+    def _tilings(self, reduction: Reduction, target: Target) -> Iterator[Tiling | None]:
+        if not reduction.inner:
+            yield from _columns_on_chip(reduction, target)
+            return
+        widest = _rows_on_chip(reduction, target, self.unroll, self.threads)
+        yield from islice(widest, 1)
+        for lanes in reduction.narrower:
+            narrow = Reduction(reduction.structure, reduction.direction, lanes=lanes)
+            first = islice(_rows_on_chip(narrow, target, self.unroll, self.threads), 1)
+            yield from (replace(tiling, lanes=lanes) for tiling in first)
+        yield from widest
+
     def write(self, schedule: Schedule, structure: Structure, configuration: Tiling) -> None:
-        reduction = Reduction(structure, structure.directions[0])
+        reduction = Reduction(structure, structure.directions[0], lanes=configuration.lanes)
         reduction.write(schedule, configuration)
         reason = f"a {'row' if reduction.inner else 'column'} stays in registers: {configuration}"
         schedule.finish("persistent", reason, configuration.occupancy or None)

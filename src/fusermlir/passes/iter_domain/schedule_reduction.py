@@ -29,8 +29,8 @@ _DEEP = 1 << 12  # points down a column; all deeper ones are treated alike
 _WORTH_MERGING = 1 << 11  # points down a column, for a second kernel
 
 
-def _reduction(structure: Structure) -> Reduction:
-    return Reduction(structure, structure.directions[0], folds=True)
+def _reduction(structure: Structure, lanes: int = 0) -> Reduction:
+    return Reduction(structure, structure.directions[0], folds=True, lanes=lanes)
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ class ScheduleReduction(Chooser[Tiling]):
             return
         reduction = _reduction(structure)
         yield self._tiling(reduction, target)
+        for lanes in reduction.narrower:
+            yield replace(self._tiling(_reduction(structure, lanes), target), lanes=lanes)
         wanted = reduction.vectors_within(*_IN_FLIGHT)
         for unroll in [self.unroll] if self.unroll else (max(wanted // 2, 1), wanted, 2 * wanted):
             for scale in (1, 2, 4):
@@ -80,7 +82,7 @@ class ScheduleReduction(Chooser[Tiling]):
             yield from reduction.by_few_threads(points, 2 * wanted)
 
     def write(self, schedule: Schedule, structure: Structure, configuration: Tiling) -> None:
-        reduction = _reduction(structure)
+        reduction = _reduction(structure, configuration.lanes)
         reduction.write(schedule, configuration)
         reason = f"streams over the {'inner' if reduction.inner else 'outer'} axes: {configuration}"
         schedule.finish("reduction", reason, configuration.occupancy or None)

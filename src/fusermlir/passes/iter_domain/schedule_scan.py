@@ -33,6 +33,8 @@ from fusermlir.scalars.sort_keys import LONGEST_SORT
 _ELEMENTS = 16, 32, 8  # that a thread scans in a step; the favourite first
 _KEYS = 16, 8, 32  # that it sorts
 _ROWS_IN_FLIGHT = 4
+_IN_FLIGHT = 32  # bytes of a thread
+_FULL_WAVES = 32  # blocks for each multiprocessor
 _SPANS = LINE, 2 * LINE, LINE // 2, SECTOR  # bytes that a block takes from each row
 _FIXED_REGISTERS = 24
 _BLOCK = 256  # threads
@@ -68,6 +70,7 @@ class Sweep:
     unroll: int  # vectors for each of them
     rows: int  # threads across it
     lanes: int = 0  # of a vector; 0 for the most
+    turns: int = 1  # short rows that a thread has in flight
 
 
 class _Lines:
@@ -112,7 +115,10 @@ def _rows(lines: _Lines, sizes: Sizes, target: Target) -> Iterator[Sweep]:
             threads = min(threads, _BLOCK if many and not lines.whole else target.threads_per_block)
         threads = max(threads, min(LINE // lines.vector_bytes, power_of_two_from(points), WARP))
         needed = math.ceil(points / threads)
-        yield Sweep(threads, needed if lines.whole else min(needed, unroll), rows_to_pack(threads))
+        rows, unroll = rows_to_pack(threads), needed if lines.whole else min(needed, unroll)
+        turns = min(max(_IN_FLIGHT // (needed * lines.vector_bytes), 1), _ROWS_IN_FLIGHT)
+        busy = turns > 1 and sizes.at_least(lines.count, _FULL_WAVES * target.sms * rows * turns)
+        yield Sweep(threads, unroll, rows, turns=turns if busy else 1)
 
 
 def _columns(structure: Structure, widest: _Lines, target: Target) -> Iterator[Sweep]:
@@ -170,7 +176,7 @@ class ScheduleScan(Chooser[Sweep]):
         yield from map(self.spelled, rows if lines.along else _columns(structure, lines, target))
 
     def write(self, schedule: Schedule, structure: Structure, configuration: Sweep) -> None:
-        threads, unroll, rows, lanes = astuple(configuration)
+        threads, unroll, rows, lanes, turns = astuple(configuration)
         lines = _Lines(structure, lanes)
         chunks, lane = lines.vectors.write(schedule)
         vectors = schedule.merge([*lines.vectors.outer, chunks], "vector")
@@ -187,9 +193,10 @@ class ScheduleScan(Chooser[Sweep]):
             line, axis = schedule.peel(line, *part)
             inner.insert(0, axis)
         others, row = schedule.peel(others, rows, theirs, "slot")
+        others, turn = schedule.peel(others, turns, Binding.UNROLL, "turn")
         block = schedule.bind(others, Binding.GRID_X, "block")
         step = schedule.bind(line, Binding.UNROLL if lines.whole else Binding.SERIAL, "step")
-        schedule.place([block, row, step, *inner, lane])
+        schedule.place([block, row, turn, step, *inner, lane])
         for reduction in structure.reductions:
             own = [axis for axis in reduction.loops if axis in reduction.combined]
             schedule.go_over_twice(schedule.rfactor(reduction, own))

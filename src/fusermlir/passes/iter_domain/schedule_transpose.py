@@ -148,7 +148,8 @@ class ScheduleTranspose(Chooser[Tile]):
         return roots > 1 and not combined_axes(kernel, fiter.CombiningStage)
 
     def doubts(self, structure: Structure, favourite: Tile | None) -> bool:
-        return favourite is None or min(favourite.width, favourite.height) < _EDGE // 2
+        ragged = not all(side.is_aligned for side in _sides(structure) or ())
+        return ragged or favourite is None or min(favourite.width, favourite.height) < _EDGE // 2
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Tile | None]:
         sides = _sides(structure)
@@ -168,6 +169,8 @@ class ScheduleTranspose(Chooser[Tile]):
             across, down = self.width or across, self.height or down
             threads = min(self.threads, max(power_of_two_from(across * down / each), WARP))
             yield Tile(across, down, threads)
+            if not changed:  # fewer threads share the cost of finding a tile
+                yield from (Tile(across, down, max(threads // n, WARP)) for n in (2, 4))
         yield None
 
     def write(self, schedule: Schedule, structure: Structure, configuration: Tile) -> None:

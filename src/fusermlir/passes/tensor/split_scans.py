@@ -19,7 +19,7 @@ from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep
 from fusermlir.scalars.combiners import COMBINERS
 
-_LEAST_CHUNKS = 16  # a block does this many in less time than two more launches take
+_LEAST_CHUNKS = 6  # a block does this many in less time than two more launches take
 
 
 def _with(shape: Index, axis: int, *extents: Expr) -> Index:

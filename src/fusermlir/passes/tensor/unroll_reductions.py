@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, product
@@ -19,6 +20,7 @@ from fusermlir.dialects.tensor import (
     MapOp,
     PadOp,
     ReduceOp,
+    ScanOp,
     SliceOp,
     ViewOp,
 )
@@ -27,7 +29,7 @@ from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, const
 from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep
+from fusermlir.passes.editing.rules import Replacement, Rule, Rules, is_segmented, sweep
 from fusermlir.scalars.combiners import COMBINERS
 
 _MOST_STAGES = 400
@@ -72,11 +74,29 @@ def _is_reduced_again(op: ReduceOp) -> bool:
     return False
 
 
+def _merges(op: ReduceOp | ScanOp, build: Builder) -> Iterator[Sequence[SSAValue]]:
+    """The state after each element in turn, with an extent of 1 along the op's axes."""
+    combiner, axes, domain = COMBINERS[op.combiner.data], op.axes.data, op.domain
+    whole = [build.stretch(value, domain) for value in op.operands]
+    shape = tuple(ONE if axis in axes else n for axis, n in enumerate(domain))
+    identity = combiner.identity(dtype_of(whole[0]))
+    state: Sequence[SSAValue] = list(map(build.constant, identity, whole))
+    for point in product(*(range(domain[axis].offset) for axis in axes)):
+        start = [const(point[axes.index(a)]) if a in axes else ZERO for a in range(len(domain))]
+        state = combiner.merge(build, state, [build.slice(v, start, shape) for v in whole])
+        yield state
+
+
 def _unroll(sizes: Sizes, longest: int, op: ReduceOp, build: Builder) -> Replacement:
     combiner, axes, domain = COMBINERS[op.combiner.data], op.axes.data, op.domain
     extents = [domain[axis].constant or longest + 1 for axis in axes]
     count, elements = math.prod(extents), sizes.peek(tensor_of(op.operands[0]).numel)
-    if count > longest or len(combiner.state) > 2 or combiner.two_pass or elements < _WORTH_IT:
+    if (
+        not 0 < count <= longest
+        or len(combiner.state) > 2
+        or combiner.two_pass
+        or elements < _WORTH_IT
+    ):
         return None
     inputs = _Inputs(op.operands[0], sizes)
     outgrows = 2 * inputs.largest <= elements
@@ -84,14 +104,19 @@ def _unroll(sizes: Sizes, longest: int, op: ReduceOp, build: Builder) -> Replace
         return None
     if not outgrows and count > longest // 4:
         return None
-    whole = [build.stretch(value, domain) for value in op.operands]
-    shape = tuple(ONE if axis in axes else n for axis, n in enumerate(domain))
-    identity = combiner.identity(dtype_of(whole[0]))
-    state = [build.constant(number, value) for number, value in zip(identity, whole, strict=True)]
-    for point in product(*map(range, extents)):
-        start = [const(point[axes.index(a)]) if a in axes else ZERO for a in range(len(domain))]
-        state = list(combiner.merge(build, state, [build.slice(v, start, shape) for v in whole]))
+    *_, state = _merges(op, build)
     return [build.squeeze(value, axes) for value in state]
+
+
+def _unroll_scan(sizes: Sizes, longest: int, op: ScanOp, build: Builder) -> Replacement:
+    (axis,), domain = op.axes.data, op.domain
+    count, elements = domain[axis].constant, sizes.peek(tensor_of(op.results[0]).numel)
+    if not count or count > longest // 8 or elements < _WORTH_IT:
+        return None
+    if _Inputs(op.operands[0], sizes).stages * count > _MOST_STAGES:
+        return None
+    pieces = zip(*_merges(op, build), strict=True)
+    return [build.make(CatOp, list(each), domain, axis=axis) for each in pieces]
 
 
 @dataclass(frozen=True)
@@ -100,6 +125,7 @@ class UnrollReductions(ProgramPass):
 
     That is done where a broadcast made its input, as in distances and small matrix products, and
     for a very short one whose result is reduced again. No tensor in between is then stored.
+    A scan an eighth as long is written out too.
     """
 
     name = "unroll-reductions"
@@ -111,6 +137,12 @@ class UnrollReductions(ProgramPass):
             raise FusionError(f"{self.name}: longest must be at least 1, got {self.longest}")
 
     def run(self, program: ProgramOp) -> None:
-        if any(isinstance(op, ReduceOp) for op in program.block.ops) and not is_segmented(program):
-            rule = partial(_unroll, Sizes(program), self.longest)
-            sweep(program, Rules(program, {ReduceOp: [rule]}), revisit=False)
+        if any(isinstance(op, ReduceOp | ScanOp) for op in program.block.ops) and not is_segmented(
+            program
+        ):
+            given = Sizes(program), self.longest
+            rules: dict[type[Operation], list[Rule]] = {
+                ReduceOp: [partial(_unroll, *given)],
+                ScanOp: [partial(_unroll_scan, *given)],
+            }
+            sweep(program, Rules(program, rules), revisit=False)

@@ -69,7 +69,7 @@ def _taps(
         weights, slopes = cubic_weights(t), cubic_slopes(t)
     taps = [
         _Tap(
-            (pixel > 0).select(pixel.apply("minimum", size - 1), 0).to(DType.I32),
+            pixel.to(DType.I32).apply("maximum", 0).apply("minimum", extent - 1),
             (pixel >= 0) & (pixel < size),
             weight,
             slope,

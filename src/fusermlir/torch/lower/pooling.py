@@ -92,6 +92,15 @@ def _large(out: Result, x: Value, windows: Sequence[_Window]) -> Windows | None:
     return Windows(out, runs)
 
 
+def _axis_by_axis(windows: Sequence[_Window]) -> list[Sequence[_Window]] | None:
+    """Large windows that overlap much, as passes along one axis each. The last axis goes first."""
+    large = math.prod(w.size for w in windows) > LARGEST_WRITTEN_OUT
+    if not large or not all(2 * w.stride <= w.size <= LARGEST_WRITTEN_OUT for w in windows):
+        return None
+    done = [_Window(w.axis, 1, 1, 0, 1) for w in windows]
+    return [[windows[n], *done[n + 1 :]] for n in reversed(range(len(windows)))]
+
+
 def _taps(x: Value, shape: Index, windows: Sequence[_Window], fill: float) -> Iterator[Value]:
     """For each place in the window, in row-major order, that element of every window."""
     reach = [(shape[w.axis] - 1) * w.stride + w.span for w in windows]
@@ -147,15 +156,25 @@ def _best(out: Result, x: Value, windows: Sequence[_Window]) -> tuple[Value, Val
     def offset(tap: Tap) -> Expr:
         return flat_position(tap.offsets, _sizes(windows))
 
-    if large := _large(out, x, windows):
+    passes = _axis_by_axis(windows)
+    if not passes and (large := _large(out, x, windows)):
         return large.best(x, offset)
-    taps = [tap.widened() for tap in _taps(x, out.shape, windows, -math.inf)]
-    first_inside = [(maximum(-w.corner, 0) + w.dilation - 1) // w.dilation for w in windows]
-    place = out.evaluated(flat_position(first_inside, _sizes(windows))).to(DType.I32)
-    best = taps[0]
-    for number, tap in enumerate(taps[1:], 1):
-        place = ((tap > best) | tap.apply("isnan")).select(number, place)
-        best = best.apply("maximum", tap)
+    best, place, count = x, None, 1  # of the places that the passes so far have told apart
+    for part in passes or [windows]:
+        domain = out.shaped((*x.shape[: part[0].axis], *out.shape[part[0].axis :]))
+        taps = [tap.widened() for tap in _taps(best.to(x.dtype), domain.shape, part, -math.inf)]
+        places: list[Any] = [number * count for number in range(len(taps))]
+        if place is not None:
+            places = [*map(operator.add, _taps(place, domain.shape, part, 0), places)]
+        done = [w for w in windows if w.axis >= part[0].axis]
+        first_inside = [(maximum(-w.corner, 0) + w.dilation - 1) // w.dilation for w in done]
+        first = domain.evaluated(flat_position(first_inside, _sizes(done))).to(DType.I32)
+        best, place = taps[0], first if place is None else first.apply("maximum", places[0])
+        for tap, its in zip(taps[1:], places[1:], strict=True):
+            place = ((tap > best) | tap.apply("isnan")).select(its, place)
+            best = best.apply("maximum", tap)
+        count *= len(taps)
+    assert place is not None
     return best, place
 
 
@@ -245,10 +264,13 @@ def _avg_pool(
     divisor_override: int | None = None,
 ) -> Value:
     windows = _windows(out, dims, kernel_size, stride, padding)
-    if large := _large(out, floats(x), windows):
+    passes, total = _axis_by_axis(windows), floats(x)
+    if not passes and (large := _large(out, x, windows)):
         total = large.total(lambda tap: out.operand(tap.read(x)))
     else:
-        total = total_of(map(out.operand, _taps(x, out.shape, windows, 0)))
+        for part in passes or [windows]:
+            shape = (*x.shape[: part[0].axis], *out.shape[part[0].axis :])
+            total = total_of(map(out.operand, _taps(total, shape, part, 0)))
     mean = _averaged(out, total, x.shape, windows, ceil_mode, count_include_pad, divisor_override)
     # On the CPU eager adds it to +0.0, which shows only with a negative divisor.
     return mean if out.on_gpu or (divisor_override or 1) > 0 else total_of([mean])

@@ -25,3 +25,14 @@ fuser.program alone {
   %total = ftensor.reduce sum(%x) axes [1] : f32[65536]
   ftensor.output %total
 }
+
+// -----
+
+// CHECK-LABEL: fuser.program short_scan
+// CHECK-NOT:   ftensor.scan
+// CHECK:       ftensor.cat (%{{\w+}}, %{{\w+}}, %{{\w+}}) axis 1
+fuser.program short_scan {
+  %x = ftensor.input 0 : f32[65536, 3]
+  %running = ftensor.scan sum(%x) axes [1] : f32[65536, 3]
+  ftensor.output %running
+}

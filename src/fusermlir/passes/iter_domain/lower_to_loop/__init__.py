@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.geometry import Geometry, is_collective, refuse
 from fusermlir.analysis.iter_domain.ownership import private_buffers
+from fusermlir.analysis.iter_domain.value_ranges import value_ranges
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop, scalar
 from fusermlir.dialects.base import named
@@ -21,7 +22,7 @@ from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.iter_domain import Stage, binding_of, name_of
 from fusermlir.dialects.types import dtype_of
-from fusermlir.index import Index, conjoin, var
+from fusermlir.index import Index, below, conjoin, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.iter_domain.lower_to_loop.accesses import AccessLowering
 from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
@@ -47,6 +48,7 @@ class _KernelLowering:
     def __init__(self, kernel: fiter.KernelOp, program: ProgramOp) -> None:
         self._source = kernel
         self._geometry = Geometry(kernel, program.facts())
+        self._ranges = value_ranges(kernel)
         self.kernel = loop.KernelOp.make(
             private_buffers(kernel), location=kernel.location, **kernel.header()
         )
@@ -107,6 +109,9 @@ class _KernelLowering:
         given = self._values.read(stage.source, stage)
         if dtype_of(given) is not DType.I64:
             given = build.apply("cast", [given], DType.I64)
+        low, high = self._ranges.get(stage.source, dtype_of(stage.source).limits)
+        if low >= 0 and self._geometry.facts.prove(below(int(high), stage.extent.data)):
+            return given
         extent, zero = build.index(stage.extent.data), build.constant(0, given)
         wrapped = build("where", build("lt", given, zero), build("add", given, extent), given)
         outside = build("bitwise_or", build("lt", wrapped, zero), build("ge", wrapped, extent))

@@ -52,12 +52,14 @@ class Tiling:
     walkers: int = 0
     prefetch: bool = False
     occupancy: int = 0  # blocks that must fit a multiprocessor; 0 leaves it to the assembler
+    lanes: int = 0  # of a vector; 0 for the most
 
     def __str__(self) -> str:
         parts = [f"{self.threads} threads x {self.unroll}"]
         parts += [f"clusters of {self.cluster}"] * (self.cluster > 1)
         parts += [f"split over {self.blocks} blocks"] * (self.blocks > 1)
         parts += [f"{self.walkers} persistent blocks"] * (self.walkers > 0)
+        parts += [f"{self.lanes} lanes"] * (self.lanes > 0)
         return ", ".join(parts)
 
 
@@ -121,7 +123,13 @@ class Reduction:
     """
 
     def __init__(
-        self, structure: Structure, direction: Roots, *, moving: bool = True, folds: bool = False
+        self,
+        structure: Structure,
+        direction: Roots,
+        *,
+        moving: bool = True,
+        folds: bool = False,
+        lanes: int = 0,
     ) -> None:
         self.structure, self.direction = structure, direction
         main = structure.main(loads=True)
@@ -132,8 +140,15 @@ class Reduction:
         self._across = tuple(root for root in self.order if (root in reduced) != self.inner)
         along = tuple(root for root in self.order if (root in reduced) == self.inner)
         # What is summed down a column must stay with one thread, so rows may not move then.
-        self.vectors = choose_vectors(structure, main, along, moving=moving and self.inner)
-        narrow = folds and not self.inner and self.vectors.lanes * main.itemsize < _NARROW_ACCESS
+        self.vectors = choose_vectors(
+            structure, main, along, moving=moving and self.inner, lanes=lanes
+        )
+        narrow = (
+            folds
+            and not lanes
+            and not self.inner
+            and self.vectors.lanes * main.itemsize < _NARROW_ACCESS
+        )
         if narrow and structure.sizes.at_least(structure.extent(self.order), _WORTH_PERIODS):
             periodic = in_periods(structure, main, self._across[-1], *self.vectors[:2])
             self.vectors = periodic or self.vectors
@@ -152,6 +167,11 @@ class Reduction:
         whole = vectors.lanes == self.structure.lanes() and vectors.left is None
         cheap = not any(map(merges_dearly, self.structure.reductions))
         return self.inner and whole and cheap and self.structure.is_regular(vectors.run)
+
+    @property
+    def narrower(self) -> list[int]:
+        """Lanes to try where some access is not along whole vectors."""
+        return [] if self.vectors.lanes == 1 or self.structure.is_regular(self.vectors.run) else [1]
 
     def by_few_threads(self, points: int, most_unroll: int) -> Iterator[Tiling]:
         """Short rows with fewer threads than read best: merging across threads costs too."""
