@@ -168,8 +168,9 @@ class LoadOp(statements.Load):
 class StoreOp(statements.Store):
     """Writes an element where the guard holds. An f32 stored as a narrow float is rounded.
 
-    `peer` names another block of the cluster. `accumulate` adds atomically. `overlapping` allows
-    several threads to write one element, of which any one wins.
+    `peer` names another block of the cluster. `accumulate` adds atomically, or `by maximum` or `by
+    minimum` keeps an extremum; all that meet at an element must agree on which. `overlapping`
+    allows several threads to write one element, of which any one wins.
 
     ```mlir
     floop.store %v to %y[i, j] if (j < n)

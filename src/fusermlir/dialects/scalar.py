@@ -22,6 +22,14 @@ def verify_function(op: Op, function: str, operands: Sequence[DType], result: DT
     op.expect(complaint is None, f"{function} {complaint}")
 
 
+def verify_extremum(op: Op, by: Name | None, accumulates: bool, dtype: DType) -> None:
+    """Of a write that accumulates by something other than a sum."""
+    known = by is None or (by.data in ("maximum", "minimum") and dtype.kind is not Kind.COMPLEX)
+    op.expect(
+        known and (by is None or accumulates), "only accumulates by a real maximum or minimum"
+    )
+
+
 def verify_keys(op: Op, combiner: str, dtype: DType) -> None:
     op.expect(combiner == "min" and dtype in (DType.I32, DType.I64), "sorts i32 or i64 by min")
 

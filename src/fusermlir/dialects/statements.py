@@ -41,6 +41,7 @@ from fusermlir.dialects.base import BrokenRule, Op, is_foreign
 from fusermlir.dialects.effects import Access, Effect, Effects, WithoutEffects
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, CacheHint, Scope, Space
 from fusermlir.dialects.host import Kernel, program_of
+from fusermlir.dialects.scalar import verify_extremum
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import BufferType, ScalarType, buffer_of, dtype_of, scalar_type
 from fusermlir.index import ONE, ZERO, Expr, Guard, ceil_div
@@ -262,13 +263,14 @@ def _effect(accumulate: Flag, overlapping: Flag) -> Effect:
 class Store(MemoryOp):
     SYNTAX: ClassVar = (
         " $value to $buffer$index <<flat $flat>> <<peer $peer>> <<accumulate $accumulate>>"
-        " <<overlapping $overlapping>> <<if $guard>>"
+        " <<by $by>> <<overlapping $overlapping>> <<if $guard>>"
     )
     value = operand_def(ScalarType)
     buffer = operand_def(BufferType)
     index = prop_def(Values)
     peer = opt_prop_def(Value)
     accumulate = prop_def(Flag, default_value=Flag(False))
+    by = opt_prop_def(Name)
     overlapping = prop_def(Flag, default_value=Flag(False))
 
     def accesses(self) -> tuple[Access, ...]:
@@ -283,6 +285,7 @@ class Store(MemoryOp):
     def verify_store(self) -> None:
         self.verify_accesses()
         self.verify_element(dtype_of(self.value), dtype_of(self.buffer))
+        verify_extremum(self, self.by, self.accumulate.data, dtype_of(self.buffer))
         if self.accumulate.data:
             buffer = buffer_of(self.buffer)
             atomic = buffer.space is Space.GLOBAL and buffer.dtype.itemsize >= 4

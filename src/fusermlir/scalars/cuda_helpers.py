@@ -25,7 +25,28 @@ def _extrema(name: str) -> dict[str, str]:
         f"{name}_nanf": _float_instruction(f"{name}_nanf", f"{name}.NaN.f32", "a", "b"),
         f"{name}_nan": device_function(f"double {name}_nan(double a, double b)", double),
         f"{name}_int": _integer_extremum(name),
+        f"atomic_{name}_nan": "\n".join(_atomic_extremum(name, *types) for types in _WORDS),
     }
+
+
+_WORDS = (("float", "int", "u32"), ("double", "i64", "u64"))
+
+
+def _atomic_extremum(name: str, real: str, signed: str, unsigned: str) -> str:
+    """Positive floats are ordered as signed integers, and negative ones backwards as unsigned.
+
+    A NaN is written as the bits that nothing beats, also over one that was just displaced.
+    """
+    own, other = ("Max", "Min") if name == "max" else ("Min", "Max")
+    nan = f"({signed})(~({unsigned})0 >> 1)" if name == "max" else "-1"
+    body = (
+        f"union {{ {real} number; {signed} bits; }} given{{x}}, old;\n"
+        f"if (x != x) old.number = x;\n"
+        f"else if (given.bits >= 0) old.bits = atomic{own}(({signed}*)at, given.bits);\n"
+        f"else old.bits = atomic{other}(({unsigned}*)at, ({unsigned})given.bits);\n"
+        f"if (old.number != old.number) atomicExch(({unsigned}*)at, ({unsigned}){nan});"
+    )
+    return device_function(f"void atomic_{name}_nan({real}* at, {real} x)", body)
 
 
 def _integer_extremum(name: str) -> str:

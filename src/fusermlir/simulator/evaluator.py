@@ -224,7 +224,7 @@ def _scatter(op: tensor.ScatterOp, updates: Array, base: Array, *indices: Array)
     result = base.flatten()
     if op.accumulate.data:
         result = reductions.precise(result)
-        np.add.at(result, slots.ravel(), updates.ravel())
+        reductions.accumulator(op).at(result, slots.ravel(), updates.ravel())
     else:
         result[slots.ravel()] = updates.ravel()
     return result.astype(base.dtype).reshape(base.shape)

@@ -18,6 +18,7 @@ from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.indices import span
 from fusermlir.simulator.races import RaceDetector
+from fusermlir.simulator.reductions import accumulator
 from fusermlir.simulator.report import Violation
 from fusermlir.simulator.storage import Layout, Window
 from fusermlir.simulator.threads import Integers, Mask, Threads, both, first_lane, inverse, settled
@@ -198,7 +199,7 @@ class Addressed(ABC):
             values[number] = row if mask is True or row.size == 1 else row[mask]
         raw = numpy_types.encode(values.ravel(), self.dtype)
         if site.effect is Effect.ACCUMULATE:
-            np.add.at(self._data, places.elements, raw)
+            accumulator(site.op).at(self._data, places.elements, raw)
         else:
             self._data[places.elements] = raw
 

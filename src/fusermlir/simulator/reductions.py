@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+from xdsl.ir import Operation
 
 from fusermlir.scalars.combiners import TOPS
 from fusermlir.scalars.numpy_types import Array
@@ -126,3 +127,9 @@ _FORMULAS: dict[str, Callable[..., tuple[Array, ...]]] = {
     "argmax": partial(_best, "max"),
     "argmin": partial(_best, "min"),
 }
+
+
+def accumulator(op: Operation) -> np.ufunc:
+    """How a write that accumulates meets what is there."""
+    by = getattr(op, "by", None)
+    return np.add if by is None else {"maximum": np.maximum, "minimum": np.minimum}[by.data]

@@ -441,3 +441,12 @@ fuser.program bad {
   // expected-error @below {{sorts one axis}}
   %y = ftensor.sort min(%x) axes [0, 1] : i32[4, 8]
 }
+
+// -----
+
+fuser.program bad {
+  %x = ftensor.input 0 : f32[4]
+  %i = ftensor.input 1 : i64[4]
+  // expected-error @below {{only accumulates by a real maximum or minimum}}
+  %y = ftensor.scatter %x into %x axes [-1] indices (%i) accumulate by mul : f32[4]
+}

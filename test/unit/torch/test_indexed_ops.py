@@ -39,9 +39,28 @@ def test_a_mean_of_nothing_and_of_infinities(randn, tensor):
     assert_like_eager(f, x, tensor([], dtype=torch.int64), randn(0))
 
 
-def test_a_scattered_maximum_stays_with_torch(randn, tensor):
+@pytest.mark.parametrize("include_self", [False, True])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64], ids=str
+)
+def test_scattered_extrema(randn, tensor, include_self, dtype):
+    def f(x, rows, source):
+        options = {"include_self": include_self}
+        return (
+            x.scatter_reduce(0, rows[:, None].expand_as(source), source, "amax", **options),
+            x.index_reduce(0, rows, source, "amin", **options),
+        )
+
+    x, source = randn(5, 6, dtype=dtype), randn(7, 6, dtype=dtype)
+    if dtype.is_floating_point:
+        x[3, 0], x[3, 1], source[2, 2], source[3, 3] = torch.nan, -torch.nan, torch.nan, -torch.nan
+        source[0, 4], source[2, 4], source[4:, 5] = torch.inf, -torch.inf, -1.5
+    assert_like_eager(f, x, tensor([3, 0, 3, 3, 1, 1, 3]), source)
+
+
+def test_a_scattered_product_stays_with_torch(randn, tensor):
     def f(x, index, source):
-        return x.scatter_reduce(0, index, source, "amax")
+        return x.scatter_reduce(0, index, source, "prod")
 
     assert_like_eager(f, randn(3), tensor([1, 1]), randn(2), left=["scatter_reduce"])
 

@@ -126,7 +126,8 @@ class VectorWidths:
         if isinstance(stage, fiter.LoadOp | fiter.StoreOp):
             buffer = buffer_of(stage.buffer)
             adds = isinstance(stage, fiter.StoreOp) and stage.accumulate.data
-            if adds and not (self._target.has_wide_atomics and buffer.dtype is DType.F32):
+            wide = self._target.has_wide_atomics and buffer.dtype is DType.F32
+            if adds and not (wide and getattr(stage, "by", None) is None):
                 return None
             if stage.space.data is not Space.REGISTER or buffer.space is Space.PARAM:
                 return None

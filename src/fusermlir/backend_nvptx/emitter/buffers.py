@@ -13,7 +13,7 @@ from fusermlir.dialects.host import storage_of
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Expr, Facts
-from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.dtypes import DType, Kind
 
 
 class Buffers:
@@ -108,6 +108,10 @@ class Buffers:
         elif op.peer is not None:
             store = Transfer(False, dtype, Space.SHARED, remote=True)
             text = self._call(store, f"&{element}", value, self._indices.text(op.peer.data))
+        elif op.by is not None:
+            name = op.by.data[:3]
+            atomic = f"atomic_{name}_nan" if dtype.kind is Kind.FLOAT else f"atomic{name.title()}"
+            text = f"{atomic}(&{element}, {value})"
         elif op.accumulate.data and dtype is DType.I64:
             text = fill("atomicAdd((u64*){0}, (u64){1})", (f"&{element}", value))
         elif op.accumulate.data:

@@ -40,7 +40,13 @@ from fusermlir.dialects.base import Op, is_foreign
 from fusermlir.dialects.hardware import CacheHint, Space
 from fusermlir.dialects.host import KERNEL_NOTES, Kernel, ProgramOp, program_of
 from fusermlir.dialects.iter_domain.axes import NestType, Transform, binding_of, name_of
-from fusermlir.dialects.scalar import verify_combiner, verify_function, verify_keys, verify_literal
+from fusermlir.dialects.scalar import (
+    verify_combiner,
+    verify_extremum,
+    verify_function,
+    verify_keys,
+    verify_literal,
+)
 from fusermlir.dialects.types import BufferType, ScalarType, dtype_of, scalar_type, shape_of
 from fusermlir.scalars.dtypes import DType, Kind
 
@@ -309,7 +315,7 @@ class StoreOp(AccessStage):
 
     name = "fiter.store"
     SYNTAX: ClassVar = (
-        f" $value to $buffer$index <<accumulate $accumulate>> <<if $guard>> {_USING}"
+        f" $value to $buffer$index <<accumulate $accumulate>> <<by $by>> <<if $guard>> {_USING}"
         f" {_PLACEMENT} {_WIDTH}"
     )
     value = operand_def(ScalarType)
@@ -318,12 +324,14 @@ class StoreOp(AccessStage):
     index = prop_def(Values)
     guard = prop_def(Conditions, default_value=Conditions(()))
     accumulate = prop_def(Flag, default_value=Flag(False))
+    by = opt_prop_def(Name)
 
     def verify_(self) -> None:
         self.verify_width()
         rank, held = len(shape_of(self.buffer)), dtype_of(self.buffer)
         self.expect(len(self.index.data) == rank, f"expected {rank} indices")
         self.expect(dtype_of(self.value) is held, f"the buffer holds {held}")
+        verify_extremum(self, self.by, self.accumulate.data, dtype_of(self.value))
 
 
 @irdl_op_definition

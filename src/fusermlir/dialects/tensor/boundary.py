@@ -32,6 +32,7 @@ from fusermlir.dialects.attributes import (
 from fusermlir.dialects.base import is_foreign
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import Kernel, ProgramOp, program_of
+from fusermlir.dialects.scalar import verify_extremum
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.tensor.base import Requirement, TensorOp
 from fusermlir.dialects.tensor.compute import IndexingOp
@@ -308,7 +309,7 @@ class WriteOp(IndexingOp):
     name = "ftensor.write"
     SYNTAX: ClassVar = (
         " $value to $buffer at $at <<if $guard>> <<axes $axes>> <<indices ($indices)>>"
-        " <<accumulate $accumulate>>"
+        " <<accumulate $accumulate>> <<by $by>>"
     )
     value = operand_def(TensorType)
     buffer = operand_def(BufferType)
@@ -317,6 +318,7 @@ class WriteOp(IndexingOp):
     guard = prop_def(Conditions, default_value=Conditions(()))
     axes = opt_prop_def(Ints)
     accumulate = prop_def(Flag, default_value=Flag(False))
+    by = opt_prop_def(Name)
     traits = traits_def(HasParent(SegmentOp))
 
     def pairing(self) -> tuple[Index, Index, tuple[int, ...], list[SSAValue]]:
@@ -325,6 +327,7 @@ class WriteOp(IndexingOp):
         return shape_of(self.buffer), domain, axes, list(self.indices)
 
     def verify_(self) -> None:
+        verify_extremum(self, self.by, self.accumulate.data, dtype_of(self.value))
         self.verify_same_dtype(self.value, self.buffer)
         self.verify_rank(self.value, len(self.at.data), "at these coordinates the value")
         self.verify_pairing()

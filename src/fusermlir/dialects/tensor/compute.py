@@ -17,7 +17,13 @@ from xdsl.irdl import (
 from xdsl.traits import Pure
 
 from fusermlir.dialects.attributes import Flag, Ints, Literal, Name, Value, Values
-from fusermlir.dialects.scalar import verify_combiner, verify_function, verify_keys, verify_literal
+from fusermlir.dialects.scalar import (
+    verify_combiner,
+    verify_extremum,
+    verify_function,
+    verify_keys,
+    verify_literal,
+)
 from fusermlir.dialects.tensor.base import Requirement, TensorOp, stretched
 from fusermlir.dialects.types import TensorType, dtype_of, shape_of
 from fusermlir.index import Expr, Index, at_least, var
@@ -261,6 +267,7 @@ class ScatterOp(IndexingOp):
     """A copy of `base` with `updates` written, or added, at indices. The domain is `updates`.
 
     Where indices repeat, any one update is written, and sums are formed in any order.
+    `accumulate by maximum` or `by minimum` keeps an extremum instead.
 
     ```mlir
     %grad = ftensor.scatter %rows into %zeros axes [-1, 1] indices (%ids) accumulate : f32[v, n]
@@ -269,13 +276,15 @@ class ScatterOp(IndexingOp):
 
     name = "ftensor.scatter"
     SYNTAX: ClassVar = (
-        " $updates into $base axes $axes indices ($indices) <<accumulate $accumulate>> : $types"
+        " $updates into $base axes $axes indices ($indices) <<accumulate $accumulate>>"
+        " <<by $by>> : $types"
     )
     updates = operand_def(TensorType)
     base = operand_def(TensorType)
     indices = var_operand_def(TensorType)
     axes = prop_def(Ints)
     accumulate = prop_def(Flag, default_value=Flag(False))
+    by = opt_prop_def(Name)
     result = result_def(TensorType)
     traits = traits_def(Pure())
 
@@ -288,4 +297,5 @@ class ScatterOp(IndexingOp):
         atomic = dtype_of(self.result) in (DType.I32, DType.I64, DType.U64, DType.F32, DType.F64)
         complex_parts = dtype_of(self.result).kind is Kind.COMPLEX
         self.expect(atomic or complex_parts or not self.accumulate.data, "adds 32 or 64 bits")
+        verify_extremum(self, self.by, self.accumulate.data, dtype_of(self.result))
         self.verify_pairing()

@@ -81,6 +81,7 @@ class SegmentLowering:
                 index=self._walk.indexed(op, sink.at),
                 guard=sink.guard,
                 accumulate=op.accumulate.data,
+                by=op.by and op.by.data,
             )
         self.kernel.block.add_ops(self._stages)
 

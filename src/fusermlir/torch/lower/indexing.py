@@ -59,14 +59,18 @@ def _read(x: Value, at: Pairing) -> Value:
     return wrap(x.builder, x.builder.make(ft.GatherOp, operands, at.domain, axes=at.axes))
 
 
-def write(out: Result, base: Value, at: Pairing, updates: Operand, accumulate: bool) -> Value:
-    if torch.are_deterministic_algorithms_enabled():
+def write(
+    out: Result, base: Value, at: Pairing, updates: Operand, accumulate: bool, by: str | None = None
+) -> Value:
+    if torch.are_deterministic_algorithms_enabled() and by is None:
         raise FusionError("deterministic algorithms are asked for")
     if accumulate and out.dtype.kind < Kind.FLOAT and out.dtype.itemsize < 4:
         raise FusionError("it adds integers of under 32 bits")
     base, new = map(out.operand, (base, updates)) if accumulate else out.alike(base, updates)
     operands = [new.expand(at.domain).ssa, base.ssa, *(index.ssa for index in at.indices)]
-    ssa = out.builder.make(ft.ScatterOp, operands, out.shape, axes=at.axes, accumulate=accumulate)
+    ssa = out.builder.make(
+        ft.ScatterOp, operands, out.shape, axes=at.axes, accumulate=accumulate, by=by
+    )
     return wrap(out.builder, ssa)
 
 
@@ -121,11 +125,15 @@ def _masked_index_add(out: Result, x: Value, mask: Value, indices: Any, values: 
     return _index_put(out, x, _clamped(x, indices), mask.select(values, 0), accumulate=True)
 
 
-def _scatter(out: Result, x: Value, dim: int, index: Value, source: Operand, add: bool) -> Value:
-    at = _along(x, dim, index)
+def _cropped(source: Operand, index: Value) -> Operand:
     for axis, extent in enumerate(index.shape):
         if isinstance(source, Value) and source.rank and source.shape[axis] is not extent:
             source = source.slice(axis, 0, extent)
+    return source
+
+
+def _scatter(out: Result, x: Value, dim: int, index: Value, source: Operand, add: bool) -> Value:
+    at, source = _along(x, dim, index), _cropped(source, index)
     if index.shape != replaced(x.shape, x.axis(dim), 1):
         return write(out, x, at, source, add)
     # One index a row, as in a loss's gradient: a select, which needs no memory of its own.
@@ -146,3 +154,20 @@ def _overwrite(out: Result, x: Value, dim: int, index: Value, source: Operand) -
 @lowers("scatter_add", role=Role.COSTLY)
 def _scatter_add(out: Result, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _scatter(out, x, dim, index, source, add=True)
+
+
+@lowers("scatter_reduce.two", role=Role.COSTLY)
+def _scatter_extremum(
+    out: Result,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: str,
+    include_self: bool = True,
+) -> Value:
+    """Sums and means are decomposed, and so is leaving out what was there."""
+    if reduce not in ("amax", "amin") or not include_self:
+        raise FusionError(f"no atomic operation gives its {reduce}")
+    by = "maximum" if reduce == "amax" else "minimum"
+    return write(out, x, _along(x, dim, index), _cropped(source, index), True, by)

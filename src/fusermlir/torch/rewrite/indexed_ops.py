@@ -33,13 +33,23 @@ def _counts(x: Tensor, dim: int, index: Tensor, start: int) -> Tensor:
     return counts.scatter_add(dim, index, counts.new_ones(index.shape))
 
 
+def _limits(dtype: torch.dtype) -> tuple[float, float]:
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
-    """Products and extrema stay with torch: the only atomic here is a sum."""
+    """Products stay with torch, and extrema that include `x` have a lowering."""
     is_narrow_integer = not x.is_floating_point() and x.dtype.itemsize < 4
-    if reduce not in ("sum", "mean") or is_narrow_integer or not x.ndim or x.ndim != index.ndim:
+    if reduce == "prod" or is_narrow_integer or not x.ndim or x.ndim != index.ndim:
         return NotImplemented
+    if reduce in ("amax", "amin"):
+        if include_self or x.is_complex():
+            return NotImplemented
+        low, high = (-math.inf, math.inf) if x.is_floating_point() else _limits(x.dtype)
+        start = x.masked_fill(_counts(x, dim, index, 0) > 0, low if reduce == "amax" else high)
+        return start.scatter_reduce(dim, index, source, reduce)
     if reduce == "sum":
         start = x if include_self else x.masked_fill(_counts(x, dim, index, 0) > 0, 0)
         return start.scatter_add(dim, index, source)
@@ -55,11 +65,12 @@ def _scatter_reduce(
 def _index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
-    if reduce != "mean" or not x.ndim or x.ndim != source.ndim:
+    is_narrow_integer = not x.is_floating_point() and x.dtype.itemsize < 4
+    if reduce == "prod" or is_narrow_integer or not x.ndim or x.ndim != source.ndim:
         return NotImplemented
     line = [index.numel() if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
     index = index.long().reshape(line).expand(source.shape)
-    return _scatter_reduce(x, dim, index, source, reduce, include_self=include_self)
+    return x.scatter_reduce(dim, index, source, reduce, include_self=include_self)
 
 
 def _ranks(mask: Tensor) -> tuple[Tensor, Any]:

@@ -41,7 +41,8 @@ def _manner(stage: fiter.AccessStage) -> dict[str, Any]:
     if not isinstance(stage, fiter.StoreOp):
         return {}
     adds = stage.accumulate.data
-    return {"accumulate": adds, "overlapping": bool(stage.lookups) and not adds}
+    by = {} if stage.by is None else {"by": stage.by.data}
+    return by | {"accumulate": adds, "overlapping": bool(stage.lookups) and not adds}
 
 
 class AccessLowering:

@@ -125,6 +125,7 @@ class HostPlan:
                 )
                 if anchor.scatters and isinstance(anchor.op, tensor.ScatterOp):
                     write.set(axes=anchor.op.axes.data, accumulate=anchor.op.accumulate.data)
+                    write.set(by=anchor.op.by and anchor.op.by.data)
                 block.add_op(write)
         return segment
 

@@ -147,7 +147,7 @@ def _one_hot_scatter(op: ScatterOp, build: Builder) -> Replacement:
     hit = build("eq", build.index(coordinate(looked_up), line), target)
     update = aligned(op.updates)
     if op.accumulate.data:
-        update = build("add", op.base, update)
+        update = build("add" if op.by is None else op.by.data, op.base, update)
     return build("where", hit, update, op.base)
 
 
