@@ -28,8 +28,9 @@ from fusermlir.runtime import load
 from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.tuning import choosers, rivals
 
-_FIXED = ("cycles_per_us",)  # it only scales the others
+_FIXED = ("cycles_per_us", "dram_byte", "next_launch")  # the clock, a copy's rate, an empty kernel
 _FOLDS = 4
+_BLUR = 0.02  # prices this close are taken to be about as likely to win
 
 
 def _launches(compilation) -> list[dict]:
@@ -105,9 +106,14 @@ class Figures:
         ]
 
     def loss(self, speeds: Speeds) -> float:
-        """Errors within a program count more, since only those lead to a wrong choice."""
-        errors = self.errors(speeds)
-        return float(np.mean([np.mean(abs(e) + 2 * abs(e - np.median(e))) for e in errors]))
+        """The errors, and more so the time that is lost by trusting the prices."""
+        losses = []
+        for rows, errors in zip(self.programs, self.errors(speeds), strict=True):
+            times = np.log(_times(rows))
+            chances = np.exp((min(times + errors) - times - errors) / _BLUR)
+            lost = chances @ times / chances.sum() - times.min()
+            losses.append(np.mean(abs(errors) + abs(errors - np.median(errors))) + 4 * lost)
+        return float(np.mean(losses))
 
     def fitted(self, speeds: Speeds) -> Speeds:
         """By a search along one figure after another, in ever smaller steps."""

@@ -17,16 +17,17 @@ from fusermlir.analysis.cost import Work
 from fusermlir.analysis.iter_domain.geometry import Geometry, kept_axes
 from fusermlir.analysis.iter_domain.value_ranges import value_ranges
 from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import binding_of, name_of
 from fusermlir.dialects.types import buffer_of, dtype_of
-from fusermlir.index import Atom, Expr, Guard, dot
+from fusermlir.index import ZERO, Atom, Expr, Guard, dot
 from fusermlir.scalars.dtypes import Kind
 from fusermlir.scalars.effort import instructions_of
 
 _PRIME, _SCRAMBLE = 2**31 - 1, 48271
 _SELECTIONS = ("where", "maximum", "minimum")
 _VALUES = (fiter.Stage, fiter.ConstantOp)
-_TEST, _SHIFT, _CALL, _ADDRESS, _LOOKUP = 1.5, 1.5, 4, 2, 8  # instructions
+_TEST, _SHIFT, _CALL, _ADDRESS, _LOOKUP = 2, 2, 6, 2, 10  # instructions
 
 
 def _calls(expr: Expr) -> Iterator[Atom]:
@@ -35,6 +36,14 @@ def _calls(expr: Expr) -> Iterator[Atom]:
             yield atom
             for argument in atom.args:
                 yield from _calls(argument)
+
+
+def _is_absorbed(stage: fiter.MapOp) -> bool:
+    """A product becomes part of its sum, and narrow floats are widened as they are loaded."""
+    function, source = stage.function.data, dtype_of(stage.inputs[-1])
+    if function == "mul" and (user := stage.result.get_user_of_unique_use()) is not None:
+        return isinstance(user, fiter.MapOp) and user.function.data in ("add", "sub")
+    return function == "cast" and source.is_narrow
 
 
 class Arithmetic:
@@ -52,6 +61,7 @@ class Arithmetic:
         unrolled = [axis for axis in extents if binding_of(axis).is_unrolled]
         points = np.indices([extents[axis] for axis in unrolled], sparse=True)
         self._unrolled = set(map(name_of, unrolled))
+        self._lanes = {name_of(axis) for axis in unrolled if binding_of(axis) is Binding.LANES}
         self._values: dict[str, Any] = dict(example)
         self._values.update((name_of(axis), extent // 2 | 1) for axis, extent in extents.items())
         self._values.update(zip(map(name_of, unrolled), points, strict=True))
@@ -90,13 +100,18 @@ class Arithmetic:
         return expr.evaluate(self._values)
 
     def _tests(self, guard: Guard, times: float) -> list[Any]:
-        numbers = [self._number(c.expr - c.expr.offset, self._index(c.expr, times)) for c in guard]
+        """A bound that moves with the lanes can fail only at their ends, and counts once."""
+        numbers = []
+        for expr in (condition.expr for condition in guard):
+            if not any(atom.args and atom.variables & self._lanes for atom in expr.atoms()):
+                expr = expr.substitute(dict.fromkeys(self._lanes, ZERO))
+            numbers.append(self._number(expr - expr.offset, self._index(expr, times)))
         for condition, number in zip(guard, numbers, strict=True):
             self._charge(number, _TEST * times * (not condition.variables <= self._unrolled))
         return numbers
 
-    def add(self, stage: fiter.Stage, share: float) -> None:
-        """In the kernel's order. `share` is the part of its points at which a stage is needed."""
+    def add(self, stage: fiter.Stage, share: float, width: int) -> None:
+        """In the kernel's order. It is needed at `share` of its points, and moves `width` at once."""
         serial = (self._extents[a] for a in stage.loops if not binding_of(a).is_unrolled)
         times, frame = share * math.prod(serial), self._geometry.frame(stage)
         operands: Sequence[Any] = [self._of(v) for v in stage.reads if isinstance(v.owner, _VALUES)]
@@ -108,7 +123,7 @@ class Arithmetic:
             )
             number = self._number((function, dtypes), *operands)
             logic = function in _SELECTIONS or {dtype.kind for dtype in dtypes} != {Kind.FLOAT}
-            each = instructions_of(function, *dtypes)
+            each = 0 if _is_absorbed(stage) else instructions_of(function, *dtypes)
             if dtypes[1].kind is Kind.INTEGER and stage.inputs[-1] not in self._varying:
                 each = min(each, _CALL)  # a division by a constant
             self._charge(number, times * varies * each, logic=logic)
@@ -128,11 +143,11 @@ class Arithmetic:
             offset = frame.resolve(dot(stage.index.data, buffer_of(stage.buffer).strides), stage)
             tests = self._tests(frame.guard(stage), times) * bool(stage.guard.data)
             number, varies = self._number(stage.buffer, self._index(offset, times), *tests), True
+            widens = isinstance(stage, fiter.LoadOp) and dtype_of(stage.result).is_narrow
             # Unless it lies a constant away from the last, an address is added up anew.
             uneven = any(a.args and a.variables & self._unrolled for a in offset.atoms())
-            self._charge(
-                number, times * (bool(tests) + uneven * (len(offset.terms) / 2 + _ADDRESS))
-            )
+            own = bool(tests) + uneven * (len(offset.terms) + _ADDRESS)
+            self._charge(number, times * (widens + own / width))
         else:
             own = (self._values[name_of(axis)] for axis in kept_axes(stage))
             number, varies = self._number(stage, *own), True

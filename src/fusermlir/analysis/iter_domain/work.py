@@ -70,17 +70,17 @@ class _Counter:
         work = self._work
         if not work.blocks:
             return work
-        windowed: set[fiter.Stage] = set()
+        windowed: dict[fiter.Stage, int] = {}
         for window in self._widths.windows(_position):
-            windowed.update(window.picks)
+            windowed.update(dict.fromkeys(window.picks, window.width))
             count = self._traffic.add_window(window, work)
             work.instructions += 3 * count * self._steps(next(iter(window.picks)))
-            work.registers += count * max(
-                window.width * dtype_of(window.buffer).itemsize / _WORD, 1
-            )
+            words = max(window.width * dtype_of(window.buffer).itemsize / _WORD, 1)
+            work.registers += count * words / 2  # the assembler uses some before it loads others
         shares = self._shares()
         for stage in self._stages:
-            self._arithmetic.add(stage, shares[stage])
+            wide = self._widths.widest(stage).lanes if isinstance(stage, fiter.AccessStage) else 1
+            self._arithmetic.add(stage, shares[stage], windowed.get(stage, wide))
             if isinstance(stage, fiter.AccessStage):
                 if stage not in windowed:
                     self._count_access(stage)
