@@ -111,7 +111,7 @@ class Arithmetic:
         return numbers
 
     def add(self, stage: fiter.Stage, share: float, width: int) -> None:
-        """In the kernel's order. It is needed at `share` of its points, and moves `width` at once."""
+        """In order. It is needed at `share` of its points, and moves `width` at once."""
         serial = (self._extents[a] for a in stage.loops if not binding_of(a).is_unrolled)
         times, frame = share * math.prod(serial), self._geometry.frame(stage)
         operands: Sequence[Any] = [self._of(v) for v in stage.reads if isinstance(v.owner, _VALUES)]
@@ -146,8 +146,8 @@ class Arithmetic:
             widens = isinstance(stage, fiter.LoadOp) and dtype_of(stage.result).is_narrow
             # Unless it lies a constant away from the last, an address is added up anew.
             uneven = any(a.args and a.variables & self._unrolled for a in offset.atoms())
-            own = bool(tests) + uneven * (len(offset.terms) + _ADDRESS)
-            self._charge(number, times * (widens + own / width))
+            extra = bool(tests) + uneven * (len(offset.terms) + _ADDRESS)
+            self._charge(number, times * (widens + extra / width))
         else:
             own = (self._values[name_of(axis)] for axis in kept_axes(stage))
             number, varies = self._number(stage, *own), True
