@@ -7,6 +7,7 @@ import json
 import os
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -20,7 +21,7 @@ from bench.measuring import OURS, cell
 from bench.timing import empty_caches
 from bench.workloads import Workload
 
-_LISTED = ("kinds", "workloads")
+_LISTED = ("kinds", "workloads", "sweep")
 _GENERATED = ("fuzzed", "harvested")  # these have `names`, `named`, `source` and `summary`
 _WORST = 15
 
@@ -88,6 +89,15 @@ def print_means(rows: dict[str, Row]) -> None:
         print(f"{name}: {share:.1%} of copy (geometric mean of {len(timed)}){rivalry}")
 
 
+def print_families(rows: dict[str, Row], suite: Sequence[Workload]) -> None:
+    shares = defaultdict(list)
+    for workload in suite:
+        if workload.name in rows and (share := rows[workload.name][OURS].share):
+            shares[workload.family].append(share)
+    for family, found in shares.items():
+        print(f"  {family}: {statistics.geometric_mean(found):.1%} of copy ({len(found)})")
+
+
 def print_losses_to_inductor(rows: dict[str, Row]) -> None:
     timed = ((name, row[OURS].time, row["inductor"].time) for name, row in rows.items())
     losses = [(ours - its, ours / its, name) for name, ours, its in timed if ours and its]
@@ -152,6 +162,8 @@ def main(words: Sequence[str] | None = None) -> int:
     print_means(rows)
     if arguments.suite in _GENERATED:
         print(*suite.summary(rows), sep="\n")
+    else:
+        print_families(rows, suite.WORKLOADS)
     return int(any(row[OURS].error for row in rows.values()))
 
 

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -66,6 +67,15 @@ def cases(family: str, dtype: str = "bf16") -> Iterator[Workload]:
             return maker(*shape)(lambda *size, dtype=_DTYPES[dtype]: randn(*size, dtype=dtype))
 
         yield Workload(f"{family} {dtype} {'x'.join(map(str, shape))}", family, function, make)
+
+
+# The large cases in bfloat16, for `bench.breadth`.
+WORKLOADS = [
+    case
+    for family, (_, _, shapes) in FAMILIES.items()
+    for case, shape in zip(cases(family), shapes, strict=True)
+    if math.prod(shape) >= _ELEMENTS // 8
+]
 
 
 def _arguments() -> argparse.Namespace:

@@ -22,25 +22,25 @@ class Speeds:
     """
 
     cycles_per_us: float = 1755.0
-    launch: float = 5130.0
+    launch: float = 2580.0
     next_launch: float = 1000.0  # of a kernel that is set up while the one before it ends
     dram_byte: float = 0.076  # when all multiprocessors ask
-    l2_sector: float = 0.69
-    l2_line: float = 1.94
+    l2_sector: float = 0.512
+    l2_line: float = 2.13
     l1_pass: float = 0.86  # one line of L1, or all the banks of shared memory
-    instruction: float = 0.15  # of a warp
-    logic: float = 0.1  # more, if it works on integers or conditions
-    dependent_instruction: float = 2.47  # the same, with no other warp to fill the gaps
-    long_code: float = 2500.0  # instructions in a row at which fetching them doubles their cost
-    block_issue: float = 70.0  # between the starts of two blocks
-    block_start: float = 680.0
-    round_trip: float = 344.0  # to memory
-    shuffle: float = 11.0
-    barrier: float = 40.0
-    cluster_barrier: float = 1890.0
-    spill: float = 0.5  # passes through L1, for each register too many
+    instruction: float = 0.201  # of a warp
+    logic: float = 0.0748  # more, if it works on integers or conditions
+    dependent_instruction: float = 4.94  # the same, with no other warp to fill the gaps
+    long_code: float = 6730.0  # instructions in a row at which fetching them doubles their cost
+    block_issue: float = 140.0  # between the starts of two blocks
+    block_start: float = 841.0
+    round_trip: float = 595.0  # to memory
+    shuffle: float = 1.01
+    barrier: float = 3.68
+    cluster_barrier: float = 3000.0
+    spill: float = 5.43  # passes through L1, for each register too many
     # How far different limits hide each other: the time is this norm of theirs.
-    overlap: float = 5.0
+    overlap: float = 3.97
 
 
 @dataclass(frozen=True)

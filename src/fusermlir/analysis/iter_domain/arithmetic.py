@@ -27,6 +27,8 @@ from fusermlir.scalars.effort import instructions_of
 _PRIME, _SCRAMBLE = 2**31 - 1, 48271
 _SELECTIONS = ("where", "maximum", "minimum")
 _VALUES = (fiter.Stage, fiter.ConstantOp)
+_PREDICATES = 8  # if as many are kept for later, they are packed into a register
+_UNPACKING = 4
 _TEST, _SHIFT, _CALL, _ADDRESS, _LOOKUP = 2, 2, 6, 2, 10  # instructions
 
 
@@ -110,6 +112,12 @@ class Arithmetic:
             self._charge(number, _TEST * times * (not condition.variables <= self._unrolled))
         return numbers
 
+    def _masking(self, outcomes: int, elements: int, width: int) -> float:
+        """For each element of a guarded load, whose guard has so many separate outcomes."""
+        if outcomes * width <= elements and outcomes < _PREDICATES:
+            return 1 / width
+        return _UNPACKING if _PREDICATES <= outcomes < elements else 1
+
     def add(self, stage: fiter.Stage, share: float, width: int) -> None:
         """In order. It is needed at `share` of its points, and moves `width` at once."""
         serial = (self._extents[a] for a in stage.loops if not binding_of(a).is_unrolled)
@@ -146,8 +154,9 @@ class Arithmetic:
             widens = isinstance(stage, fiter.LoadOp) and dtype_of(stage.result).is_narrow
             # Unless it lies a constant away from the last, an address is added up anew.
             uneven = any(a.args and a.variables & self._unrolled for a in offset.atoms())
-            extra = bool(tests) + uneven * (len(offset.terms) + _ADDRESS)
-            self._charge(number, times * (widens + extra / width))
+            masks = self._masking(np.size(sum(tests)), np.size(number), width) * bool(tests)
+            address = uneven * (len(offset.terms) + _ADDRESS) / width
+            self._charge(number, times * (widens + masks + address))
         else:
             own = (self._values[name_of(axis)] for axis in kept_axes(stage))
             number, varies = self._number(stage, *own), True
