@@ -23,7 +23,7 @@ from fusermlir.passes.remarks import listening, remark
 C = TypeVar("C")
 
 # The model tells no closer than this, so the favourite keeps a kernel until it is this much dearer.
-_RESOLUTION = 1.06
+_RESOLUTION = 1.1
 _PRICED_STAGES, _FEWEST_PRICED = 800, 4  # a long kernel gets fewer trials, for a short first call
 _WORTH_PRICING = 4 << 20  # bytes; a kernel that moves less takes about as long as its launch
 
