@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.fuser_opt import fuser_opt
 
-from fusermlir import FusionDefinition
+from fusermlir import DataType, FusionDefinition
 
 X = np.ones((512, 1000), np.float32)
 
@@ -53,3 +53,13 @@ def test_fuser_opt_tunes_too(gpu, tmp_path):
     plain, tuned = (fuser_opt(path, "--stop-at=iter", *more).output() for more in ([], ["--tune"]))
     fastest = min((launch.block for launch in gpu.launches), key=np.prod)
     assert f"{fastest[0]} threads x" in tuned != plain
+
+
+@pytest.mark.gpu
+def test_tuning_on_a_real_gpu():
+    with FusionDefinition(tune=True) as fd:
+        x = fd.define_tensor([512, 1000])
+        rows = fd.define_tensor([64], dtype=DataType.Int)
+        fd.add_output(fd.ops.softmax(fd.ops.index_select(x, rows - 1, 0), 1))
+    (y,) = fd.execute([X, np.arange(1, 65)], device="cuda")
+    np.testing.assert_allclose(y, 1e-3, rtol=1e-5)
