@@ -1,6 +1,7 @@
 """Compares a workload's results with the same function in float32."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -34,8 +35,9 @@ def check(workload: Workload, inputs: Sequence[Tensor], run: Run) -> list[Tensor
     results = seeded(inputs)
     wide = [x.float() if x.is_floating_point() and x.element_size() < 4 else x for x in inputs]
     expected = workload.replay(rerun, *wide) if workload.replay else workload.function(*wide)
-    # The dtypes set the floor on a GPU. On the host, torch refuses some mixtures of them.
-    declared = as_list(workload.function(*inputs)) if results[0].is_cuda else results
+    declared = results  # their dtypes set the floor
+    with suppress(RuntimeError):  # eager refuses some mixtures of dtypes that compilers take
+        declared = as_list(workload.function(*inputs))
     if [x.dtype for x in results] != [x.dtype for x in declared]:
         raise AssertionError(f"the results' dtypes are {[x.dtype for x in results]}")
     for number, pair in enumerate(zip(results, as_list(expected), strict=True)):

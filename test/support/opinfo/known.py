@@ -14,7 +14,7 @@ class Known(NamedTuple):
 KNOWN = [
     Known(
         "__rmod__",
-        r"output value: #0 0, not (-1|255|4294967295) ",
+        r"output value: #0 0(.0)?, not (-1|255|4294967295)(.0)? ",
         "on a GPU eager's remainder of an integer by zero is undefined",
         r"\(u?int",
     ),
@@ -52,6 +52,23 @@ KNOWN = [
         " ".join(f"nn.functional.max_pool{dims}d" for dims in (1, 2, 3)),
         r"output zero's sign: #0 0.0, not -0.0",
         "as in `maximum`, +0 is the greater zero, where eager keeps a window's first",
+    ),
+    Known(
+        "amax amin index_reduce.amax index_reduce.amin scatter_reduce.amax scatter_reduce.amin",
+        r"output zero's sign",
+        "+0 is the greater zero, where eager keeps whichever its threads meet first",
+    ),
+    Known(
+        "msort",
+        r"(output zero's sign|gradient value)",
+        "it promises no order among equals, and on a GPU eager's is not stable",
+        "special",
+    ),
+    Known(
+        "nn.functional.hardsigmoid nn.functional.hardswish",
+        r"\w+ value",
+        "on a GPU eager multiplies float64 by a sixth that it rounded to float32",
+        r"\(float64",
     ),
 ]
 

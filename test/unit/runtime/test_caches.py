@@ -89,7 +89,7 @@ def test_fingerprints_tell_ops_from_lines():
 @pytest.mark.parametrize("text", [programs.THRICE, programs.VIEWS, programs.CHECKED])
 def test_plans_survive_json(text, nvrtc_runs):
     plan, key = load(text)._compilation.plan, disk.digest(text)
-    StoredPlans(key, "here").store(plan, ("cuda",), {"m": 5})
+    StoredPlans(key, "here").store(plan, ("cuda",), {"m": 5}, ())
     assert [entry.plan for entry in StoredPlans(key, "here").entries()] == [plan]
     cites_lines = text is programs.CHECKED
     assert len(list(StoredPlans(key, "elsewhere").entries())) == (not cites_lines)

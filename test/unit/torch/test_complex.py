@@ -48,3 +48,11 @@ def test_between_transforms(randn):
 
 def test_a_lowering_for_reals_is_not_trusted_with_complex_tensors(randn):
     assert_like_eager(torch.var, randn(3, 4, dtype=C64), left=["var"])
+
+
+def test_a_conjugate_view_that_the_trace_does_not_show(normal):
+    assert_like_eager(
+        lambda x: torch.view_as_real(torch.fft.ihfft(x, dim=-2).resolve_conj()),
+        normal(5, 6, 7, requires_grad=True),
+        left=["_fft_c2c", "_fft_r2c"],
+    )

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.torch_backend import assert_like_eager, compiled, fused
 from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from fusermlir.torch import reports
@@ -18,6 +19,15 @@ both_layouts = pytest.mark.parametrize("last", [False, True], ids=["first", "las
 def image(x, last):
     laid_out = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
     return laid_out.requires_grad_()
+
+
+def assert_like_the_host(f, x):
+    """Channels-last on a GPU, eager's gradients are wrong for padded averages and for -inf."""
+
+    def on_host(x):
+        return pytree.tree_map(lambda y: y.to(x.device), f(x.cpu()))
+
+    assert_like_eager(on_host, x, run=compiled(f, fullgraph=True))
 
 
 def with_ties_and_holes(x):
@@ -49,7 +59,7 @@ _MAX_POOLS = {
 def test_max_pooling(randn, case, last, return_indices):
     size, pool = _MAX_POOLS[case]
     x = image(with_ties_and_holes(randn(2, 2, *size)), last)
-    assert_like_eager(lambda x: pool(x, return_indices=return_indices), x)
+    assert_like_the_host(lambda x: pool(x, return_indices=return_indices), x)
 
 
 def test_offsets_in_a_volume_unfused():
@@ -75,7 +85,7 @@ _AVERAGE_POOLS = {
 @pytest.mark.parametrize("case", _AVERAGE_POOLS)
 def test_average_pooling(randn, case, last):
     size, pool = _AVERAGE_POOLS[case]
-    assert_like_eager(pool, image(randn(2, 2, *size), last))
+    assert_like_the_host(pool, image(randn(2, 2, *size), last))
 
 
 _RESIZES = {

@@ -160,7 +160,8 @@ def test_grid_sample(randn, padding, mode, size, corners):
 
 
 @pytest.mark.parametrize("learned", [0, 1])
-def test_one_gradient_of_grid_sample_at_dynamic_sizes(randn, learned):
+def test_one_gradient_of_grid_sample_at_dynamic_sizes(randn, learned, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # torch cannot trace its sampler
     inputs = [randn(2, 4, 5, 3).permute(0, 3, 1, 2), randn(2, 6, 7, 2) * 0.7]
     inputs[learned].requires_grad_()
     assert_like_eager(lambda x, g: F.grid_sample(x, g, align_corners=True), *inputs, dynamic=True)

@@ -37,7 +37,9 @@ def test_a_refused_region_runs_in_torch_and_the_others_are_fused(normal):
     assert f"erf: {_REASON}" in str(report) and "it is not to my taste" in str(report)
 
 
-def test_a_model_trains_with_every_region_refused(normal):
+def test_a_model_trains_with_every_region_refused(normal, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
     def f(x, weight):
         images = torch.nn.functional.conv2d(x, weight).relu()
         images = torch.nn.functional.interpolate(images, scale_factor=1.5, mode="bilinear")

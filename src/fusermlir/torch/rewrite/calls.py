@@ -35,6 +35,8 @@ def _interpolate(
     if (mode, dims) not in KERNELS or antialias or not plain:
         options = (mode, align_corners, recompute_scale_factor, antialias)
         return F.interpolate(input, size, scale_factor, *options)
+    if input.is_cuda and torch.is_autocast_enabled("cuda"):  # which Dynamo's example may not show
+        dtype = torch.promote_types(dtype, torch.float32)
     scales = [float(n) for n in numbers] if size is None else None
     if scales:
         numbers = [math.trunc(n * by) for n, by in zip(input.shape[2:], scales, strict=True)]

@@ -83,6 +83,8 @@ class _Variant:
     def launch(self, region: Region, refuse: Refuse) -> Launch:
         # With sizes that change, binding serves only to compile ahead.
         fixed = not region.variables and not all(map(region.is_scalar, region.inputs))
+        # Torch may hand over a conjugate view that the trace does not show, and binding ignores.
+        fixed &= not any(node.layout and node.layout.dtype.is_complex for node in region.inputs)
         return Launch(_GeneralCall(self.executor, region, refuse), self.bound if fixed else None)
 
 

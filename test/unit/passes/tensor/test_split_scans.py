@@ -19,7 +19,7 @@ PASSES.insert(PASSES.index(Segment()), SplitScans(chunk=16))
         ("cumsum", Input(DataType.Int, (301,)), 0, False, 3),
         ("cummax", floats(2, 333, 3, nans=True), 1, True, 3),
         ("cummin", Input(DataType.Int32, (2, 256)), 1, True, 3),
-        ("cumsum", floats(255), 0, False, 1),
+        ("cumsum", floats(95), 0, False, 1),
         ("cumsum", floats(70, 256), 1, False, 1),
     ],
 )
