@@ -1,6 +1,6 @@
 """Times the schedulers' candidates, and fits the cost model's `Speeds` to what they took.
 
-`measure` needs a GPU and `.mlir` files of the tensor level, which FUSERMLIR_DUMP writes.
+`measure` needs a GPU and `.mlir` files of the tensor level, as `program.ir("tensor")` gives.
 `fit` needs neither: it reads what `measure` wrote.
 """
 
@@ -28,7 +28,7 @@ from fusermlir.runtime import load
 from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.tuning import choosers, rivals
 
-_FIXED = ("cycles_per_us", "dram_byte", "next_launch")  # the clock, a copy's rate, an empty kernel
+_FIXED = ("cycles_per_us", "dram_byte", "next_launch")  # the clock, a copy's rate, a launch
 _FOLDS = 4
 _BLUR = 0.02  # prices this close are taken to be about as likely to win
 

@@ -59,6 +59,11 @@ KNOWN = [
         "+0 is the greater zero, where eager keeps whichever its threads meet first",
     ),
     Known(
+        "native_layer_norm std_mean var_mean",
+        r"output non-finite value: #1 -?inf, not nan",
+        "eager's running mean turns an infinity into NaN, unless it comes last",
+    ),
+    Known(
         "msort",
         r"(output zero's sign|gradient value)",
         "it promises no order among equals, and on a GPU eager's is not stable",

@@ -184,3 +184,9 @@ def test_a_view_of_a_detached_output_does_not_require_grad(normal, part):
         return y, part(y.detach())
 
     assert_like_eager(f, normal(3, 3, requires_grad=True))
+
+
+def test_a_smooth_loss_of_nan_has_a_gradient_of_nan(normal):
+    x, target = normal(4), normal(4)
+    x[0], x[1], target[1] = torch.nan, torch.inf, torch.inf
+    assert_like_eager(torch.nn.functional.smooth_l1_loss, x.requires_grad_(), target)

@@ -142,7 +142,17 @@ def _centred_group_norm(torchs: Callable[..., Any]) -> Callable[..., Any]:
     return decompose
 
 
+def _keeping_nan(torchs: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's takes the sign of the difference, which is 0 for NaN."""
+
+    def backward(grad: Tensor, x: Tensor, target: Tensor, *rest: Any) -> Any:
+        return torchs(grad, x, target, *rest).masked_fill((x - target).isnan(), torch.nan)
+
+    return backward
+
+
 _MENDED = {
+    aten.smooth_l1_loss_backward.default: _keeping_nan,
     aten.index_add.default: _from_the_start,
     aten.index_copy.default: _from_the_start,
     aten.native_group_norm.default: _centred_group_norm,
