@@ -81,6 +81,7 @@ WORK = {
     "short_rows_scanned": (lambda x: x.cumsum(1), (140000, 7)),
     "pairs_scanned": (lambda x: (y := x.cumsum(1)) - y.mean(1, keepdim=True), (33000, 2)),
     "rolled_rows": (lambda x: F.rms_norm(x, [520]).roll(5, 1), (20, 520)),
+    "short_pieces": (lambda x: (x + 1).transpose(0, 1).contiguous(), (300, 9, 12)),
     "stencil": (stencil, (3, 21, 44)),
     "causal": (causal, (3, 20, 72)),
     "average_pool": (lambda x: F.avg_pool2d(x, 3, 1, 1), (2, 130, 5, 7)),

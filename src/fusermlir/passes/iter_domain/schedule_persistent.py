@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
+from fusermlir.dialects.target import LINE, MOST_REGISTERS, SECTOR, WARP, Target
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
 from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
@@ -38,6 +38,7 @@ _HELD = 256, 64, 16
 _HELD_IN_COLUMNS = 128, 64, 16
 _MEDIUM_BLOCK, _LARGE_BLOCK = 256, 512
 _MANY_COLUMNS = 256
+_TIGHT = 1.25  # the assembler finds this much room by loading again
 # Threads of a block, and the contiguous bytes that it takes from each row; the best first.
 _SPANS = ((_MEDIUM_BLOCK, LINE), (_MEDIUM_BLOCK, LINE // 2))
 _NARROW_SPANS = ((_LARGE_BLOCK, LINE // 2), (_LARGE_BLOCK, SECTOR))
@@ -110,7 +111,10 @@ def _columns_on_chip(reduction: Reduction, target: Target) -> Iterator[Tiling | 
         across = min(max(span // reduction.vector_bytes, 1), widest, WARP)
         for cluster in target.cluster_sizes:
             threads = power_of_two_from(points / cluster / most)
-            if threads * across <= most_threads:
+            unroll = math.ceil(points / cluster / threads)
+            # Each lane has its own statistics and weights, and many of those would spill.
+            room = min(target.registers_per_sm // (threads * across), MOST_REGISTERS)
+            if threads * across <= most_threads and reduction.registers(unroll) <= _TIGHT * room:
                 across = max(across, min(SMALL_BLOCK // threads, widest))
                 threads = max(threads, WARP // across if threads > 1 else 1)
                 yield Tiling(threads, math.ceil(points / cluster / threads), across, cluster)

@@ -14,7 +14,7 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.host import program_of
 from fusermlir.dialects.iter_domain import extent_of, name_of
-from fusermlir.dialects.target import Target
+from fusermlir.dialects.target import LINE, Target
 from fusermlir.index import var
 from fusermlir.passes.iter_domain.scheduling.base import SMALL_BLOCK, combined_axes
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
@@ -100,6 +100,18 @@ def _reuse(structure: Structure, vectors: Vectors) -> tuple[int, int] | None:
             costly = stencil or vectors.period > 1 or invariant > 2 * structure.loaded_bytes()
             return along, _IN_FLIGHT_REUSING if costly else _IN_FLIGHT
     return None
+
+
+def _gathering(structure: Structure, vectors: Vectors) -> tuple[int, int] | None:
+    """The same for a permutation of short pieces: the root along which they are read in a row."""
+    main, piece = structure.main(loads=True), structure.extent(vectors.run)
+    if not vectors.outer or structure.sizes.at_least(piece * main.itemsize, LINE):
+        return None
+    if not main.loads or main.strides.get(vectors.run[-1]) != 1 or vectors.period > 1:
+        return None
+    others = enumerate(reversed(vectors.outer[:-1]), 2)
+    along = next((n for n, root in others if structure.continues(main, root, vectors.run)), None)
+    return None if along is None else (along, _IN_FLIGHT_AGAIN)
 
 
 def _unroll(structure: Structure, vectors: Vectors, target: Target, wanted: int) -> int:
@@ -188,10 +200,8 @@ class SchedulePointwise(Chooser[Strip]):
         )
         again = _rereads_previous_kernel(structure) and bool(vectors.run)
         deep = again and not _broadcast_along_lanes(structure, vectors)
-        along, in_flight = _reuse(structure, vectors) or (
-            0,
-            _IN_FLIGHT_AGAIN if deep else _IN_FLIGHT,
-        )
+        rows = _reuse(structure, vectors) or _gathering(structure, vectors)
+        along, in_flight = rows or (0, _IN_FLIGHT_AGAIN if deep else _IN_FLIGHT)
         wanted = max(in_flight // (max(structure.loaded_bytes(), 1) * vectors.lanes), 1)
         wanted = self.unroll or min(wanted, _MOST_ELEMENTS // vectors.lanes, _MOST_UNROLL)
         unroll = _unroll(structure, vectors, target, wanted)
