@@ -64,6 +64,12 @@ KNOWN = [
         "eager's running mean turns an infinity into NaN, unless it comes last",
     ),
     Known(
+        "sort topk",
+        r"(output value: #1 |output zero's sign|gradient value)",
+        "among equals we take the first, and eager any, unless it is asked to be stable",
+        r"^(?!.*stable=True).*(\((b?float16|u?int|bool)|special)",
+    ),
+    Known(
         "msort",
         r"(output zero's sign|gradient value)",
         "it promises no order among equals, and on a GPU eager's is not stable",
