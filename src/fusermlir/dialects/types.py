@@ -167,3 +167,8 @@ def dtype_of(value: SSAValue) -> DType:
         return value.type.data
     assert isinstance(value.type, TensorType | BufferType)
     return value.type.data.dtype
+
+
+def with_axis(shape: Index, axis: int, *extents: Expr) -> Index:
+    """`shape` with these in place of one axis."""
+    return (*shape[:axis], *extents, *shape[axis + 1 :])

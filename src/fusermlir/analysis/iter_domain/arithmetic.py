@@ -6,7 +6,6 @@ a number at each unrolled point, made from the numbers of its operands, and only
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,7 +58,7 @@ class Arithmetic:
         example: Mapping[str, int],
         work: Work,
     ) -> None:
-        self._geometry, self._extents, self._work = geometry, extents, work
+        self._geometry, self._work = geometry, work
         unrolled = [axis for axis in extents if binding_of(axis).is_unrolled]
         points = np.indices([extents[axis] for axis in unrolled], sparse=True)
         self._unrolled = set(map(name_of, unrolled))
@@ -118,10 +117,9 @@ class Arithmetic:
             return 1 / width
         return _UNPACKING if _PREDICATES <= outcomes < elements else 1
 
-    def add(self, stage: fiter.Stage, share: float, width: int) -> None:
-        """In order. It is needed at `share` of its points, and moves `width` at once."""
-        serial = (self._extents[a] for a in stage.loops if not binding_of(a).is_unrolled)
-        times, frame = share * math.prod(serial), self._geometry.frame(stage)
+    def add(self, stage: fiter.Stage, times: float, width: int) -> None:
+        """In order. It runs `times` times at each unrolled point, and moves `width` at once."""
+        frame = self._geometry.frame(stage)
         operands: Sequence[Any] = [self._of(v) for v in stage.reads if isinstance(v.owner, _VALUES)]
         varies = any(value in self._varying for value in stage.reads)
         if isinstance(stage, fiter.MapOp):

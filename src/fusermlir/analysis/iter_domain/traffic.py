@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -45,13 +46,14 @@ class Traffic:
         self._ids: dict[Binding, Any] = {d: _middle(extent) for d, extent in launch.items()}
         for dimension in BLOCK:
             number, self._ids[dimension] = divmod(number, launch.get(dimension, 1))
+        self.steps = cache(self._count_steps)  # of the loops around a stage that are not unrolled
         self._read: dict[tuple[SSAValue, int], list[Array]] = {}
         self._moved: dict[tuple[SSAValue, bool], float] = {}  # bytes for a warp
 
     def extent(self, axis: SSAValue) -> int:
         return int(self._geometry.extent(axis).evaluate(self._example))
 
-    def _steps(self, stage: fiter.Stage) -> int:
+    def _count_steps(self, stage: fiter.Stage) -> int:
         return math.prod(self.extent(a) for a in stage.loops if not binding_of(a).is_unrolled)
 
     def _sample(
@@ -124,7 +126,7 @@ class Traffic:
     def _add_global(
         self, stage: fiter.LoadOp | fiter.StoreOp, offsets: Array, width: int, work: Work
     ) -> int:
-        itemsize, steps, count = dtype_of(stage.buffer).itemsize, self._steps(stage), len(offsets)
+        itemsize, steps, count = dtype_of(stage.buffer).itemsize, self.steps(stage), len(offsets)
         addresses = offsets * itemsize
         lines = _distinct(addresses // LINE)
         work.passes += steps * count * max(lines, width * itemsize / _BANK)
@@ -144,9 +146,7 @@ class Traffic:
         offsets = self._sample(stage, offset, stage.loops, width)
         phases = max(width * itemsize // _BANK, 1)  # a wide access serves part of a warp at a time
         words = np.unique(offsets[0, 0, : WARP // phases] * itemsize // _BANK)
-        work.passes += (
-            self._steps(stage) * len(offsets) * phases * np.bincount(words % _BANKS).max()
-        )
+        work.passes += self.steps(stage) * len(offsets) * phases * np.bincount(words % _BANKS).max()
         return len(offsets)
 
     def _beyond_l1(

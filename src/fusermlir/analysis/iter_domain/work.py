@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import cache
 
 from xdsl.ir import SSAValue
 
@@ -57,14 +56,11 @@ class _Counter:
             _FIXED_REGISTERS,
             instructions=_FIXED_INSTRUCTIONS,
         )
-        self._steps = cache(self._count_steps)
+        self._steps = self._traffic.steps
         self._arithmetic = Arithmetic(kernel, self._geometry, self._extents, example, self._work)
 
     def _points(self, axes: Iterable[SSAValue]) -> int:
         return math.prod(self._extents[a] for a in axes if not binding_of(a).is_hardware)
-
-    def _count_steps(self, stage: fiter.Stage) -> int:
-        return self._points(axis for axis in stage.loops if not binding_of(axis).is_unrolled)
 
     def count(self) -> Work:
         work = self._work
@@ -80,7 +76,9 @@ class _Counter:
         shares = self._shares()
         for stage in self._stages:
             wide = self._widths.widest(stage).lanes if isinstance(stage, fiter.AccessStage) else 1
-            self._arithmetic.add(stage, shares[stage], windowed.get(stage, wide))
+            self._arithmetic.add(
+                stage, shares[stage] * self._steps(stage), windowed.get(stage, wide)
+            )
             if isinstance(stage, fiter.AccessStage):
                 if stage not in windowed:
                     self._count_access(stage)

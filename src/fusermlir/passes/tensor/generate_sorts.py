@@ -12,8 +12,8 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import CatOp, LibraryOp, SortOp, coordinate
 from fusermlir.dialects.tensor.builder import Builder
-from fusermlir.dialects.types import dtype_of, shape_of
-from fusermlir.index import ONE, ZERO, Expr, Index
+from fusermlir.dialects.types import dtype_of, shape_of, with_axis
+from fusermlir.index import ONE, ZERO
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep
 from fusermlir.scalars.combiners import TOPS
@@ -21,10 +21,6 @@ from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.sort_keys import LONGEST_SORT, KeyFormat, key_format
 
 _SELECTED_SHARE = 8  # a selection beats a sort if it keeps no more than one in this many
-
-
-def _with(shape: Index, axis: int, extent: Expr) -> Index:
-    return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
 class _Keys:
@@ -60,7 +56,9 @@ class _Keys:
         key = build.cast(x, dtype)
         if low_bits:
             shape = shape_of(x)
-            place = build.index(coordinate(axis) * 2, _with((ONE,) * len(shape), axis, shape[axis]))
+            place = build.index(
+                coordinate(axis) * 2, with_axis((ONE,) * len(shape), axis, shape[axis])
+            )
             low = build.cast(place, DType.I32)
             low = low if sign is None else build("bitwise_or", low, build.cast(sign, DType.I32))
             low = self._apply("bitwise_xor", low, (1 << low_bits) - 1) if self._reverse else low
@@ -92,8 +90,8 @@ def _greatest(build: Builder, keys: SSAValue, axis: int, count: int) -> SSAValue
     least = build.constant(dtype_of(keys).limits[0], keys)
     best = build.reduce(f"top{top}", [keys, *[least] * (top - 1)], [axis])[:count]
     others = [other for other in range(len(shape)) if other != axis]
-    pieces = [build.broadcast(key, others, _with(shape, axis, ONE)) for key in best]
-    return build.make(CatOp, pieces, _with(shape, axis, ONE * count), axis=axis)
+    pieces = [build.broadcast(key, others, with_axis(shape, axis, ONE)) for key in best]
+    return build.make(CatOp, pieces, with_axis(shape, axis, ONE * count), axis=axis)
 
 
 def _generate(sizes: Sizes, op: LibraryOp, build: Builder) -> Replacement:

@@ -12,7 +12,7 @@ from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.target import SECTOR, WARP
 from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp, coordinate
 from fusermlir.dialects.tensor.builder import Builder
-from fusermlir.dialects.types import dtype_of
+from fusermlir.dialects.types import dtype_of, with_axis
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, ceil_div, const, equal, product
 from fusermlir.passes.base import ProgramPass
@@ -22,19 +22,15 @@ from fusermlir.scalars.combiners import COMBINERS
 _LEAST_CHUNKS = 6  # a block does this many in less time than two more launches take
 
 
-def _with(shape: Index, axis: int, *extents: Expr) -> Index:
-    return (*shape[:axis], *extents, *shape[axis + 1 :])
-
-
 def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSAValue]:
     axis, domain, combiner = op.axes.data[0], op.domain, COMBINERS[op.combiner.data]
     identity, origin = combiner.identity(dtype_of(op.operands[0])), (ZERO,) * len(domain)
     whole = sizes.holds(equal(domain[axis] % chunk, 0))
     count = sizes.facts.simplify(ceil_div(domain[axis], chunk))
-    padded = domain if whole else _with(domain, axis, count * chunk)
+    padded = domain if whole else with_axis(domain, axis, count * chunk)
 
     def moved(state: Sequence[SSAValue], shift: Expr, shape: Index) -> list[SSAValue]:
-        before = _with(origin, axis, shift)
+        before = with_axis(origin, axis, shift)
         return [
             build.make(PadOp, [value, build.constant(fill, value)], shape, before=before)
             for value, fill in zip(state, identity, strict=True)
@@ -42,14 +38,18 @@ def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSA
 
     state = [build.stretch(value, domain) for value in op.operands]
     state = state if whole else moved(state, ZERO, padded)
-    state = [build.make(ReshapeOp, [v], _with(domain, axis, count, const(chunk))) for v in state]
+    state = [
+        build.make(ReshapeOp, [v], with_axis(domain, axis, count, const(chunk))) for v in state
+    ]
     totals = build.scan(op.combiner.data, build.reduce(op.combiner.data, state, [axis + 1]), axis)
     earlier = [
-        build.make(ReshapeOp, [value], _with(domain, axis, count, ONE))
-        for value in moved(totals, ONE, _with(domain, axis, count))
+        build.make(ReshapeOp, [value], with_axis(domain, axis, count, ONE))
+        for value in moved(totals, ONE, with_axis(domain, axis, count))
     ]
     # What came before goes into each chunk's first element, so no kernel scans before it is known.
-    place = build.index(coordinate(axis + 1), _with((ONE,) * len(domain), axis, ONE, const(chunk)))
+    place = build.index(
+        coordinate(axis + 1), with_axis((ONE,) * len(domain), axis, ONE, const(chunk))
+    )
     is_first = build("eq", place, build.constant(0, place))
     pairs = zip(combiner.merge(build, earlier, state), state, strict=True)
     merged = build.scan(
@@ -81,7 +81,7 @@ class SplitScans(ProgramPass):
 
     def _split(self, sizes: Sizes, sms: int, op: ScanOp, build: Builder) -> Replacement:
         axis = op.axes.data[0]
-        rows, chunk = product(_with(op.domain, axis)), self.chunk
+        rows, chunk = product(with_axis(op.domain, axis)), self.chunk
         if (beside := product(op.domain[axis + 1 :])) is not ONE:  # a block takes several columns
             columns = 1 << max(sizes.capped(beside, WARP), 1).bit_length() - 1
             chunk = max(chunk // columns, 2)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -25,7 +25,6 @@ from fusermlir.runtime.arrays.base import Allocator, Run
 from fusermlir.runtime.cache.binaries import Source, assemblers, build
 from fusermlir.runtime.cache.plans import Entry, Ranks, StoredPlans
 from fusermlir.runtime.launch.launcher import Adapter, Function, make_launcher
-from fusermlir.runtime.launch.rehearsal import Stage
 from fusermlir.runtime.launch.timing import Stopwatch
 from fusermlir.runtime.python_source import PythonSource
 from fusermlir.runtime.specialise.layouts import only_program
@@ -33,6 +32,9 @@ from fusermlir.runtime.specialise.plan import Plan, plan_of
 from fusermlir.runtime.specialise.portable import PortableModule
 from fusermlir.runtime.specialise.signature import Signature
 from fusermlir.settings import Settings
+
+if TYPE_CHECKING:
+    from fusermlir.runtime.launch.rehearsal import Stage
 
 T = TypeVar("T")
 R = TypeVar("R")

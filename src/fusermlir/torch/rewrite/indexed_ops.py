@@ -1,4 +1,4 @@
-"""Searches, masked copies and averaging scatters, in terms of gathers, scans and `scatter_add`.
+"""Searches, masked copies and reducing scatters, in terms of gathers, scans and plain scatters.
 
 NotImplemented leaves an op to torch.
 """
@@ -37,12 +37,15 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
     return torch.iinfo(dtype).min, torch.iinfo(dtype).max
 
 
+def _has_atomic(x: Tensor, reduce: str) -> bool:
+    return reduce != "prod" and (x.is_floating_point() or x.dtype.itemsize >= 4)
+
+
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
     """Products stay with torch, and extrema that include `x` have a lowering."""
-    is_narrow_integer = not x.is_floating_point() and x.dtype.itemsize < 4
-    if reduce == "prod" or is_narrow_integer or not x.ndim or x.ndim != index.ndim:
+    if not _has_atomic(x, reduce) or not x.ndim or x.ndim != index.ndim:
         return NotImplemented
     if reduce in ("amax", "amin"):
         if include_self or x.is_complex():
@@ -65,8 +68,7 @@ def _scatter_reduce(
 def _index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
-    is_narrow_integer = not x.is_floating_point() and x.dtype.itemsize < 4
-    if reduce == "prod" or is_narrow_integer or not x.ndim or x.ndim != source.ndim:
+    if not _has_atomic(x, reduce) or not x.ndim or x.ndim != source.ndim:
         return NotImplemented
     line = [index.numel() if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
     index = index.long().reshape(line).expand(source.shape)
