@@ -1,4 +1,4 @@
-"""`load`: from IR, ours or upstream MLIR, to a program."""
+"""`load`: from IR, ours or upstream MLIR, or from a saved file, to a program."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -21,6 +21,8 @@ from fusermlir.passes.runner import run_passes
 from fusermlir.runtime.arrays.base import Library
 from fusermlir.runtime.executor import Executor
 from fusermlir.runtime.program import Program
+from fusermlir.runtime.saved.archive import FilePath, is_saved
+from fusermlir.runtime.saved.programs import read_program
 from fusermlir.runtime.specialise.compilation import Compilation
 from fusermlir.runtime.specialise.layouts import InputLayout, Observation, observe, only_program
 from fusermlir.runtime.specialise.placement import place
@@ -39,7 +41,10 @@ def load(
     """Compiles IR of any level the rest of the way, for the sizes and layouts that it states.
 
     Upstream MLIR states neither, so its program compiles again for a call that needs other code.
+    A file that `Program.save` wrote is opened as it is.
     """
+    if _names_saved_file(ir):
+        return _open_saved(ir, {"passes": passes, **settings}, target)
     module = _module_of(ir)
     wanted = Settings().updated({"passes": passes, **settings}, module)
     if is_upstream := bool(upstream_ops(module)):
@@ -59,6 +64,22 @@ def load(
         else Program(Compilation(module.clone, chosen, example, wanted), example)
     )
     return _ProgramWithWeights(loaded, list(held.values())) if held else loaded
+
+
+def _names_saved_file(ir: object) -> TypeGuard[FilePath]:
+    if isinstance(ir, str):
+        return "\n" not in ir and is_saved(ir)
+    return isinstance(ir, PathLike) and is_saved(ir)
+
+
+def _open_saved(path: FilePath, settings: Mapping[str, Any], target: object) -> Program:
+    if Settings().updated(settings) != Settings():
+        raise FusionError(f"{fspath(path)} is compiled already, so it takes no settings")
+    compilation, weights = read_program(path)
+    if target is not None and target_named(target).arch != compilation.target.arch:
+        raise FusionError(f"{fspath(path)} is compiled already, for {compilation.target.name}")
+    program = Program(compilation, compilation.example)
+    return _ProgramWithWeights(program, weights) if weights else program
 
 
 def _module_of(ir: object) -> ModuleOp:

@@ -23,6 +23,7 @@ from fusermlir.runtime.dispatch import Dispatcher
 from fusermlir.runtime.specialise.compilation import Compilation
 from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.signature import Signature, unmet
+from fusermlir.scalars.numpy_types import Array
 
 
 class Kernel:
@@ -79,6 +80,8 @@ class Kernel:
 class Program(Dispatcher):
     """One specialisation of a fusion. `execute` refuses inputs that break what it assumes."""
 
+    _weights: Sequence[Array] = ()  # the last inputs, if it passes those itself
+
     def __init__(self, compilation: Compilation, sizes: Mapping[str, int]) -> None:
         super().__init__()
         self._compilation = compilation
@@ -127,6 +130,12 @@ class Program(Dispatcher):
         from fusermlir.report import write_report
 
         write_report(path, self.source, self.passes, sizes=self.sizes)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the compiled code to a file, which `fusermlir.load` opens. It needs no GPU."""
+        from fusermlir.runtime.saved.programs import save_program
+
+        save_program(path, self._compilation, self._weights)
 
     def __str__(self) -> str:
         """A table of the kernels. NVRTC runs, to count their registers."""

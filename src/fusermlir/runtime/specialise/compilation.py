@@ -190,11 +190,7 @@ class Compilation:
             from fusermlir.runtime.launch.simulation import simulated_launcher
 
             return simulated_launcher(plan, only_program(self._lowered), allocator, adapt)
-        if (name := device.target.name) != self.target.name:
-            raise FusionError(
-                f"the program was compiled for {self.target.name}, but GPU {device.index} is"
-                f' {name}: pass target="{name}"'
-            )
+        self._check_fit(device)
         binaries = self.binaries()
         if (stored := self._stored) is not None:
             self._stored = None
@@ -203,6 +199,13 @@ class Compilation:
         with allocator.current():
             return make_launcher(
                 plan, adapt(self._load(binaries, device)), allocator, device.target
+            )
+
+    def _check_fit(self, device: Device) -> None:
+        if (name := device.target.name) != self.target.name:
+            raise FusionError(
+                f"the program was compiled for {self.target.name}, but GPU {device.index} is"
+                f' {name}: pass target="{name}"'
             )
 
     def _load(self, binaries: list[Binary], device: Device) -> list[Function]:

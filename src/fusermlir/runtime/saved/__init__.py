@@ -1,0 +1,1 @@
+"""Compiled code as a file. docs/saving.md fixes the format."""
