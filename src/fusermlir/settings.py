@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fusermlir.errors import FusionError, SettingError
+from fusermlir.forking import collector_paused
 
 # What `passes=` takes.
 Passes: TypeAlias = Iterable[ModulePass] | str | Callable[[list[ModulePass]], list[ModulePass]]
@@ -60,7 +61,8 @@ class Settings:
 
 
 def _default_passes(module: ModuleOp | None) -> list[ModulePass]:
-    from fusermlir.pipeline import default_passes, passes_for
+    with collector_paused():  # importing makes no garbage, and yet sets off a full collection
+        from fusermlir.pipeline import default_passes, passes_for
 
     return default_passes() if module is None else passes_for(module)
 

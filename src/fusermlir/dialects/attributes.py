@@ -17,6 +17,7 @@ from xdsl.printer import Printer
 
 from fusermlir.dialects.expression_parser import parse_condition, parse_expr
 from fusermlir.dialects.hardware import Binding, CacheHint, Scope, Shuffle, Space
+from fusermlir.dialects.quick import QuickClass
 from fusermlir.dialects.target import OLDEST_ARCH, Target, target_named
 from fusermlir.index import Expr, Guard, Index
 from fusermlir.scalars.dtypes import Number
@@ -25,7 +26,7 @@ T = TypeVar("T")
 E = TypeVar("E", bound=enum.StrEnum)
 
 
-class Plain(Data[T], Generic[T]):
+class Plain(Data[T], Generic[T], metaclass=QuickClass):
     """`text` and `read` are the bare form; the generic form adds angle brackets."""
 
     @abstractmethod
@@ -278,7 +279,7 @@ class Conditions(Plain[Guard]):
         return (condition.expr for condition in self.data)
 
     def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Guard:
-        return tuple(condition.with_expr(rewrite(condition.expr)) for condition in self.data)
+        return tuple([condition.with_expr(rewrite(condition.expr)) for condition in self.data])
 
 
 class _Pairs(Plain[tuple[tuple[T, Expr], ...]], Generic[T]):

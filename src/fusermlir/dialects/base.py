@@ -7,14 +7,15 @@ from functools import cache
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import FileLineColLoc, LocationAttr
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
-from xdsl.irdl import IRDLOperation, OptionalDef
+from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.irdl import OptionalDef
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from fusermlir.dialects import syntax
 from fusermlir.dialects.attributes import Plain
+from fusermlir.dialects.quick import QuickBlock, QuickOperation
 from fusermlir.index import Expr
 
 _OUR_DIALECTS = frozenset({"builtin", "fuser", "ftensor", "fschedule", "fiter", "floop", "fgpu"})
@@ -28,7 +29,7 @@ class BrokenRule(VerifyException):
         self.op = op
 
 
-class Op(IRDLOperation):
+class Op(QuickOperation):
     """An op with a `SYNTAX` line, whose properties and types are all `Plain` attributes."""
 
     SYNTAX: ClassVar[str]
@@ -49,7 +50,9 @@ class Op(IRDLOperation):
             operands=operands,
             result_types=cls.implied_types(operands) if types is None else types,
             properties={k: classes[k](v) for k, v in properties.items() if v is not None},
-            regions=[Region(Block()) for _, kind in regions if not isinstance(kind, OptionalDef)],
+            regions=[
+                Region(QuickBlock()) for _, kind in regions if not isinstance(kind, OptionalDef)
+            ],
             location=location,
         )
 
@@ -69,8 +72,8 @@ class Op(IRDLOperation):
 
     def expressions(self) -> Iterator[Expr]:
         """The index expressions in the op's properties."""
-        for _, attribute in sorted(self.properties.items()):  # parsed, they come in another order
-            if isinstance(attribute, Plain):
+        for name in _indexing_properties(type(self)):
+            if isinstance(attribute := self.properties.get(name), Plain):
                 yield from attribute.mentions()
 
     def variables(self) -> frozenset[str]:
@@ -78,8 +81,8 @@ class Op(IRDLOperation):
 
     def rewrite_expressions(self, rewrite: Callable[[Expr], Expr]) -> None:
         """Apply `rewrite` to each index expression in the op's properties."""
-        for name, attribute in sorted(self.properties.items()):
-            if isinstance(attribute, Plain):
+        for name in _indexing_properties(type(self)):
+            if isinstance(attribute := self.properties.get(name), Plain) and attribute.data:
                 data = attribute.rewritten(rewrite)
                 if data is not attribute.data and data != attribute.data:
                     self.properties[name] = type(attribute)(data)
@@ -115,9 +118,20 @@ def _property_classes(op: type[Op]) -> dict[str, type[Plain[Any]]]:
     return {name: syntax.plain_class(definition) for name, definition in definitions.items()}
 
 
+@cache
+def _indexing_properties(op: type[Op]) -> list[str]:
+    classes = _property_classes(op)
+    return sorted(name for name, kind in classes.items() if kind.mentions is not Plain.mentions)
+
+
 def is_foreign(op: Operation) -> bool:
     """Whether `op` is of another package's dialect. It may stand anywhere until it is lowered."""
-    return op.name.partition(".")[0] not in _OUR_DIALECTS or op.name == "builtin.unregistered"
+    return _is_foreign(op.name)
+
+
+@cache
+def _is_foreign(name: str) -> bool:
+    return name.partition(".")[0] not in _OUR_DIALECTS or name == "builtin.unregistered"
 
 
 def named(value: SSAValue, name: str | None) -> SSAValue:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 from fusermlir.index.expr import Expr, ExprLike, const, from_terms, maximum, minimum
@@ -64,6 +64,7 @@ class Condition(NamedTuple):
 Guard: TypeAlias = tuple[Condition, ...]
 
 
+@lru_cache(maxsize=1 << 12)
 def _normalized(expr: Expr, relation: Relation) -> Condition:
     factor = math.gcd(*(coefficient for _, coefficient in expr.terms))
     if not factor:

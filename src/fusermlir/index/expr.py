@@ -108,16 +108,8 @@ class Expr:
 
     def map_atoms(self, replace: Callable[[Atom], Expr | None]) -> Expr:
         """Replace each atom of the terms; `None` keeps it."""
-        parts: list[ExprLike] = []
-        kept: list[tuple[Monomial, int]] = []
-        for monomial, coefficient in self.terms:
-            factors = [replace(atom) for atom in monomial]
-            if not any(factors):
-                kept.append((monomial, coefficient))
-            else:
-                pairs = zip(monomial, factors, strict=True)
-                parts.append(product(a.expr if f is None else f for a, f in pairs) * coefficient)
-        return total([_intern(tuple(kept), self.offset), *parts]) if parts else self
+        factors = tuple([replace(atom) for monomial, _ in self.terms for atom in monomial])
+        return _with_factors(self, factors) if any(factors) else self
 
     def substitute(self, values: Mapping[str, Expr]) -> Expr:
         """Replace variables, all at once."""
@@ -127,8 +119,8 @@ class Expr:
         def replace(atom: Atom) -> Expr | None:
             if not atom.args:
                 return values.get(atom.name)
-            args = tuple(arg.substitute(values) for arg in atom.args)
-            return None if args == atom.args else call(atom.name, *args)
+            args = tuple([arg.substitute(values) for arg in atom.args])
+            return None if args == atom.args else _call(atom.name, *args)
 
         return self.map_atoms(replace)
 
@@ -178,10 +170,10 @@ class Expr:
     __rmul__ = __mul__
 
     def __floordiv__(self, other: ExprLike) -> Expr:
-        return call("div", self, other)
+        return _call("div", self, const(other))
 
     def __mod__(self, other: ExprLike) -> Expr:
-        return call("mod", self, other)
+        return _call("mod", self, const(other))
 
     def __deepcopy__(self, memo: object) -> Expr:
         return self
@@ -253,6 +245,19 @@ def _multiply(a: Expr, b: Expr) -> Expr:
         for n, d in (*b.terms, ((), b.offset))
         if c and d
     )
+
+
+@_remembered
+def _with_factors(expr: Expr, factors: tuple[Expr | None, ...]) -> Expr:
+    """`factors` has an entry for each atom of each term in turn."""
+    remaining = iter(factors)
+    parts: list[ExprLike] = [expr.offset]
+    for monomial, coefficient in expr.terms:
+        term = next(remaining) or monomial[0].expr
+        for atom in monomial[1:]:
+            term *= next(remaining) or atom.expr
+        parts.append(term * coefficient)
+    return total(parts)
 
 
 def const(value: ExprLike) -> Expr:
@@ -328,6 +333,7 @@ def _broadcast(args: tuple[Expr, ...]) -> Expr:
     return _atom("broadcast", tuple(ordered)).expr
 
 
+@_remembered
 def ceil_div(numerator: ExprLike, denominator: ExprLike) -> Expr:
     return (const(numerator) + denominator - 1) // denominator
 

@@ -67,7 +67,7 @@ class ProgramPass(ModulePass):
             if is_ours(self):
                 # Below the iter level, a statement's effects say all that the passes ask of it.
                 inside = self.level in ("tensor", "iter")
-                refuse_foreign(program.body.walk() if inside else program.block.ops, self.name)
+                refuse_foreign(program.walk() if inside else program.block.ops, self.name)
             if found == self.level:
                 self.run(program)
             elif found is not None:

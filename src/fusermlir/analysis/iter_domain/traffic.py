@@ -120,7 +120,8 @@ class Traffic:
             return self._add_global(stage, np.concatenate([first, first + lanes]), lanes, work)
         offsets = self._sample(stage, offset, stage.loops, width)
         if isinstance(stage, fiter.LoadOp) and not stage.guard.data:
-            offsets = np.unique(offsets, axis=0)  # the assembler loads these once
+            # The assembler loads equal ones once.
+            offsets = np.stack(list({each.tobytes(): each for each in offsets}.values()))
         return self._add_global(stage, offsets, width, work)
 
     def _add_global(

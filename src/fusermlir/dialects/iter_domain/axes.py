@@ -46,12 +46,13 @@ def name_of(axis: SSAValue) -> str:
 
 
 def extent_of(axis: SSAValue) -> Expr:
-    assert isinstance(axis, OpResult) and isinstance(axis.op, Transform)
-    return axis.op.extents()[axis.index]
+    op = axis.owner
+    assert isinstance(op, Transform)
+    return op.extents()[op.results.index(axis)]
 
 
 def binding_of(axis: SSAValue) -> Binding:
-    return axis.owner.binding.data if isinstance(axis.owner, ParallelizeOp) else Binding.SERIAL
+    return op.binding.data if isinstance(op := axis.owner, ParallelizeOp) else Binding.SERIAL
 
 
 def lineage(axis: SSAValue) -> Iterator[OpResult]:
@@ -76,7 +77,7 @@ class Transform(Op):
         return [_AXIS] * len(cls.get_irdl_definition().results)
 
     def extents(self) -> Index:
-        return (extent_of(self.operands[0]),)
+        return (extent_of(self._operands[0]),)
 
     def backward(self, index: Index) -> Index:
         """The operands' indices, given the results'."""
@@ -132,7 +133,7 @@ class SplitOp(Transform):
 
     def extents(self) -> Index:
         factor = self.factor.data
-        count = ceil_div(extent_of(self.operands[0]), factor)
+        count = ceil_div(extent_of(self._operands[0]), factor)
         return (factor, count) if self.fixes_outer.data else (count, factor)
 
     def backward(self, index: Index) -> Index:
@@ -143,7 +144,7 @@ class SplitOp(Transform):
         return index[0] // inner, index[0] % inner
 
     def validity(self, index: Index) -> Guard:
-        return (below(index[0], extent_of(self.operands[0])),)
+        return (below(index[0], extent_of(self._operands[0])),)
 
     def verify_(self) -> None:
         factor = self.factor.data
@@ -166,14 +167,14 @@ class MergeOp(Transform):
     result = result_def(AxisType)
 
     def extents(self) -> Index:
-        return (extent_of(self.operands[0]) * extent_of(self.operands[1]),)
+        return (extent_of(self._operands[0]) * extent_of(self._operands[1]),)
 
     def backward(self, index: Index) -> Index:
-        inner = extent_of(self.operands[1])
+        inner = extent_of(self._operands[1])
         return index[0] // inner, index[0] % inner
 
     def forward(self, index: Index) -> Index:
-        return (index[0] * extent_of(self.operands[1]) + index[1],)
+        return (index[0] * extent_of(self._operands[1]) + index[1],)
 
     def verify_(self) -> None:
         self.expect(self.outer is not self.inner, "merges an axis with itself")
@@ -207,7 +208,7 @@ class ResizeOp(Transform):
         return (index[0] + self.left.data,)
 
     def validity(self, index: Index) -> Guard:
-        return within(index[0], extent_of(self.operands[0]))
+        return within(index[0], extent_of(self._operands[0]))
 
 
 @irdl_op_definition

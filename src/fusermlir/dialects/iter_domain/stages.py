@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
-from xdsl.ir import Attribute, OpResult, SSAValue
+from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -109,13 +109,13 @@ class Stage(Op):
 
     @property
     def axes(self) -> tuple[SSAValue, ...]:
-        nest = self._operands[-1]
-        assert isinstance(nest, OpResult)
-        return tuple(nest.op._operands)
+        nest = self.operands[-1].owner
+        assert isinstance(nest, Op)
+        return tuple(nest._operands)
 
     @property
     def loops(self) -> tuple[SSAValue, ...]:
-        return tuple(axis for axis in self.axes if not binding_of(axis).is_hardware)
+        return tuple([axis for axis in self.axes if not binding_of(axis).is_hardware])
 
     @property
     def reads(self) -> list[SSAValue]:

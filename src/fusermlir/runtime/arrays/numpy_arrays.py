@@ -51,7 +51,7 @@ class NumPy(Library):
     name = "numpy"
 
     def describe(self, value: Any) -> Argument:
-        if isinstance(value, np.ma.MaskedArray):
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):  # a slow import
             raise FusionError("is a masked array: pass its .filled() values")
         array, original = np.asarray(value), None
         layout = layout_of(array)

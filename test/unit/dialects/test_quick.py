@@ -1,0 +1,62 @@
+"""Our subclasses of xDSL's classes behave as those do."""
+
+from itertools import product
+
+import pytest
+from xdsl.ir import Block, Operation, Region
+
+from fusermlir.dialects import loop, scalar
+from fusermlir.dialects.loop_builder import Builder
+from fusermlir.dialects.types import scalar_type
+from fusermlir.index import const
+from fusermlir.scalars.dtypes import DType
+
+
+def nest():
+    outer = loop.ForOp.make(variable="i", extent=const(4))
+    build = Builder(outer.block)
+    build.index(const(1))
+    branch = build.add(loop.IfOp, guard=())
+    for region in branch.regions:
+        with (inner := Builder(region.block)).unrolled("k", 2) as k:
+            inner.index(k)
+        inner.index(const(2))
+    build.add(loop.ForOp, variable="empty", extent=const(4))
+    build.index(const(3))
+    return outer, branch
+
+
+def in_order(op, reverse, region_first):
+    inner = [each for region in op.regions for each in Block.ops.fget(region.block)]
+    walks = [in_order(each, reverse, region_first) for each in inner[:: -1 if reverse else 1]]
+    found = [each for walk in walks for each in walk]
+    return [*found, op] if region_first else [op, *found]
+
+
+@pytest.mark.parametrize(("reverse", "region_first"), list(product((False, True), repeat=2)))
+def test_walks_go_in_the_order_of_xdsl(reverse, region_first):
+    outer, branch = nest()
+    order = {"reverse": reverse, "region_first": region_first}
+    for op in (outer, branch):
+        assert list(op.walk(**order)) == in_order(op, **order)
+    assert list(outer.block.walk(**order)) == [op for op in outer.walk(**order) if op is not outer]
+
+
+def test_the_op_just_given_may_be_erased():
+    outer, _ = nest()
+    for op in outer.walk():
+        if isinstance(op, scalar.IndexOp):
+            op.parent.erase_op(op)
+    assert [op.name for op in outer.walk()] == ["floop.for", "floop.if", *["floop.for"] * 3]
+
+
+def test_an_op_is_created_as_xdsl_creates_it():
+    source = Builder(Block()).index(const(1))
+    parts = {"operands": [source, source], "result_types": [scalar_type(DType.F32)]}
+    ours = loop.IfOp.create(**parts, regions=[Region(Block())])
+    theirs = Operation.create.__func__(loop.IfOp, **parts, regions=[Region(Block())])
+    assert ours.is_structurally_equivalent(theirs)
+    assert ours.location == theirs.location
+    assert [use.index for use in source.uses if use.operation is ours] == [1, 0]
+    assert ours.results[0].owner is ours.regions[0].parent is ours
+    assert loop.ForOp.create().properties == Operation.create.__func__(loop.ForOp).properties != {}
