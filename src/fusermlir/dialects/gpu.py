@@ -8,14 +8,13 @@ binds, and are computed in its `index_bits`.
 from typing import ClassVar
 
 from xdsl.ir import Dialect
-from xdsl.irdl import irdl_op_definition, prop_def, traits_def
-from xdsl.traits import HasParent, NoTerminator
+from xdsl.irdl import irdl_op_definition, prop_def
 
 from fusermlir.dialects import statements
 from fusermlir.dialects.attributes import Assignments, Int
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.host import KERNEL_NOTES, ProgramOp
+from fusermlir.dialects.host import KERNEL_NOTES
 from fusermlir.dialects.types import ScalarType, buffer_of
 from fusermlir.index import ZERO, Expr, maximum
 
@@ -42,7 +41,6 @@ class KernelOp(statements.LaunchedKernel):
     )
     arguments = prop_def(Assignments, default_value=Assignments(()))
     index_bits = prop_def(Int, default_value=Int(32))
-    traits = traits_def(NoTerminator(), HasParent(ProgramOp))
 
     def shared_bytes(self) -> Expr:
         """The shared memory that a block needs, in terms of the program's sizes."""
@@ -73,10 +71,9 @@ class ForOp(statements.For):
     """
 
     name = "fgpu.for"
-    traits = traits_def(NoTerminator())
 
     def verify_(self) -> None:
-        self.verify_loop()
+        super().verify_()
         self.expect(not self.binding.data.is_hardware, "one thread's loop is not bound to hardware")
 
 
@@ -91,10 +88,6 @@ class IfOp(statements.If):
     """
 
     name = "fgpu.if"
-    traits = traits_def(NoTerminator())
-
-    def verify_(self) -> None:
-        self.verify_yields()
 
 
 @irdl_op_definition
@@ -112,9 +105,6 @@ class YieldOp(statements.Yield):
     """
 
     name = "fgpu.yield"
-
-    def verify_(self) -> None:
-        self.verify_branch()
 
 
 @irdl_op_definition
@@ -140,9 +130,6 @@ class BindOp(statements.Bind):
 
     name = "fgpu.bind"
 
-    def verify_(self) -> None:
-        self.verify_source()
-
 
 @irdl_op_definition
 class AllocOp(statements.Alloc):
@@ -156,7 +143,7 @@ class AllocOp(statements.Alloc):
     name = "fgpu.alloc"
 
     def verify_(self) -> None:
-        self.verify_space()
+        super().verify_()
         placed = buffer_of(self.result).space is not Space.SHARED or self.offset is not None
         self.expect(placed, "shared memory needs an offset")
 
@@ -173,9 +160,6 @@ class LoadOp(statements.Load):
     name = "fgpu.load"
     ALWAYS_FLAT: ClassVar = True
 
-    def verify_(self) -> None:
-        self.verify_load()
-
 
 @irdl_op_definition
 class StoreOp(statements.Store):
@@ -188,9 +172,6 @@ class StoreOp(statements.Store):
 
     name = "fgpu.store"
     ALWAYS_FLAT: ClassVar = True
-
-    def verify_(self) -> None:
-        self.verify_store()
 
 
 @irdl_op_definition
@@ -205,9 +186,6 @@ class CopyOp(statements.Copy):
     name = "fgpu.copy"
     ALWAYS_FLAT: ClassVar = True
 
-    def verify_(self) -> None:
-        self.verify_copy()
-
 
 @irdl_op_definition
 class AsyncCopyOp(statements.AsyncCopy):
@@ -220,9 +198,6 @@ class AsyncCopyOp(statements.AsyncCopy):
 
     name = "fgpu.async_copy"
     ALWAYS_FLAT: ClassVar = True
-
-    def verify_(self) -> None:
-        self.verify_copy()
 
 
 @irdl_op_definition
@@ -271,9 +246,6 @@ class FaultOp(statements.Fault):
     """
 
     name = "fgpu.fault"
-
-    def verify_(self) -> None:
-        self.verify_flag()
 
 
 @irdl_op_definition

@@ -22,7 +22,7 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
-from xdsl.traits import NoTerminator
+from xdsl.traits import HasParent, NoTerminator
 
 from fusermlir.dialects.attributes import (
     Assignments,
@@ -285,6 +285,7 @@ class Kernel(Op):
     cut = opt_prop_def(Text)
     occupancy = opt_prop_def(Int)
     body = region_def("single_block")
+    traits = traits_def(NoTerminator(), HasParent(ProgramOp))
 
     @property
     def block(self) -> Block:

@@ -3,15 +3,14 @@
 from typing import ClassVar
 
 from xdsl.ir import Dialect
-from xdsl.irdl import irdl_op_definition, prop_def, traits_def, var_operand_def
-from xdsl.traits import HasParent, NoTerminator
+from xdsl.irdl import irdl_op_definition, prop_def, var_operand_def
 
 from fusermlir.dialects import statements
 from fusermlir.dialects.attributes import Dimensions, Name
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.effects import Effects, updates
 from fusermlir.dialects.hardware import BLOCK, Binding, Space
-from fusermlir.dialects.host import KERNEL_NOTES, ProgramOp, program_of
+from fusermlir.dialects.host import KERNEL_NOTES, program_of
 from fusermlir.dialects.scalar import verify_combiner, verify_keys
 from fusermlir.dialects.types import BufferType, buffer_of, dtype_of, shape_of
 
@@ -36,7 +35,6 @@ class KernelOp(statements.LaunchedKernel):
     name = "floop.kernel"
     SYNTAX: ClassVar = f" $title <<launch $launch>> {KERNEL_NOTES} $body <<private ($private)>>"
     private = var_operand_def(BufferType)
-    traits = traits_def(NoTerminator(), HasParent(ProgramOp))
 
     def verify_(self) -> None:
         self.verify_body(list(program_of(self).example()))
@@ -57,10 +55,9 @@ class ForOp(statements.For):
     """
 
     name = "floop.for"
-    traits = traits_def(NoTerminator())
 
     def verify_(self) -> None:
-        self.verify_loop()
+        super().verify_()
         binding, outer = self.binding.data, self.parent_op()
         while binding.is_hardware and outer is not None:
             nested = isinstance(outer, ForOp) and outer.binding.data is binding
@@ -79,10 +76,6 @@ class IfOp(statements.If):
     """
 
     name = "floop.if"
-    traits = traits_def(NoTerminator())
-
-    def verify_(self) -> None:
-        self.verify_yields()
 
 
 @irdl_op_definition
@@ -100,9 +93,6 @@ class YieldOp(statements.Yield):
     """
 
     name = "floop.yield"
-
-    def verify_(self) -> None:
-        self.verify_branch()
 
 
 @irdl_op_definition
@@ -128,9 +118,6 @@ class BindOp(statements.Bind):
 
     name = "floop.bind"
 
-    def verify_(self) -> None:
-        self.verify_source()
-
 
 @irdl_op_definition
 class AllocOp(statements.Alloc):
@@ -145,9 +132,6 @@ class AllocOp(statements.Alloc):
 
     name = "floop.alloc"
 
-    def verify_(self) -> None:
-        self.verify_space()
-
 
 @irdl_op_definition
 class LoadOp(statements.Load):
@@ -159,9 +143,6 @@ class LoadOp(statements.Load):
     """
 
     name = "floop.load"
-
-    def verify_(self) -> None:
-        self.verify_load()
 
 
 @irdl_op_definition
@@ -178,9 +159,6 @@ class StoreOp(statements.Store):
     """
 
     name = "floop.store"
-
-    def verify_(self) -> None:
-        self.verify_store()
 
 
 @irdl_op_definition
@@ -200,9 +178,6 @@ class CopyOp(statements.Copy):
 
     name = "floop.copy"
 
-    def verify_(self) -> None:
-        self.verify_copy()
-
 
 @irdl_op_definition
 class AsyncCopyOp(statements.AsyncCopy):
@@ -216,9 +191,6 @@ class AsyncCopyOp(statements.AsyncCopy):
     """
 
     name = "floop.async_copy"
-
-    def verify_(self) -> None:
-        self.verify_copy()
 
 
 @irdl_op_definition
@@ -267,9 +239,6 @@ class FaultOp(statements.Fault):
     """
 
     name = "floop.fault"
-
-    def verify_(self) -> None:
-        self.verify_flag()
 
 
 class Collective(Op):

@@ -17,9 +17,11 @@ from xdsl.irdl import (
     prop_def,
     region_def,
     result_def,
+    traits_def,
     var_operand_def,
     var_result_def,
 )
+from xdsl.traits import NoTerminator
 
 from fusermlir.dialects import scalar
 from fusermlir.dialects.attributes import (
@@ -110,6 +112,7 @@ class For(WithoutEffects, Op):
     step = prop_def(Value, default_value=Value(ONE))
     binding = prop_def(BindingAttr, default_value=BindingAttr(Binding.SERIAL))
     body = region_def("single_block")
+    traits = traits_def(NoTerminator())
 
     @property
     def block(self) -> Block:
@@ -125,7 +128,7 @@ class For(WithoutEffects, Op):
         """How often the body runs, if that is not negative."""
         return ceil_div(self.extent.data - self.start.data, self.step.data)
 
-    def verify_loop(self) -> None:
+    def verify_(self) -> None:
         binding, start, step = self.binding.data, self.start.data, self.step.data
         for part, value in (("extent", self.extent.data), ("start", start), ("step", step)):
             fixed = not binding.is_unrolled or not value.terms
@@ -142,8 +145,9 @@ class If(WithoutEffects, Op):
     values = var_result_def(ScalarType)
     then = region_def("single_block")
     otherwise = region_def("single_block")
+    traits = traits_def(NoTerminator())
 
-    def verify_yields(self) -> None:
+    def verify_(self) -> None:
         for region in self.regions if self.results else ():
             self.expect(isinstance(region.block.last_op, Yield), "each region must end in a yield")
 
@@ -152,7 +156,7 @@ class Yield(WithoutEffects, Op):
     SYNTAX: ClassVar = " ($values)"
     values = var_operand_def(ScalarType)
 
-    def verify_branch(self) -> None:
+    def verify_(self) -> None:
         branch = self.parent_op()
         self.expect(isinstance(branch, If) and self.next_op is None, "must end a region of an if")
         assert branch is not None
@@ -172,7 +176,7 @@ class Bind(WithoutEffects, Op):
     source = operand_def(ScalarType)
     extent = prop_def(Value)
 
-    def verify_source(self) -> None:
+    def verify_(self) -> None:
         dtype = dtype_of(self.source)
         self.expect(dtype.kind is Kind.INTEGER, f"binds an integer, not {dtype}")
 
@@ -182,7 +186,7 @@ class Alloc(WithoutEffects, Op):
     offset = opt_prop_def(Value)
     result = result_def(BufferType)
 
-    def verify_space(self) -> None:
+    def verify_(self) -> None:
         buffer = buffer_of(self.result)
         on_chip = buffer.space in (Space.REGISTER, Space.SHARED)
         self.expect(on_chip, f"a kernel allocates register or shared memory, not {buffer.space}")
@@ -249,7 +253,7 @@ class Load(MemoryOp):
             ),
         )
 
-    def verify_load(self) -> None:
+    def verify_(self) -> None:
         self.verify_accesses()
         self.verify_element(dtype_of(self.result), dtype_of(self.buffer))
 
@@ -282,7 +286,7 @@ class Store(MemoryOp):
             ),
         )
 
-    def verify_store(self) -> None:
+    def verify_(self) -> None:
         self.verify_accesses()
         self.verify_element(dtype_of(self.value), dtype_of(self.buffer))
         verify_extremum(self, self.by, self.accumulate.data, dtype_of(self.buffer))
@@ -331,7 +335,7 @@ class Copy(Transfer):
         read, written = self.ends(() if self.loads else self.guard.data, finished=True)
         return read, written._replace(effect=_effect(self.accumulate, self.overlapping))
 
-    def verify_copy(self) -> None:
+    def verify_(self) -> None:
         self.verify_accesses()
         memory, registers = (buffer_of(b) for b in self.operands[:: 1 if self.loads else -1])
         one_side = registers.space is Space.REGISTER and memory.space is not Space.PARAM
@@ -352,7 +356,7 @@ class AsyncCopy(Transfer):
     def accesses(self) -> tuple[Access, ...]:
         return self.ends(self.guard.data, finished=False)
 
-    def verify_copy(self) -> None:
+    def verify_(self) -> None:
         self.verify_accesses()
         source, target = map(buffer_of, self.operands)
         inward = (source.space, target.space) == (Space.GLOBAL, Space.SHARED)
@@ -402,5 +406,5 @@ class Fault(Op):
     def effects(self) -> Effects:
         return Effects(signals=True)
 
-    def verify_flag(self) -> None:
+    def verify_(self) -> None:
         self.expect(dtype_of(self.failed) is DType.BOOL, "takes a bool")

@@ -17,10 +17,12 @@ from xdsl.pattern_rewriter import (
     RewritePattern,
 )
 
+from fusermlir.dialects import loop
 from fusermlir.dialects.base import describe, is_foreign
 from fusermlir.dialects.host import Kernel, ProgramOp, programs
 from fusermlir.dialects.upstream import upstream_ops
 from fusermlir.errors import FusionError, SettingError
+from fusermlir.index import Facts
 
 K = TypeVar("K", bound=Kernel)
 
@@ -75,6 +77,19 @@ class ProgramPass(ModulePass):
                     f"{self.name} works on the {self.level} level ({LEVELS[self.level]}), "
                     f"but {program.title.data} is at the {found} level ({LEVELS[found]})"
                 )
+
+
+class LoopPass(ProgramPass):
+    """Treats each `floop.kernel` on its own."""
+
+    level = "loop"
+
+    @abstractmethod
+    def run_on(self, kernel: loop.KernelOp, facts: Facts) -> None: ...
+
+    def run(self, program: ProgramOp) -> None:
+        for kernel in kernels(program, loop.KernelOp):
+            self.run_on(kernel, program.facts())
 
 
 def rewrite(op: Operation, *patterns: RewritePattern, reverse: bool = False) -> None:

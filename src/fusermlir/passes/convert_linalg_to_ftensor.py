@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -11,7 +9,6 @@ from xdsl.passes import ModulePass
 from fusermlir.dialects.upstream import upstream_ops
 
 
-@dataclass(frozen=True)
 class ConvertLinalgToFtensor(ModulePass):
     """Turn each `func.func` of upstream `linalg` on tensors into a program of `ftensor`.
 

@@ -45,6 +45,15 @@ class Access:
         """The root with the smallest stride; None if it varies along none."""
         return min(self.strides, key=self.strides.__getitem__, default=None)
 
+    def start(self, roots: Iterable[SSAValue]) -> Expr:
+        """The offset where all of `roots` are at 0."""
+        return self.offset.substitute({name_of(root): ZERO for root in roots})
+
+    @property
+    def aligned(self) -> int:
+        """How many elements its buffer's address is a multiple of."""
+        return buffer_of(self.stage.buffer).align // self.itemsize
+
     def coefficient(self, root: SSAValue) -> Expr | None:
         """The stride along `root`, if the offset is linear in it and no guard or lookup cares."""
         name = name_of(root)
@@ -80,9 +89,7 @@ class Structure:
     def __init__(self, kernel: fiter.KernelOp, sizes: Sizes) -> None:
         self.kernel, self.sizes = kernel, sizes
         self.stages = kernel.stages()
-        self.roots: Roots = tuple(
-            op.result for op in kernel.block.ops if isinstance(op, fiter.AxisOp)
-        )
+        self.roots = kernel.roots()
         self.reductions = [stage for stage in self.stages if isinstance(stage, fiter.ReduceOp)]
         self.scans = [stage for stage in self.stages if isinstance(stage, fiter.AlongStage)]
         self.directions: list[Roots] = list(
@@ -134,6 +141,10 @@ class Structure:
         """The roots from outermost to innermost, as `main` lays them out."""
         strides: defaultdict[SSAValue, float] = defaultdict(lambda: math.inf, main.strides)
         return tuple(sorted(self.roots, key=lambda root: -strides[root]))
+
+    def load_order(self) -> Roots:
+        """That of the main load."""
+        return self.in_memory_order(self.main(loads=True))
 
     def lanes(self) -> int:
         """As many as the widest heavy element allows, so that a warp's accesses leave no gaps."""

@@ -54,8 +54,8 @@ class Hazards:
 
     def __init__(self, kernel: KernelOp) -> None:
         self._kernel = kernel
-        self._written = written_storages(kernel)
-        self._contested = self._written - set(map(storage_of, kernel.private))
+        self.written = written_storages(kernel)
+        self._contested = self.written - set(map(storage_of, kernel.private))
         self.barriers = cache(self._barriers)
 
     def __bool__(self) -> bool:
@@ -63,22 +63,27 @@ class Hazards:
         return bool(self._contested)
 
     @cached_property
-    def _shape(self) -> LaunchShape:
+    def shape(self) -> LaunchShape:
         return LaunchShape(self._kernel, program_of(self._kernel).facts())
 
     @cached_property
-    def _dependences(self) -> Dependences:
-        return Dependences(self._kernel, self._shape)
+    def dependences(self) -> Dependences:
+        return Dependences(self._kernel, self.shape)
 
     @cached_property
     def _nodes(self) -> list[Node]:
-        return outline(self._kernel, self._shape, self._contested)
+        return outline(self._kernel, self.shape, self._contested)
+
+    @cached_property
+    def all_nodes(self) -> list[Node]:
+        """The outline of all that the kernel writes, be it private or not."""
+        return outline(self._kernel, self.shape, self.written)
 
     @property
     def scopes(self) -> list[Scope]:
         """The widest first, since its barriers also do the work of the others'."""
         return (
-            [Scope.CLUSTER, Scope.BLOCK] if self._shape.ids([Binding.CLUSTER_X]) else [Scope.BLOCK]
+            [Scope.CLUSTER, Scope.BLOCK] if self.shape.ids([Binding.CLUSTER_X]) else [Scope.BLOCK]
         )
 
     def _waiting(
@@ -92,7 +97,7 @@ class Hazards:
                 found[op] = hazard
             return hazard is not None
 
-        BarrierFlow(self._shape.facts, fences, judge).summarize(nodes)
+        BarrierFlow(self.shape.facts, fences, judge).summarize(nodes)
         return found
 
     def _barriers(self, scope: Scope) -> dict[Operation, Hazard]:
@@ -100,7 +105,7 @@ class Hazards:
         return self._waiting(
             self._nodes,
             set(barriers_for(scope, self._nodes)),
-            lambda a, b, loops: self._dependences.within(scope, a, b, loops),
+            lambda a, b, loops: self.dependences.within(scope, a, b, loops),
         )
 
     def unfinished(self) -> dict[Operation, Hazard]:
@@ -112,17 +117,17 @@ class Hazards:
             if a.finished or a.effect.commutes_with(b.effect):
                 return False
             if a == b:
-                return self._dependences.repeats(a, loops)
-            return not self._dependences.disjoint(a, b, loops)
+                return self.dependences.repeats(a, loops)
+            return not self.dependences.disjoint(a, b, loops)
 
-        nodes = outline(self._kernel, self._shape, self._written)
+        nodes = self.all_nodes
         return self._waiting(
             nodes, {n.op for n in leaves(nodes) if isinstance(n, Finish)}, conflict
         )
 
     def obstacles(self, scope: Scope) -> list[ForOp | IfOp]:
         """The loops and branches that part threads which have to meet inside them."""
-        around = (divergent_ancestors(op, scope, self._shape) for op in self.barriers(scope))
+        around = (divergent_ancestors(op, scope, self.shape) for op in self.barriers(scope))
         found = [control for controls in around for control in controls]
         return [*found, *self._racing_branches(scope, self._nodes, ())]
 
@@ -134,18 +139,16 @@ class Hazards:
             if isinstance(node, Loop):
                 yield from self._racing_branches(scope, node.body, (*loops, node.variable))
             elif isinstance(node, Branch):
-                if node.then and node.otherwise and diverges(node.op, scope, self._shape):
+                if node.then and node.otherwise and diverges(node.op, scope, self.shape):
                     pairs = product(all_touches(node.then), all_touches(node.otherwise))
-                    if any(
-                        self._dependences.within(scope, a, b, loops) for (_, a), (_, b) in pairs
-                    ):
+                    if any(self.dependences.within(scope, a, b, loops) for (_, a), (_, b) in pairs):
                         yield node.op
                 yield from self._racing_branches(scope, node.then + node.otherwise, loops)
 
     def ends_before_its_peers(self) -> bool:
         """Whether a block may end while another still writes to its shared memory."""
         barriers = set(barriers_for(Scope.CLUSTER, self._nodes))
-        flow = BarrierFlow(self._shape.facts, barriers, lambda *_: False)
+        flow = BarrierFlow(self.shape.facts, barriers, lambda *_: False)
         return any(site.peer is not None for site in flow.summarize(self._nodes).tail)
 
     @cached_property
@@ -154,7 +157,7 @@ class Hazards:
 
     def placing_variables(self) -> set[str]:
         """What decides where the blocks touch global memory that is not private."""
-        exprs = [extent for _, extent in self._shape.ranges] if self._global else []
+        exprs = [extent for _, extent in self.shape.ranges] if self._global else []
         for site in self._global:
             exprs += [site.start, *(c.expr for c in site.guard), *dict(site.ranges).values()]
         return set().union(*(expr.variables for expr in exprs))
@@ -163,6 +166,6 @@ class Hazards:
         """A write that, at these sizes, is seen to meet another block's access."""
         for pair in combinations_with_replacement(self._global, 2):
             write, other = sorted(pair, key=lambda site: site.effect is Effect.READ)
-            if self._dependences.seen_between_blocks(write, other, sizes):
+            if self.dependences.seen_between_blocks(write, other, sizes):
                 return self._global[write], Hazard(write, other)
         return None

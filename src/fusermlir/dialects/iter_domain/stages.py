@@ -17,11 +17,9 @@ from xdsl.irdl import (
     opt_prop_def,
     prop_def,
     result_def,
-    traits_def,
     var_operand_def,
     var_result_def,
 )
-from xdsl.traits import HasParent, NoTerminator
 
 from fusermlir.dialects.attributes import (
     Assignments,
@@ -38,8 +36,8 @@ from fusermlir.dialects.attributes import (
 )
 from fusermlir.dialects.base import Op, is_foreign
 from fusermlir.dialects.hardware import CacheHint, Space
-from fusermlir.dialects.host import KERNEL_NOTES, Kernel, ProgramOp, program_of
-from fusermlir.dialects.iter_domain.axes import NestType, Transform, binding_of, name_of
+from fusermlir.dialects.host import KERNEL_NOTES, Kernel, program_of
+from fusermlir.dialects.iter_domain.axes import AxisOp, NestType, Transform, binding_of, name_of
 from fusermlir.dialects.scalar import (
     verify_combiner,
     verify_extremum,
@@ -75,7 +73,9 @@ class KernelOp(Kernel):
     name = "fiter.kernel"
     SYNTAX: ClassVar = f" $title {KERNEL_NOTES} $body <<disjoint $disjoint>>"
     disjoint = prop_def(Flag, default_value=Flag(False))
-    traits = traits_def(NoTerminator(), HasParent(ProgramOp))
+
+    def roots(self) -> tuple[SSAValue, ...]:
+        return tuple(op.result for op in self.block.ops if isinstance(op, AxisOp))
 
     def stages(self) -> list[Stage]:
         return [op for op in self.block.ops if isinstance(op, Stage)]

@@ -15,7 +15,7 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
-from xdsl.traits import HasParent, NoTerminator, Pure
+from xdsl.traits import HasParent, Pure
 
 from fusermlir.dialects.attributes import (
     Assignments,
@@ -31,7 +31,7 @@ from fusermlir.dialects.attributes import (
 )
 from fusermlir.dialects.base import is_foreign
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.host import Kernel, ProgramOp, program_of
+from fusermlir.dialects.host import Kernel, program_of
 from fusermlir.dialects.scalar import verify_extremum
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.tensor.base import Requirement, TensorOp
@@ -262,7 +262,6 @@ class SegmentOp(Kernel):
     name = "ftensor.segment"
     SYNTAX: ClassVar = " $title roots $roots <<cut $cut>> $body"
     roots = prop_def(Assignments)
-    traits = traits_def(NoTerminator(), HasParent(ProgramOp))
 
     def verify_(self) -> None:
         bound = {*program_of(self).example(), *dict(self.roots.data)}

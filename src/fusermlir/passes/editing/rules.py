@@ -6,6 +6,7 @@ op's producers, which the sweep has finished with, so once is enough.
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -29,6 +30,7 @@ from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import tensor_of
 from fusermlir.index import Condition, Facts
+from fusermlir.passes.base import ProgramPass
 
 
 class RuleBuilder(Builder):
@@ -140,6 +142,19 @@ def outputs_kept_apart(program: ProgramOp) -> Iterator[None]:
 
 def is_segmented(program: ProgramOp) -> bool:
     return not all(isinstance(op, TensorOp) for op in program.block.ops)
+
+
+class TensorPass(ProgramPass):
+    """Changes a program of whole tensors, and leaves one that is already cut into segments."""
+
+    level = "tensor"
+
+    @abstractmethod
+    def run_on(self, program: ProgramOp) -> None: ...
+
+    def run(self, program: ProgramOp) -> None:
+        if not is_segmented(program):
+            self.run_on(program)
 
 
 def sweep(program: ProgramOp, *patterns: RewritePattern, revisit: bool = True) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -132,7 +131,6 @@ def _check_view(view: host.ViewOp, sizes: Mapping[str, int]) -> None:
         )
 
 
-@dataclass(frozen=True)
 class CheckAccesses(ProgramPass):
     """Refuse an access that a sample of the threads shows to be out of range or misaligned.
 

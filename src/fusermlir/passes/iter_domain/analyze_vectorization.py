@@ -62,7 +62,6 @@ class WidenAccess(RewritePattern):
             remark(op, f"width {lanes}" + ", ragged" * ragged + (f": {limit}" if limit else ""))
 
 
-@dataclass(frozen=True)
 class AnalyzeVectorization(ProgramPass):
     """Set each access's `width`: the most lanes that have unit stride and an aligned start.
 

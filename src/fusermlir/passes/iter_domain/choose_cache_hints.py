@@ -17,7 +17,7 @@ from fusermlir.passes.base import ProgramPass, kernels
 
 def _whole_accesses(kernel: fiter.KernelOp) -> list[fiter.LoadOp | fiter.StoreOp]:
     """The wide accesses that touch each element of their buffer once."""
-    roots = {name_of(op.result) for op in kernel.block.ops if isinstance(op, fiter.AxisOp)}
+    roots = set(map(name_of, kernel.roots()))
     accesses = [s for s in kernel.stages() if isinstance(s, fiter.LoadOp | fiter.StoreOp)]
     count = Counter(storage_of(access.buffer) for access in accesses)
     return [

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import Target
@@ -12,7 +10,6 @@ from fusermlir.passes.iter_domain.scheduling.cuts import separate_directions
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 
-@dataclass(frozen=True)
 class CutDirections(Scheduler):
     """Give reductions in different directions a kernel each, where they could not share one."""
 
@@ -20,10 +17,8 @@ class CutDirections(Scheduler):
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         reductions = [op for op in kernel.block.ops if isinstance(op, fiter.ReduceOp)]
-        roots = sum(isinstance(op, fiter.AxisOp) for op in kernel.block.ops)
-        return len({op.over for op in reductions}) > 1 or any(
-            len(op.axes) < roots for op in reductions
-        )
+        partly = any(len(op.axes) < len(kernel.roots()) for op in reductions)
+        return partly or len({op.over for op in reductions}) > 1
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         separate_directions(schedule, structure)

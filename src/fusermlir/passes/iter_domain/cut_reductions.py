@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from fusermlir.analysis.iter_domain.structure import Structure
-from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import Target
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler, only_reduces
 from fusermlir.passes.iter_domain.scheduling.cuts import cut_after_reductions
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 
-@dataclass(frozen=True)
 class CutReductions(Scheduler):
     """Cut a normalisation that does not fit on chip after its reductions; the rest reads again."""
 
     name = "cut-reductions"
-
-    def wants(self, kernel: fiter.KernelOp) -> bool:
-        return only_reduces(kernel)
+    wants = staticmethod(only_reduces)
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
         if structure.reuses(structure.directions[0]):
-            cut_after_reductions(
-                schedule, structure, structure.in_memory_order(structure.main(loads=True))
-            )
+            cut_after_reductions(schedule, structure, structure.load_order())

@@ -71,7 +71,6 @@ def inline_most(kernel: fiter.KernelOp, facts: Facts) -> None:
     rewrite(kernel, InlineStage(inlining), OrderStages(inlining))
 
 
-@dataclass(frozen=True)
 class MaxInlinePosition(ProgramPass):
     """Give each stage the deepest legal position in its readers' loops, which sizes its buffer.
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.iter_domain.ownership import idle_axes, reads_own_element
@@ -112,7 +110,6 @@ def _copy_kernel(
     return kernel
 
 
-@dataclass(frozen=True)
 class ProtectInputs(ProgramPass):
     """Send an in-place update through a workspace unless every read provably comes before it.
 

@@ -13,7 +13,6 @@ from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.scheduling.base import (
     FINE_STEPS,
     SMALL_BLOCK,
-    Scheduler,
     combined_axes,
 )
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
@@ -64,7 +63,7 @@ def _fits(
 
 def _reduction(structure: Structure) -> tuple[Reduction, Roots]:
     """Along the rows; and the roots that the columns run over."""
-    innermost = structure.in_memory_order(structure.main(loads=True))[-1]
+    innermost = structure.load_order()[-1]
     rows, columns = sorted(structure.directions, key=lambda roots: innermost not in roots)
     return Reduction(structure, rows, moving=False), columns
 
@@ -84,16 +83,11 @@ class ScheduleInnerOuter(Chooser[Tiling]):
     rows: int = 0
     walkers: int = 0
     occupancy: int = 0
-
-    @property
-    def successors(self) -> tuple[Scheduler, ...]:
-        return (ScheduleReduction(),)
+    is_priced = False  # its blocks overlap their own steps, which the cost model sees only roughly
+    successors = (ScheduleReduction(),)
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         return combined_axes(kernel, fiter.ReduceOp) == 2
-
-    def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
-        return False  # its blocks overlap their own steps, which the cost model sees only roughly
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling]:
         if not structure.is_crosswise:

@@ -7,18 +7,15 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
 from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
-from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.target import WARP, WIDEST_ACCESS, Target
-from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, const
 from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
 from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.scheduling.base import (
     FINE_STEPS,
     SMALL_BLOCK,
-    Scheduler,
     only_reduces,
     power_of_two_from,
 )
@@ -33,9 +30,8 @@ _SLACK = 1.25  # a thread takes this much more before a row gets twice the threa
 
 def _is_flat(structure: Structure, access: Access, order: Roots) -> bool:
     """Whether the access runs through aligned memory in `order`, without a gap."""
-    aligned = buffer_of(access.stage.buffer).align == WIDEST_ACCESS
-    start = access.offset.substitute({name_of(root): ZERO for root in order})
-    if not aligned or start is not ZERO or access.strides.get(order[-1]) != 1:
+    aligned = access.aligned * access.itemsize == WIDEST_ACCESS
+    if not aligned or access.start(order) is not ZERO or access.strides.get(order[-1]) != 1:
         return False
     return structure.runs_through(access, order)
 
@@ -51,15 +47,12 @@ class Batch:
 
 
 def _flat_accesses(structure: Structure) -> list[Access]:
-    order = structure.in_memory_order(structure.main(loads=True))
+    order = structure.load_order()
     return [access for access in structure.heavy if _is_flat(structure, access, order)]
 
 
 def _kept_and_reduced(structure: Structure) -> tuple[Roots, Roots]:
-    order, count = (
-        structure.in_memory_order(structure.main(loads=True)),
-        len(structure.directions[0]),
-    )
+    order, count = structure.load_order(), len(structure.directions[0])
     return order[:-count], order[-count:]
 
 
@@ -77,16 +70,9 @@ class ScheduleOddRows(Chooser[Batch]):
     elements: int = 32
     threads: int = 0
     repeat: int = 0
-
-    @property
-    def successors(self) -> tuple[Scheduler, ...]:
-        return SchedulePersistent(), ScheduleReduction()
-
-    def wants(self, kernel: fiter.KernelOp) -> bool:
-        return only_reduces(kernel)
-
-    def doubts(self, structure: Structure, favourite: Batch | None) -> bool:
-        return False
+    successors = SchedulePersistent(), ScheduleReduction()
+    is_priced = False
+    wants = staticmethod(only_reduces)
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Batch | None]:
         sizes, lanes, (kept, reduced) = (

@@ -9,7 +9,6 @@ from itertools import chain, islice, starmap
 from typing import NamedTuple
 
 from fusermlir.analysis.iter_domain.structure import Structure
-from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import LINE, MOST_REGISTERS, SECTOR, WARP, Target
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
@@ -17,7 +16,6 @@ from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.scheduling.base import (
     FINE_STEPS,
     SMALL_BLOCK,
-    Scheduler,
     only_reduces,
     power_of_two_from,
 )
@@ -144,13 +142,8 @@ class SchedulePersistent(Chooser[Tiling]):
     occupancy: int = 0
     rows: int = 0
     cluster: int = 0
-
-    @property
-    def successors(self) -> tuple[Scheduler, ...]:
-        return CutReductions(), ScheduleReduction(), SchedulePointwise()
-
-    def wants(self, kernel: fiter.KernelOp) -> bool:
-        return only_reduces(kernel)
+    successors = CutReductions(), ScheduleReduction(), SchedulePointwise()
+    wants = staticmethod(only_reduces)
 
     def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
         plain = Reduction(structure, structure.directions[0]).is_plain

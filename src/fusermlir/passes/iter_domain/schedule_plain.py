@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
@@ -15,7 +13,6 @@ from fusermlir.passes.iter_domain.scheduling.recompute import reload_for_each_pa
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 
-@dataclass(frozen=True)
 class SchedulePlain(Scheduler):
     """A thread for each kept point, which loops over the rest and reloads after each reduction."""
 
@@ -35,7 +32,7 @@ class SchedulePlain(Scheduler):
             )
         combined = next((stage.combined for stage in (*structure.reductions, *structure.scans)), ())
         reload_for_each_pass(schedule, combined)
-        order = structure.in_memory_order(structure.main(loads=True))
+        order = structure.load_order()
         kept = schedule.merge((root for root in order if root not in combined), "point")
         blocks, thread = schedule.peel(kept, SMALL_BLOCK, Binding.BLOCK_X, "thread")
         step = schedule.bind(schedule.merge(combined), Binding.SERIAL, "step")

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fusermlir.analysis.iter_domain.structure import Structure
-from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
 from fusermlir.passes.iter_domain.scheduling.base import (
     SMALL_BLOCK,
@@ -51,13 +50,11 @@ class ScheduleReduction(Chooser[Tiling]):
     cluster: int = 0
     blocks: int = 0
     occupancy: int = 0
+    wants = staticmethod(only_reduces)
 
     @property
     def successors(self) -> tuple[Scheduler, ...]:
         return (ScheduleReduction(),)  # for the kernel that merges
-
-    def wants(self, kernel: fiter.KernelOp) -> bool:
-        return only_reduces(kernel)
 
     def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
         return not _reduction(structure).is_plain

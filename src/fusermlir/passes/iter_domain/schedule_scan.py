@@ -156,6 +156,7 @@ class ScheduleScan(Chooser[Sweep]):
     unroll: int = field(default=0, kw_only=True)
     rows: int = field(default=0, kw_only=True)
     lanes: int = field(default=0, kw_only=True)
+    is_priced = False  # its steps overlap, which the cost model sees only roughly
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -164,9 +165,6 @@ class ScheduleScan(Chooser[Sweep]):
     def wants(self, kernel: fiter.KernelOp) -> bool:
         one_way = combined_axes(kernel, fiter.CombiningStage) == 1
         return one_way and bool(combined_axes(kernel, fiter.AlongStage))
-
-    def doubts(self, structure: Structure, favourite: Sweep | None) -> bool:
-        return False  # its steps overlap, which the cost model sees only roughly
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Sweep]:
         lines = _Lines(structure, self.lanes)

@@ -12,9 +12,8 @@ from xdsl.ir import SSAValue
 from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.iter_domain import extent_of, name_of
+from fusermlir.dialects.iter_domain import extent_of
 from fusermlir.dialects.target import LINE, SECTOR, WARP, WIDEST_ACCESS, Target
-from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, const
 from fusermlir.passes.iter_domain.cut_directions import CutDirections
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
@@ -24,7 +23,6 @@ from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.schedule_transpose import ScheduleTranspose
 from fusermlir.passes.iter_domain.scheduling.base import (
     FINE_STEPS,
-    Scheduler,
     combined_axes,
     power_of_two_from,
 )
@@ -151,16 +149,14 @@ class ScheduleTiles(Chooser[Spread]):
     turns: int = 0
     cluster: int = 0
     stack: int = 0
-
-    @property
-    def successors(self) -> tuple[Scheduler, ...]:
-        cut = CutDirections(), SchedulePersistent(), CutReductions(), ScheduleReduction()
-        return *cut, ScheduleTranspose(), SchedulePointwise()
+    successors = (
+        *(CutDirections(), SchedulePersistent(), CutReductions(), ScheduleReduction()),
+        *(ScheduleTranspose(), SchedulePointwise()),
+    )
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
-        roots = sum(isinstance(op, fiter.AxisOp) for op in kernel.block.ops)
-        reduces = combined_axes(kernel, fiter.ReduceOp)
-        return roots > 1 and reduces > 0 and not combined_axes(kernel, fiter.AlongStage)
+        reduces = len(kernel.roots()) > 1 and combined_axes(kernel, fiter.ReduceOp) > 0
+        return reduces and not combined_axes(kernel, fiter.AlongStage)
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Spread | None]:
         sides, sizes = _sides(structure), structure.sizes
@@ -242,10 +238,9 @@ class ScheduleTiles(Chooser[Spread]):
         if not sides.away:
             return []
         lead, facts = sides.away[0], schedule.sizes.facts
-        start = lead.offset.substitute({name_of(root): ZERO for root in sides.down})
         widest = WIDEST_ACCESS // max(access.itemsize for access in sides.away)
-        aligned = buffer_of(lead.stage.buffer).align // lead.itemsize
-        lanes = math.gcd(widest, aligned, facts.divisor(start), spread.rows * spread.turns)
+        step = facts.divisor(lead.start(sides.down))
+        lanes = math.gcd(widest, lead.aligned, step, spread.rows * spread.turns)
         layout = column_friendly_layout(schedule, down, across, lanes, sides.vectors.lanes)
         stages = [s for access in sides.away for s in through_tile(schedule, access.stage, layout)]
         rest, lane = schedule.peel(

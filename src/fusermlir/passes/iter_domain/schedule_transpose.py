@@ -11,12 +11,9 @@ from xdsl.ir import SSAValue
 from fusermlir.analysis.iter_domain.structure import Access, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.target import LINE, WARP, WIDEST_ACCESS, Target
-from fusermlir.dialects.types import buffer_of
-from fusermlir.index import ZERO
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
-from fusermlir.passes.iter_domain.scheduling.base import Scheduler, combined_axes, power_of_two_from
+from fusermlir.passes.iter_domain.scheduling.base import combined_axes, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.tiles import (
@@ -90,10 +87,8 @@ def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
     for side in sides:
         # Unaligned, neighbouring threads had better take neighbouring elements.
         lead = side.accesses[0]
-        start = lead.offset.substitute({name_of(root): ZERO for root in side.run})
-        base = buffer_of(lead.stage.buffer).align // lead.itemsize
-        step = structure.sizes.facts.divisor(start)
-        side.aligned = math.gcd(side.lanes, step, base)
+        step = structure.sizes.facts.divisor(lead.start(side.run))
+        side.aligned = math.gcd(side.lanes, step, lead.aligned)
         side.on_lines = side.is_aligned and step * lead.itemsize % LINE == 0
     return sides[0], sides[1]
 
@@ -138,14 +133,10 @@ class ScheduleTranspose(Chooser[Tile]):
     threads: int = 512
     width: int = 0
     height: int = 0
-
-    @property
-    def successors(self) -> tuple[Scheduler, ...]:
-        return (SchedulePointwise(),)
+    successors = (SchedulePointwise(),)
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
-        roots = sum(isinstance(op, fiter.AxisOp) for op in kernel.block.ops)
-        return roots > 1 and not combined_axes(kernel, fiter.CombiningStage)
+        return len(kernel.roots()) > 1 and not combined_axes(kernel, fiter.CombiningStage)
 
     def doubts(self, structure: Structure, favourite: Tile | None) -> bool:
         ragged = not all(side.is_aligned for side in _sides(structure) or ())

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
 from fusermlir.analysis.loop.scopes import indexing
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import ForOp, IfOp, KernelOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.index import Condition, Expr, Facts, Relation, const, maximum, var
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.base import LoopPass
 
 
 def _unrolled_loops(op: Operation) -> Iterator[ForOp]:
@@ -37,8 +35,7 @@ def _safe_steps(expr: Expr, loop: ForOp, facts: Facts) -> Expr | None:
     return var(name) - count + safe[::-1].index(False) if safe[-1] else None
 
 
-@dataclass(frozen=True)
-class ConfineGuards(ProgramPass):
+class ConfineGuards(LoopPass):
     """Turn a condition into "a step where it always holds, or the condition".
 
     Unrolled, the steps in the middle of a row then have no guard. The assembler cannot prove that,
@@ -46,14 +43,12 @@ class ConfineGuards(ProgramPass):
     """
 
     name = "confine-guards"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            for op, facts, lets in indexing(kernel, program.facts()):
-                if isinstance(op, MemoryOp | IfOp) and op.guard.data:
-                    loops = list(_unrolled_loops(op))
-                    op.set(guard=tuple(_confined(c, loops, facts, lets) for c in op.guard.data))
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        for op, known, lets in indexing(kernel, facts):
+            if isinstance(op, MemoryOp | IfOp) and op.guard.data:
+                loops = list(_unrolled_loops(op))
+                op.set(guard=tuple(_confined(c, loops, known, lets) for c in op.guard.data))
 
 
 def _confined(

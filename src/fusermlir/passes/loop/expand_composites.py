@@ -1,7 +1,5 @@
 """Replaces each composite function by the primitives that define it."""
 
-from dataclasses import dataclass
-
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
@@ -39,7 +37,6 @@ class _Expansion:
         return op.results[0]
 
 
-@dataclass(frozen=True)
 class ExpandComposites(ProgramPass):
     """Writes sigmoid, relu, lerp and the other composites out as primitives."""
 

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from fusermlir.analysis.loop.scopes import scoped
-from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import KernelOp
 from fusermlir.dialects.statements import MemoryOp, Transfer
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.index import Facts
+from fusermlir.passes.base import LoopPass
 
 
-@dataclass(frozen=True)
-class FlattenIndices(ProgramPass):
+class FlattenIndices(LoopPass):
     """Give every access one offset. Merged axes that are contiguous lose their division."""
 
     name = "flatten-indices"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            for op, facts in scoped(kernel, program.facts()):
-                if isinstance(op, MemoryOp) and not op.is_flat:
-                    names = (
-                        ("source_index", "target_index") if isinstance(op, Transfer) else ("index",)
-                    )
-                    offsets = [(facts.simplify(access.offset),) for access in op.accesses()]
-                    op.set(flat=True, **dict(zip(names, offsets, strict=True)))
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        for op, known in scoped(kernel, facts):
+            if isinstance(op, MemoryOp) and not op.is_flat:
+                names = ("source_index", "target_index") if isinstance(op, Transfer) else ("index",)
+                offsets = [(known.simplify(access.offset),) for access in op.accesses()]
+                op.set(flat=True, **dict(zip(names, offsets, strict=True)))

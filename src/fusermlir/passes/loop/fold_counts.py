@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from fusermlir.dialects import loop
 from fusermlir.dialects.effects import effects_of
-from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import buffer_of, dtype_of
-from fusermlir.index import ZERO
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.index import ZERO, Facts
+from fusermlir.passes.base import LoopPass
 from fusermlir.scalars.dtypes import DType
 
 Known = dict[SSAValue, np.float32]  # values, and single registers, that all threads have alike
@@ -83,14 +80,11 @@ def _fold(block: Block, outer: Known) -> None:
             block.erase_op(op)
 
 
-@dataclass(frozen=True)
-class FoldCounts(ProgramPass):
+class FoldCounts(LoopPass):
     """Replace an unrolled loop that adds up constants, also through shuffles, by its result."""
 
     name = "fold-counts"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, loop.KernelOp):
-            if any(isinstance(op, loop.ShuffleOp) for op in kernel.body.walk()):
-                _fold(kernel.block, {})
+    def run_on(self, kernel: loop.KernelOp, facts: Facts) -> None:
+        if any(isinstance(op, loop.ShuffleOp) for op in kernel.body.walk()):
+            _fold(kernel.block, {})

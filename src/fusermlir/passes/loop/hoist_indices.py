@@ -11,13 +11,12 @@ from xdsl.ir import Block, Operation
 
 from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.dialects.base import Op
-from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.target import WARP
-from fusermlir.index import Atom, Expr, call, var
+from fusermlir.index import Atom, Expr, Facts, call, var
 from fusermlir.index.expr import from_terms
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.base import LoopPass
 
 _STEMS = {"div": "quotient", "mod": "remainder"}
 _KNOWN = {var("tx") // WARP: "warp", var("tx") % WARP: "warp_lane"}
@@ -123,13 +122,10 @@ class _Hoister:
         return scope.named[part]
 
 
-@dataclass(frozen=True)
-class HoistIndices(ProgramPass):
+class HoistIndices(LoopPass):
     """Give a `let` to each part of an index that is used twice, or in a loop that it ignores."""
 
     name = "hoist-indices"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            _Hoister(kernel).run()
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        _Hoister(kernel).run()

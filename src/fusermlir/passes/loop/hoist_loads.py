@@ -14,11 +14,12 @@ from xdsl.ir import Block, Operation, SSAValue
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.effects import Effects, effects_of
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.host import ProgramOp, storage_of
+from fusermlir.dialects.host import storage_of
 from fusermlir.dialects.loop import AllocOp, BindOp, ForOp, IfOp, KernelOp, LetOp
 from fusermlir.dialects.scalar import ConstantOp
 from fusermlir.dialects.types import buffer_of
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.index import Facts
+from fusermlir.passes.base import LoopPass
 
 # Elements in flight at once. At a register each, it is half of what 512 threads can have.
 _MOST_IN_FLIGHT = 64
@@ -166,13 +167,10 @@ class _Hoister:
                 last[storage] = max(last.get(storage, -1), position)
 
 
-@dataclass(frozen=True)
-class HoistLoads(ProgramPass):
+class HoistLoads(LoopPass):
     """Move global loads up, never past a store that may alias, a barrier or a definition."""
 
     name = "hoist-loads"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            _hoist_in(kernel.block)
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        _hoist_in(kernel.block)

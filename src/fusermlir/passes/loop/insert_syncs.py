@@ -20,8 +20,8 @@ from fusermlir.dialects.hardware import Scope
 from fusermlir.dialects.host import ProgramOp, program_of
 from fusermlir.dialects.loop import AsyncWaitOp, BarrierOp, Collective, ForOp, IfOp, KernelOp
 from fusermlir.errors import FusionError
-from fusermlir.index import equal, var
-from fusermlir.passes.base import ProgramPass, kernels, rewrite
+from fusermlir.index import Facts, equal, var
+from fusermlir.passes.base import LoopPass, rewrite
 from fusermlir.passes.editing.predication import dissolve
 from fusermlir.passes.remarks import remark
 
@@ -139,8 +139,7 @@ def _other_sizes(program: ProgramOp, name: str) -> Iterator[dict[str, int]]:
                 yield sizes
 
 
-@dataclass(frozen=True)
-class InsertSyncs(ProgramPass):
+class InsertSyncs(LoopPass):
     """Insert the barriers that dependences between threads need, as few and as late as can be.
 
     It orders a write against a read and against another write, and waits for asynchronous copies.
@@ -148,8 +147,6 @@ class InsertSyncs(ProgramPass):
     """
 
     name = "insert-syncs"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            synchronize(kernel)
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        synchronize(kernel)

@@ -8,7 +8,6 @@ smaller loop from having any effect.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -20,13 +19,13 @@ from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.dialects.base import Op, describe
 from fusermlir.dialects.effects import Access, Effects, effects_of
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Space
-from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.host import program_of
 from fusermlir.dialects.loop import BindOp, Collective, ForOp, KernelOp, LetOp, StoreOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type, shape_of
 from fusermlir.errors import FusionError
-from fusermlir.index import Condition, Expr, Guard, conjoin, var
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.index import Condition, Expr, Facts, Guard, conjoin, var
+from fusermlir.passes.base import LoopPass
 from fusermlir.passes.editing.predication import inline_before, restrict, restrict_registers
 from fusermlir.scalars.combiners import COMBINERS
 
@@ -166,25 +165,21 @@ def _refuse_carried_values(kernel: KernelOp, shape: LaunchShape) -> None:
         raise FusionError(describe(carried.store, complaint))
 
 
-@dataclass(frozen=True)
-class MaskThreadExtents(ProgramPass):
+class MaskThreadExtents(LoopPass):
     """Replace hardware loops by a launch of their largest extents, and guard the smaller ones.
 
     Outside a hardware loop only index 0 stores, and only it loads what no other index needs.
     """
 
     name = "mask-thread-extents"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        facts = program.facts()
-        for kernel in kernels(program, KernelOp):
-            shape = LaunchShape(kernel, facts)
-            if not shape.has_loops:
-                continue
-            for name, _ in shape.ranges:
-                if name in program.example():
-                    complaint = f"the size {name} has the name of a hardware id: rename it"
-                    raise FusionError(describe(kernel, complaint))
-            _refuse_carried_values(kernel, shape)
-            _Masker(kernel, shape).run()
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        shape = LaunchShape(kernel, facts)
+        if not shape.has_loops:
+            return
+        for name, _ in shape.ranges:
+            if name in program_of(kernel).example():
+                complaint = f"the size {name} has the name of a hardware id: rename it"
+                raise FusionError(describe(kernel, complaint))
+        _refuse_carried_values(kernel, shape)
+        _Masker(kernel, shape).run()

@@ -139,7 +139,6 @@ def _pack(kernels: Sequence[loop.KernelOp], block: Block) -> None:
         block.erase_op(kernel)
 
 
-@dataclass(frozen=True)
 class PackKernels(ProgramPass):
     """Give independent kernels of one scheduler and block shape one grid, a range of it each."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import nan
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -10,7 +9,6 @@ from xdsl.ir import Block, Operation, SSAValue
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import (
     AllocOp,
     BindOp,
@@ -22,7 +20,8 @@ from fusermlir.dialects.loop import (
 )
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import buffer_of
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.index import Facts
+from fusermlir.passes.base import LoopPass
 
 
 def _share(block: Block, outer: dict[object, SSAValue]) -> None:
@@ -114,19 +113,16 @@ def _sweep(block: Block, mentioned: set[str] | None) -> None:
             overwritten.difference_update(v for inner in op.walk() for v in inner.operands)
 
 
-@dataclass(frozen=True)
-class RemoveDeadCode(ProgramPass):
+class RemoveDeadCode(LoopPass):
     """Compute equal values once, and erase unused values, unread registers and empty loops.
 
     A value that is stored to a register and loaded again goes straight to its reader.
     """
 
     name = "remove-dead-code"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            _forward(kernel.block)
-            _share(kernel.block, {})
-            defines = any(isinstance(op, LetOp | BindOp) for op in kernel.body.walk())
-            _sweep(kernel.block, set() if defines else None)
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        _forward(kernel.block)
+        _share(kernel.block, {})
+        defines = any(isinstance(op, LetOp | BindOp) for op in kernel.body.walk())
+        _sweep(kernel.block, set() if defines else None)

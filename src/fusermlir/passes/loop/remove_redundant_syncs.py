@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
 from fusermlir.analysis.loop.barrier_flow import BarrierFlow, Sites, barriers_for
-from fusermlir.analysis.loop.dependence import Dependences
-from fusermlir.analysis.loop.launch_shape import LaunchShape
-from fusermlir.analysis.loop.memory_sites import Site, outline
-from fusermlir.analysis.loop.storage import written_storages
+from fusermlir.analysis.loop.hazards import Hazards
+from fusermlir.analysis.loop.memory_sites import Site
 from fusermlir.dialects.hardware import Scope
-from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import BarrierOp, KernelOp
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.index import Facts
+from fusermlir.passes.base import LoopPass
 
 # Two accesses with no barrier between them, and the loops in one iteration of which both lie. None
 # stands for the end of the kernel, which a peer's store must not cross.
@@ -24,10 +21,9 @@ Pair: TypeAlias = tuple[Operation | None, Site, Site | None, tuple[str, ...]]
 
 
 class _Pruner:
-    def __init__(self, program: ProgramOp, kernel: KernelOp) -> None:
-        self._shape = LaunchShape(kernel, program.facts())
-        self._dependences = Dependences(kernel, self._shape)
-        self._nodes = outline(kernel, self._shape, written_storages(kernel))
+    def __init__(self, kernel: KernelOp) -> None:
+        self._hazards = Hazards(kernel)
+        self._nodes = self._hazards.all_nodes
 
     def redundant(self, scope: Scope) -> list[BarrierOp]:
         """The barriers that `scope` does not need. Of two that can do the same, the later stays."""
@@ -58,7 +54,7 @@ class _Pruner:
                 pairs.update({(op, a, b, loops): None for a in earlier if a.storage is b.storage})
             return False
 
-        whole = BarrierFlow(self._shape.facts, barriers, note).summarize(self._nodes)
+        whole = BarrierFlow(self._hazards.shape.facts, barriers, note).summarize(self._nodes)
         pairs.update({(None, s, None, ()): None for s in whole.tail if s.peer is not None})
         return pairs
 
@@ -66,7 +62,7 @@ class _Pruner:
         _, earlier, later, loops = pair
         if later is None:
             return scope is Scope.CLUSTER
-        return self._dependences.within(scope, earlier, later, loops)
+        return self._hazards.dependences.within(scope, earlier, later, loops)
 
 
 def _cost(pair: Pair) -> tuple[bool, bool]:
@@ -77,8 +73,7 @@ def _cost(pair: Pair) -> tuple[bool, bool]:
     return not earlier.is_shared, earlier.effect is later.effect
 
 
-@dataclass(frozen=True)
-class RemoveRedundantSyncs(ProgramPass):
+class RemoveRedundantSyncs(LoopPass):
     """Remove each barrier without which no two threads can race.
 
     It serves loops written by hand, and runs before `insert-syncs`: a generated kernel has no
@@ -86,14 +81,12 @@ class RemoveRedundantSyncs(ProgramPass):
     """
 
     name = "remove-redundant-syncs"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            if not any(isinstance(op, BarrierOp) for op in kernel.body.walk()):
-                continue
-            pruner = _Pruner(program, kernel)
-            for barrier in pruner.redundant(Scope.CLUSTER):
-                barrier.set(scope=Scope.BLOCK)
-            for barrier in pruner.redundant(Scope.BLOCK):
-                Rewriter.erase_op(barrier)
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        if not any(isinstance(op, BarrierOp) for op in kernel.body.walk()):
+            return
+        pruner = _Pruner(kernel)
+        for barrier in pruner.redundant(Scope.CLUSTER):
+            barrier.set(scope=Scope.BLOCK)
+        for barrier in pruner.redundant(Scope.BLOCK):
+            Rewriter.erase_op(barrier)

@@ -16,13 +16,13 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import Scope, Space
-from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.host import program_of
 from fusermlir.dialects.loop import AllocOp, ForOp, IfOp, KernelOp
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ZERO, Expr, Facts, at_least, ceil_div, maximum, total
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.base import LoopPass
 from fusermlir.passes.loop.insert_syncs import synchronize
 
 # Handing bytes from one buffer to the next costs a barrier, which a smaller saving does not repay.
@@ -106,8 +106,8 @@ def _pack(tenants: Sequence[_Tenant], floor: Expr, facts: Facts) -> None:
         tenant.start = next(gaps, None) or _top([other.end for other in others], facts)
 
 
-def _lay_out(program: ProgramOp, kernel: KernelOp, allocs: Sequence[AllocOp]) -> None:
-    sizes = Sizes(program)
+def _lay_out(kernel: KernelOp, allocs: Sequence[AllocOp]) -> None:
+    sizes = Sizes(program := program_of(kernel))
     facts = sizes.facts
     tenants: list[_Tenant] = []
     taken: list[Expr] = []
@@ -145,16 +145,13 @@ def _lay_out(program: ProgramOp, kernel: KernelOp, allocs: Sequence[AllocOp]) ->
         synchronize(kernel)  # the next tenant must wait for the last one's readers
 
 
-@dataclass(frozen=True)
-class ReuseBuffers(ProgramPass):
+class ReuseBuffers(LoopPass):
     """Give each shared buffer an offset; those with disjoint lifetimes share their bytes."""
 
     name = "reuse-buffers"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            allocs = [op for op in kernel.body.walk() if isinstance(op, AllocOp)]
-            shared = [op for op in allocs if buffer_of(op.result).space is Space.SHARED]
-            if any(op.offset is None for op in shared):
-                _lay_out(program, kernel, shared)
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        allocs = [op for op in kernel.body.walk() if isinstance(op, AllocOp)]
+        shared = [op for op in allocs if buffer_of(op.result).space is Space.SHARED]
+        if any(op.offset is None for op in shared):
+            _lay_out(kernel, shared)

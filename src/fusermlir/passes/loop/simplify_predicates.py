@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from xdsl.ir import Block
 from xdsl.rewriter import Rewriter
@@ -11,12 +10,11 @@ from xdsl.rewriter import Rewriter
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, ForOp, IfOp, KernelOp, LetOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.index import ONE, ZERO, Expr, Facts, Guard, below, const
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.base import LoopPass
 from fusermlir.passes.editing.predication import inline_before, inline_region
 
 _NEVER: Guard = (below(0, 0),)
@@ -111,8 +109,7 @@ def set_guard(op: MemoryOp | FaultOp | TestOp | IfOp, guard: Guard | None) -> No
         Rewriter.erase_op(op)
 
 
-@dataclass(frozen=True)
-class SimplifyPredicates(ProgramPass):
+class SimplifyPredicates(LoopPass):
     """Drop each condition that follows from the ids' and loops' ranges, or from a branch around it.
 
     A statement that can never run goes, and so do a loop of one step and the last steps of an
@@ -120,8 +117,6 @@ class SimplifyPredicates(ProgramPass):
     """
 
     name = "simplify-predicates"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            _simplify_block(kernel.block, program.facts().with_ranges(kernel.hardware_ranges()), {})
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        _simplify_block(kernel.block, facts.with_ranges(kernel.hardware_ranges()), {})

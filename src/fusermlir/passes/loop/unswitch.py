@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,13 @@ from fusermlir.analysis.names import bound_names
 from fusermlir.dialects import loop
 from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
-from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.host import ProgramOp, program_of
 from fusermlir.dialects.scalar import TestOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.target import WARP
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Condition, Expr, Facts, Relation, at_least, conjoin
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.base import LoopPass
 from fusermlir.passes.loop.simplify_predicates import set_guard
 
 _GUARDED = (MemoryOp, TestOp, loop.IfOp)
@@ -120,8 +119,7 @@ def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
             set_guard(op, tuple(c for c in op.guard.data if c not in usual))
 
 
-@dataclass(frozen=True)
-class Unswitch(ProgramPass):
+class Unswitch(LoopPass):
     """Test once whether all lanes of a thread's step are valid, and run them unguarded if so.
 
     It applies where guards differ from lane to lane and most warps pass them, in a loop body or a
@@ -129,9 +127,7 @@ class Unswitch(ProgramPass):
     """
 
     name = "unswitch"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, loop.KernelOp):
-            for body, ranges in _bodies(kernel.block, kernel.hardware_ranges()):
-                _unswitch(body, ranges, program)
+    def run_on(self, kernel: loop.KernelOp, facts: Facts) -> None:
+        for body, ranges in _bodies(kernel.block, kernel.hardware_ranges()):
+            _unswitch(body, ranges, program_of(kernel))

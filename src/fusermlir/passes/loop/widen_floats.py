@@ -4,17 +4,15 @@ A cast to a narrow float becomes a `round_to_*`. That is left out where the valu
 narrow type's precision, or where it only goes to memory of that type, since the store rounds.
 """
 
-from dataclasses import dataclass
-
 from xdsl.ir import Operation, SSAValue, Use
 from xdsl.rewriter import Rewriter
 
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.types import BufferType, ScalarType, buffer_of, dtype_of, scalar_type
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.index import Facts
+from fusermlir.passes.base import LoopPass
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import convert
 
@@ -143,16 +141,13 @@ def _defer_rounding(ops: list[Operation]) -> None:
             _widen_buffer(buffer)
 
 
-@dataclass(frozen=True)
-class WidenFloats(ProgramPass):
+class WidenFloats(LoopPass):
     """Turns narrow float values into f32. Registers that a wide load fills stay narrow."""
 
     name = "widen-floats"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, loop.KernelOp):
-            values = _Values()
-            for op in list(kernel.body.walk()):
-                values.widen(op)
-            _defer_rounding(list(kernel.body.walk()))
+    def run_on(self, kernel: loop.KernelOp, facts: Facts) -> None:
+        values = _Values()
+        for op in list(kernel.body.walk()):
+            values.widen(op)
+        _defer_rounding(list(kernel.body.walk()))

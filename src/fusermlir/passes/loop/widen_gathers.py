@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.ir import Block, SSAValue
 
 from fusermlir.analysis.loop.scopes import scoped
@@ -11,12 +9,12 @@ from fusermlir.analysis.loop.storage import written_storages
 from fusermlir.analysis.names import bound_names
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Binding, Space
-from fusermlir.dialects.host import ProgramOp, storage_of
+from fusermlir.dialects.host import storage_of
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Expr, Facts, at_least, below, const
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.base import LoopPass
 
 _MOST_CHUNKS = 2  # enough for every other element, as in pairs or complex numbers
 
@@ -87,16 +85,13 @@ def _widen(kernel: loop.KernelOp, facts: Facts) -> None:
         load.set(index=index, flat=True, guard=tuple(c for c in load.guard.data if c not in guard))
 
 
-@dataclass(frozen=True)
-class WidenGathers(ProgramPass):
+class WidenGathers(LoopPass):
     """Load the aligned chunks that a `lanes` loop picks from at once, and pick in registers.
 
     It serves a stride of two, as in interleaved rotary embeddings, and elements that repeat.
     """
 
     name = "widen-gathers"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, loop.KernelOp):
-            _widen(kernel, program.facts())
+    def run_on(self, kernel: loop.KernelOp, facts: Facts) -> None:
+        _widen(kernel, facts)

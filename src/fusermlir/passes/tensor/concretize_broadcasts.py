@@ -9,7 +9,6 @@ where its type says 1.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.ir import Operation, Use
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
@@ -29,8 +28,8 @@ from fusermlir.dialects.tensor import (
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import shape_of, tensor_of, tensor_type
 from fusermlir.index import ONE, ZERO, Index
-from fusermlir.passes.base import ProgramPass, rewrite
-from fusermlir.passes.editing.rules import is_segmented
+from fusermlir.passes.base import rewrite
+from fusermlir.passes.editing.rules import TensorPass
 from fusermlir.passes.remarks import remark
 
 
@@ -110,15 +109,12 @@ class DropUnusedSizes(RewritePattern):
             rewriter.notify_op_modified(op)
 
 
-@dataclass(frozen=True)
-class ConcretizeBroadcasts(ProgramPass):
+class ConcretizeBroadcasts(TensorPass):
     """Check the sizes of this call, and specialise on which are 0, 1, equal or aligned."""
 
     name = "concretize-broadcasts"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
-        if not is_segmented(program):
-            sizes = concrete_sizes(program)
-            rewrite(program, AssumeSizes(sizes), SpellSizes(sizes))
-            rewrite(program, DropUnusedSizes(), ExposeExpansion())
+    def run_on(self, program: ProgramOp) -> None:
+        sizes = concrete_sizes(program)
+        rewrite(program, AssumeSizes(sizes), SpellSizes(sizes))
+        rewrite(program, DropUnusedSizes(), ExposeExpansion())

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, cast
+from typing import cast
 
 from xdsl.ir import SSAValue
 
@@ -14,8 +13,7 @@ from fusermlir.dialects.tensor import CatOp, LibraryOp, SortOp, coordinate
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, with_axis
 from fusermlir.index import ONE, ZERO
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep
+from fusermlir.passes.editing.rules import Replacement, Rules, TensorPass, sweep
 from fusermlir.scalars.combiners import TOPS
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.sort_keys import LONGEST_SORT, KeyFormat, key_format
@@ -122,8 +120,7 @@ def _generate(sizes: Sizes, op: LibraryOp, build: Builder) -> Replacement:
     return codec.read(build("bitwise_not", keys) if turned else keys)[-len(op.results) :]
 
 
-@dataclass(frozen=True)
-class GenerateSorts(ProgramPass):
+class GenerateSorts(TensorPass):
     """Sort rows of up to 8192 elements on chip, and pick up to 32 of a row of any length.
 
     Each element becomes one integer key, with its position if that is wanted. Picking is a
@@ -131,9 +128,8 @@ class GenerateSorts(ProgramPass):
     """
 
     name = "generate-sorts"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
-        if any(isinstance(op, LibraryOp) for op in program.block.ops) and not is_segmented(program):
+    def run_on(self, program: ProgramOp) -> None:
+        if any(isinstance(op, LibraryOp) for op in program.block.ops):
             rule = partial(_generate, Sizes(program))
             sweep(program, Rules(program, {LibraryOp: [rule]}), revisit=False)

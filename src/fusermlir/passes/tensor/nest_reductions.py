@@ -1,8 +1,6 @@
 """Lets a reduction over many axes share its pass over the data with one over fewer of them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
@@ -13,8 +11,12 @@ from fusermlir.dialects.tensor import MapOp, ReduceOp
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import shape_of, tensor_of
 from fusermlir.index import product
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import ShareRepeated, is_segmented, outputs_kept_apart, sweep
+from fusermlir.passes.editing.rules import (
+    ShareRepeated,
+    TensorPass,
+    outputs_kept_apart,
+    sweep,
+)
 
 _SHORTEST = 8  # elements behind each partial result; with fewer, storing it costs as much
 
@@ -42,8 +44,7 @@ def _split(op: ReduceOp, first: frozenset[int]) -> None:
     op.parent.erase_op(op)
 
 
-@dataclass(frozen=True)
-class NestReductions(ProgramPass):
+class NestReductions(TensorPass):
     """Reduce first over the axes of a neighbouring reduction, and then over the others.
 
     The largest element of a normalised tensor so becomes each row's largest, found in the norm's
@@ -51,12 +52,11 @@ class NestReductions(ProgramPass):
     """
 
     name = "nest-reductions"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
+    def run_on(self, program: ProgramOp) -> None:
         ops = list(program.block.ops)
         reductions = [op for op in ops if isinstance(op, ReduceOp)]
-        if len({op.axes.data for op in reductions}) < 2 or is_segmented(program):
+        if len({op.axes.data for op in reductions}) < 2:
             return
         sizes = Sizes(program)
         families = Families(

@@ -1,8 +1,6 @@
 """Finds a maximum and the sum of exponentials below it in one pass over the data, not two."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
@@ -18,8 +16,7 @@ from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import ReduceOp
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import is_segmented, sweep
+from fusermlir.passes.editing.rules import TensorPass, sweep
 
 
 def _through_cast(value: SSAValue) -> SSAValue:
@@ -68,13 +65,10 @@ class _FuseMaxAndSum(RewritePattern):
         rewriter.replace(op, (), [build("where", is_special, build.constant(meaning, x), total)])
 
 
-@dataclass(frozen=True)
-class OnlineSoftmax(ProgramPass):
+class OnlineSoftmax(TensorPass):
     """Turn `max(x)` and `sum(exp(x - max(x)))` into one `softmax` reduction."""
 
     name = "online-softmax"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
-        if not is_segmented(program):
-            sweep(program, _FuseMaxAndSum())
+    def run_on(self, program: ProgramOp) -> None:
+        sweep(program, _FuseMaxAndSum())

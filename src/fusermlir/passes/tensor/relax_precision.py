@@ -7,9 +7,7 @@ sole reader. So no value comes to have two: `x*s - max(x*s)` stays exactly 0 at 
 """
 
 import enum
-from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
@@ -18,12 +16,11 @@ from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import CatOp, CutOp, GatherOp, MapOp, PadOp, ReduceOp, ViewOp
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of
-from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.editing.rules import (
     Replacement,
     Rules,
     ShareRepeated,
-    is_segmented,
+    TensorPass,
     outputs_kept_apart,
     sweep,
 )
@@ -140,16 +137,12 @@ def _relax(loose: Loose, op: MapOp, build: Builder) -> Replacement:
     return _contract(op, build) if function in ("add", "sub") else None
 
 
-@dataclass(frozen=True)
-class RelaxPrecision(ProgramPass):
+class RelaxPrecision(TensorPass):
     """Use approximate `exp` and `div`, and `fma`, for values that are only summed or narrowed."""
 
     name = "relax-precision"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
-        if is_segmented(program):
-            return
+    def run_on(self, program: ProgramOp) -> None:
         loose = _loose_values(program)
         if any(_is_loose_composite(loose, op) for op in program.block.ops):
             # Sharing gives silu(x) and sigmoid(x) one exponential.

@@ -1,8 +1,5 @@
 """Removes all work on tensors without elements, so that no kernel has to allow for them."""
 
-from dataclasses import dataclass
-from typing import ClassVar
-
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects.base import describe
@@ -25,8 +22,7 @@ from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ZERO
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import Replacement, Rule, Rules, is_segmented, sweep
+from fusermlir.passes.editing.rules import Replacement, Rule, Rules, TensorPass, sweep
 from fusermlir.scalars.combiners import COMBINERS
 
 
@@ -115,16 +111,12 @@ _RULES: dict[type[Operation], tuple[Rule, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class RemoveEmpty(ProgramPass):
+class RemoveEmpty(TensorPass):
     """Replace what is computed on or from empty tensors by constants."""
 
     name = "remove-empty"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
-        if is_segmented(program):
-            return
+    def run_on(self, program: ProgramOp) -> None:
         if any(_is_empty(result) for op in program.block.ops for result in op.results):
             sweep(program, Rules(program, _RULES))
             for match in required_matches(program):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 from xdsl.ir import SSAValue
 
@@ -15,8 +14,7 @@ from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, with_axis
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, ceil_div, const, equal, product
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep
+from fusermlir.passes.editing.rules import Replacement, Rules, TensorPass, sweep
 from fusermlir.scalars.combiners import COMBINERS
 
 _LEAST_CHUNKS = 6  # a block does this many in less time than two more launches take
@@ -60,22 +58,21 @@ def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSA
 
 
 @dataclass(frozen=True)
-class SplitScans(ProgramPass):
+class SplitScans(TensorPass):
     """Scan a few long lines in chunks: each chunk's total, a scan of those, and then each chunk.
 
     That reads the data twice, so a scan with enough rows to fill the GPU is left alone.
     """
 
     name = "split-scans"
-    level: ClassVar[str] = "tensor"
     chunk: int = 8192
 
     def __post_init__(self) -> None:
         if self.chunk < 2:
             raise FusionError(f"{self.name}: chunk must be at least 2, got {self.chunk}")
 
-    def run(self, program: ProgramOp) -> None:
-        if any(isinstance(op, ScanOp) for op in program.block.ops) and not is_segmented(program):
+    def run_on(self, program: ProgramOp) -> None:
+        if any(isinstance(op, ScanOp) for op in program.block.ops):
             rule = partial(self._split, Sizes(program), program.target.data.sms)
             sweep(program, Rules(program, {ScanOp: [rule]}), revisit=False)
 

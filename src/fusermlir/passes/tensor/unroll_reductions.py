@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, product
-from typing import ClassVar, cast
+from typing import cast
 
 from xdsl.ir import Operation, SSAValue
 
@@ -28,8 +28,7 @@ from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, const
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import Replacement, Rule, Rules, is_segmented, sweep
+from fusermlir.passes.editing.rules import Replacement, Rule, Rules, TensorPass, sweep
 from fusermlir.scalars.combiners import COMBINERS
 
 _MOST_STAGES = 400
@@ -120,7 +119,7 @@ def _unroll_scan(sizes: Sizes, longest: int, op: ScanOp, build: Builder) -> Repl
 
 
 @dataclass(frozen=True)
-class UnrollReductions(ProgramPass):
+class UnrollReductions(TensorPass):
     """Turn a reduction over at most `longest` elements into pointwise work on its slices.
 
     That is done where a broadcast made its input, as in distances and small matrix products, and
@@ -129,17 +128,14 @@ class UnrollReductions(ProgramPass):
     """
 
     name = "unroll-reductions"
-    level: ClassVar[str] = "tensor"
     longest: int = 32
 
     def __post_init__(self) -> None:
         if self.longest < 1:
             raise FusionError(f"{self.name}: longest must be at least 1, got {self.longest}")
 
-    def run(self, program: ProgramOp) -> None:
-        if any(isinstance(op, ReduceOp | ScanOp) for op in program.block.ops) and not is_segmented(
-            program
-        ):
+    def run_on(self, program: ProgramOp) -> None:
+        if any(isinstance(op, ReduceOp | ScanOp) for op in program.block.ops):
             given = Sizes(program), self.longest
             rules: dict[type[Operation], list[Rule]] = {
                 ReduceOp: [partial(_unroll, *given)],

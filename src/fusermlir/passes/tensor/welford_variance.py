@@ -5,9 +5,6 @@ the deviations come to use it, and only if all that becomes of them is to be squ
 scaled by that sum, which is NaN there too. Whatever else reads the mean keeps the plain sum.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar
-
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
@@ -24,8 +21,7 @@ from fusermlir.dialects.tensor import IndexOp, InputOp, MapOp, ReduceOp
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.index import ONE, Expr, const, product
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import erase_unused, is_segmented, sweep
+from fusermlir.passes.editing.rules import TensorPass, erase_unused, sweep
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import storage
 
@@ -127,13 +123,10 @@ class _FuseMeanAndSquares(RewritePattern):
                 return
 
 
-@dataclass(frozen=True)
-class WelfordVariance(ProgramPass):
+class WelfordVariance(TensorPass):
     """Turn `sum(x) / n` and `sum((x - sum(x) / n)^2)` into one `welford` reduction."""
 
     name = "welford-variance"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
-        if not is_segmented(program):
-            sweep(program, _FuseMeanAndSquares())
+    def run_on(self, program: ProgramOp) -> None:
+        sweep(program, _FuseMeanAndSquares())

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar
-
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
@@ -14,8 +11,7 @@ from fusermlir.dialects.tensor import BroadcastOp, MapOp, PadOp, ReduceOp, Slice
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
 from fusermlir.index import at_least
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import is_segmented
+from fusermlir.passes.editing.rules import TensorPass
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.dtypes import Number
 
@@ -67,19 +63,17 @@ def _widen(op: ReduceOp, pad: PadOp) -> None:
     Rewriter.erase_op(op)
 
 
-@dataclass(frozen=True)
-class WidenReductions(ProgramPass):
+class WidenReductions(TensorPass):
     """Where a norm's result is padded, pad its reductions' inputs alike, with the identity.
 
     The padded tensor, and any roll or permutation of it, then has a place in the norm's kernel.
     """
 
     name = "widen-reductions"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
+    def run_on(self, program: ProgramOp) -> None:
         pads = [op for op in program.block.ops if isinstance(op, PadOp)]
-        if not any(isinstance(op, ReduceOp) for op in program.block.ops) or is_segmented(program):
+        if not any(isinstance(op, ReduceOp) for op in program.block.ops):
             return
         sizes = Sizes(program)
         for pad in pads:

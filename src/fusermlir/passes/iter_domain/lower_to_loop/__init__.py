@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
@@ -173,7 +172,6 @@ class _KernelLowering:
                 self._build.store(self._build.constant(value, buffer), buffer, slot)
 
 
-@dataclass(frozen=True)
 class LowerToLoop(ProgramPass):
     """Turn each `fiter.kernel` into a `floop.kernel`: loops, guards, buffers and collectives.
 

@@ -42,6 +42,7 @@ class Chooser(Scheduler, Generic[C]):
     """
 
     rank: int = field(default=0, kw_only=True)
+    is_priced = True  # if not, only `rank` takes another candidate than the favourite
 
     @property
     def successors(self) -> tuple[Scheduler, ...]:
@@ -57,7 +58,7 @@ class Chooser(Scheduler, Generic[C]):
 
     def doubts(self, structure: Structure, favourite: C | None) -> bool:
         """Whether pricing may pay. It takes some milliseconds for each candidate."""
-        return True
+        return self.is_priced
 
     def spelled(self, configuration: Any) -> Any:
         """With the fields that the pass's options of the same names set."""

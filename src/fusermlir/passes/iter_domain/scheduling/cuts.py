@@ -69,7 +69,7 @@ def _hand_over(
 
 def _cut_off_first_reductions(schedule: Schedule, structure: Structure) -> None:
     """They stay alone, and all else moves to a kernel that reads their results."""
-    lead, order = structure.reductions[0], structure.in_memory_order(structure.main(loads=True))
+    lead, order = structure.reductions[0], structure.load_order()
     second, copies = _divide(schedule, lambda store: True, "its tiles are not kept on chip")
     for stage in structure.reductions:
         if (stage.axes, stage.over, structure.depth[stage]) == (lead.axes, lead.over, 0):
@@ -92,7 +92,7 @@ def separate_directions(schedule: Schedule, structure: Structure) -> None:
         "reductions in two directions do not fit one block",
     )
     prune(second.kernel)
-    order = structure.in_memory_order(structure.main(loads=True))
+    order = structure.load_order()
     for reduction in reversed(structure.reductions):
         for value in reduction.results if reduction.combined != moved else ():
             if copies[value].first_use is not None:

@@ -10,8 +10,7 @@ from xdsl.ir import SSAValue
 from fusermlir.analysis.iter_domain.geometry import lanes_of
 from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.iter_domain import extent_of, name_of
-from fusermlir.dialects.types import buffer_of
+from fusermlir.dialects.iter_domain import extent_of
 from fusermlir.index import ZERO, Expr, ceil_div, equal
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
@@ -51,8 +50,7 @@ def in_periods(
     """Vectors that run on into the next rows along `root`, if rows are odd and adjacent."""
     length, lanes = structure.extent(run), lanes or structure.lanes()
     period = lanes // math.gcd(lanes, structure.sizes.facts.divisor(length))
-    aligned = buffer_of(main.stage.buffer).align >= lanes * main.itemsize
-    if period == 1 or not aligned or main.strides.get(run[-1]) != 1:
+    if period == 1 or main.aligned < lanes or main.strides.get(run[-1]) != 1:
         return None
     if not structure.continues(main, root, run) or not structure.sizes.at_least(
         extent_of(root), _MANY_ROWS
@@ -89,18 +87,15 @@ def choose_vectors(
             break
         outer, run = outer[:-1], outer[-1:] + run
     length = structure.extent(run)
-    inside = {name_of(root): ZERO for root in run}
     if not run or main.strides.get(run[-1]) != 1:
         strided = run and main.strides and main.strides.get(run[-1], 0) not in _SHORT_STRIDES
         lanes = 1 if strided else math.gcd(lanes, facts.divisor(length))
         return Vectors(outer, run, lanes, facts.simplify(length // lanes))
-    start = main.offset.substitute(inside)
+    start = main.start(run)
     if (step := main.coefficient(run[-1])) is not None and step.constant == -1:
         start, moving = start + 1, False  # its first vector ends there
-    aligned = buffer_of(main.stage.buffer).align >= lanes * main.itemsize
-    if not aligned and not any(
-        buffer_of(a.stage.buffer).align > a.itemsize for a in structure.heavy
-    ):
+    aligned = main.aligned >= lanes
+    if not aligned and not any(access.aligned > 1 for access in structure.heavy):
         return Vectors(outer, run, 1, length)
     fits = math.gcd(lanes, facts.divisor(start), facts.divisor(length))
     if fits == lanes or not sizes.at_least(length, (2 if start is ZERO else _LONG_ROW) * lanes):

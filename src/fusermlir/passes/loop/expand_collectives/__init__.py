@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from itertools import zip_longest
 
 from xdsl.ir import Block, SSAValue
@@ -17,7 +16,6 @@ from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.dialects import loop
 from fusermlir.dialects.base import describe, named
 from fusermlir.dialects.hardware import Binding, Shuffle, Space
-from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.target import WARP
 from fusermlir.dialects.types import buffer_of, dtype_of, shape_of
@@ -37,7 +35,7 @@ from fusermlir.index import (
     equal,
     var,
 )
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.base import LoopPass
 from fusermlir.passes.loop.expand_collectives.sorting import sort_network
 from fusermlir.passes.loop.expand_collectives.thread_groups import (
     Digit,
@@ -276,30 +274,27 @@ def _neighbours(ops: list[loop.Collective]) -> list[list[loop.Collective]]:
     return runs
 
 
-@dataclass(frozen=True)
-class ExpandCollectives(ProgramPass):
+class ExpandCollectives(LoopPass):
     """Replace each collective by shuffles within a warp and shared slots between warps and blocks.
 
     It places no barrier: `insert-syncs` does.
     """
 
     name = "expand-collectives"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, loop.KernelOp):
-            ops = list(kernel.body.walk())
-            collectives = [op for op in ops if isinstance(op, loop.Collective)]
-            if collectives and any(
-                isinstance(op, loop.ForOp) and op.binding.data.is_hardware for op in ops
-            ):
-                complaint = "expand-collectives needs a launch shape: run mask-thread-extents first"
-                raise FusionError(describe(kernel, complaint))
-            facts = program.facts().with_ranges(kernel.hardware_ranges())
-            for run in _neighbours(collectives):
-                code, block = Block(), run[0].parent
-                assert block is not None
-                list(zip_longest(*(_Expansion(op, kernel, facts, code).steps() for op in run)))
-                Builder(code).insert_before(run[0])
-                for op in run:
-                    block.erase_op(op)
+    def run_on(self, kernel: loop.KernelOp, facts: Facts) -> None:
+        ops = list(kernel.body.walk())
+        collectives = [op for op in ops if isinstance(op, loop.Collective)]
+        if collectives and any(
+            isinstance(op, loop.ForOp) and op.binding.data.is_hardware for op in ops
+        ):
+            complaint = "expand-collectives needs a launch shape: run mask-thread-extents first"
+            raise FusionError(describe(kernel, complaint))
+        facts = facts.with_ranges(kernel.hardware_ranges())
+        for run in _neighbours(collectives):
+            code, block = Block(), run[0].parent
+            assert block is not None
+            list(zip_longest(*(_Expansion(op, kernel, facts, code).steps() for op in run)))
+            Builder(code).insert_before(run[0])
+            for op in run:
+                block.erase_op(op)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
@@ -134,7 +132,6 @@ def _lower(kernel: loop.KernelOp, sizes: Sizes) -> gpu.KernelOp:
     return lowered
 
 
-@dataclass(frozen=True)
 class LowerToGpu(ProgramPass):
     """Turn each `floop.kernel` into an `fgpu.kernel`, with 32-bit indices where all values fit.
 

@@ -8,23 +8,20 @@ first, so an access rises as far as it can.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
-from fusermlir.analysis.loop.dependence import Dependences
-from fusermlir.analysis.loop.launch_shape import LaunchShape
-from fusermlir.analysis.loop.memory_sites import Site, all_touches, outline
-from fusermlir.analysis.loop.storage import written_storages
+from fusermlir.analysis.loop.hazards import Hazards
+from fusermlir.analysis.loop.memory_sites import Site, all_touches
 from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Space
-from fusermlir.dialects.host import InputOp, ProgramOp, storage_of
+from fusermlir.dialects.host import InputOp, storage_of
 from fusermlir.dialects.loop import AllocOp, ForOp, KernelOp, LoadOp, StoreOp
 from fusermlir.dialects.types import buffer_type, dtype_of
 from fusermlir.index import ONE, ZERO, Expr, Facts, Guard
-from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.passes.base import LoopPass
 from fusermlir.passes.loop.registerize.element_uses import ElementUse, Statement, statements_of
 
 
@@ -44,13 +41,12 @@ class _Run(NamedTuple):
 
 
 class _Registerizer:
-    def __init__(self, program: ProgramOp, kernel: KernelOp) -> None:
-        self._program = program
+    def __init__(self, kernel: KernelOp) -> None:
         self._kernel = kernel
         self._runs: list[_Run] = []
 
-    def run(self) -> None:
-        facts: Facts = self._program.facts().with_ranges(self._kernel.hardware_ranges())
+    def run(self, facts: Facts) -> None:
+        facts = facts.with_ranges(self._kernel.hardware_ranges())
         self._search(statements_of(self._kernel.block, facts), _Place(), set())
         for run in self._runs:
             _replace(run)
@@ -58,19 +54,14 @@ class _Registerizer:
     # The analyses are made on first use: most kernels repeat no access.
 
     @cached_property
-    def _shape(self) -> LaunchShape:
-        return LaunchShape(self._kernel, self._program.facts())
-
-    @cached_property
-    def _dependences(self) -> Dependences:
-        return Dependences(self._kernel, self._shape)
+    def _hazards(self) -> Hazards:
+        return Hazards(self._kernel)
 
     @cached_property
     def _sites(self) -> dict[tuple[Operation, SSAValue], list[Site]]:
         """Of the accesses to memory that the kernel writes, by statement and buffer."""
-        written = written_storages(self._kernel)
         sites: dict[tuple[Operation, SSAValue], list[Site]] = {}
-        for op, site in all_touches(outline(self._kernel, self._shape, written)) if written else ():
+        for op, site in all_touches(self._hazards.all_nodes) if self._hazards.written else ():
             sites.setdefault((op, site.buffer), []).append(site)
         return sites
 
@@ -110,7 +101,7 @@ class _Registerizer:
             pairs = (
                 (element._replace(guard=()), s._replace(guard=())) for s in self._sites_of(use)
             )
-            return not all(self._dependences.disjoint(*pair, place.loops) for pair in pairs)
+            return not all(self._hazards.dependences.disjoint(*pair, place.loops) for pair in pairs)
 
         stretch: list[tuple[Operation, list[ElementUse]]] = []
         for position in range(min(found), max(found) + 1) if site else found:
@@ -145,7 +136,7 @@ class _Registerizer:
         """Whether every thread may store after the run, though only some did within it."""
         if all(use in certain for use in uses if use.access.writes):
             return True
-        site, private = self._sites_of(certain[0])[0], self._dependences.private
+        site, private = self._sites_of(certain[0])[0], self._hazards.dependences.private
         if not private(site, site, place.loops):
             return False
         if any(use.access.writes for use in certain):
@@ -159,7 +150,7 @@ class _Registerizer:
         """Whether every thread in which `guard` holds makes the access."""
         if use.conditional or not set(use.access.guard) <= set(guard):
             return False
-        return not use.access.writes or not self._shape.writers(use.access, place.bound)
+        return not use.access.writes or not self._hazards.shape.writers(use.access, place.bound)
 
 
 def _repeated(uses: list[ElementUse]) -> bool:
@@ -204,13 +195,10 @@ def _replace(run: _Run) -> None:
         use.op.set(index=(ZERO,))
 
 
-@dataclass(frozen=True)
-class Registerize(ProgramPass):
+class Registerize(LoopPass):
     """Keep an element that is accessed repeatedly in a register: loaded once and stored once."""
 
     name = "registerize"
-    level = "loop"
 
-    def run(self, program: ProgramOp) -> None:
-        for kernel in kernels(program, KernelOp):
-            _Registerizer(program, kernel).run()
+    def run_on(self, kernel: KernelOp, facts: Facts) -> None:
+        _Registerizer(kernel).run(facts)

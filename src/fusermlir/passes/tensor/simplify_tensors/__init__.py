@@ -1,15 +1,11 @@
 """Brings a tensor program to its normal form: no dead, repeated or needless work."""
 
-from dataclasses import dataclass
-from typing import ClassVar
-
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.editing.rules import (
     Rules,
     ShareRepeated,
+    TensorPass,
     erase_unused,
-    is_segmented,
     outputs_kept_apart,
     sweep,
 )
@@ -18,16 +14,12 @@ from fusermlir.passes.tensor.simplify_tensors import movement, pointwise, reduct
 _RULES = pointwise.RULES | movement.RULES | reductions.RULES
 
 
-@dataclass(frozen=True)
-class SimplifyTensors(ProgramPass):
+class SimplifyTensors(TensorPass):
     """Fold constants, casts and views, shrink broadcast work, and drop dead and repeated ops."""
 
     name = "simplify-tensors"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
-        if is_segmented(program):
-            return
+    def run_on(self, program: ProgramOp) -> None:
         erase_unused(program.block.ops)
         with outputs_kept_apart(program):
             sweep(program, Rules(program, _RULES), ShareRepeated())

@@ -5,8 +5,6 @@ Afterwards a complex value is only ever memory, on one side of an `ftensor.reint
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 from xdsl.ir import Operation, SSAValue
 
@@ -39,15 +37,7 @@ from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of, tensor_type
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, const
-from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import (
-    Replacement,
-    Rule,
-    Rules,
-    erase_unused,
-    is_segmented,
-    sweep,
-)
+from fusermlir.passes.editing.rules import Replacement, Rule, Rules, TensorPass, erase_unused, sweep
 from fusermlir.passes.tensor.split_complex.functions import COMPLEX_FUNCTIONS, Complex, Real
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.functions import FUNCTIONS
@@ -194,16 +184,12 @@ _RULES: dict[type[Operation], tuple[Rule, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class SplitComplex(ProgramPass):
+class SplitComplex(TensorPass):
     """Compute with complex tensors as pairs of real ones."""
 
     name = "split-complex"
-    level: ClassVar[str] = "tensor"
 
-    def run(self, program: ProgramOp) -> None:
-        if is_segmented(program):
-            return
+    def run_on(self, program: ProgramOp) -> None:
         if any(_is_complex(result) for op in program.block.ops for result in op.results):
             sweep(program, Rules(program, _RULES))
             erase_unused(program.block.ops)
