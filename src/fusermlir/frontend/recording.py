@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.utils.exceptions import VerifyException
 
@@ -67,9 +68,11 @@ def users_line() -> tuple[str, int]:
 
 def _snapshot(argument: Any) -> Any:
     """The user may change a list after the call, and an iterator can be read only once."""
-    if isinstance(argument, dict | set):
+    if isinstance(argument, dict | set) or (isinstance(argument, np.ndarray) and argument.ndim < 2):
         return argument.copy()
-    return list(argument) if isinstance(argument, list | tuple | range | Iterator) else argument
+    if isinstance(argument, list | tuple | range | Iterator):
+        return [_snapshot(item) if type(item) is list else item for item in argument]
+    return argument
 
 
 def _snapshots(
@@ -101,6 +104,8 @@ class Recorder:
     def record(
         self, method: Callable[..., R], owner: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> R:
+        # First, since the calls that a generator makes as it is read are the user's own.
+        given = args, kwargs = _snapshots(args, kwargs)
         filename, line = where = self.replayed_line or users_line()
         self.graph.location = _location(filename, line)
         self.graph.call = method.__name__
@@ -110,7 +115,6 @@ class Recorder:
                 raise FusionError("the definition is complete; ops go inside its `with` block")
             if len(self.calls) == MAX_OPS:
                 raise FusionError(f"a fusion may have at most {MAX_OPS} ops")
-            given = args, kwargs = _snapshots(args, kwargs)
             name = kwargs.get("name")
             unnamed = {
                 keyword: argument for keyword, argument in kwargs.items() if keyword != "name"
@@ -160,7 +164,7 @@ def journaled(calls: C) -> C:
         @functools.wraps(method)
         def call(owner: Any, /, *args: Any, **kwargs: Any) -> R:
             journal: list[Entry] = owner._ops._recorder.journal
-            before, (args, kwargs) = len(journal), _snapshots(args, kwargs)
+            (args, kwargs), before = _snapshots(args, kwargs), len(journal)
             result = method(owner, *args, **kwargs)
             entry = Entry(owner, method.__name__, args, kwargs, users_line(), _snapshot(result))
             journal[before:] = [entry]  # in place of the calls that it made itself

@@ -191,3 +191,20 @@ def test_a_long_fusion_is_copied_without_recursion():
         fd.add_output(x)
     for fusion in (fd, Executor(fd.module())):
         assert pickled(copy.deepcopy(fusion)).evaluate([np.zeros(1, np.float32)])[0] == 3000
+
+
+def test_a_copy_keeps_the_axes_of_an_array_that_changed_afterwards(copied):
+    with FusionDefinition() as fd:
+        x, axes = fd.define_tensor([-1, -1]), np.array([0, 1])
+        fd.add_output(fd.ops.permute(x, axes))
+        axes[:] = 1, 0
+    x = rows("sim", 2, 3)
+    assert torch.equal(copied(fd).execute([x], device="sim")[0], x)
+
+
+def test_a_copy_has_the_ops_that_a_generator_made(copied):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.cat(x * factor for factor in (2, 3)))
+    x = rows("sim", 2, 3)
+    assert torch.equal(copied(fd).execute([x], device="sim")[0], torch.cat([x * 2, x * 3]))
