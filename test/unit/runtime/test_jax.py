@@ -149,3 +149,10 @@ def test_a_tracer_is_refused():
     fd = fusion(lambda ops, x: -x, MATRIX)
     with pytest.raises(FusionError, match=r"input 0 .* is a tracer"):
         jax.jit(lambda x: fd.execute([x]))(X)
+
+
+def test_a_donated_array_is_refused(put, device):
+    fd, x = fusion(lambda ops, x: -x, MATRIX), put(X)
+    assert_can_be_donated(x)
+    with pytest.raises(FusionError, match=r"input 0 .* deleted or donated"):
+        fd.execute([x], device=device)

@@ -23,6 +23,8 @@ class Jax(DLPack):
             raise FusionError(
                 "is a tracer, which has no data: call the fusion outside jit and grad"
             )
+        if value.is_deleted():
+            raise FusionError("has been deleted or donated, and so has no data")
         return super().describe(value)._replace(writable=False)
 
     def calling(self) -> AbstractContextManager[object]:
