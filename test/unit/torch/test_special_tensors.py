@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.torch_backend import compiled, unfused
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -93,3 +94,13 @@ def test_a_gradient_that_arrives_with_a_flag(normal, flagged):
     x, seed = normal(4, requires_grad=True), flagged(normal(4))
     (gradient,) = torch.autograd.grad(compiled(lambda x: x.sin())(x), x, seed)
     assert_close(gradient, x.cos() * seed.clone())
+
+
+def test_a_dual_tensor_keeps_its_tangent_after_a_plain_call(normal):
+    x, tangent = normal(2, 5)
+    run = compiled(lambda x: x.sin() * 2)
+    run(x)
+    with forward_ad.dual_level():
+        found = forward_ad.unpack_dual(run(forward_ad.make_dual(x, tangent))).tangent
+    torch.testing.assert_close(found, x.cos() * 2 * tangent)
+    assert unfused() == ["mul", "sin"]

@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard, TracingContext
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 from fusermlir.backend_nvptx import driver
@@ -21,7 +25,16 @@ def why_untraced(module: fx.GraphModule, examples: Sequence[Any], simulate: bool
         return "its graph has only host tensors"
     if any(isinstance(x, torch.Tensor) and x._is_zerotensor() for x in examples):
         return "an input of its graph is a zero tensor, which has no memory"
+    if _is_in_forward_mode():
+        return "it is called under forward-mode AD, and a kernel would drop the tangents"
     return _storage_hazard(module)
+
+
+def _is_in_forward_mode() -> bool:
+    """Dynamo does not tell a dual tensor from a plain one, so the answer needs a guard."""
+    if TracingContext.try_get():
+        install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
+    return forward_ad._current_level >= 0
 
 
 def _is_on_host(module: fx.GraphModule) -> bool:
