@@ -72,6 +72,27 @@ def _of_tensors(found, expected, precise, values):
                 yield kind, f"{found[at].item()}, not {expected[at].item()} at {at} ({share})"
 
 
+def reconciled(found, expected, other):
+    """`expected`, with `other`'s zero, infinity or NaN wherever `found` has that very one.
+
+    Eager's kernels for two devices arrange a formula differently, and that shows in these values.
+    """
+
+    def choose(ours, theirs, others):
+        tensors = ours, theirs, others
+        if not all(isinstance(x, torch.Tensor) and x.layout is torch.strided for x in tensors):
+            return theirs
+        if len({(x.dtype, x.shape) for x in tensors}) > 1 or _plain(ours).dtype not in _TOLERANCES:
+            return theirs
+        a, b, c = map(_plain, tensors)
+        same = ((a == c) & (a.signbit() == c.signbit())) | (a.isnan() & c.isnan())
+        open_ = ((a == 0) & (b == 0)) | ~a.isfinite() | ~b.isfinite()
+        chosen = torch.where(same & open_, c, b).contiguous()
+        return torch.view_as_complex(chosen) if theirs.is_complex() else chosen
+
+    return pytree.tree_map(choose, found, expected, other)
+
+
 def differences(found, expected, precise, values=True):
     """Each is a dictionary of parts. `precise` gives one from float64, or None."""
     for part, tree in expected.items():

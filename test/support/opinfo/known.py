@@ -9,7 +9,13 @@ class Known(NamedTuple):
     difference: str  # a pattern for the start of `<part> <kind>`
     reason: str
     case: str = ""  # a pattern to find in the case's description
+    devices: str = "cpu cuda"
 
+
+_BATCH_NORMS = """
+    native_batch_norm _native_batch_norm_legit _batch_norm_with_update nn.functional.batch_norm
+    nn.functional.batch_norm.without_cudnn nn.functional.instance_norm
+"""
 
 KNOWN = [
     Known(
@@ -37,6 +43,47 @@ KNOWN = [
         r"\(complex",
     ),
     Known(
+        "sgn abs linalg.vector_norm norm.inf nn.functional.l1_loss"
+        " nn.functional.triplet_margin_loss",
+        r"\w+ zero's sign",
+        "the CPU's vector and scalar loops for a complex `sgn` or `neg` disagree with each other",
+        r"\(complex.*special",
+        "cpu",
+    ),
+    Known(
+        "pow __rpow__ float_power",
+        r"output zero's sign",
+        "C leaves open the signs of the zeros that are exp(-inf + nan j), a power of 0",
+        r"\(complex.*(special|mixed)",
+        "cpu",
+    ),
+    Known(
+        "softmax masked.softmax masked.softmin nn.functional.softmin _softmax_backward_data",
+        r"(gradient|output) zero's sign",
+        "the CPU's gradient is y * (g - sum), and the GPU's y * g - y * sum",
+        devices="cpu",
+    ),
+    Known(
+        "nn.functional.cross_entropy",
+        r"gradient zero's sign: #0 -0.0, not 0.0",
+        "the CPU's sum of a row starts from its first element, and the GPU's from +0",
+        "special",
+        "cpu",
+    ),
+    Known(
+        _BATCH_NORMS,
+        r"input non-finite value: #1 nan, not -?inf",
+        "the CPU's mean is a sum, and the GPU's a running mean, which turns an infinity into NaN",
+        "special",
+        "cpu",
+    ),
+    Known(
+        _BATCH_NORMS,
+        r"(output|gradient) zero's sign: #0",
+        "cuDNN and the CPU scale before they subtract the mean, and torch's own GPU kernel after",
+        "special",
+    ),
+    Known(
         "logcumsumexp",
         r"gradient zero's sign",
         "C leaves open the signs of the zeros that are exp(-inf - inf j)",
@@ -49,6 +96,39 @@ KNOWN = [
         r"\(complex",
     ),
     Known(
+        "prod cumprod",
+        r"\w+ non-finite value: #0 (nan, not -?inf|-?inf, not nan)",
+        "whether a complex product's infinite part meets a zero depends on their order too",
+        r"\(complex.*special",
+    ),
+    Known(
+        "log1p",
+        r"output (zero's sign|non-finite value: #0 inf, not nan)",
+        "the CPU's kernel multiplies by z / ((z + 1) - 1), which the GPU's does not",
+        r"\(complex.*special",
+        "cpu",
+    ),
+    Known(
+        "native_group_norm nn.functional.group_norm",
+        r"output (zero's sign: #0|non-finite value: #0 -?inf, not nan)",
+        "eager scales before it subtracts the mean, so a scale of infinity gives inf - inf",
+        "special",
+    ),
+    Known(
+        "native_layer_norm nn.functional.layer_norm",
+        r"gradient (zero's sign: #0|non-finite value: #0 -?inf, not nan)",
+        "the CPU's kernel multiplies out the differences that the GPU's takes first",
+        "special",
+        "cpu",
+    ),
+    Known(
+        "native_layer_norm nn.functional.layer_norm",
+        r"output zero's sign: #0 -0.0, not 0.0",
+        "the CPU's kernel adds +0 for a bias that is not there",
+        r"^(?!(.*float\d+\[){3})",
+        "cpu",
+    ),
+    Known(
         " ".join(f"nn.functional.max_pool{dims}d" for dims in (1, 2, 3)),
         r"output zero's sign: #0 0.0, not -0.0",
         "as in `maximum`, +0 is the greater zero, where eager keeps a window's first",
@@ -59,7 +139,7 @@ KNOWN = [
         "+0 is the greater zero, where eager keeps whichever its threads meet first",
     ),
     Known(
-        "native_layer_norm std_mean var_mean",
+        "native_group_norm native_layer_norm std_mean var_mean",
         r"output non-finite value: #1 -?inf, not nan",
         "eager's running mean turns an infinity into NaN, unless it comes last",
     ),
@@ -84,9 +164,9 @@ KNOWN = [
 ]
 
 
-def reason_for(case, difference):
+def reason_for(case, difference, device):
     for known in KNOWN:
         fits = re.match(known.difference, str(difference)) and re.search(known.case, str(case))
-        if fits and case.op in known.ops.split():
+        if fits and case.op in known.ops.split() and device in known.devices:
             return known.reason
     return None

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from support.opinfo.campaign import Outcome, Verdict
 from support.opinfo.cases import cases_of, map_leaves, tensors_in
-from support.opinfo.comparing import Difference, differences
+from support.opinfo.comparing import Difference, differences, reconciled
 from support.opinfo.known import reason_for
 
 from fusermlir.torch import backend, reports
@@ -87,7 +87,7 @@ class _Reference:
     """A case with what eager makes of it. `expected` is an exception if eager refuses it."""
 
     def __init__(self, case, device):
-        before = _random_state(device)
+        self.device, before = device, _random_state(device)
         self.case, self.expected = case, _attempt(lambda: _run([case])[0])
         if isinstance(self.expected, Exception):  # perhaps there is no derivative
             self.case = replace(case, arguments=case.fresh(gradients=False))
@@ -103,7 +103,9 @@ class _Reference:
             return torch.float64 if dtype.is_floating_point else dtype
 
         arguments = map_leaves(torch.dtype, widen_dtype, self.case.arguments)
-        result = _attempt(lambda: _run([replace(self.case, arguments=arguments)], change=widen)[0])
+        case = replace(self.case, arguments=arguments)
+        with _default_dtype(torch.float64):  # which is what integers become
+            result = _attempt(lambda: _run([case], change=widen)[0])
         return None if isinstance(result, Exception) else result
 
     def differences(self, found):
@@ -111,6 +113,16 @@ class _Reference:
             text = " ".join(str(found).split())[:300]
             return [Difference("call", "error", f"{type(found).__name__}: {text}")]
         return list(differences(found, self.expected, lambda: self._precise, self._has_values))
+
+    def unlike_either_device(self, found):
+        """The parts and kinds of the differences that eager's CPU kernel does not share."""
+
+        def compare():
+            on_host = _run([self.case], change=torch.Tensor.cpu)[0]
+            expected = reconciled(found, self.expected, on_host)
+            return {each[:2] for each in differences(found, expected, lambda: self._precise)}
+
+        return _attempt(compare)
 
 
 def _compiled(cases, compiler, dynamic):
@@ -130,7 +142,7 @@ def _judged(reference, found, dynamic):
     if not left:
         return "passed", ""
     first = left[0]
-    reasons = [reason_for(case, difference) for difference in left]
+    reasons = [reason_for(case, difference, reference.device) for difference in left]
     left = [difference for difference, reason in zip(left, reasons, strict=True) if not reason]
     if not left:
         return "known", f"{first} [{reasons[0]}]"
@@ -143,16 +155,22 @@ def _judged(reference, found, dynamic):
         left = [difference for difference in left if difference[:2] not in shared]
         if not left:
             return "torch's", f"{first} [{reason}]"
+    special = all(each.kind in ("zero's sign", "non-finite value") for each in left)
+    if special and reference.device == "cuda":
+        unshared = reference.unlike_either_device(found)
+        if isinstance(unshared, set) and not unshared & {each[:2] for each in left}:
+            return "torch's", f"{left[0]} [so does eager on the CPU]"
     return "ours", "; ".join(map(str, left[:2]))
 
 
 @contextlib.contextmanager
 def _default_dtype(dtype):
+    before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
         yield
     finally:
-        torch.set_default_dtype(torch.float32)
+        torch.set_default_dtype(before)
 
 
 def _setting_of(batch, seed):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support.opinfo.campaign import main
-from support.opinfo.comparing import differences
+from support.opinfo.comparing import differences, reconciled
 from support.torch_backend import torch_device
 
 
@@ -30,3 +30,10 @@ def test_the_comparison_sees_each_kind_of_difference(change, kind):
     x = torch.arange(6.0).view(2, 3)
     found = differences({"output": change(x)}, {"output": x}, lambda: None)
     assert [difference.kind for difference in found] == [kind]
+
+
+def test_the_other_device_excuses_only_the_special_values_that_it_shares():
+    found = torch.tensor([-0.0, math.inf, 2.0, -0.0, math.nan])
+    expected = torch.tensor([0.0, math.nan, 1.0, 0.0, math.inf])
+    other = torch.tensor([-0.0, math.inf, 2.0, 0.0, -math.inf])
+    assert str(reconciled(found, expected, other).tolist()) == "[-0.0, inf, 1.0, 0.0, inf]"

@@ -307,3 +307,63 @@ def test_index_fill_counts_a_negative_index_from_the_end(place):
     assert_like_eager(
         lambda x, at: x.index_fill(1, at, 2.0), place(torch.randn(2, 5)), place([-1, 0])
     )
+
+
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm], ids=["layer", "rms"])
+def test_a_norm_without_a_batch_still_sums_its_weights_gradient(place, norm):
+    def gradient(function):
+        x, weight = place([0.0, 0.0]), place([1.0, 2.0]).requires_grad_()
+        y = function(x, (2,), weight)
+        return {"weight": torch.autograd.grad(y, weight, place([-1.0, 1.0]))[0]}
+
+    assert differences(gradient(compiled(lambda *args: norm(*args))), gradient(norm)) == []
+
+
+def test_complex_quotients_by_a_count_keep_eagers_infinities(place):
+    def f(z):
+        results = {"mean": z.mean(1), "div": z / 4, "by a size": z / z.shape[1]}
+        return {name: torch.view_as_real(result) for name, result in results.items()}
+
+    z = torch.complex(*pairs(place, [1.0, -2.0, math.inf, -math.inf]))
+    assert_same_bits(f, [torch.stack([z, torch.ones_like(z)], 1)])
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan", "tanh", "expm1", "pow"])
+def test_complex_functions_at_their_edges(place, name):
+    """At values on which eager's kernels for both devices agree."""
+    inf, nan = math.inf, math.nan
+    parts = {
+        "sin": [(0.0, nan), (-0.0, nan), (0.0, -nan)],
+        "cos": [(0.0, nan), (-0.0, nan)],
+        "tan": [(-inf, inf), (-inf, -inf), (inf, inf)],
+        "tanh": [(inf, -inf), (-inf, -inf), (inf, inf)],
+        "expm1": [(inf, 0.0), (nan, -0.0)],
+        "pow": [(0.0, 0.0), (nan, 1.0)],
+    }
+
+    def f(z):
+        result = z ** torch.zeros_like(z) if name == "pow" else getattr(z, name)()
+        return {name: torch.view_as_real(result)}
+
+    assert_same_bits(f, [torch.view_as_complex(place(parts[name]))])
+
+
+def test_complex_log1p_returns_a_zero_as_it_is(place):
+    z = torch.complex(*pairs(place, [0.0, -0.0]))
+    assert_same_bits(lambda z: {"log1p": torch.view_as_real(z.log1p())}, [z])
+
+
+def test_a_confident_prediction_keeps_its_small_slope(place):
+    x, target = place([12.0, 20.0, -40.0]).requires_grad_(), place([1.0, 1.0, -1.0])
+    found, expected = (
+        torch.autograd.grad(f(x, target), x)
+        for f in (compiled(lambda *args: F.soft_margin_loss(*args)), F.soft_margin_loss)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
+def test_a_factor_of_rank_0_is_not_rounded_where_others_are_not(place):
+    def f(x, y):
+        return x / 3 - y * (x / 3)
+
+    assert not compiled(f)(place(1.0, torch.bfloat16), place(1.0, torch.bfloat16))

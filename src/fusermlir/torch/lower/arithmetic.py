@@ -25,21 +25,22 @@ _PLAIN_POWERS: dict[float, Callable[[Value], Value]] = {
 }
 
 
-def _is_host_scalar(x: Operand) -> bool:
+def is_host_scalar(x: Operand) -> bool:
     return not isinstance(x, Value) or x.on_host
 
 
 def _is_scalar_factor(out: Result, x: Operand) -> bool:
     """Whether eager keeps the right operand of a product or a quotient as wide as it computes."""
-    return _is_host_scalar(x) or (isinstance(x, Value) and not x.rank and not out.on_gpu)
+    return is_host_scalar(x) or (isinstance(x, Value) and not x.rank and not out.on_gpu)
 
 
 def _term(out: Result, x: Operand) -> Value:
-    return out.coefficient(x) if out.on_gpu and _is_host_scalar(x) else out.operand(x)
+    return out.coefficient(x) if out.on_gpu and is_host_scalar(x) else out.operand(x)
 
 
 def _factor(out: Result, x: Operand) -> Value:
-    return out.coefficient(x) if _is_scalar_factor(out, x) else out.operand(x)
+    is_promoted = not isinstance(x, Value) or x.nominal is not out.dtype
+    return out.coefficient(x) if is_promoted and _is_scalar_factor(out, x) else out.operand(x)
 
 
 def _is_one(x: Operand) -> bool:
@@ -92,7 +93,7 @@ def _addcdiv(out: Result, x: Value, y: Value, z: Value, value: Operand = 1) -> V
 @lowers("lerp")
 def _lerp(out: Result, start: Value, end: Value, weight: Operand) -> Value:
     start, end = out.operand(start), out.operand(end)
-    share = out.coefficient(weight) if _is_host_scalar(weight) else out.operand(weight)
+    share = out.coefficient(weight) if is_host_scalar(weight) else out.operand(weight)
     near_start = share.apply("abs") < 0.5
     step, origin = near_start.select(share, share - 1), near_start.select(start, end)
     return multiply_add(step, end - start, origin)

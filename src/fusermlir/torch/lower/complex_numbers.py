@@ -14,6 +14,7 @@ from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.torch.graph import Role
+from fusermlir.torch.lower.arithmetic import divided_by_scalar, is_host_scalar
 from fusermlir.torch.lower.reductions import Dims, count_of, norm, sum_of
 from fusermlir.torch.lower.table import F, Lowering, lowers
 from fusermlir.torch.lower.values import Operand, Result, Value, wrap
@@ -130,19 +131,31 @@ def _rsub(out: Result, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
 
 @_lowers_complex("div", "true_divide")
 def _div(out: Result, x: Operand, y: Operand, rounding_mode: None = None) -> Value:
+    if out.on_gpu and is_host_scalar(y):
+        return out.operand(x) * out.operand(y).apply("reciprocal")
     return out.operand(x) / out.operand(y)
 
 
 @_lowers_complex("pow")
 def _pow(out: Result, base: Operand, exponent: Operand) -> Value:
-    return out.operand(base).apply("pow", out.operand(exponent))
+    """Eager looks at the value only of a number, so a tensor's 0 to a tensor's 0 is NaN."""
+    z, w = out.operand(base), out.operand(exponent)
+    if not isinstance(exponent, Value) or exponent.is_number:
+        return z.apply("pow", w)
+    power = (w * z.apply("log")).apply("exp")
+    return power if isinstance(base, Value) and not base.is_number else z.equals(1).select(1, power)
 
 
 @_lowers_complex("mean")
 def _mean(
     out: Result, z: Value, dim: Dims = None, keepdim: Any = False, dtype: Any = None
 ) -> Value:
-    return _div(out, sum_of(out, z, dim), count_of(z, dim))
+    """On a GPU eager scales each part alone, so an infinite one leaves the other as it is."""
+    total, count = sum_of(out, z, dim), count_of(z, dim)
+    if not out.on_gpu:
+        return _div(out, total, count)
+    real, imaginary = (divided_by_scalar(out, part, count) for part in _parts(total))
+    return real.apply("complex", imaginary)
 
 
 @_lowers_complex("linalg_vector_norm")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
-from torch._decomp.decompositions import embedding_dense_backward
+from torch._decomp.decompositions import embedding_dense_backward, pw_cast_for_opmath
 
 from fusermlir.torch.lower.table import REGISTERED
 from fusermlir.torch.rewrite import indexed_ops
@@ -31,7 +31,7 @@ _TORCHS_OWN = """
     nll_loss_forward nll_loss2d_forward mse_loss mse_loss_backward smooth_l1_loss
     smooth_l1_loss_backward huber_loss huber_loss_backward binary_cross_entropy
     binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss
-    soft_margin_loss_backward xlogy
+    xlogy
 
     celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
     hardswish_backward hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward
@@ -87,6 +87,14 @@ def _nll_loss_backward(
     classes = min(x.ndim - 1, 1)
     slope = torch.where(counted, slope, 0).unsqueeze(classes)
     return x.new_zeros(x.shape, dtype=grad.dtype).scatter(classes, label.unsqueeze(classes), slope)
+
+
+@pw_cast_for_opmath
+def _soft_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """Torch's subtracts 1 from a sigmoid, which loses the slope of a confident prediction."""
+    odds = (-target * x).exp()
+    slope = -target * odds / (1 + odds) * grad
+    return slope / x.numel() if reduction == 1 else slope
 
 
 def _embedding_backward(
@@ -151,7 +159,19 @@ def _keeping_nan(torchs: Callable[..., Any]) -> Callable[..., Any]:
     return backward
 
 
+def _summing_one_row(torchs: Callable[..., Any]) -> Callable[..., Any]:
+    """Without a batch torch's skips the parameters' sums, in which -0 would become +0."""
+
+    def backward(grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
+        grad_x, *others = torchs(grad, x, shape, *rest)
+        return grad_x, *(g if g is None or x.ndim > len(shape) else g + 0 for g in others)
+
+    return backward
+
+
 _MENDED = {
+    aten.native_layer_norm_backward.default: _summing_one_row,
+    aten._fused_rms_norm_backward.default: _summing_one_row,
     aten.smooth_l1_loss_backward.default: _keeping_nan,
     aten.index_add.default: _from_the_start,
     aten.index_copy.default: _from_the_start,
@@ -195,6 +215,7 @@ def _built_in() -> dict[Any, Callable[..., Any]]:
     table[aten.index_fill.int_Scalar] = table[aten.index_fill.int_Tensor] = _index_fill
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
+    table[aten.soft_margin_loss_backward.default] = _soft_margin_loss_backward
     table[aten.embedding_dense_backward.default] = _embedding_backward
     table[aten.convolution.default] = _convolution
     table[aten.convolution_backward.default] = _convolution_backward

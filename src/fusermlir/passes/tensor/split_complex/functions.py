@@ -121,7 +121,8 @@ def _keeping_infinity(z: Complex, size: Real) -> Real:
 
 def _keeping_zero(small: Real, large: Real) -> Real:
     """The product, which is zero with `small` even if `large` has overflowed."""
-    return _where(small.equals(0), small * large.like(1).apply("copysign", large), small * large)
+    sign = _where(large.apply("isnan"), 1, large.like(1).apply("copysign", large))
+    return small * _where(small.equals(0), sign, large)
 
 
 def _mul(z: Complex, w: Complex) -> Complex:
@@ -151,7 +152,7 @@ def _exp(z: Complex) -> Complex:
 def _expm1(z: Complex) -> Complex:
     half = (z.im * 0.5).apply("sin")
     real = z.re.apply("expm1") * z.im.apply("cos") - half * half * 2
-    return Complex(real, _keeping_zero(z.im.apply("sin"), z.re.apply("exp")))
+    return Complex(real, z.im.apply("sin") * z.re.apply("exp"))
 
 
 def _log(z: Complex) -> Complex:
@@ -165,6 +166,7 @@ def _log(z: Complex) -> Complex:
 def _log1p(z: Complex) -> Complex:
     far = _log(Complex(z.re + 1, z.im))
     near = (z.re * (z.re + 2) + z.im * z.im).apply("log1p") * 0.5
+    near = _where(_is_zero(z), z.re, near)
     return Complex(_where(z.re.apply("hypot", z.im) < 0.5, near, far.re), far.im)
 
 
@@ -222,7 +224,7 @@ def _tanh(z: Complex) -> Complex:
     near = Complex(secant2 * z.re.apply("cosh") * sinh / size, tan / size)
     tail = tan / secant2 * 4 * (abs(z.re) * -2).apply("exp")
     near = Complex(_where(z.re.equals(0), z.re, near.re), _where(z.im.equals(0), z.im, near.im))
-    tail = _where(z.re.apply("isinf") & _lacks_angle(z), 0, tail)
+    tail = _where(z.re.apply("isinf") & _lacks_angle(z), _where(z.im < 0, -0.0, z.im.like(0)), tail)
     one = _where(z.re.apply("isinf") | z.im.apply("isfinite"), 1, z.re.like(math.nan))
     return _choose(abs(z.re) > 20, Complex(one.apply("copysign", z.re), tail), near)
 
