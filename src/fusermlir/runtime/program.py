@@ -22,7 +22,7 @@ from fusermlir.runtime.arrays.numpy_arrays import stored_argument
 from fusermlir.runtime.dispatch import Dispatcher
 from fusermlir.runtime.specialise.compilation import Compilation
 from fusermlir.runtime.specialise.layouts import only_program
-from fusermlir.runtime.specialise.signature import Signature, unmet
+from fusermlir.runtime.specialise.signature import Signature
 from fusermlir.scalars.numpy_types import Array
 
 
@@ -163,8 +163,4 @@ class Program(Dispatcher):
     def _select(
         self, arguments: Sequence[Any], device: Device
     ) -> tuple[Compilation, Mapping[str, int]]:
-        sizes = self._signature.bind(arguments, layouts=True)
-        for condition in self._compilation.plan.assumed:
-            if not condition.evaluate(sizes):
-                raise unmet(condition, sizes)
-        return self._compilation, sizes
+        return self._compilation, self._compilation.sizes_of(arguments)

@@ -2,11 +2,9 @@
 
 import copy
 import ctypes
-import json
 import os
 import pickle
 import re
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +12,10 @@ import pytest
 from support import launch_programs as programs
 from support.cases import CASES
 from support.extensions import own_functions  # noqa: F401
+from support.saving import forbid_compiling, rewritten, with_manifest
 
 import fusermlir
 from fusermlir import DataType, FusionDefinition, FusionError, load
-from fusermlir.backend_nvptx import nvrtc
-from fusermlir.runtime.specialise import compilation
 from fusermlir.scalars.functions import FUNCTIONS
 
 # Format 1, for sm_80. It is never written again: files like it must open for ever.
@@ -30,24 +27,6 @@ X = np.arange(5, dtype=np.float32)
 def negate(tmp_path):
     load(programs.NEGATE).save(path := tmp_path / "negate.fuser")
     return path
-
-
-def forbid_compiling(monkeypatch):
-    for owner, name in ((compilation, "run_passes"), (compilation, "build"), (nvrtc, "_load")):
-        monkeypatch.setattr(owner, name, lambda *_, name=name, **__: pytest.fail(f"{name} ran"))
-
-
-def rewritten(path, name, change):
-    with zipfile.ZipFile(path) as archive:
-        members = {each: archive.read(each) for each in archive.namelist()}
-    with zipfile.ZipFile(path, "w") as archive:
-        for each, data in (members | {name: change(members[name])}).items():
-            archive.writestr(each, data)
-    return path
-
-
-def with_manifest(path, **fields):
-    return rewritten(path, "fusermlir.json", lambda text: json.dumps(json.loads(text) | fields))
 
 
 @pytest.mark.parametrize("case", CASES[::4], ids=lambda case: case.__name__)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -16,16 +18,25 @@ def _stamp(path: str) -> tuple[str, int, int]:
     return os.path.basename(path), status.st_size, status.st_mtime_ns
 
 
-@cache
-def compiler() -> str:
-    stamps, folders = [], [str(Path(__file__).parents[2])]
+def _files() -> Iterator[str]:
+    folders = [str(Path(__file__).parents[2])]
     while folders:
         for entry in os.scandir(folders.pop()):
             if entry.name.endswith(".py"):
-                stamps.append(_stamp(entry.path))
+                yield entry.path
             elif entry.name != "__pycache__" and entry.is_dir():
                 folders.append(entry.path)
-    return digest(sorted(stamps))
+
+
+@cache
+def compiler() -> str:
+    return digest(sorted(map(_stamp, _files())))
+
+
+@cache
+def source() -> str:
+    """Slower than `compiler`, but the same for each installation of one version."""
+    return digest(sorted(hashlib.sha256(Path(path).read_bytes()).digest() for path in _files()))
 
 
 @cache

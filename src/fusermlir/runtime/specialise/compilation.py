@@ -30,7 +30,7 @@ from fusermlir.runtime.python_source import PythonSource
 from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.plan import Plan, plan_of
 from fusermlir.runtime.specialise.portable import PortableModule
-from fusermlir.runtime.specialise.signature import Signature
+from fusermlir.runtime.specialise.signature import Signature, unmet
 from fusermlir.settings import Settings
 
 if TYPE_CHECKING:
@@ -136,6 +136,14 @@ class Compilation:
         test = " and ".join(map(source.condition, self.plan.assumed)) or "True"
         accepts: Callable[[Mapping[str, int]], bool] = source.define("sizes", [f"return {test}"])
         return accepts
+
+    def sizes_of(self, arguments: Sequence[Any]) -> dict[str, int]:
+        """Refuses arguments that this code is not right for."""
+        sizes = self.signature.bind(arguments, layouts=True)
+        for condition in self.plan.assumed:
+            if not condition.evaluate(sizes):
+                raise unmet(condition, sizes)
+        return sizes
 
     @property
     def _kernels(self) -> list[gpu.KernelOp]:

@@ -1,0 +1,34 @@
+"""A fusion that brings compiled code with it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from fusermlir.backend_nvptx.driver import Device
+from fusermlir.errors import FusionError
+from fusermlir.runtime.executor import Executor
+from fusermlir.runtime.saved.code import SavedCode, SavedCompilation
+from fusermlir.runtime.specialise.compilation import Compilation
+from fusermlir.settings import Settings
+
+
+class SavedExecutor(Executor):
+    """It compiles only for a call that none of `saved` fits. Each is parsed when first tried."""
+
+    def __init__(self, module: ModuleOp, saved: Sequence[SavedCode], settings: Settings) -> None:
+        super().__init__(module, **vars(settings))
+        self._saved, self._parsed = saved, dict[int, SavedCompilation]()
+
+    def _select(
+        self, arguments: Sequence[Any], device: Device
+    ) -> tuple[Compilation, Mapping[str, int]]:
+        for number, saved in enumerate(self._saved):
+            if number not in self._parsed:
+                self._parsed[number] = SavedCompilation(saved)
+            with suppress(FusionError):
+                return self._parsed[number], self._parsed[number].sizes_of(arguments)
+        return super()._select(arguments, device)
