@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from bench.harvest.zoo import Step
-from fusermlir.torch import backend, compiler
+from fusermlir.torch import backend, compiled
 from fusermlir.torch.lower.conversion import Region
 from fusermlir.torch.run.fallback import run_by_torch
 from fusermlir.torch.run.sequence import Launch
@@ -24,7 +24,7 @@ def regions_of(make_step: Callable[[], Step]) -> Iterator[tuple[str, Region]]:
     torch.compiler.reset()
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
-        patch.object(compiler, "compile_regions", keep),
+        patch.object(compiled, "compile_regions", keep),
     ):
         step = make_step()
         loss = torch.compile(step, backend=backend, dynamic=False, options={"simulate": True})()

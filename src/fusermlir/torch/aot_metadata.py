@@ -70,6 +70,6 @@ def has_plain_gradients(metadata: Any, graph: Graph) -> bool:
     return (
         len(metadata.subclass_tangent_meta) > 1
         and not any(hasattr(meta, "original_subclass_type") for meta in described)
-        and not graph.has_guessed_sizes
+        and not graph.guessed
         and all(x.layout for x in graph.outputs if isinstance(x, Node))
     )

@@ -43,6 +43,12 @@ def is_opaque(node: fx.Node) -> bool:
     return isinstance(node.target, _OPAQUE)
 
 
+def has_effects(node: fx.Node) -> bool:
+    """Whether an opaque op's schema says that it changes an argument."""
+    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
+    return schema is not None and bool(schema.is_mutable)
+
+
 def works_in_place(node: fx.Node) -> bool:
     """Whether the op's result is its first argument itself."""
     first = node.args[0] if node.args else None

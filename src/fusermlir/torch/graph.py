@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,11 @@ class Layout(NamedTuple):
             strides[axis] = step
             step *= max(self.sizes[axis], 1)
         return self._replace(strides=tuple(strides))
+
+    def at(self, symbols: Mapping[str, int]) -> Layout:
+        """At other sizes. That is a guess, unless it is dense or has just those sizes."""
+        sizes = tuple(extent.evaluate(symbols) for extent in self.shape)
+        return self if sizes == self.sizes else self._replace(sizes=sizes).dense_in(self.order)
 
     def is_like(self, other: Layout) -> bool:
         """Whether each element is at the same offset in both."""
@@ -166,7 +171,16 @@ class Graph:
     # For each symbol, the input that is it, or the input and the axis whose extent it is.
     symbols: dict[str, tuple[int, int | None]]
     example: dict[str, int]
-    has_guessed_sizes: bool = False  # whether an example stands for a size that depends on data
+    guessed: frozenset[str] = frozenset()  # the symbols that depend on data
+
+    def copy(self) -> Graph:
+        twins = {node: replace(node) for node in (*self.inputs, *self.nodes)}
+        for twin in twins.values():
+            twin.replace_inputs(twins.__getitem__)
+        inputs, nodes, outputs = map_leaves(
+            (self.inputs, self.nodes, self.outputs), Node, twins.__getitem__
+        )
+        return replace(self, inputs=inputs, nodes=nodes, outputs=outputs)
 
     def remove_unused(self) -> None:
         used = set(nodes_in(self.outputs))
@@ -208,6 +222,11 @@ def op_name(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):
         return target._schema.name.removeprefix("aten::").replace("::", ".")
     return str(getattr(target, "__name__", target))
+
+
+def op_named(name: str) -> Any:
+    """The op that prints as `aten.add.Tensor`, say."""
+    return operator.attrgetter(name)(torch.ops)
 
 
 def is_part(node: Node) -> bool:

@@ -9,11 +9,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import _inductor as inductor
+from torch._functorch._aot_autograd.autograd_cache import should_use_local_autograd_cache
+from torch._inductor import config as inductor_config
 
 from fusermlir.errors import FusionError
 from fusermlir.settings import Settings
 
-_OURS = ("cuda_graphs", "channels_last", "pad_matmuls", "report", "simulate")
+_OURS = (
+    "cuda_graphs",
+    "channels_last",
+    "pad_matmuls",
+    "fallback_random",
+    "cache",
+    "report",
+    "simulate",
+)
 _SETTINGS = tuple(vars(Settings()))
 # Inductor's options that mean one of ours.
 _HONOURED = {
@@ -21,6 +31,10 @@ _HONOURED = {
     "layout_optimization": "channels_last",
     "shape_padding": "pad_matmuls",
     "max_autotune": "tune",
+    "max_autotune_gemm": "tune",
+    "max_autotune_pointwise": "tune",
+    "coordinate_descent_tuning": "tune",
+    "fx_graph_cache": "cache",
 }
 _VARIABLES = {"report": "FUSERMLIR_REPORT", "simulate": "FUSERMLIR_SIMULATE"}
 
@@ -33,6 +47,8 @@ class Options:
     cuda_graphs: bool = False
     channels_last: bool = True
     pad_matmuls: bool = True
+    fallback_random: bool = False
+    cache: bool = True
     report: bool = False
     simulate: bool = False
     settings: Settings = field(default_factory=Settings)
@@ -43,6 +59,9 @@ class Options:
             name: os.environ.get(variable, "0") not in ("", "0")
             for name, variable in _VARIABLES.items()
         }
+        # Programs set these for the whole process, more often than as options.
+        fields["fallback_random"] = inductor_config.fallback_random
+        fields["cache"] = should_use_local_autograd_cache()
         fields |= _fields_of_mode(mode or "default") | _fields_of(given or {})
         settings = Settings().updated({name: fields.pop(name, None) for name in _SETTINGS})
         return Options(**fields, settings=settings)
@@ -68,7 +87,11 @@ def _fields_of(given: Mapping[str, Any]) -> dict[str, Any]:
         elif name in _OURS or name in _HONOURED:
             if not isinstance(value, bool):
                 raise FusionError(f"option {spelling!r} must be True or False, got {value!r}")
-            fields[_HONOURED.get(name, name)] = value
+            ours = _HONOURED.get(name, name)
+            # Any of Inductor's ways to tune asks for ours.
+            fields[ours] = value or (ours == "tune" and fields.get(ours, False))
+        elif name == "force_disable_caches":
+            fields |= {"cache": False} if value else {}
         elif name not in inductor.list_options():
             choices = f"{', '.join((*_OURS, *_SETTINGS))}, or Inductor's"
             raise FusionError(f"unknown option {spelling!r}; choose from {choices}")

@@ -28,6 +28,7 @@ class GraphReport:
     distinct: int  # fusions, among the regions
     unfused: tuple[Unfused, ...]
     notes: tuple[str, ...] = ()
+    cache: str | None = None  # that it came from the disk cache, or why it cannot go there
 
     def __str__(self) -> str:
         lines = [
@@ -41,7 +42,7 @@ class GraphReport:
         for (op, reason), count in Counter(entry[:2] for entry in self.unfused).items():
             place = f" (first at {places[op, reason]})" if places[op, reason] else ""
             lines.append(f"  torch {count:4}x  {op}: {reason}{place}")
-        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
+        return "\n".join([*lines, *(f"  {note}" for note in (*self.notes, self.cache) if note)])
 
 
 # Each in a list of its own, so that a graph can replace its report.
@@ -59,19 +60,17 @@ def reports(*, clear: bool = False) -> list[GraphReport]:
 class Recorder:
     """Keeps a graph's report, which still changes if a later call gives something up."""
 
-    def __init__(self, kind: str, steps: Sequence[Node | Region], prints: bool) -> None:
-        self.kind, self._steps, self._prints = kind, steps, prints
-        self._refused: dict[Region, str] = {}
+    def __init__(
+        self, kind: str, steps: Sequence[Node | Region], prints: bool, cache: str | None
+    ) -> None:
+        self.kind, self._steps, self._prints, self._cache = kind, steps, prints, cache
+        self.refused: dict[Region, str] = {}
         self._notes: tuple[str, ...] = ()
         self._distinct = 0
         self._published: list[GraphReport] = []
 
-    @property
-    def has_refusals(self) -> bool:
-        return bool(self._refused)
-
     def refuse(self, region: Region, reason: str) -> None:
-        self._refused[region] = reason
+        self.refused[region] = reason
         self._revise()
 
     def note(self, note: str) -> None:
@@ -96,12 +95,14 @@ class Recorder:
                 unfused += [_unfused(step.op, step.reason, step.line)] if step.reason else []
                 continue
             ops = [node for node in step.nodes if node.role not in (Role.VIEW, Role.PART)]
-            if step in self._refused:
-                unfused += [_unfused(node.op, self._refused[step], node.line) for node in ops]
+            if step in self.refused:
+                unfused += [_unfused(node.op, self.refused[step], node.line) for node in ops]
             else:
                 regions.append(tuple(node.op for node in ops))
         distinct = min(self._distinct, len(regions))
-        return GraphReport(self.kind, tuple(regions), distinct, tuple(unfused), self._notes)
+        return GraphReport(
+            self.kind, tuple(regions), distinct, tuple(unfused), self._notes, self._cache
+        )
 
 
 def record_untraced(module: fx.GraphModule, reason: str, prints: bool) -> None:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.torch_backend import torch_device
+from torch._functorch import config as aot_config
 
 
 @pytest.fixture
@@ -22,3 +23,18 @@ def randn(device):
         return values.to(torch_device(device), dtype).requires_grad_(grad)
 
     return make
+
+
+@pytest.fixture(autouse=True)
+def _no_graph_cache():
+    """Some tests change the backend, and must not be served graphs that others had it make."""
+    with aot_config.patch(enable_autograd_cache=False):
+        yield
+
+
+@pytest.fixture
+def graph_cache(_no_graph_cache, tmp_path, monkeypatch):
+    """Turns the cache of whole graphs on, in an empty folder."""
+    monkeypatch.setenv("FUSERMLIR_CACHE_DIR", str(tmp_path))
+    with aot_config.patch(enable_autograd_cache=True):
+        yield tmp_path

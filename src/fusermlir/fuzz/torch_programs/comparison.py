@@ -72,7 +72,7 @@ class Trial:
 
     def verdict(self) -> Verdict:
         with self._settings():
-            ours = self._differences(backend=backend, options={"simulate": True})
+            ours = self._differences(backend=backend, options={"simulate": True, "cache": False})
             if not ours:
                 return Verdict()
             theirs = {fault.aspect for fault in self._differences(backend="aot_eager")}

@@ -39,13 +39,12 @@ _DEPENDS_ON_DATA = "the size of its result depends on data"
 _NUMBER = Layout(torch.float64, torch.device("cpu"), (), (), ())
 
 
-def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[int]) -> Graph:
-    """`zeros` are the positions of inputs that are zero throughout, and that will not be passed."""
+def read_graph(module: fx.GraphModule, visible: int | None, *, eager_random: bool) -> Graph:
+    """With `eager_random`, random ops stay with torch."""
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-    examples = [None if at in zeros else n.meta.get("val") for at, n in enumerate(placeholders)]
-    reader = _Reader(module, Symbols(examples))
-    for position, placeholder in enumerate(placeholders):
-        reader.read_input(placeholder, position in zeros)
+    reader = _Reader(module, Symbols([n.meta.get("val") for n in placeholders]), eager_random)
+    for placeholder in placeholders:
+        reader.read_input(placeholder)
     for node in module.graph.nodes:
         if node.op == "output":
             outputs = list(reader.arguments(node.args[0]))
@@ -53,14 +52,41 @@ def read_graph(module: fx.GraphModule, visible: int | None, zeros: Collection[in
             reader.read(node)
     symbols, visible = reader.symbols, len(outputs) if visible is None else visible
     graph = Graph(reader.inputs, reader.nodes, outputs, visible, symbols.sources, symbols.example)
-    graph.has_guessed_sizes = symbols.has_guesses
+    graph.guessed = frozenset(symbols.guessed)
     _fuse_updates(graph, reader.on_gpu)
     return graph
 
 
+def with_zeros(graph: Graph, positions: Collection[int]) -> Graph:
+    """A copy in which those inputs are zero throughout, and will not be passed."""
+    graph, zeros = graph.copy(), dict[Node, Node]()
+    on_gpu = any(x.device.type == "cuda" for node in graph.inputs for x in node.layouts)
+    for x in (graph.inputs[position] for position in positions):
+        layout, x.layout = x.tensor.dense_in(x.tensor.order), None
+        zero = zeros[x] = x.derive(
+            Role.TORCH, aten.zeros.default, list(layout.shape), layout=layout
+        )
+        zero.kwargs = {"dtype": layout.dtype, "device": layout.device}
+        _assign_role(zero, on_gpu, eager_random=False)
+    for node in graph.nodes if zeros else ():
+        node.replace_inputs(lambda used: zeros.get(used, used))
+    graph.nodes = [*zeros.values(), *graph.nodes]
+    graph.outputs = map_leaves(graph.outputs, Node, lambda used: zeros.get(used, used))
+    extents = {
+        extent.name: (position, axis)
+        for position, x in enumerate(graph.inputs)
+        for axis, extent in enumerate(x.layout.shape if x.layout else ())
+    }
+    graph.symbols = {
+        name: extents[name] if source[0] in positions else source
+        for name, source in graph.symbols.items()
+    }
+    return graph
+
+
 class _Reader:
-    def __init__(self, module: fx.GraphModule, symbols: Symbols) -> None:
-        self._module = module
+    def __init__(self, module: fx.GraphModule, symbols: Symbols, eager_random: bool) -> None:
+        self._module, self._eager_random = module, eager_random
         self._values: dict[fx.Node, Any] = {}
         self.symbols = symbols
         self.inputs: list[Node] = []
@@ -76,19 +102,12 @@ class _Reader:
         size = self.symbols.expr(example) if isinstance(example, torch.SymInt) else None
         return size if size is None or size.terms else size.offset
 
-    def read_input(self, source: fx.Node, is_zero: bool) -> None:
+    def read_input(self, source: fx.Node) -> None:
         example, size = source.meta.get("val"), self._size(source)
-        layout = self.symbols.layout(example)
-        node = Node(source.name, Role.INPUT, layout=None if is_zero else layout)
+        node = Node(source.name, Role.INPUT, layout=self.symbols.layout(example))
         node.is_negated = _is_negated(example)
         self.inputs.append(node)
         self._values[source] = node if size is None else size
-        if is_zero:
-            assert layout is not None
-            layout = layout.dense_in(layout.order)
-            zero = node.derive(Role.TORCH, aten.zeros.default, list(layout.shape), layout=layout)
-            zero.kwargs = {"dtype": layout.dtype, "device": layout.device}
-            self._values[source] = self._add(zero)
 
     def read(self, source: fx.Node) -> None:
         example, size = source.meta.get("val"), self._size(source)
@@ -117,7 +136,7 @@ class _Reader:
             self._add(node)
         self._values[source] = node
 
-    def _add(self, node: Node) -> Node:
+    def _add(self, node: Node) -> None:
         whole = node.args[0] if is_part(node) else None
         if isinstance(whole, Node) and whole.op in _SPLITS and whole.role is Role.VIEW:
             _read_piece(node, whole)
@@ -126,15 +145,20 @@ class _Reader:
         elif is_part(node):
             node.role = Role.PART if isinstance(whole, Node) and whole.is_fused else Role.TORCH
         elif not _is_bookkeeping(node):
-            lowering = lowering_of(node.target)
-            reason = _out_of_reach(node, self.on_gpu) if lowering else None
-            reason = reason or (_DEPENDS_ON_DATA if node.measures else refusal(node))
-            if lowering and not reason:
-                node.role = lowering.role
-            elif not node.is_torchs_view:
-                node.reason = reason
+            _assign_role(node, self.on_gpu, self._eager_random)
         self.nodes.append(node)
-        return node
+
+
+def _assign_role(node: Node, on_gpu: bool, eager_random: bool) -> None:
+    lowering = lowering_of(node.target)
+    reason = _out_of_reach(node, on_gpu) if lowering else None
+    if lowering and lowering.random and eager_random:
+        reason = "fallback_random asks for eager's values"
+    reason = reason or (_DEPENDS_ON_DATA if node.measures else refusal(node))
+    if lowering and not reason:
+        node.role = lowering.role
+    elif not node.is_torchs_view:
+        node.reason = reason
 
 
 def _read_literal(node: Node, source: fx.Node) -> None:

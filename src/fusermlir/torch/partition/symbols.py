@@ -44,7 +44,7 @@ class Symbols:
     def __init__(self, inputs: Sequence[Any]) -> None:
         self.sources: dict[str, tuple[int, int | None]] = {}
         self.example: dict[str, int] = {}
-        self.has_guesses = False  # among the examples
+        self.guessed: set[str] = set()  # those that depend on data
         self._exprs: dict[Any, Expr | None] = {}
         for position, value in enumerate(inputs):
             if isinstance(value, torch.SymInt) and _is_known(value) and (name := self._bind(value)):
@@ -69,7 +69,7 @@ class Symbols:
         else:
             bounds = size.node.shape_env.bound_sympy(symbol)
             self.example[name] = int(max(bounds.lower, min(bounds.upper, _GUESS)))
-            self.has_guesses = True
+            self.guessed.add(name)
             self._exprs = {key: expr for key, expr in self._exprs.items() if expr is not None}
         self._exprs[symbol] = var(name)
         return name

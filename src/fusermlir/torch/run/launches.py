@@ -1,7 +1,7 @@
 """Compiles a graph's regions: those that are alike once, and their kernels in parallel."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +13,8 @@ from fusermlir.errors import FusionError, SettingError
 from fusermlir.passes.runner import CompilerBug
 from fusermlir.runtime import Executor, prepare_all
 from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.runtime.saved.code import SavedCode
+from fusermlir.runtime.saved.executor import SavedExecutor
 from fusermlir.settings import Settings
 from fusermlir.torch.graph import Graph, Node
 from fusermlir.torch.lower.conversion import Region
@@ -26,7 +28,12 @@ _executors: BoundedCache[Hashable, Executor] = BoundedCache(4096)
 
 
 def compile_regions(
-    graph: Graph, regions: Sequence[Region], title: str, refuse: Refuse, settings: Settings
+    graph: Graph,
+    regions: Sequence[Region],
+    title: str,
+    refuse: Refuse,
+    settings: Settings,
+    saved: Mapping[Region, Sequence[SavedCode]],
 ) -> tuple[dict[Region, Launch], int]:
     """How to run each region, and how many distinct fusions they are."""
     variants: dict[Hashable, _Variant] = {}
@@ -34,9 +41,8 @@ def compile_regions(
     for region in regions:
         key = (region.key(), region.device, *(node.layout for node in region.inputs))
         if key not in variants:
-            examples = [_example(region, node, fake_mode) for node in region.inputs]
-            examples += [graph.example[name] for name in region.symbols]
-            variants[key] = _Variant(key[0], region, examples, settings)
+            examples = examples_of(region, graph.example, fake_mode)
+            variants[key] = _Variant(key[0], region, examples, settings, saved.get(region, ()))
         variants[key].regions.append(region)
     _prepare(list(variants.values()), title)
     launches: dict[Region, Launch] = {}
@@ -54,17 +60,24 @@ class _Variant:
     """A fusion with the layouts of its inputs, which several regions may share."""
 
     def __init__(
-        self, key: Hashable, region: Region, examples: list[Any], settings: Settings
+        self,
+        key: Hashable,
+        region: Region,
+        examples: list[Any],
+        settings: Settings,
+        saved: Sequence[SavedCode],
     ) -> None:
         self._examples, self._device = examples, region.device
         self.regions: list[Region] = []
         self.refusal: str | None = None
         key = (key, settings)
         try:
-            known = _executors.get(key)
-            self.executor = known or _executors.put(
-                key, Executor(region.convert(), **vars(settings))
-            )
+            if saved:
+                self.executor: Executor = SavedExecutor(region.convert(), saved, settings)
+            else:
+                self.executor = _executors.get(key) or _executors.put(
+                    key, Executor(region.convert(), **vars(settings))
+                )
             self.bound = self.executor.bind(examples, device=_where(region))
         except FusionError as error:
             self.refusal = _reason(error)
@@ -157,9 +170,12 @@ def _reason(error: FusionError) -> str:
     return f"the compiler refused its region: {str(error).partition(chr(10))[0]}"
 
 
-def _example(region: Region, node: Node, fake_mode: FakeTensorMode) -> Any:
-    dtype, device, _, sizes, strides = node.tensor
-    if region.is_scalar(node):
-        return False  # converts to any dtype
-    meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
-    return FakeTensor(fake_mode, meta, device)
+def examples_of(region: Region, sizes: Mapping[str, int], fake_mode: FakeTensorMode) -> list[Any]:
+    def example(node: Node) -> Any:
+        dtype, device, _, extents, strides = node.tensor.at(sizes)
+        if region.is_scalar(node):
+            return False  # converts to any dtype
+        meta = torch.empty_strided(extents, strides, dtype=dtype, device="meta")
+        return FakeTensor(fake_mode, meta, device)
+
+    return [*map(example, region.inputs), *(sizes[name] for name in region.symbols)]

@@ -12,7 +12,14 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fusermlir.torch.dynamo_graph import all_nodes, example_of, is_opaque, may_change, memory_of
+from fusermlir.torch.dynamo_graph import (
+    all_nodes,
+    example_of,
+    has_effects,
+    is_opaque,
+    may_change,
+    memory_of,
+)
 from fusermlir.torch.partition.symbols import hint
 
 
@@ -28,16 +35,11 @@ def guard_offsets(module: fx.GraphModule) -> None:
             fixed |= shared & set(map(memory_of, may_change(node)))
         if is_opaque(node):
             written = (x for x in node.all_input_nodes if x.op != "placeholder")
-            fixed |= set(map(memory_of, written)) if _has_effects(node) else set()
+            fixed |= set(map(memory_of, written)) if has_effects(node) else set()
     for node in (node for memory in fixed for node in inputs[memory]):
         if source := getattr(node.meta.get("grapharg"), "source", None):
             offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
             install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
-
-
-def _has_effects(node: fx.Node) -> bool:
-    schema = getattr(getattr(node.target, "default", node.target), "_schema", None)
-    return schema is not None and bool(schema.is_mutable)
 
 
 def _overlap(nodes: list[fx.Node]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -16,6 +16,9 @@ from fusermlir.torch.lower import lowering_of
 from fusermlir.torch.lower.conversion import Region
 
 aten = torch.ops.aten
+
+Run: TypeAlias = Callable[[list[Any]], list[Any]]  # it empties the list
+Step: TypeAlias = Node | Region
 
 # Torch's own bindings take a few microseconds less than `torch.ops`. Unlike `view`, `reshape` also
 # takes a saved tensor that comes back in another layout.
@@ -39,6 +42,15 @@ class Launch(NamedTuple):
     bound: Callable[..., list[Any]] | None  # for inputs with just the layouts that their nodes say
 
 
+class Piece(NamedTuple):
+    """Several steps as one. `run` takes `inputs`, and then the values of `symbols`."""
+
+    run: Run
+    inputs: Sequence[Node]
+    symbols: Sequence[str]
+    outputs: Sequence[Node]
+
+
 def laid_out(x: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     """`x` or a copy of it, dense with its axes in `order`."""
     if x.permute(order).is_contiguous():
@@ -54,10 +66,10 @@ class _Line(NamedTuple):
 
 def write_sequence(
     graph: Graph,
-    steps: Sequence[Node | Region],
+    steps: Sequence[Step | Piece],
     launches: Mapping[Region, Launch],
     detached: Collection[Node] = (),
-) -> Callable[[list[Any]], list[Any]]:
+) -> Run:
     """The function empties the list of arguments, so that it holds the last reference to each.
 
     `detached` are outputs that are to be no views in autograd's eyes.
@@ -66,6 +78,8 @@ def write_sequence(
     for step in steps:
         if isinstance(step, Region):
             writer.region(step, launches[step])
+        elif isinstance(step, Piece):
+            writer.piece(step)
         else:
             writer.call(step)
     function = writer.finish(detached)
@@ -156,6 +170,14 @@ class _Writer:
         results = tuple_text(map(self._define, region.outputs))
         text = f"{results} = {function}({', '.join(arguments)})"
         self._lines.append(_Line(text, region.outputs, region.inputs))
+
+    def piece(self, piece: Piece) -> None:
+        """In two lines, so that by the second only the list holds what nothing later needs."""
+        arguments = self._text([*piece.inputs, *map(var, piece.symbols)])
+        self._lines.append(_Line(f"arguments = {arguments}", (), piece.inputs))
+        results = tuple_text(map(self._define, piece.outputs))
+        text = f"{results} = {self._source.constant(piece.run, 'piece')}(arguments)"
+        self._lines.append(_Line(text, piece.outputs, ()))
 
     def finish(self, detached: Collection[Node]) -> Any:
         returned = f"return {self._text(self._graph.outputs)}"
