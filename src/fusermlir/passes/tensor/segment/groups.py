@@ -47,7 +47,10 @@ _MOST_MASKED = 512  # points of a kernel, for each element of a write that most 
 _TABLE_USES = 8
 _TABLE_POINTS = 1 << 21
 _WORKED_OUT = (tensor.MapOp, tensor.GatherOp)
-_OTHER_INDEX = "it reads a reduction's result at another index than its own"
+
+
+class _AtAnotherIndex(Refused):
+    """Splitting a root may mend this one."""
 
 
 def _parameters(read: SSAValue) -> int:
@@ -264,8 +267,8 @@ class Grouper:
         if cut is None:
             try:
                 return self._join(anchor, placement, group)
-            except Refused as refusal:
-                if not found or refusal.reason != _OTHER_INDEX:
+            except _AtAnotherIndex:
+                if not found:
                     raise
             cut = found[0]  # in a root's digits, an index that was shuffled and back simplifies
         with group.split(*cut, self._sizes.facts) as moved:
@@ -372,7 +375,7 @@ class Grouper:
         self, value: SSAValue, requests: list[Request], group: Group, stages: int
     ) -> None:
         if isinstance(value.owner, CombiningOp):
-            raise Refused(_OTHER_INDEX)
+            raise _AtAnotherIndex("it reads a reduction's result at another index than its own")
         if not value.owner.operands:  # type: ignore[union-attr]
             return
         if any(too_long(request.at) for request in requests):
