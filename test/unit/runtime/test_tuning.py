@@ -7,6 +7,7 @@ import pytest
 from support.fuser_opt import fuser_opt
 
 from fusermlir import DataType, FusionDefinition
+from fusermlir.runtime.specialise import compilation
 
 X = np.ones((512, 1000), np.float32)
 
@@ -40,6 +41,18 @@ def test_the_fastest_is_kept_and_remembered(gpu, monkeypatch, tmp_path):
     (fd := softmax(tune=True)).execute([X])
     assert [launch.block for launch in gpu.launches] == [kept]
     assert f"block.x = {kept[0]}" in fd.compile([X]).ir("gpu")
+
+
+def test_no_candidate_is_lowered_twice(gpu, monkeypatch):
+    lowered, run_passes = [], compilation.run_passes
+
+    def record(module, passes, **options):
+        lowered.append(tuple(passes))
+        run_passes(module, lowered[-1], **options)
+
+    monkeypatch.setattr(compilation, "run_passes", record)
+    softmax().compile([X], tune=True)
+    assert len(set(lowered)) == len(lowered) > 1
 
 
 def test_without_memory_to_spare_the_model_decides(gpu):

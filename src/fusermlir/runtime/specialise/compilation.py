@@ -65,6 +65,7 @@ class Compilation:
         self._settings = settings
         self._stored = stored
         self._ranks = ranks if settings.tune else ()
+        self._winner: Compilation | None = None  # of tuning, which has lowered it already
         self._line_info = wants_line_info()
         self._assembling = Lock()
         self._assembled: list[tuple[str, Binary]] | None = None
@@ -89,7 +90,8 @@ class Compilation:
         if self._ranks is None:
             from fusermlir.runtime.specialise.tuning import fastest
 
-            self._ranks = fastest(self.reranked(())).ranks
+            self._winner = fastest(self.reranked(()))
+            self._ranks = self._winner.ranks
         return self._ranks
 
     @cached_property
@@ -103,6 +105,10 @@ class Compilation:
 
     @cached_property
     def _lowered(self) -> ModuleOp:
+        ranks = self.ranks
+        if (winner := self._winner) is not None:
+            self._ran, self.signature = winner.passes, winner.signature
+            return winner._lowered
         module, are_chosen = self.source(), self._settings.passes is not None
         self.signature = Signature.of(only_program(module))
         ran: list[ModulePass] = []
@@ -111,7 +117,7 @@ class Compilation:
             from fusermlir.catalog import spelled_out
 
             passes = spelled_out(passes, module)
-        if ranks := self.ranks:
+        if ranks:
             from fusermlir.runtime.specialise.tuning import ranked
 
             passes = (ranked(step, ranks) for step in passes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, Self, TypeVar
 
 from xdsl.passes import ModulePass
 
@@ -34,8 +34,11 @@ class Candidate(Protocol):
     def plan(self) -> Plan: ...
     @property
     def cuda(self) -> tuple[str, ...]: ...
-    def reranked(self, ranks: Ranks) -> Candidate: ...
+    def reranked(self, ranks: Ranks) -> Self: ...
     def rehearsal(self, stage: Stage) -> Callable[[], object]: ...
+
+
+C = TypeVar("C", bound=Candidate)
 
 
 def ranked(step: ModulePass, ranks: Ranks) -> ModulePass:
@@ -43,7 +46,7 @@ def ranked(step: ModulePass, ranks: Ranks) -> ModulePass:
     return replace(step, rank=rank) if rank and isinstance(step, Chooser) else step
 
 
-def rivals(first: Candidate, scheduler: str, most: int) -> Iterator[Candidate]:
+def rivals(first: C, scheduler: str, most: int) -> Iterator[C]:
     """What the scheduler's next candidates make of `first`, until they give no other code."""
     latest = first
     for rank in range(1, most + 1):
@@ -57,7 +60,7 @@ def choosers(compilation: Candidate) -> list[str]:
     return [step.name for step in compilation.passes if isinstance(step, Chooser)]
 
 
-def fastest(best: Candidate) -> Candidate:
+def fastest(best: C) -> C:
     """One scheduler is settled after another. Without the target's GPU, the cost model decides."""
     device = driver.device(driver.current_index()) if driver.device_count() else None
     if device is None or device.target.name != best.target.name:
