@@ -117,7 +117,7 @@ class _LocatingParser(MlirParser):
         self._filename = StringAttr(filename)
         self._first_line = first_line
         self._line_starts = [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
-        self._depth = 0
+        self._open: list[type[Operation] | None] = []  # the ops being read, outermost first
         try:
             super().__init__(context, text, filename)
         except ParseError as error:  # the lexer reads one token ahead
@@ -140,17 +140,29 @@ class _LocatingParser(MlirParser):
 
     def parse_operation(self) -> Operation:
         where = self._locate(self.pos)
-        if self._depth > MAX_NESTING:
+        if len(self._open) > MAX_NESTING:
             self.raise_error(f"ops nest more than {MAX_NESTING} deep")
-        self._depth += 1
-        op = super().parse_operation()
-        self._depth -= 1
+        self._open.append(None)
+        try:
+            op = super().parse_operation()
+        except ParseError as error:
+            if (kind := self._open[-1]) is None or not upstream.is_borrowed(kind):
+                raise
+            # xDSL reads less than MLIR does, and mending the text would not help.
+            complaint = f"{kind.name}: this op is not supported, nor can xDSL read it: {error.msg}"
+            raise InvalidIR(complaint, where) from None
+        finally:
+            self._open.pop()
         if isinstance(op, Op) and not all(isinstance(v, OpResult) for v in op.operands):
             raise InvalidIR(f"{op.name}: an operand is not the result of an earlier op", where)
         self.positions[op] = where
         if isinstance(op.location, UnknownLoc):
             op.location = FileLineColLoc(self._filename, IntAttr(where.line), IntAttr(where.col))
         return op
+
+    def _get_op_by_name(self, name: str) -> type[Operation]:
+        kind = self._open[-1] = super()._get_op_by_name(name)
+        return kind
 
     def parse_optional_str_literal(self) -> str | None:
         """xDSL prints other text than ASCII with escapes, and then lexes that as bytes."""

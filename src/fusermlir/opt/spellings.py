@@ -33,6 +33,11 @@ def respelled(arguments: Sequence[str]) -> Iterator[str]:
             elif catalog.find(name):
                 options = (value or "").strip()
                 yield f"--passes={name}" + (options if options[:1] == "{" else f"{{{options}}}")
+            elif name.startswith("mlir-pass-statistics"):
+                raise FusionError(
+                    f"--{name} is not supported, as no pass keeps statistics: --remarks says what"
+                    " each decided, and --mlir-timing what it cost"
+                )
             elif dashes == "-" and argument[:2] in ("-o", "-p"):  # with its value attached
                 yield argument
             else:

@@ -70,6 +70,7 @@ def test_spellings_of_options(monkeypatch, text):
     [
         ("--max-inline-positon", "did you mean --max-inline-position?"),
         ("--mlir-timming", "did you mean --mlir-timing?"),
+        ("--mlir-pass-statistics", "no pass keeps statistics: --remarks"),
         ("--segment=speed=3", "bad option for segment"),
         ("--pass-pipeline=builtin.module(segment", "a ( is not closed"),
         ("--pass-pipeline=segment)", "a ) closes nothing"),

@@ -143,7 +143,7 @@ class Structure:
         return tuple(sorted(self.roots, key=lambda root: -strides[root]))
 
     def load_order(self) -> Roots:
-        """That of the main load."""
+        """The roots in the memory order of the main load."""
         return self.in_memory_order(self.main(loads=True))
 
     def lanes(self) -> int:

@@ -31,6 +31,12 @@ def register(context: Context) -> None:
         context.register_dialect(name, partial(resolve_name, path))
 
 
+def is_borrowed(kind: type[Operation]) -> bool:
+    """Whether it is of one of xDSL's other dialects, which a plugin's pass may take."""
+    ours = kind.dialect_name() in (*_DIALECTS, "builtin")
+    return not ours and kind.__module__.startswith("xdsl.")
+
+
 def upstream_ops(module: ModuleOp) -> list[Operation]:
     """The ops at the top of `module` that are upstream MLIR, or a module that holds some."""
     return [

@@ -17,6 +17,16 @@ func.func @loop(%n: index) {
 
 // -----
 
+func.func @bare_result_type(%n: index, %x: f32) -> f32 {
+  // expected-error @below {{scf.for: this op is not supported}}
+  %y = scf.for %i = %n to %n step %n iter_args(%a = %x) -> f32 {
+    scf.yield %a : f32
+  }
+  return %y : f32
+}
+
+// -----
+
 func.func @bit_count(%x: tensor<4xi32>) -> tensor<4xi32> {
   // expected-error @below {{math.ctpop: this op is not supported}}
   %y = math.ctpop %x : tensor<4xi32>
