@@ -44,8 +44,9 @@ class Plain(Data[T], Generic[T], metaclass=QuickClass):
         """The value with `rewrite` applied to each index expression inside."""
         return self.data
 
-    def __post_init__(self) -> None:
+    def __init__(self, data: T) -> None:
         """Nothing to verify, and compiling makes thousands."""
+        object.__setattr__(self, "data", data)
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{self.text()}>")

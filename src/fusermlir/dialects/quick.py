@@ -8,15 +8,19 @@ from __future__ import annotations
 
 from abc import ABCMeta
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
-from xdsl.ir.core import BlockOps, OpOperands
+from xdsl.ir.core import BlockOps, IRWithName, OpOperands
 from xdsl.irdl import IRDLOperation, OptionalDef, VarIRConstruct
-from xdsl.irdl.operations import BeforeVariadicSingleAccessor
+from xdsl.irdl.operations import (
+    BeforeVariadicSingleAccessor,
+    OptionalPropertyAccessor,
+    PropertyAccessor,
+)
 
 _NOWHERE = UnknownLoc()
 _item: Any = tuple.__getitem__  # `SSAValues` overrides it in Python
@@ -36,6 +40,12 @@ class QuickClass(ABCMeta):
         """`irdl_op_definition` installs accessors that take six calls to find an operand."""
         if type(value) is BeforeVariadicSingleAccessor:
             value = property(_GETTERS[value.construct](value.idx))
+        elif type(value) is PropertyAccessor:
+            key = value.property_name
+            value = property(lambda op: op.properties[key], value.__set__)
+        elif type(value) is OptionalPropertyAccessor:
+            key, default = value.property_name, value.default_value
+            value = property(lambda op: op.properties.get(key, default), value.__set__)
         super().__setattr__(name, value)
 
 
@@ -43,6 +53,8 @@ class _Result(OpResult[Any]):
     __eq__, __hash__ = object.__eq__, object.__hash__
     type: Any = property(attrgetter("_type"))
     owner: Any = property(attrgetter("op"))
+    name_hint: Any = property(attrgetter("_name"), vars(IRWithName)["name_hint"].fset)
+    extract_valid_name: Any = staticmethod(lru_cache(1 << 10)(OpResult.extract_valid_name))
 
 
 class _Operands(OpOperands):
@@ -70,9 +82,11 @@ class QuickOperation(IRDLOperation, metaclass=QuickClass):
     ) -> Self:
         op = cls.__new__(cls)
         op._operands = SSAValues(operands)
-        op._operand_uses = tuple([Use(op, number) for number in range(len(op._operands))])
-        for operand, use in zip(op._operands, op._operand_uses, strict=True):
-            operand.add_use(use)
+        uses: list[Use] = []
+        for number, operand in enumerate(op._operands):
+            operand.add_use(use := Use(op, number))
+            uses.append(use)
+        op._operand_uses = tuple(uses)
         op.results = SSAValues([_Result(kind, op, n) for n, kind in enumerate(result_types)])
         op.properties = dict(properties)
         op.attributes, op.location = dict(attributes), _NOWHERE if location is None else location
@@ -88,6 +102,13 @@ class QuickOperation(IRDLOperation, metaclass=QuickClass):
             self.properties.setdefault(name, default)
         if self.get_irdl_definition().attributes:
             super().__post_init__()  # type: ignore[no-untyped-call]
+
+    def clone(self, *args: Any, **options: Any) -> Self:
+        op = super().clone(*args, **options)
+        for region in op.regions:
+            for block in region.blocks:
+                block.__class__ = QuickBlock  # which adds no state
+        return op
 
     @classmethod
     @cache
@@ -136,6 +157,10 @@ def _walk(first: Operation | None, *, alone: bool) -> Iterator[Operation]:
             yield op
             if op.regions:
                 pending.append(following)
-                pending += [b.first_op for r in op.regions for b in r.blocks][::-1]
+                for region in reversed(op.regions):
+                    block = region._last_block
+                    while block is not None:
+                        pending.append(block._first_op)
+                        block = block._prev_block
                 break
             op = following

@@ -248,9 +248,7 @@ class Load(MemoryOp):
 
     def accesses(self) -> tuple[Access, ...]:
         return (
-            Access(
-                self.operands[0], Effect.READ, self.index.data, self.is_flat, 1, self.guard.data
-            ),
+            Access(self.buffer, Effect.READ, self.index.data, self.is_flat, 1, self.guard.data),
         )
 
     def verify_(self) -> None:
@@ -281,9 +279,7 @@ class Store(MemoryOp):
         peer = None if self.peer is None else self.peer.data
         effect = _effect(self.accumulate, self.overlapping)
         return (
-            Access(
-                self.operands[1], effect, self.index.data, self.is_flat, 1, self.guard.data, peer
-            ),
+            Access(self.buffer, effect, self.index.data, self.is_flat, 1, self.guard.data, peer),
         )
 
     def verify_(self) -> None:

@@ -206,6 +206,7 @@ def _atom(name: str, args: tuple[Expr, ...]) -> Atom:
     return found
 
 
+@_remembered
 def _term_order(term: tuple[Monomial, int]) -> list[str]:
     return list(map(_text_of, term[0]))
 

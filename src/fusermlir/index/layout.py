@@ -1,6 +1,7 @@
 """Between coordinates and flat offsets."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from fusermlir.index.expr import ONE, Expr, Index, total
 
@@ -16,6 +17,11 @@ def dense_strides(shape: Sequence[Expr], order: Sequence[int] | None = None) -> 
 
 
 def dot(index: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
+    return _dot(tuple(index), tuple(strides))
+
+
+@lru_cache(maxsize=1 << 10)
+def _dot(index: Index, strides: Index) -> Expr:
     return total(coordinate * stride for coordinate, stride in zip(index, strides, strict=True))
 
 

@@ -6,6 +6,7 @@ import pytest
 from xdsl.ir import Block, Operation, Region
 
 from fusermlir.dialects import loop, scalar
+from fusermlir.dialects.attributes import Value
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.types import scalar_type
 from fusermlir.index import const
@@ -60,3 +61,26 @@ def test_an_op_is_created_as_xdsl_creates_it():
     assert [use.index for use in source.uses if use.operation is ours] == [1, 0]
     assert ours.results[0].owner is ours.regions[0].parent is ours
     assert loop.ForOp.create().properties == Operation.create.__func__(loop.ForOp).properties != {}
+
+
+def test_a_walk_takes_the_blocks_of_a_region_in_turn():
+    blocks = [Block(), Block(), Block()]
+    inner = [Builder(block).index(const(1)).owner for block in blocks[::2]]
+    outer = loop.IfOp.create(regions=[Region(blocks), Region()])
+    assert list(outer.walk()) == [outer, *inner]
+
+
+def test_properties_and_names_can_be_assigned():
+    op = loop.AllocOp.create(result_types=[scalar_type(DType.F32)])
+    assert op.offset is None
+    op.offset = offset = Value(const(16))
+    assert op.offset is op.properties["offset"] is offset
+    op.offset = None
+    assert "offset" not in op.properties
+    outer, _ = nest()
+    outer.extent = offset
+    assert outer.clone().extent is offset
+    op.result.name_hint = "row_2"
+    assert op.result.name_hint == "row"
+    with pytest.raises(ValueError, match="Invalid"):
+        op.result.name_hint = "a row"

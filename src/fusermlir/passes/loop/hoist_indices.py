@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from xdsl.ir import Block, Operation
 
@@ -14,7 +15,7 @@ from fusermlir.dialects.base import Op
 from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.target import WARP
-from fusermlir.index import Atom, Expr, Facts, call, var
+from fusermlir.index import ZERO, Atom, Expr, Facts, call, var
 from fusermlir.index.expr import from_terms
 from fusermlir.passes.base import LoopPass
 
@@ -31,6 +32,19 @@ class _Scope:
     loops: int  # how many lie around it
     statement: Operation | None = None  # the one being visited, where a definition would go
     named: dict[Expr, Expr] = field(default_factory=dict)
+
+
+@lru_cache(maxsize=1 << 8)
+def _summands(expr: Expr) -> tuple[Expr, ...]:
+    return tuple([from_terms([term]) for term in expr.terms])
+
+
+@lru_cache(maxsize=1 << 8)
+def _factored(expr: Expr) -> tuple[Expr, int]:
+    """Without its common factor, an offset and the guard on it are one sum."""
+    factor = math.gcd(*(c for _, c in expr.terms))
+    factor *= -1 if max(expr.terms, key=lambda term: abs(term[1]))[1] < 0 else 1
+    return from_terms((m, c // factor) for m, c in expr.terms), factor
 
 
 class _Hoister:
@@ -68,33 +82,30 @@ class _Hoister:
 
     def _level(self, variables: frozenset[str]) -> int:
         """The innermost scope that binds one of `variables`; -1 for sizes, which the host takes."""
-        levels = (
-            n for n, scope in enumerate(self._scopes) if not scope.variables.isdisjoint(variables)
-        )
-        return max(levels, default=-1)
+        level = len(self._scopes) - 1
+        while level >= 0 and self._scopes[level].variables.isdisjoint(variables):
+            level -= 1
+        return level
 
     def _rewrite(self, expr: Expr, treat: Callable[[Expr, int], Expr]) -> Expr:
         if not expr.terms or expr.name:
             return expr
 
         def rewrite_call(atom: Atom) -> Expr | None:
-            level = self._level(atom.variables)
-            if not atom.args or level < 0:
+            if not atom.args or (level := self._level(atom.variables)) < 0:
                 return None
             return treat(call(atom.name, *(self._rewrite(arg, treat) for arg in atom.args)), level)
 
         by_level: dict[int, Expr] = {}
-        for term in expr.terms:
-            level = self._level(frozenset().union(*(atom.variables for atom in term[0])))
-            by_level[level] = from_terms([term]).map_atoms(rewrite_call) + by_level.get(level, 0)
-        outer = from_terms([])
+        for term in _summands(expr):
+            level = self._level(term.variables)
+            by_level[level] = term.map_atoms(rewrite_call) + by_level.get(level, 0)
+        outer = ZERO
         for level in sorted(by_level.keys() - {-1}):
             outer += by_level[level]
             if len(outer.terms) > 1:
-                # Without its common factor, an offset and the guard on it are one sum.
-                factor = math.gcd(*(c for _, c in outer.terms))
-                factor *= -1 if max(outer.terms, key=lambda term: abs(term[1]))[1] < 0 else 1
-                outer = treat(from_terms((m, c // factor) for m, c in outer.terms), level) * factor
+                reduced, factor = _factored(outer)
+                outer = treat(reduced, level) * factor
         return outer + by_level.get(-1, 0) + expr.offset
 
     def _count(self, part: Expr, level: int) -> Expr:
