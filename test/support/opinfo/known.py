@@ -51,6 +51,27 @@ KNOWN = [
         "cpu",
     ),
     Known(
+        "cos",
+        r"gradient zero's sign",
+        "the CPU's vector loop negates the sine by subtracting it from 0",
+        r"\(complex.*special",
+        "cpu",
+    ),
+    Known(
+        "sin cos sinh cosh",
+        r"output (zero's sign|non-finite value: #0 -?inf, not -?inf)",
+        "C leaves open the sign of a zero or an infinite part whose other part is NaN",
+        r"\(complex.*special",
+        "cpu",
+    ),
+    Known(
+        "exp",
+        r"\w+ zero's sign",
+        "C leaves open the signs of the zeros that are exp(-inf + inf j)",
+        r"\(complex.*special",
+        "cpu",
+    ),
+    Known(
         "pow __rpow__ float_power",
         r"output zero's sign",
         "C leaves open the signs of the zeros that are exp(-inf + nan j), a power of 0",

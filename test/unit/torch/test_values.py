@@ -348,6 +348,23 @@ def test_complex_functions_at_their_edges(place, name):
     assert_same_bits(f, [torch.view_as_complex(place(parts[name]))])
 
 
+def test_complex_functions_have_every_sign_that_c_settles():
+    """The op database excuses the signs of these as a whole, for the few that C leaves open."""
+    z = torch.complex(*pairs(lambda x, dtype: x, SPECIAL))
+    names = ["sin", "cos", "sinh", "cosh", "exp"]
+    results = compiled(lambda z: [getattr(z, name)() for name in names])(z)
+    for name, result in zip(names, results, strict=True):
+        expected = getattr(z, name)()
+        is_open = expected.isnan() | (z.real.isneginf() & ~z.imag.isfinite() & (name == "exp"))
+        found, expected = (
+            torch.where(is_open[:, None], x.abs(), x)
+            for x in map(torch.view_as_real, (result, expected))
+        )
+        torch.testing.assert_close(found, expected, equal_nan=True)
+        assert torch.equal(found.signbit(), expected.signbit()), name
+    assert unfused() == []
+
+
 def test_complex_log1p_returns_a_zero_as_it_is(place):
     z = torch.complex(*pairs(place, [0.0, -0.0]))
     assert_same_bits(lambda z: {"log1p": torch.view_as_real(z.log1p())}, [z])
