@@ -88,6 +88,20 @@ _FLOATS = {
     "exp_approx": _float_instruction("exp_approx", "ex2.approx.f32", "a * 1.44269504f"),
     "exp_flush": _float_instruction("exp_flush", "ex2.approx.ftz.f32", "a * 1.44269504f"),
     "div_approx": _float_instruction("div_approx", "div.full.f32", "a", "b"),
+    # A quarter of the divisor has a normal reciprocal, so nothing needs scaling.
+    "logistic_approx": device_function(
+        "float logistic_approx(float a, float x)",
+        "float r, quarter = fmaf(exp_flush(x), 0.25f, 0.25f);\n"
+        'asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(quarter));\n'
+        "return a * 0.25f * r;",
+    ),
+    # A byte becomes the last bits of 2^23. The instruction for it runs at an eighth of the rate.
+    "u8_to_f32": device_function(
+        "float u8_to_f32(u8 a)", "return __uint_as_float(0x4b000000u | a) - 8388608.0f;"
+    ),
+    "i8_to_f32": device_function(
+        "float i8_to_f32(u8 a)", "return __uint_as_float(0x4b000080u ^ a) - 8388736.0f;"
+    ),
     "float_rem": _generic(
         "float_rem", "T r = fmod(a, b);\nreturn r != 0 && (r < 0) != (b < 0) ? r + b : r;"
     ),

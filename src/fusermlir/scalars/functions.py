@@ -286,6 +286,11 @@ FUNCTIONS: dict[str, Function] = {
     "exp_approx": _row(1, numpy_math.exp_approx, {_F32: "exp_approx({0})", _F64: "exp({0})"}),
     "exp_flush": _row(1, numpy_math.exp_flush, {_F32: "exp_flush({0})", _F64: "exp({0})"}),
     "div_approx": _row(2, np.divide, {_F32: "div_approx({0}, {1})", _F64: "{0} / {1}"}),
+    "logistic_approx": _row(
+        2,
+        numpy_math.logistic_approx,
+        {_F32: "logistic_approx({0}, {1})", _F64: "{0} / (1 + exp({1}))"},
+    ),
     # The nearest value that a narrow float can hold, still as an f32.
     **{
         f"round_to_{dtype}": _row(

@@ -102,6 +102,10 @@ def exp_flush(x: Any) -> Any:
     return np.where(result < 2.0**-126, 0.0, result) if x.dtype == np.float32 else result
 
 
+def logistic_approx(a: Any, x: Any) -> Any:
+    return a / (1 + exp_approx(x))
+
+
 def elementwise(function: Callable[[float], float]) -> Ufunc:
     def apply(x: Any) -> Any:
         values = map(function, x.ravel().tolist())

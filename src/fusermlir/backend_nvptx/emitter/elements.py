@@ -74,6 +74,8 @@ def _cast(source: DType, target: DType) -> str:
         return "{0}"
     if target is DType.BOOL:
         return "{0} != 0"
+    if source.kind is Kind.INTEGER and source.itemsize == 1 and target is DType.F32:
+        return f"{source}_to_f32({{0}})"
     if source.kind is not Kind.FLOAT or target.kind is Kind.FLOAT:
         return f"({own}){{0}}"
     # C leaves a value out of range undefined, while these saturate. Only f32 to i32 zeroes a NaN.

@@ -8,6 +8,7 @@ sole reader. So no value comes to have two: `x*s - max(x*s)` stays exactly 0 at 
 
 import enum
 from functools import partial
+from itertools import permutations
 
 from xdsl.ir import Operation, SSAValue
 
@@ -34,6 +35,7 @@ _CONTINUOUS = frozenset(
         *("add", "sub", "mul", "div", "div_approx", "reciprocal", "fma", "neg", "abs", "hypot"),
         *("where", "maximum", "minimum", "relu", "clamp", "lerp", "addcmul"),
         *("exp", "exp_approx", "exp2", "expm1", "sigmoid", "silu", "gelu", "gelu_tanh"),
+        "logistic_approx",
         *("sin", "cos", "sinh", "cosh", "tanh", "atan", "asinh", "erf", "erfc"),
     )
 )
@@ -126,10 +128,20 @@ def _contract(op: MapOp, build: Builder) -> SSAValue | None:
     return None
 
 
+def _exponent(divisor: SSAValue) -> SSAValue | None:
+    """The `x` of `1 + exp(x)`."""
+    for one, power in permutations(arguments_of(divisor, "add") or (), 2):
+        if constant_of(one) == 1 and (exponent := arguments_of(power, "exp_approx")):
+            return exponent[0]
+    return None
+
+
 def _relax(loose: Loose, op: MapOp, build: Builder) -> Replacement:
     function, result = op.function.data, op.results[0]
     if result not in loose:
         return None
+    if function == "div" and loose[result] is _Slack.NARROWED and (x := _exponent(op.operands[1])):
+        return build.stretch(build("logistic_approx", op.operands[0], x), shape_of(result))
     if function in _APPROXIMATE:
         cheaper, needs = _APPROXIMATE[function]
         if loose[result] >= needs:
