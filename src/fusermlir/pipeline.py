@@ -23,11 +23,13 @@ from fusermlir.passes.iter_domain.cut_reductions import CutReductions
 from fusermlir.passes.iter_domain.lower_to_loop import LowerToLoop
 from fusermlir.passes.iter_domain.max_inline_position import MaxInlinePosition
 from fusermlir.passes.iter_domain.protect_inputs import ProtectInputs
+from fusermlir.passes.iter_domain.schedule_few_rows import ScheduleFewRows
 from fusermlir.passes.iter_domain.schedule_inner_outer import ScheduleInnerOuter
 from fusermlir.passes.iter_domain.schedule_odd_rows import ScheduleOddRows
 from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
 from fusermlir.passes.iter_domain.schedule_plain import SchedulePlain
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
+from fusermlir.passes.iter_domain.schedule_products import ScheduleProducts
 from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
 from fusermlir.passes.iter_domain.schedule_tiles import ScheduleTiles
@@ -43,15 +45,20 @@ from fusermlir.passes.loop.insert_syncs import InsertSyncs
 from fusermlir.passes.loop.lower_to_gpu import LowerToGpu
 from fusermlir.passes.loop.mask_thread_extents import MaskThreadExtents
 from fusermlir.passes.loop.pack_kernels import PackKernels
+from fusermlir.passes.loop.pipeline_loops import PipelineLoops
+from fusermlir.passes.loop.prefetch_epilogues import PrefetchEpilogues
 from fusermlir.passes.loop.registerize import Registerize
 from fusermlir.passes.loop.remove_dead_code import RemoveDeadCode
 from fusermlir.passes.loop.remove_redundant_syncs import RemoveRedundantSyncs
 from fusermlir.passes.loop.reuse_buffers import ReuseBuffers
 from fusermlir.passes.loop.simplify_predicates import SimplifyPredicates
+from fusermlir.passes.loop.specialize_warps import SpecializeWarps
 from fusermlir.passes.loop.unswitch import Unswitch
 from fusermlir.passes.loop.widen_floats import WidenFloats
 from fusermlir.passes.loop.widen_gathers import WidenGathers
+from fusermlir.passes.tensor.choose_atoms import ChooseAtoms
 from fusermlir.passes.tensor.concretize_broadcasts import ConcretizeBroadcasts
+from fusermlir.passes.tensor.find_contractions import FindContractions
 from fusermlir.passes.tensor.generate_sorts import GenerateSorts
 from fusermlir.passes.tensor.lower_to_iter import LowerToIter
 from fusermlir.passes.tensor.nest_reductions import NestReductions
@@ -71,6 +78,8 @@ __all__ = ["FuserPipeline", "default_passes", "passes_for", "passes_until"]
 _PASSES: tuple[ProgramPass, ...] = (
     # ftensor: what to compute.
     ConcretizeBroadcasts(),
+    FindContractions(),
+    ChooseAtoms(),
     RemoveEmpty(),
     SplitComplex(),
     GenerateSorts(),
@@ -85,6 +94,8 @@ _PASSES: tuple[ProgramPass, ...] = (
     Segment(),
     LowerToIter(),
     # fiter: how to loop. The first scheduler that takes a kernel has it; a cut passes its parts on.
+    ScheduleProducts(),
+    ScheduleFewRows(),
     ScheduleScan(),
     ScheduleInnerOuter(),
     ScheduleTiles(),
@@ -116,6 +127,9 @@ _PASSES: tuple[ProgramPass, ...] = (
     HoistLoads(),
     ReuseBuffers(),
     InsertSyncs(),
+    PrefetchEpilogues(),
+    PipelineLoops(),
+    SpecializeWarps(),
     Unswitch(),
     PackKernels(),
     HoistIndices(),

@@ -16,6 +16,8 @@ from fusermlir.forking import collector_paused
 # What `passes=` takes.
 Passes: TypeAlias = Iterable[ModulePass] | str | Callable[[list[ModulePass]], list[ModulePass]]
 
+_OPTIONS = ("products",)
+
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
@@ -34,6 +36,7 @@ class Settings:
 
     passes: Pipeline | None = None  # None: the default passes
     tune: bool = _one_of(False, True)
+    products: str = _one_of("auto", "generate", "library")
 
     def updated(self, given: Mapping[str, Any], module: ModuleOp | None = None) -> Settings:
         """With the user's keywords, checked. `None` keeps a setting as it is.
@@ -52,12 +55,20 @@ class Settings:
 
     def passes_for(self, module: ModuleOp | None = None) -> list[ModulePass]:
         """The passes to run on `module`, by default on one of the tensor level."""
-        if self.passes is None:
-            return _default_passes(module)
         from fusermlir.pipeline import fit_to_schedule
 
-        steps = list(self.passes.steps)
+        if self.passes is None:
+            return self.told(_default_passes(module))
+        steps = self.told(self.passes.steps)
         return steps if module is None else fit_to_schedule(steps, module)
+
+    def told(self, steps: Iterable[ModulePass]) -> list[ModulePass]:
+        """With the settings that were changed, for our passes that have options of those names."""
+        from fusermlir.passes.base import is_ours
+
+        changed = {name: value for name in _OPTIONS if (value := getattr(self, name)) != "auto"}
+        own = ((step, {n: v for n, v in changed.items() if hasattr(step, n)}) for step in steps)
+        return [replace(step, **told) if told and is_ours(step) else step for step, told in own]
 
 
 def _default_passes(module: ModuleOp | None) -> list[ModulePass]:

@@ -15,7 +15,7 @@ from functools import cache, partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
-from fusermlir.dialects.target import DEFAULT_TARGET, OLDEST_ARCH, Target
+from fusermlir.dialects.target import DEFAULT_TARGET, LINE, OLDEST_ARCH, Target
 from fusermlir.errors import FusionError
 from fusermlir.forking import Lock, forks_delayed
 
@@ -421,6 +421,28 @@ def _config(grid: Extents, block: Extents, shared: int, attributes: Attributes) 
     if listed:
         config.attrs, config.numAttrs = listed, len(listed)
     return config
+
+
+def tensor_map(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, rows: int, address: int
+) -> bytes:
+    """For tiles of `rows` swizzled rows of 128 bytes, which are zero outside the buffer."""
+    cuda, rank = _cuda(), len(shape)
+    made = _call(
+        "cuTensorMapEncodeTiled",
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+        rank,
+        address,
+        [cuda.cuuint64_t(extent) for extent in shape[::-1]],
+        [cuda.cuuint64_t(stride * itemsize) for stride in strides[-2::-1]],
+        [cuda.cuuint32_t(side) for side in (LINE // itemsize, rows, *[1] * (rank - 2))],
+        [cuda.cuuint32_t(1)] * rank,
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(made.getPtr(), LINE)
 
 
 _devices: dict[int, Device] = {}

@@ -56,7 +56,13 @@ def compile_cuda(source: str, arch: int, *, line_info: bool = False) -> Binary:
     (known,) = _call(nvrtc, "GetSupportedArchs")
     wanted, arch = arch, max((each for each in known if each <= arch), default=arch)
     # Contraction would let one SSA value have two values; the IR spells out each safe fma.
-    options = [f"--gpu-architecture=sm_{arch}", "--fmad=false", "--minimal", "--ptxas-options=-v"]
+    own = "a" * (arch == 90 and "wgmma." in source)  # code that only this architecture runs
+    options = [
+        f"--gpu-architecture=sm_{arch}{own}",
+        "--fmad=false",
+        "--minimal",
+        "--ptxas-options=-v",
+    ]
     if version >= (12, 9):
         options.append("--no-cache")  # its own cache would initialise the driver
     if line_info:

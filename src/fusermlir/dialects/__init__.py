@@ -1,8 +1,8 @@
 """The dialects: ops, types and verifiers.
 
 `ftensor`, `fiter`, `floop` and `fgpu` are the four levels. `fuser` holds what they share: the
-program and its host side (`host`), and scalar arithmetic (`scalar`). `fschedule` spells a hand
-schedule.
+program and its host side (`host`), scalar arithmetic (`scalar`), and statements on tensor cores
+(`tiles`). `fschedule` spells a hand schedule.
 """
 
 from xdsl.dialects.builtin import Builtin
@@ -17,12 +17,13 @@ from fusermlir.dialects import (
     scalar,
     schedule,
     tensor,
+    tiles,
     types,
 )
 
 FUSER = Dialect(
     "fuser",
-    [*host.OPS, *scalar.OPS],
+    [*host.OPS, *scalar.OPS, *tiles.OPS],
     [*attributes.ATTRIBUTES, types.ScalarType, types.BufferType],
 )
 

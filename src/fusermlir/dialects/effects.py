@@ -40,6 +40,7 @@ class Access(NamedTuple):
     guard: Guard = ()
     peer: Expr | None = None  # the block of the cluster whose shared memory is meant
     finished: bool = True  # if not, it goes on until the thread runs an op that `finishes`
+    in_ring: bool = False  # the pass that pipelines its loop keeps it in order, with no barrier
 
     @property
     def writes(self) -> bool:
@@ -51,8 +52,8 @@ class Access(NamedTuple):
 
     @property
     def in_memory(self) -> bool:
-        """Whether other threads can reach the buffer."""
-        return self.space in (Space.SHARED, Space.GLOBAL)
+        """Whether other threads can reach the buffer, so that it may need a barrier."""
+        return self.space in (Space.SHARED, Space.GLOBAL) and not self.in_ring
 
     @property
     def offset(self) -> Expr:
@@ -67,7 +68,7 @@ class Effects(NamedTuple):
     joins: bool = False  # other threads must run it at the same time
     orders: Scope | None = None  # it is a barrier for the finished accesses of these threads
     finishes: bool = False  # it waits for the thread's unfinished accesses
-    signals: bool = False  # the host may notice it
+    signals: bool = False  # the host, or a thread that waits for it, may notice it
     unknown: bool = False  # it may also touch memory that is not among its operands
 
 

@@ -50,6 +50,7 @@ class Space(enum.StrEnum):
 class Scope(enum.StrEnum):
     """Which threads a barrier waits for."""
 
+    WARP = "warp"
     BLOCK = "block"
     CLUSTER = "cluster"
 

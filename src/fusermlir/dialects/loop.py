@@ -207,7 +207,7 @@ class AsyncWaitOp(statements.AsyncWait):
 
 @irdl_op_definition
 class BarrierOp(statements.Barrier):
-    """Waits for all threads of the block or cluster, and orders their memory accesses.
+    """Waits for all threads of the warp, block or cluster, and orders their memory accesses.
 
     ```mlir
     floop.barrier block

@@ -23,7 +23,7 @@ from xdsl.irdl import (
 )
 from xdsl.traits import NoTerminator
 
-from fusermlir.dialects import scalar
+from fusermlir.dialects import scalar, tiles
 from fusermlir.dialects.attributes import (
     BindingAttr,
     Conditions,
@@ -49,6 +49,8 @@ from fusermlir.dialects.types import BufferType, ScalarType, buffer_of, dtype_of
 from fusermlir.index import ONE, ZERO, Expr, Guard, ceil_div
 from fusermlir.scalars.dtypes import DType, Kind
 
+_AT_BOTH_LEVELS = (*scalar.OPS, *tiles.OPS)
+
 
 class LaunchedKernel(Kernel):
     """A kernel whose `launch` binds the hardware ids: bx, by, bz, cx, tx, ty and tz."""
@@ -66,7 +68,7 @@ class LaunchedKernel(Kernel):
         self.expect(all(d.is_hardware for d in dimensions), "launches only hardware dimensions")
         self.expect(len(set(dimensions)) == len(dimensions), "launches a dimension twice")
         for op in self.body.walk():
-            belongs = op.dialect_name() == self.dialect_name() or isinstance(op, scalar.OPS)
+            belongs = op.dialect_name() == self.dialect_name() or isinstance(op, _AT_BOTH_LEVELS)
             self.expect(belongs or is_foreign(op), f"cannot hold {op.name}")
         bound = {*sizes, *(name for name, _ in self.hardware_ranges())}
         _verify_scopes(self.block, bound, set(program_of(self).example()))

@@ -14,6 +14,11 @@ MOST_RESIDENT_BLOCKS = 32  # on a multiprocessor
 LINE = 128  # bytes: a cache line, and all the banks of shared memory
 
 
+# Tensor cores' rates. Only sm_90's are measured: the others are from their data sheets.
+_OF_WARPGROUPS, _OF_OTHER_WARPS = 4650, 1200
+_OF_WARPS = {80: 2400, 90: 2800, 100: 2800, 103: 2800}
+
+
 @dataclass(frozen=True)
 class Speeds:
     """The cost model's figures for one multiprocessor, in cycles. `bench.cost_model` fits them.
@@ -41,6 +46,19 @@ class Speeds:
     spill: float = 5.43  # passes through L1, for each register too many
     # How far different limits hide each other: the time is this norm of theirs.
     overlap: float = 3.97
+    # Of tensor-core kernels, fitted to `bench.products`.
+    tile_start: float = 5100.0
+    tile_peers: float = 2500.0  # more, for a cluster
+    tile_margin: float = 56.0  # columns' time that an atom loses
+    tile_byte: float = 0.0204  # from L2, when all multiprocessors ask
+    tile_sharing: float = 0.22  # the power of a cluster's size by which multicast spares L2
+    tile_round_trip: float = 1190.0
+    tile_overlap: float = 7.7  # the norm of a step's limits
+    tile_memory: float = 3.0  # the norm of the tiles' time and memory's
+    epilogue_start: float = 64.0
+    epilogue_instruction: float = 0.276  # of a warp
+    epilogue_byte: float = 0.0254
+    lone_team: float = 2.1  # times as long over an epilogue as two teams together
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,20 @@ class Target:
     def has_wide_atomics(self) -> bool:
         """Whether one instruction adds to several float32."""
         return self.arch >= 90
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Whether four warps can multiply tiles where they lie. No later GPU runs such code."""
+        return self.arch == 90
+
+    def products_a_cycle(self, warpgroups: bool) -> float:
+        """A multiprocessor's multiplications, times the bytes of an operand."""
+        return _OF_WARPGROUPS if warpgroups else _OF_WARPS.get(self.arch, _OF_OTHER_WARPS)
+
+    @property
+    def library_share(self) -> float:
+        """Of our time for a bare product, what a library's takes. It has atoms that we lack."""
+        return 1.0 if self.has_warpgroups else 0.3 if self.arch in (100, 103, 110) else 0.85
 
     @property
     def overlaps_launches(self) -> bool:

@@ -117,6 +117,10 @@ class Evaluator:
             case tensor.ReduceOp():
                 state = [np.broadcast_to(part, operands[0].shape) for part in operands]
                 return reductions.reduce(op.combiner.data, state, op.axes.data)
+            case tensor.ContractOp():
+                dtype = dtype_of(op.results[0])
+                total = reductions.contract(operands[0], operands[1], op.axes.data, dtype.widened)
+                return [numpy_types.convert(total, dtype.widened, dtype)]
             case tensor.ScanOp():
                 state = [np.broadcast_to(part, operands[0].shape) for part in operands]
                 return reductions.scan(op.combiner.data, state, op.axes.data[0])

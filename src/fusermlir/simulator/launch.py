@@ -1,23 +1,28 @@
 """One launch of a kernel: the target's limits, then the threads in batches of whole clusters."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import gpu
+from fusermlir.dialects.atoms import WARPGROUP
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.host import program_of
 from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.tiles import SignalStatement
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.simulator.indices import Indices
 from fusermlir.simulator.memories import Global, SharedBytes
 from fusermlir.simulator.races import RaceDetector
 from fusermlir.simulator.report import SimulationError, Violation, cite
+from fusermlir.simulator.roles import Roles
+from fusermlir.simulator.signals import Events
 from fusermlir.simulator.statements import Compiler, buffer_name
 from fusermlir.simulator.storage import Storage, Window
-from fusermlir.simulator.threads import Threads
+from fusermlir.simulator.threads import Threads, settled
 
 # Rows of this many lanes amortise Python, and still stay in cache.
 BATCH_THREADS = 1 << 14
@@ -38,25 +43,34 @@ def launch(
     _check_limits(kernel, extents, threads, shared.size)
 
     arguments = {name: int(value.evaluate(sizes)) for name, value in kernel.arguments.data}
-    indices = Indices(kernel.index_bits.data)
-    for name, value in arguments.items():
-        indices.declare(name).bind(value)
-    ids = {name: indices.declare(name) for name, _ in kernel.hardware_ranges()}
-    memories = _global_memories(kernel, windows, threads)
-    compiler = Compiler(threads, indices, memories, shared, {**sizes, **arguments})
-    body = compiler.block(kernel.block)
+    memories, roles = _global_memories(kernel, windows, threads), Roles(threads)
+    signals = any(isinstance(op, SignalStatement) for op in kernel.body.walk())
+    compiled = []
+    for _ in range(-(-threads.per_block // WARPGROUP) if signals else 1):
+        indices = Indices(kernel.index_bits.data)
+        for name, value in arguments.items():
+            indices.declare(name).bind(value)
+        ids = {name: indices.declare(name) for name, _ in kernel.hardware_ranges()}
+        compiler = Compiler(threads, indices, memories, shared, {**sizes, **arguments}, roles)
+        compiled.append((compiler, ids, compiler.block(kernel.block)))
     try:
         for first in range(0, threads.total, batch):
-            for name, own in threads.begin(first, min(batch, threads.total - first)).items():
-                ids[name].bind(own)
+            own, events = threads.begin(first, min(batch, threads.total - first)), Events()
             shared.begin()
-            compiler.under_way.clear()
-            body(True)
+            bodies = []
+            for role, (compiler, ids, body) in enumerate(compiled):
+                for name, variable in ids.items():
+                    variable.bind(own[name])
+                compiler.under_way.clear()
+                compiler.tiles.begin(events)
+                members = not signals or threads.lanes % threads.per_block // WARPGROUP == role
+                bodies.append(partial(body, settled(members)))
+            roles.run(bodies)
             threads.end()
     except Violation as violation:
         raise SimulationError(_explain(kernel, threads, violation)) from None
     # As on a GPU, the kernel has run on after its fault, and had to stay within bounds.
-    for fault in compiler.faults:
+    for fault in (fault for compiler, _, _ in compiled for fault in compiler.faults):
         raise FusionError(describe(fault, fault.complaint.data))
 
 

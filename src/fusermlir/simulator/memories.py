@@ -43,10 +43,14 @@ class Registers:
 
     def allocate(self, mask: Mask) -> None:
         self._scope = mask
+        self.is_lent = False  # to the tensor cores
         self._rows: list[Array] = [np.zeros(1, bool)] * self._count
         self._written: list[Mask] = [False] * self._count
 
     def _require_inside(self, offset: int, width: int, mask: Mask) -> None:
+        if self.is_lent:
+            complaint = f"an atom may still be using {self.name}: no mma_wait comes between"
+            raise Violation(complaint, first_lane(mask))
         if not 0 <= offset <= self._count - width:
             raise Violation(_beyond(self.name, offset, width, 0, self._count), first_lane(mask))
 
@@ -212,11 +216,24 @@ class Global(Addressed):
     ) -> None:
         storage = self._storage = window.storage
         super().__init__(name, window.layout, threads, storage.cell)
-        self._races = races
+        self._races, self._window = races, window
         size = self.dtype.itemsize
         self._origin, skew = divmod(window.start, size)
         whole = (storage.bytes.size - skew) // size * size
         self._data = storage.bytes[skew : skew + whole].view(numpy_types.storage(self.dtype))
+
+    def box(self, index: Sequence[Array], lane: int) -> Array:
+        """The stored elements there, and zeros for those outside the buffer."""
+        array, written = self._window.array(), self._storage.written
+        inside = np.logical_and.reduce(
+            np.broadcast_arrays(
+                *((i >= 0) & (i < n) for i, n in zip(index, array.shape, strict=True))
+            )
+        )
+        clipped = tuple(np.clip(i, 0, n - 1) for i, n in zip(index, array.shape, strict=True))
+        if written is not None and not self._window.flags(written)[clipped][inside].all():
+            raise Violation(f"reads unwritten memory: a tile of {self.name}", lane)
+        return np.where(inside, array[clipped], np.zeros(1, array.dtype))
 
     def _origins(self, lanes: Array, peer: "Integers | None") -> Integers:
         return self._origin
@@ -268,6 +285,12 @@ class Shared(Addressed):
         self._allocation = whole.allocations
         self._start = start // self.dtype.itemsize
         self._data = whole.bytes.view(numpy_types.storage(self.dtype))
+
+    def bytes_at(self, offsets: Array) -> Array:
+        """Bytes of this buffer, as bytes of its block's memory."""
+        if offsets.min() < 0 or offsets.max() >= self._reach[1] * self.dtype.itemsize:
+            raise Violation(f"out of bounds: a tile or a signal leaves {self.name}")
+        return offsets + self._start * self.dtype.itemsize
 
     def _origins(self, lanes: Array, peer: "Integers | None") -> Integers:
         blocks = self._threads.block[lanes] if peer is None else self._threads.visit(lanes, peer)

@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 
 from fusermlir.dialects.effects import Effect
 from fusermlir.dialects.hardware import Scope
+from fusermlir.dialects.target import WARP
 from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator.report import Violation, cite
 from fusermlir.simulator.threads import Threads
@@ -99,4 +100,11 @@ class RaceDetector:
             together = (lowest[found] >= first) & (highest[found] < first + size)
             waited = history.time[cells[found]] < threads.synced[scope][threads.block[own]]
             found = found[~(together & waited)]
+        if found.size and threads.synced[Scope.WARP].any():
+            own = lanes[found]
+            first = own - own % threads.per_block % WARP + (threads.first + 1)
+            together = (lowest[found] >= first) & (highest[found] < first + WARP)
+            found = found[
+                ~(together & (history.time[cells[found]] < threads.synced[Scope.WARP][own]))
+            ]
         return found

@@ -10,7 +10,9 @@ from functools import partial
 import numpy as np
 from xdsl.ir import Operation
 
+from fusermlir.scalars import numpy_types
 from fusermlir.scalars.combiners import TOPS
+from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import Array
 
 Axes = tuple[int, ...]
@@ -133,3 +135,13 @@ def accumulator(op: Operation) -> np.ufunc:
     """How a write that accumulates meets what is there."""
     by = getattr(op, "by", None)
     return np.add if by is None else {"maximum": np.maximum, "minimum": np.minimum}[by.data]
+
+
+def contract(a: Array, b: Array, axes: Sequence[int], dtype: DType) -> Array:
+    """Floats are summed in double precision."""
+    held = np.dtype(numpy_types.storage(dtype))
+    wide = np.promote_types(held, np.float64) if held.kind in "fc" else held
+    every = list(range(a.ndim))
+    kept = [axis for axis in every if axis not in axes]
+    total = np.einsum(a.astype(wide), every, b.astype(wide), every, kept, optimize=True)
+    return np.asarray(total).astype(held)

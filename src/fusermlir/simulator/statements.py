@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
-from fusermlir.dialects import gpu, scalar
+from fusermlir.dialects import gpu, scalar, tiles
 from fusermlir.dialects.effects import Access
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.types import buffer_of, dtype_of
@@ -18,8 +18,10 @@ from fusermlir.simulator.arguments import literal
 from fusermlir.simulator.indices import Indices, outside, span
 from fusermlir.simulator.memories import Addressed, Registers, Shared, SharedBytes, Site, rounded
 from fusermlir.simulator.report import SimulationError, Violation, cite
+from fusermlir.simulator.roles import Roles
 from fusermlir.simulator.storage import Layout
 from fusermlir.simulator.threads import Mask, Threads, both, first_lane, inverse, settled
+from fusermlir.simulator.tiles import TileCompiler
 
 Step: TypeAlias = Callable[[Mask], None]
 
@@ -39,11 +41,14 @@ class Compiler:
         memories: Mapping[SSAValue, Addressed],
         shared: SharedBytes,
         sizes: Mapping[str, int],
+        roles: Roles,
     ) -> None:
+        self._roles = roles
         self._threads = threads
         self._indices = indices
         self._memories: dict[SSAValue, Addressed | Registers] = dict(memories)
         self._shared = shared
+        self.tiles = TileCompiler(threads, indices, self._memories, shared, roles)
         self._sizes = sizes
         self._slots: dict[SSAValue, int] = {}
         self._values: list[Any] = []
@@ -109,13 +114,15 @@ class Compiler:
             case gpu.FaultOp():
                 return self._fault(op)
             case gpu.BarrierOp():
-                return lambda mask: self._threads.barrier(op.scope.data, mask)
+                return lambda mask: self._roles.barrier(op.scope.data, mask)
             case gpu.ClusterArriveOp():
                 return self._threads.arrive
             case gpu.ClusterWaitOp():
                 return self._threads.wait
             case gpu.AwaitPreviousOp():
                 return None  # kernels run one after another here
+        if isinstance(op, tiles.OPS):
+            return self.tiles.statement(op)
         raise SimulationError(f"the simulator runs fgpu, not {cite(op)}")
 
     def _apply(self, op: scalar.ApplyOp) -> Step:

@@ -70,6 +70,7 @@ class Threads:
         self.first, self.count, self.blocks = first, count, count // self.per_block
         # When each block last passed a barrier of each scope.
         self.synced = {scope: np.zeros(self.blocks, np.int32) for scope in Scope}
+        self.synced[Scope.WARP] = np.zeros(count, np.int32)  # of each lane
         self._arrived = np.zeros(self.blocks, bool)
         self._has_met_peers = np.zeros(self.blocks, bool)
         self._visited = np.zeros(self.blocks, bool)  # written by a peer since a cluster barrier
@@ -103,11 +104,23 @@ class Threads:
             raise Violation(complaint, first_lane(absent))
         return mask[:: self.per_block]
 
+    def _whole_warps(self, mask: Mask, what: str) -> None:
+        if not isinstance(mask, bool):
+            leaders = self.lanes - self.lanes % self.per_block % WARP
+            if (apart := mask != mask[leaders]).any():
+                complaint = f"divergent {what}: only some threads of its warp take part"
+                raise Violation(complaint, first_lane(apart))
+
     def _refuse(self, blocks: Array, complaint: str) -> None:
         if blocks.any():
             raise Violation(complaint, first_lane(blocks) * self.per_block)
 
     def barrier(self, scope: Scope, mask: Mask) -> None:
+        if scope is Scope.WARP:
+            self._whole_warps(mask, "barrier")
+            self.clock += 1
+            self.synced[scope][mask] = self.clock
+            return
         blocks = self._whole_blocks(mask, scope, "barrier")
         self.clock += 1
         self.synced[Scope.BLOCK][blocks] = self.clock
@@ -156,11 +169,7 @@ class Threads:
             sources = self._sources[mode, operand]
         else:
             sources = self._sources[mode, operand] = self._source_lanes(mode, operand)
-        if not isinstance(mask, bool):
-            leaders = self.lanes - self.lanes % self.per_block % WARP
-            if (apart := mask != mask[leaders]).any():
-                complaint = "divergent shuffle: only some threads of its warp take part"
-                raise Violation(complaint, first_lane(apart))
+        self._whole_warps(mask, "shuffle")
         if self.per_block % WARP and (missing := both(mask, settled(sources < 0))) is not False:
             complaint = f"shuffles from a lane that a block of {self.per_block} threads lacks"
             raise Violation(complaint, first_lane(missing))

@@ -19,6 +19,7 @@ from fusermlir.torch.partition.regions import partition
 from fusermlir.torch.report import Recorder
 from fusermlir.torch.rewrite.channels_last import choose_layouts
 from fusermlir.torch.rewrite.padding import pad_products
+from fusermlir.torch.rewrite.products import choose_products
 from fusermlir.torch.rewrite.random_state import draw_random_states
 from fusermlir.torch.rewrite.simplify import simplify
 from fusermlir.torch.run.cuda_graphs import CudaGraphs
@@ -48,6 +49,7 @@ class Cut:
     ) -> Cut:
         """`arrived` are inputs that come in another layout than torch traced."""
         simplify(graph)
+        choose_products(graph, options.settings.products)
         if options.channels_last:
             choose_layouts(graph, arrived or {})
         if options.pad_matmuls:

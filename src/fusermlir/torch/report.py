@@ -29,6 +29,7 @@ class GraphReport:
     unfused: tuple[Unfused, ...]
     notes: tuple[str, ...] = ()
     cache: str | None = None  # that it came from the disk cache, or why it cannot go there
+    products: tuple[str, ...] = ()  # why each matrix product is generated, or why not
 
     def __str__(self) -> str:
         lines = [
@@ -42,6 +43,7 @@ class GraphReport:
         for (op, reason), count in Counter(entry[:2] for entry in self.unfused).items():
             place = f" (first at {places[op, reason]})" if places[op, reason] else ""
             lines.append(f"  torch {count:4}x  {op}: {reason}{place}")
+        lines += (f"  why   {n:4}x  {verdict}" for verdict, n in Counter(self.products).items())
         return "\n".join([*lines, *(f"  {note}" for note in (*self.notes, self.cache) if note)])
 
 
@@ -100,8 +102,10 @@ class Recorder:
             else:
                 regions.append(tuple(node.op for node in ops))
         distinct = min(self._distinct, len(regions))
+        groups = ([step] if isinstance(step, Node) else step.nodes for step in self._steps)
+        products = tuple(f"{n.op} is {n.verdict}" for nodes in groups for n in nodes if n.verdict)
         return GraphReport(
-            self.kind, tuple(regions), distinct, tuple(unfused), self._notes, self._cache
+            self.kind, tuple(regions), distinct, tuple(unfused), self._notes, self._cache, products
         )
 
 

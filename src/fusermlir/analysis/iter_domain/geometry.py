@@ -15,6 +15,7 @@ from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ONE, ZERO, Condition, Expr, Facts, Guard, Index, at_least, var
 
 NEVER: Guard = (at_least(-1, 0),)
+SUMMARIES = (fiter.ReduceOp, fiter.ContractOp)  # whose results lack the axes that they run over
 
 
 def refuse(stage: fiter.Stage, complaint: str) -> ScheduleRefused:
@@ -24,7 +25,7 @@ def refuse(stage: fiter.Stage, complaint: str) -> ScheduleRefused:
 
 def kept_axes(stage: fiter.Stage) -> tuple[SSAValue, ...]:
     """The axes along which a stage's value varies."""
-    if isinstance(stage, fiter.ReduceOp):
+    if isinstance(stage, SUMMARIES):
         return tuple(axis for axis in stage.axes if name_of(axis) not in stage.over.data)
     return stage.axes
 

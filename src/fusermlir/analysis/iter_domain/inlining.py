@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from xdsl.ir import SSAValue
 
-from fusermlir.analysis.iter_domain.geometry import is_collective
+from fusermlir.analysis.iter_domain.geometry import SUMMARIES, is_collective
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import Stage, binding_of, extent_of, name_of, roots_of
@@ -108,7 +108,7 @@ class Inlining:
         if not loop or loop != self._loops[reader][depth : depth + 1]:
             return "a reader has another loop there"
         binding = binding_of(loop[0])
-        if isinstance(producer, fiter.ReduceOp) and name_of(loop[0]) in producer.over.data:
+        if isinstance(producer, SUMMARIES) and name_of(loop[0]) in producer.over.data:
             return "it reduces the next loop"
         if binding.is_unrolled and is_collective(producer):
             return "one exchange between threads serves its whole buffer"

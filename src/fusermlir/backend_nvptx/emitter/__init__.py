@@ -18,7 +18,8 @@ def emit_cuda(kernel: KernelOp, *, line_info: bool = False) -> str:
     """One translation unit, whose entry point is `extern "C"` and named by `entry_point`.
 
     It takes `kernel.captured()` (pointers, and `param`s by value), then `kernel.arguments`, then,
-    if the kernel can fault, an `int*` to which it stores the fault's number, counted from 1.
+    if the kernel can fault, an `int*` to which it stores the fault's number, counted from 1. Last
+    come its `tensor_maps`, if it has any, as one structure.
     """
     text = []
     for line, op in kernel_lines(kernel):

@@ -9,7 +9,8 @@ from fusermlir.backend_nvptx.emitter.buffers import Buffers
 from fusermlir.backend_nvptx.emitter.elements import c_type, fill, literal, spelling, tight
 from fusermlir.backend_nvptx.emitter.indices import Indices
 from fusermlir.backend_nvptx.emitter.names import Names, comment
-from fusermlir.dialects import gpu, scalar
+from fusermlir.backend_nvptx.emitter.tiles import Tiles
+from fusermlir.dialects import gpu, scalar, tiles
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import Scope, Shuffle, Space
 from fusermlir.dialects.types import buffer_of, dtype_of
@@ -24,6 +25,11 @@ _SHUFFLES = {
     Shuffle.XOR: "__shfl_xor_sync",
     Shuffle.UP: "__shfl_up_sync",
     Shuffle.LANE: "__shfl_sync",
+}
+_BARRIERS = {
+    Scope.WARP: "__syncwarp();",
+    Scope.BLOCK: "__syncthreads();",
+    Scope.CLUSTER: "cluster_sync();",
 }
 _CALLS: dict[type[Operation], str] = {
     gpu.AsyncWaitOp: "async_wait();",
@@ -46,7 +52,8 @@ def hint_of(value: SSAValue, default: str) -> str:
 class Body:
     """Prints blocks, once `names`, `indices` and `buffers` know the kernel's parameters."""
 
-    def __init__(self, names: Names, indices: Indices, buffers: Buffers) -> None:
+    def __init__(self, names: Names, indices: Indices, buffers: Buffers, tiled: Tiles) -> None:
+        self._tiles = tiled
         self.lines: list[Line] = []
         self.shared_memory = names.claim("shared_memory")
         self.fault_flag = names.claim("fault_flag")
@@ -176,8 +183,7 @@ class Body:
             case gpu.BindOp():
                 self._let(op, self._values[op.source])
             case gpu.BarrierOp():
-                in_block = op.scope.data is Scope.BLOCK
-                self._line("__syncthreads();" if in_block else "cluster_sync();", op)
+                self._line(_BARRIERS[op.scope.data], op)
             case gpu.FaultOp():
                 self.faults += 1
                 failed = self._values[op.failed]
@@ -185,6 +191,8 @@ class Body:
                     failed = f"{tight(failed)} && {indices.guard(op.guard.data)}"
                 note = comment(op.complaint.data)
                 self._line(f"if ({failed}) *{self.fault_flag} = {self.faults};  {note}", op)
+            case _ if isinstance(op, tiles.OPS):
+                self._line(self._tiles.statement(op), op)
             case _ if type(op) in _CALLS:
                 self._line(_CALLS[type(op)], op)
             case _:

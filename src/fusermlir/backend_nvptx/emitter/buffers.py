@@ -1,19 +1,28 @@
 """How a kernel's buffers are declared, read and written."""
 
 from collections import Counter
+from typing import Protocol
 
 from xdsl.ir import SSAValue
 
 from fusermlir.backend_nvptx.emitter.elements import c_type, fill, from_bits, literal, tight
 from fusermlir.backend_nvptx.emitter.indices import Indices
 from fusermlir.backend_nvptx.emitter.memory import AsyncCopy, Move, PackedElement, Transfer
-from fusermlir.dialects import gpu
+from fusermlir.dialects import gpu, tiles
 from fusermlir.dialects.hardware import CacheHint, Space
 from fusermlir.dialects.host import storage_of
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Expr, Facts
 from fusermlir.scalars.dtypes import DType, Kind
+
+
+class Helper(Protocol):
+    """A small function that is defined where a kernel first calls it."""
+
+    @property
+    def name(self) -> str: ...
+    def definition(self) -> str: ...
 
 
 class Buffers:
@@ -31,7 +40,7 @@ class Buffers:
             if isinstance(op, MemoryOp):
                 self._written.update(storage_of(a.buffer) for a in op.accesses() if a.writes)
             self._ordered |= isinstance(op, gpu.BarrierOp) and isinstance(op.parent_op(), gpu.ForOp)
-            if isinstance(op, gpu.CopyOp):
+            if isinstance(op, gpu.CopyOp | tiles.MmaOp | tiles.LoadMatricesOp):
                 self._copied.update(op.operands)
 
     def _read_only(self, value: SSAValue) -> bool:
@@ -43,9 +52,7 @@ class Buffers:
         small = buffer.space is Space.REGISTER and buffer.dtype.itemsize < 4
         return small and (buffer.dtype.is_narrow or value in self._copied)
 
-    def _call(
-        self, helper: Transfer | AsyncCopy | Move | PackedElement, *arguments: str | None
-    ) -> str:
+    def call(self, helper: Helper, *arguments: str | None) -> str:
         name = helper.name
         if name not in self.helpers:
             self.helpers[name] = helper.definition()
@@ -58,6 +65,11 @@ class Buffers:
         if self.is_variable(value):
             return self.identifiers[value]
         return f"{self.identifiers[value]}[{self._indices.text(offset)}]"
+
+    def word(self, value: SSAValue, offset: Expr) -> str:
+        """The register that holds an element, with its neighbours if they are packed."""
+        each = 4 // buffer_of(value).dtype.itemsize if self._packed(value) else 1
+        return self._element(value, Facts().simplify(offset // each))
 
     def _guard(self, op: MemoryOp) -> str | None:
         return self._indices.guard(op.guard.data) if op.guard.data else None
@@ -89,12 +101,12 @@ class Buffers:
         if self._packed(value):
             site = str(self._reads[value]) if self._reads[value] else None
             self._reads[value] += buffer_of(value).numel.offset > 8  # one vector is soon gone
-            text = self._call(PackedElement(True, dtype), name, self._indices.text(offset), site)
+            text = self.call(PackedElement(True, dtype), name, self._indices.text(offset), site)
         else:
             text = name if space is Space.PARAM else self._element(value, offset)
             if guard and space in (Space.GLOBAL, Space.SHARED):
                 load = Transfer(True, dtype, space, guarded=True, read_only=self._read_only(value))
-                return self._call(load, f"&{text}", guard)
+                return self.call(load, f"&{text}", guard)
             text = from_bits(text, dtype) if dtype.is_narrow else text
         return f"{guard} ? {text} : {literal(0, dtype.widened)}" if guard else text
 
@@ -104,10 +116,10 @@ class Buffers:
         dtype, element = buffer_of(target).dtype, self._element(target, offset)
         if self._packed(target):
             place = self.identifiers[target], self._indices.text(offset)
-            text = self._call(PackedElement(False, dtype), *place, value)
+            text = self.call(PackedElement(False, dtype), *place, value)
         elif op.peer is not None:
             store = Transfer(False, dtype, Space.SHARED, remote=True)
-            text = self._call(store, f"&{element}", value, self._indices.text(op.peer.data))
+            text = self.call(store, f"&{element}", value, self._indices.text(op.peer.data))
         elif op.by is not None:
             name = op.by.data[:3]
             atomic = f"atomic_{name}_nan" if dtype.kind is Kind.FLOAT else f"atomic{name.title()}"
@@ -134,7 +146,7 @@ class Buffers:
                 (self.identifiers[a.buffer], self._indices.text(a.offset))
                 for a in (registers, memory)
             ]
-            return f"{self._call(move, *ends[0], *ends[1])};"
+            return f"{self.call(move, *ends[0], *ends[1])};"
         transfer = Transfer(
             op.loads,
             buffer.dtype,
@@ -148,11 +160,11 @@ class Buffers:
         )
         address = f"&{self._element(memory.buffer, memory.offset)}"
         lanes = f"{self.identifiers[registers.buffer]}, {self._indices.text(registers.offset)}"
-        return f"{self._call(transfer, *(lanes, address)[:: 1 if op.loads else -1], guard)};"
+        return f"{self.call(transfer, *(lanes, address)[:: 1 if op.loads else -1], guard)};"
 
     def async_copy(self, op: gpu.AsyncCopyOp) -> str:
         """A statement."""
         source, target = (f"&{self._element(a.buffer, a.offset)}" for a in op.accesses())
         size, guard = op.width.data * buffer_of(op.source).dtype.itemsize, self._guard(op)
-        text = self._call(AsyncCopy(size), target, source)
+        text = self.call(AsyncCopy(size), target, source)
         return f"if ({guard}) {text};" if guard else f"{text};"

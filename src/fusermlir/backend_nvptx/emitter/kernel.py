@@ -5,9 +5,12 @@ from fusermlir.backend_nvptx.emitter.buffers import Buffers
 from fusermlir.backend_nvptx.emitter.indices import Indices
 from fusermlir.backend_nvptx.emitter.names import Names, comment, entry_point
 from fusermlir.backend_nvptx.emitter.prelude import prelude
+from fusermlir.backend_nvptx.emitter.tiles import Tiles
 from fusermlir.dialects.gpu import AllocOp, KernelOp
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding
 from fusermlir.dialects.host import program_of
+from fusermlir.dialects.target import WIDEST_ACCESS
+from fusermlir.dialects.tiles import RING_BOUNDARY, tensor_maps
 from fusermlir.index import ONE, product
 
 _BUILT_IN_IDS = {
@@ -38,15 +41,18 @@ def kernel_lines(kernel: KernelOp) -> list[Line]:
         parameters.append(buffers.parameter(buffer))
     parameters += [f"const {indices.type} {indices.identifiers[name]}" for name in arguments]
 
-    body = Body(names, indices, buffers)
+    tiled = Tiles(kernel, names.claim("tensor_maps"), indices, buffers)
+    body = Body(names, indices, buffers, tiled)
     body.print_block(kernel.block)
     if body.faults:
         parameters.append(f"volatile int* {body.fault_flag}")
+    parameters += tiled.parameters()
 
     head = [*_notes(kernel), *_signature(kernel, parameters), *_hardware_ids(kernel, indices)]
 
     if any(isinstance(op, AllocOp) and op.offset is not None for op in kernel.body.walk()):
-        head.append(f"  extern __shared__ __align__(16) u8 {body.shared_memory}[];")
+        boundary = RING_BOUNDARY if tiled.parameters() else WIDEST_ACCESS
+        head.append(f"  extern __shared__ __align__({boundary}) u8 {body.shared_memory}[];")
     lines = [*map(Line, head), *body.lines, Line("}")]
     return [*map(Line, prelude("\n".join(line.text for line in lines), buffers.helpers)), *lines]
 
@@ -83,6 +89,8 @@ def _launch_bounds(kernel: KernelOp) -> str:
 
 def _hardware_ids(kernel: KernelOp, indices: Indices) -> list[str]:
     sources = _BUILT_IN_IDS if kernel.extent(Binding.CLUSTER_X) is ONE else _CLUSTER_IDS
+    if tensor_maps(kernel):  # the assembler must see that a warp never parts over its role
+        sources = sources | {Binding.BLOCK_Z: "__shfl_sync(0xffffffff, threadIdx.z, 0)"}
     return [
         f"  const {indices.type} {indices.identifiers[variable]} = {sources[dimension]};"
         for dimension, _ in kernel.launch.data

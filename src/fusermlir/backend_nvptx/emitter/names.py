@@ -29,7 +29,8 @@ _INTRINSICS = {"floor_div", "floor_mod", "mulshift", "await_previous"}
 _RESERVED = KEYWORDS | _CALLED | _INTRINSICS | HELPERS.keys()
 _GENERATED = re.compile(
     r"(load|store|get|set|move|shift)_(bool|[iuf]\d|bf16)|cluster_(id|rank|arrive|wait|sync)"
-    r"|async_(copy|wait)"
+    r"|async_(copy|wait|fill|group)|(wg)?mma_|(copy|multicast|describe)_tile|load_(turned_)?matrices"
+    r"|(arrive|pin)(_|$)|signal_init|await_signal|(give_up|take)_registers|shared_address|TensorMap"
 )
 # What NVRTC declares by itself. Its functions of floats also exist with an `f` at the end.
 _BUILT_IN_WORDS = """

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from fusermlir.backend_nvptx.emitter.indices import INDEX_HELPERS
+from fusermlir.backend_nvptx.emitter.tiles import TILE_HELPERS
 from fusermlir.scalars.cuda_helpers import HELPERS, device_function
 
 
@@ -36,7 +37,7 @@ _IDENTIFIER = re.compile(r'"[^"\n]*"|//.*|\b([A-Za-z_]\w*)')
 
 def prelude(code: str, generated: Mapping[str, str]) -> list[str]:
     """The lines that define what `code` mentions, each definition after those that it needs."""
-    known = {**HELPERS, **INDEX_HELPERS, **_HARDWARE, **generated}
+    known = {**HELPERS, **INDEX_HELPERS, **_HARDWARE, **TILE_HELPERS, **generated}
     seen: set[str] = set()
     aliases: list[str] = []
     functions: list[str] = []

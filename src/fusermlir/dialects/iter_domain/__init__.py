@@ -19,6 +19,7 @@ from fusermlir.dialects.iter_domain.axes import extent_of as extent_of
 from fusermlir.dialects.iter_domain.axes import lineage as lineage
 from fusermlir.dialects.iter_domain.axes import name_of as name_of
 from fusermlir.dialects.iter_domain.axes import roots_of as roots_of
+from fusermlir.dialects.iter_domain.contraction import ContractOp as ContractOp
 from fusermlir.dialects.iter_domain.stages import AccessStage as AccessStage
 from fusermlir.dialects.iter_domain.stages import AlongStage as AlongStage
 from fusermlir.dialects.iter_domain.stages import CombiningStage as CombiningStage
@@ -51,7 +52,7 @@ FITER = Dialect(
             NestOp,
         ),
         *(ConstantOp, IndexOp, TestOp, LookupOp, LoadOp, MapOp, CopyOp, StoreOp),
-        *(ReduceOp, ScanOp, SortOp),
+        *(ReduceOp, ScanOp, SortOp, ContractOp),
     ],
     [AxisType, NestType],
 )

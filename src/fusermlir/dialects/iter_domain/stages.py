@@ -27,6 +27,7 @@ from fusermlir.dialects.attributes import (
     Flag,
     HintAttr,
     Int,
+    Ints,
     Literal,
     Name,
     Names,
@@ -48,7 +49,7 @@ from fusermlir.dialects.scalar import (
 from fusermlir.dialects.types import BufferType, ScalarType, dtype_of, scalar_type, shape_of
 from fusermlir.scalars.dtypes import DType, Kind
 
-_PLACEMENT = "in $nest <<at $position>> <<limit $limit>> <<space $space>> <<layout $layout>>"
+PLACEMENT = "in $nest <<at $position>> <<limit $limit>> <<space $space>> <<layout $layout>>"
 _WIDTH = "<<width $width>> <<ragged $ragged>> <<hint $hint>>"
 _USING = "<<using ($lookups)>>"
 
@@ -161,7 +162,7 @@ class IndexOp(Stage):
     """
 
     name = "fiter.index"
-    SYNTAX: ClassVar = f" $value {_USING} {_PLACEMENT} : $types"
+    SYNTAX: ClassVar = f" $value {_USING} {PLACEMENT} : $types"
     value = prop_def(Value)
     lookups = var_operand_def(ScalarType)
     result = result_def(ScalarType)
@@ -181,7 +182,7 @@ class TestOp(Stage):
     """
 
     name = "fiter.test"
-    SYNTAX: ClassVar = f" $guard {_USING} {_PLACEMENT}"
+    SYNTAX: ClassVar = f" $guard {_USING} {PLACEMENT}"
     guard = prop_def(Conditions)
     lookups = var_operand_def(ScalarType)
     result = result_def(ScalarType)
@@ -207,7 +208,7 @@ class LookupOp(Stage):
     """
 
     name = "fiter.lookup"
-    SYNTAX: ClassVar = f" $source below $extent <<if $guard>> {_USING} {_PLACEMENT}"
+    SYNTAX: ClassVar = f" $source below $extent <<if $guard>> {_USING} {PLACEMENT}"
     source = operand_def(ScalarType)
     lookups = var_operand_def(ScalarType)
     extent = prop_def(Value)
@@ -233,7 +234,7 @@ class MapOp(Stage):
     """
 
     name = "fiter.map"
-    SYNTAX: ClassVar = f" $function($inputs) {_PLACEMENT} : $types"
+    SYNTAX: ClassVar = f" $function($inputs) {PLACEMENT} : $types"
     function = prop_def(Name)
     inputs = var_operand_def(ScalarType)
     result = result_def(ScalarType)
@@ -268,6 +269,9 @@ class LoadOp(AccessStage):
     between aligned addresses: it loads the two chunks around it, and shifts. `windowed` loads that
     lie at known distances from each other pick from chunks that are loaded once for all of them.
 
+    With a `box`, the block loads a tile of that shape from the index on, for a `fiter.contract`.
+    Those of so many `stages` are under way at once. A `turned` one runs across the summed axis.
+
     ```mlir
     %v = fiter.load %x[row, col] in %all width 8
     ```
@@ -275,8 +279,9 @@ class LoadOp(AccessStage):
 
     name = "fiter.load"
     SYNTAX: ClassVar = (
-        f" $buffer$index <<if $guard>> {_USING} {_PLACEMENT} {_WIDTH} <<skewed $skewed>>"
-        " <<windowed $windowed>> <<prefetch $prefetch>>"
+        f" $buffer$index <<if $guard>> {_USING} {PLACEMENT} {_WIDTH} <<skewed $skewed>>"
+        " <<windowed $windowed>> <<prefetch $prefetch>> <<box $box>> <<turned $turned>>"
+        " <<stages $stages>>"
     )
     buffer = operand_def(BufferType)
     lookups = var_operand_def(ScalarType)
@@ -285,6 +290,9 @@ class LoadOp(AccessStage):
     skewed = prop_def(Flag, default_value=Flag(False))
     windowed = prop_def(Flag, default_value=Flag(False))
     prefetch = opt_prop_def(Name)
+    box = opt_prop_def(Ints)
+    turned = prop_def(Flag, default_value=Flag(False))
+    stages = prop_def(Int, default_value=Int(1))
     result = result_def(ScalarType)
 
     @classmethod
@@ -296,6 +304,7 @@ class LoadOp(AccessStage):
         self.verify_width()
         rank = len(shape_of(self.buffer))
         self.expect(len(self.index.data) == rank, f"expected {rank} indices")
+        self.expect(self.box is None or len(self.box.data) == 2, "a box has two sides")
         if self.prefetch is not None:
             loop = self.prefetch.data
             self.expect(loop in map(name_of, self.loops), f"{loop} is not one of its loops")
@@ -316,7 +325,7 @@ class StoreOp(AccessStage):
     name = "fiter.store"
     SYNTAX: ClassVar = (
         f" $value to $buffer$index <<accumulate $accumulate>> <<by $by>> <<if $guard>> {_USING}"
-        f" {_PLACEMENT} {_WIDTH}"
+        f" {PLACEMENT} {_WIDTH}"
     )
     value = operand_def(ScalarType)
     buffer = operand_def(BufferType)
@@ -345,7 +354,7 @@ class CopyOp(AccessStage):
     """
 
     name = "fiter.copy"
-    SYNTAX: ClassVar = f" $source <<with $substitutions>> {_PLACEMENT} {_WIDTH}"
+    SYNTAX: ClassVar = f" $source <<with $substitutions>> {PLACEMENT} {_WIDTH}"
     source = operand_def(ScalarType)
     substitutions = prop_def(Assignments, default_value=Assignments(()))
     result = result_def(ScalarType)
@@ -395,7 +404,7 @@ class ReduceOp(CombiningStage):
     """
 
     name = "fiter.reduce"
-    SYNTAX: ClassVar = f" $combiner($inputs) over $over {_PLACEMENT}"
+    SYNTAX: ClassVar = f" $combiner($inputs) over $over {PLACEMENT}"
 
     def verify_(self) -> None:
         self.verify_state()
@@ -418,7 +427,7 @@ class SortOp(AlongStage):
     """
 
     name = "fiter.sort"
-    SYNTAX: ClassVar = f" $combiner($inputs) over $over {_PLACEMENT}"
+    SYNTAX: ClassVar = f" $combiner($inputs) over $over {PLACEMENT}"
 
     def verify_(self) -> None:
         self.verify_state()
@@ -435,7 +444,7 @@ class ScanOp(AlongStage):
     """
 
     name = "fiter.scan"
-    SYNTAX: ClassVar = f" $combiner($inputs) over $over <<exclusive $exclusive>> {_PLACEMENT}"
+    SYNTAX: ClassVar = f" $combiner($inputs) over $over <<exclusive $exclusive>> {PLACEMENT}"
     exclusive = prop_def(Flag, default_value=Flag(False))
 
     def verify_(self) -> None:

@@ -12,6 +12,7 @@ from fusermlir.dialects.base import Op
 from fusermlir.dialects.tensor import (
     BroadcastOp,
     ConstantOp,
+    ContractOp,
     IndexOp,
     MapOp,
     PermuteOp,
@@ -145,3 +146,25 @@ class Builder:
     def scan(self, combiner: str, state: Sequence[SSAValue], axis: int) -> Sequence[SSAValue]:
         results = ((dtype_of(value), shape_of(state[0])) for value in state)
         return self.emit(ScanOp, state, results, combiner=combiner, axes=(axis,))
+
+    def contract(
+        self, a: SSAValue, b: SSAValue, axes: Iterable[int], dtype: DType, **more: Any
+    ) -> SSAValue:
+        axes = tuple(axes)
+        shape = (n for axis, n in enumerate(joint_shape([a, b])) if axis not in axes)
+        return self.make(ContractOp, [a, b], shape, dtype, combiner="sum", axes=axes, **more)
+
+    def matmul(self, a: SSAValue, b: SSAValue, dtype: DType, *, rough: bool = False) -> SSAValue:
+        """As `torch.matmul`: vectors, matrices, or batches of matrices that broadcast."""
+        if len(shape_of(b)) > 1:
+            *batch, summed, columns = range(len(shape_of(b)))
+            b = self.permute(b, (*batch, columns, summed))
+        rows, columns = (int(len(shape_of(x)) > 1) for x in (a, b))
+        batches = max(len(shape_of(a)) - rows, len(shape_of(b)) - columns) - 1
+        summed, operands = batches + rows + columns, []
+        for x, own in ((a, [batches] * rows), (b, [summed - 1] * columns)):
+            axes = [*range(batches + 1 + len(own) - len(shape_of(x)), batches), *own, summed]
+            extents = dict(zip(axes, shape_of(x), strict=True))
+            shape = tuple(extents.get(axis, ONE) for axis in range(summed + 1))
+            operands.append(self.broadcast(x, axes, shape))
+        return self.contract(operands[0], operands[1], [summed], dtype, rough=rough)

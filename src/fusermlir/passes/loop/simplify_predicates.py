@@ -13,6 +13,7 @@ from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.loop import BindOp, CopyOp, FaultOp, ForOp, IfOp, KernelOp, LetOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp, TestOp
 from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.tiles import TileCopyOp
 from fusermlir.index import ONE, ZERO, Expr, Facts, Guard, below, const
 from fusermlir.passes.base import LoopPass
 from fusermlir.passes.editing.predication import inline_before, inline_region
@@ -69,7 +70,9 @@ def _simplify_loop(loop: ForOp, facts: Facts, lets: Mapping[str, Expr]) -> None:
     if loop.binding.data is Binding.UNROLL and loop.counts and not loop.extent.data.terms:
         loop.set(extent=const(_steps_that_show(loop, facts, lets)))
     name, extent = loop.variable.data, loop.extent.data
-    if loop.binding.data.is_hardware or extent not in (ZERO, ONE) or not loop.counts:
+    # The passes that pipeline a loop over tiles look for it, however short it is.
+    pipelined = extent is ONE and any(isinstance(op, TileCopyOp) for op in loop.block.ops)
+    if loop.binding.data.is_hardware or extent not in (ZERO, ONE) or not loop.counts or pipelined:
         _simplify_block(loop.block, facts.with_range(name, extent), lets)
         return
     if extent is ONE:

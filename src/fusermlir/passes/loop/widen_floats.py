@@ -10,6 +10,7 @@ from xdsl.rewriter import Rewriter
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
+from fusermlir.dialects.tiles import MmaOp
 from fusermlir.dialects.types import BufferType, ScalarType, buffer_of, dtype_of, scalar_type
 from fusermlir.index import Facts
 from fusermlir.passes.base import LoopPass
@@ -120,6 +121,8 @@ def _defer_rounding(ops: list[Operation]) -> None:
         op = use.operation
         if isinstance(op, loop.LoadOp):
             return stored_as.get(op.result) is narrow
+        if isinstance(op, MmaOp):
+            return narrow.itemsize == 2
         return isinstance(op, loop.StoreOp) or (isinstance(op, loop.CopyOp) and not op.loads)
 
     buffers = []
@@ -136,7 +139,7 @@ def _defer_rounding(ops: list[Operation]) -> None:
     for buffer in buffers:
         narrow, uses = dtype_of(buffer), list(buffer.uses)
         staging = narrow.is_narrow and buffer_of(buffer).space is Space.REGISTER
-        copied = any(isinstance(use.operation, loop.CopyOp) for use in uses)
+        copied = any(isinstance(use.operation, loop.CopyOp | MmaOp) for use in uses)
         if staging and copied and all(drains(use, narrow) for use in uses):
             _widen_buffer(buffer)
 

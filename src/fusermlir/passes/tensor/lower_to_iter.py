@@ -16,7 +16,7 @@ from fusermlir.dialects.base import Op, named
 from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
 from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type
 from fusermlir.errors import FusionError
-from fusermlir.index import ZERO, Condition, Expr, Guard, Index, at_least
+from fusermlir.index import ZERO, Condition, Expr, Guard, Index, at_least, var
 from fusermlir.passes.base import ProgramPass, kernels
 
 _Key: TypeAlias = tuple[SSAValue, Index]
@@ -124,6 +124,8 @@ class SegmentLowering:
             return self._gathered(op, request)
         if isinstance(op, tensor.PadOp | tensor.CatOp):
             return self._select(self._walk.pieces(request), value)
+        if isinstance(op, tensor.ContractOp):
+            return self._contract(op, at)
         if isinstance(op, CombiningOp):
             return self._combine(op)[value.index]
         if isinstance(op, tensor.ConstantOp):
@@ -196,6 +198,37 @@ class SegmentLowering:
         for new, old in zip(made.results, op.results, strict=True):
             self._spans[named(new, old.name_hint)] -= frozenset(() if scans else over)
         return made.results
+
+    def _contract(self, op: tensor.ContractOp, at: Index) -> SSAValue:
+        assert op.at is not None and op.atom is not None
+        summed = frozenset().union(*(op.at.data[axis].variables for axis in op.axes.data))
+        dtype, span = dtype_of(op.results[0]), op.span.data if op.span else None
+        result: SSAValue = self._stage(
+            iter_domain.ContractOp,
+            [self._value(request) for request in self._state(op)],
+            op.location,
+            [scalar_type(dtype.widened)],
+            spans=frozenset().union(*(i.variables for i in op.at.data)),
+            atom=op.atom.data,
+            over=tuple(root for root in self._roots if root in summed),
+            streamed=op.streamed.data,
+            span=span,
+        ).results[0]
+        self._spans[named(result, op.results[0].name_hint or "sums")] -= summed
+        if dtype.is_narrow:
+            types = [scalar_type(dtype)]
+            result = self._stage(
+                iter_domain.MapOp, [result], op.location, types, function="cast"
+            ).results[0]
+        own = [i for axis, i in enumerate(op.at.data) if axis not in op.axes.data]
+        if span is None or at[-1] is own[-1]:
+            return result
+        # Where a reader asks for more than the span holds, it ignores the answer.
+        root = var([name for name in self._roots if name in own[-1].variables][-1])
+        moved = self._walk.facts.simplify(root // span * span + (root + at[-1] - own[-1]) % span)
+        substitutions = ((str(root), moved),)
+        made = self._stage(iter_domain.CopyOp, [result], op.location, substitutions=substitutions)
+        return named(made.results[0], "moved")
 
     def _lookup(self, name: str) -> SSAValue:
         if name not in self._made:

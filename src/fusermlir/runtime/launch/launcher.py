@@ -36,6 +36,7 @@ from fusermlir.index import ONE, ZERO, product
 from fusermlir.runtime.arrays.base import Allocator, Layout, Run
 from fusermlir.runtime.arrays.host_memory import address_of
 from fusermlir.runtime.launch import faults, library_calls
+from fusermlir.runtime.launch.tensor_maps import MAP_BYTES, describer
 from fusermlir.runtime.python_source import PythonSource, indented, tuple_text
 from fusermlir.runtime.specialise.plan import Allocate, Call, Input, Launch, Plan
 from fusermlir.scalars.dtypes import DType, Kind, Number
@@ -250,6 +251,10 @@ class _Writer:
             slots.append(("Q8x", source.precomputed(f"({source.expr(expr)}) % 2**64", "argument")))
         if step.faults and not device.is_simulated:  # which raises at once
             slots.append(("q8x", f"{faults.flag_for(step.faults, device):d}"))
+        for number, rows in step.maps:  # they are one argument, so the last may overrun its slot
+            make = source.constant(partial(describer, device, rows=rows), "describer")
+            describe = source.precomputed(f"{make}({self._layout(number)})", "describe")
+            slots.append((f"{MAP_BYTES}s", f"{describe}({self._operand(number)[1]})"))
         pack = struct.Struct("<" + "".join(code for code, _ in slots)).pack_into
         configure = source.constant(
             partial(_configure, step, function, device, self._target), "configure"

@@ -20,6 +20,7 @@ from xdsl.ir import Operation, SSAValue
 from fusermlir.backend_nvptx.driver import Attributes, Extents, Launch
 from fusermlir.dialects import gpu, host
 from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.tiles import tensor_maps
 from fusermlir.dialects.types import buffer_of
 from fusermlir.passes.base import kernels
 from fusermlir.runtime import arrays
@@ -27,6 +28,7 @@ from fusermlir.runtime.arrays.base import Allocator, Argument, Layout, Run
 from fusermlir.runtime.arrays.host_memory import address_of, array_at
 from fusermlir.runtime.arrays.staging import Staged
 from fusermlir.runtime.launch.launcher import Adapter, make_launcher
+from fusermlir.runtime.launch.tensor_maps import MAP_BYTES
 from fusermlir.runtime.specialise.plan import Plan
 from fusermlir.scalars.dtypes import DType, Number
 from fusermlir.simulator.host import HostSide
@@ -80,7 +82,7 @@ class _Call:
         expect("its turn", kernel is self.awaited, True)
         expect("its grid, block and shared memory", shape, self._host.launch_shape(kernel))
         buffers, arguments = kernel.captured(), kernel.arguments.data
-        slots = (ctypes.c_size_t * (len(buffers) + len(arguments))).from_address(pointers)[:]
+        slots = (ctypes.c_size_t * (len(buffers) + len(arguments) + 1)).from_address(pointers)[:]
         for number, (buffer, slot) in enumerate(zip(buffers, slots, strict=False)):
             array = self._host.array(buffer)
             if buffer_of(buffer).space is Space.PARAM:
@@ -91,8 +93,11 @@ class _Call:
                 expect(
                     f"whether buffer {number} is freed", bool(handle and handle() is None), False
                 )
-        for (name, value), slot in zip(arguments, slots[len(buffers) :], strict=True):
+        for (name, value), slot in zip(arguments, slots[len(buffers) : -1], strict=True):
             expect(name, _integer_at(slot), int(value.evaluate(self._sizes)) % 2**64)
+        for number, (buffer, _) in enumerate(tensor_maps(kernel)):
+            passed = _integer_at(slots[-1] + number * MAP_BYTES)
+            expect(f"tensor map {number}", passed, address_of(self._host.array(buffer)))
         self._host.launch(kernel)
         self._advance()
 

@@ -116,7 +116,7 @@ class Compilation:
         if are_chosen:
             from fusermlir.catalog import spelled_out
 
-            passes = spelled_out(passes, module)
+            passes = (self._settings.told([step])[0] for step in spelled_out(passes, module))
         if ranks:
             from fusermlir.runtime.specialise.tuning import ranked
 

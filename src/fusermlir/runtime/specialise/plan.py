@@ -12,6 +12,7 @@ from fusermlir.dialects import gpu, host
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import BLOCK, GRID, Binding, Space
 from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.tiles import tensor_maps
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ZERO, Condition, Expr, Guard, Index, equal, product
@@ -60,6 +61,7 @@ class Launch(NamedTuple):
     arguments: Index
     faults: tuple[str, ...]  # by the number that the kernel stores, less 1
     early: bool  # it begins by waiting for the kernel before it
+    maps: tuple[tuple[int, int], ...] = ()  # the buffers that tiles are copied from, and their rows
 
 
 Step: TypeAlias = Input | Allocate | Call | Launch
@@ -106,7 +108,8 @@ def plan_of(program: host.ProgramOp, source: Signature) -> Plan:
             operands, made = numbered(op.inputs), numbered(op.outputs)
             steps.append(Call(op.function.data, op.options.data, operands, made))
         elif isinstance(op, gpu.KernelOp):
-            steps.append(_launch(op, numbered(op.captured())))
+            maps = tuple((numbers[buffer], rows) for buffer, rows in tensor_maps(op))
+            steps.append(_launch(op, numbered(op.captured()))._replace(maps=maps))
         elif isinstance(op, host.ReturnOp):
             results = numbered(op.buffers)
     assumed = (*program.assumed.data, *_respellings(program, source))

@@ -11,6 +11,7 @@ from fusermlir.torch.lower import (  # noqa: F401
     movement,
     pointwise,
     pooling,
+    products,
     random,
     reductions,
     sorting,

@@ -22,6 +22,10 @@ def _whole(node: Node) -> Node:
     return node.args[0] if node.role is Role.PART else node
 
 
+def _is_product(node: Node) -> bool:
+    return node.verdict is not None
+
+
 class Timeline:
     def __init__(self, graph: Graph) -> None:
         self.steps = [node for node in graph.nodes if node.role is Role.TORCH]
@@ -112,6 +116,8 @@ class Timeline:
     def _move(self, root: Node, at_once: bool) -> None:
         cone, leaves = self._cone(root)
         now, members = self.gaps.get(root), set(cone)
+        if now is not None and any(map(_is_product, cone)) and self._leaves_users(members):
+            return  # a product is generated only for the sake of what follows it
         ready = max(self._floors[root], *map(self.ready, leaves), 0)
         shared, freed = Counter[int](), 0
         for leaf in leaves:
@@ -138,6 +144,11 @@ class Timeline:
         if best is not None:
             self.gaps.update(dict.fromkeys(cone, best))
             self._busy[best] += 1
+
+    def _leaves_users(self, cone: set[Node]) -> bool:
+        gap = self.gaps[next(iter(cone))]
+        users = (user for node in cone for user in self._users[node] if user not in cone)
+        return any(self.gaps.get(user) == gap for user in users)
 
     def _spare_gap(self, ready: int, leaves: list[Node], largest: int) -> int:
         """For work that shares nothing: at once if that frees memory, else with other work."""

@@ -91,6 +91,8 @@ def _sum_padded_columns(total: Node, padded: Padded) -> list[Node] | None:
 
 def _extra(node: Node) -> tuple[int, int, int] | None:
     """The rows, inner elements and columns to add, if that pays."""
+    if node.is_fused:  # its operands are packed where they have to be
+        return None
     if node.target not in _PRODUCTS or not node.layout or not all(x.layout for x in node.inputs):
         return None
     a, b = (x.tensor for x in node.args[-2:])

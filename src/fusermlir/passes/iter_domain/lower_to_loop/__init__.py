@@ -24,6 +24,7 @@ from fusermlir.dialects.types import dtype_of
 from fusermlir.index import Index, below, conjoin, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.iter_domain.lower_to_loop.accesses import AccessLowering
+from fusermlir.passes.iter_domain.lower_to_loop.contractions import ContractionLowering
 from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.dtypes import DType
@@ -54,6 +55,7 @@ class _KernelLowering:
         self._values = StageValues(kernel, self._geometry, self.kernel.block, program)
         self._stack, self._build = self._values.stack, self._values.stack.build
         self._accesses = AccessLowering(self._values, kernel.stages())
+        self._contractions = ContractionLowering(self._values)
 
     def run(self) -> None:
         unread: Counter[Stage] = Counter()
@@ -76,6 +78,7 @@ class _KernelLowering:
                     waiting[value.owner.position.data] -= not unread[value.owner]
             self._stack.close_to(max((p for p, count in waiting.items() if count), default=0))
         self._stack.levels[0].flush()
+        self._contractions.skip_steps()
 
     def _emit(self, stage: Stage) -> None:
         loops = stage.loops
@@ -85,6 +88,11 @@ class _KernelLowering:
                 stage,
                 f"it lies inside loop {strange and name_of(strange)}, which it does not have there",
             )
+        if isinstance(stage, fiter.ContractOp):
+            self._contractions.emit(stage)
+            return
+        if isinstance(stage, fiter.LoadOp) and stage.box is not None:
+            return  # its reader decides where it lies
         if isinstance(stage, fiter.AccessStage):
             self._accesses.emit(stage)
             return

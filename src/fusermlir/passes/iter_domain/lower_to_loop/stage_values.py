@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -18,14 +19,16 @@ from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.iter_domain import Stage, binding_of, name_of
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.target import WIDEST_ACCESS
-from fusermlir.dialects.types import buffer_type, dtype_of
+from fusermlir.dialects.types import buffer_of, buffer_type, dtype_of
 from fusermlir.index import (
+    ZERO,
     Expr,
     Guard,
     Index,
     below,
     ceil_div,
     conjoin,
+    dot,
     equal,
     maximum,
     product,
@@ -43,6 +46,15 @@ def _role(stage: Stage, result: int) -> str:
     if isinstance(stage, fiter.CombiningStage):
         return COMBINERS[stage.combiner.data].state[result]
     return f"{stage.function.data}_val" if isinstance(stage, fiter.MapOp) else "held"
+
+
+class Fragment(NamedTuple):
+    """Registers from `start` on: so many `lines`, each `depth` along the summed axes."""
+
+    buffer: SSAValue
+    start: Expr
+    lines: int
+    depth: int
 
 
 class StageValues:
@@ -222,6 +234,33 @@ class StageValues:
             return self._buffers[value], tuple(i.substitute(own) for i in pick.slot), guard
         blocks = map(self._ids.__getitem__, self._blocks(producer.space.data))
         return self._buffers[value], (*blocks, *slot), () if direct else valid
+
+    def fragment(self, value: SSAValue, kept: set[SSAValue], reader: Stage) -> Fragment:
+        """All that a thread has of an operand at this point of the open loops."""
+        producer = value.owner
+        if not isinstance(producer, Stage) or producer.space.data is not Space.REGISTER:
+            raise refuse(reader, "the operands of a streamed product are in registers")
+        axes = [axis for axis in producer.loops if axis not in self.stack.axes]
+        extents = {axis: self.geometry.extent(axis).offset for axis in axes}
+        depth = math.prod(n for axis, n in extents.items() if kept.isdisjoint(fiter.roots_of(axis)))
+        lines, held = math.prod(extents.values()) // depth, self.geometry.buffer_axes(producer)
+        if value not in self._picks and held[len(held) - len(axes) :] == axes:
+            buffer = self._buffers[value]
+            first = [ZERO if axis in axes else var(name_of(axis)) for axis in held]
+            return Fragment(buffer, dot(first, buffer_of(buffer).strides), lines, depth)
+        gathered = self.allocate("fragment", dtype_of(value), axes)
+        with self.stack.loops([self.loop_of(axis) for axis in axes]):
+            index = tuple(var(name_of(axis)) for axis in axes)
+            self.stack.build.store(self.read(value, producer), gathered, index)
+        return Fragment(gathered, ZERO, lines, depth)
+
+    def whole(self, value: SSAValue, reader: Stage) -> SSAValue:
+        """The registers in which a thread has all of a value."""
+        producer = value.owner
+        held = isinstance(producer, Stage) and producer.space.data is Space.REGISTER
+        if not held or value not in self._buffers or value in self._picks:
+            raise refuse(reader, "its first operand is neither a tile nor a buffer of registers")
+        return self._buffers[value]
 
     def _only_renames(self, producer: Stage, reader: Stage, slot: Index) -> bool:
         """Whether the slot is of the reader's own loops, which are as long as the producer's."""

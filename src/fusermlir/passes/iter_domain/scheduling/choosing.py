@@ -43,6 +43,7 @@ class Chooser(Scheduler, Generic[C]):
 
     rank: int = field(default=0, kw_only=True)
     is_priced = True  # if not, only `rank` takes another candidate than the favourite
+    is_sorted = False  # the candidates come cheapest first, by a model of the scheduler's own
 
     @property
     def successors(self) -> tuple[Scheduler, ...]:
@@ -70,7 +71,9 @@ class Chooser(Scheduler, Generic[C]):
         if not (first := list(islice(candidates, 1))):
             return
         chosen = first[0]
-        if self.rank or self._is_contested(structure, chosen):
+        if self.is_sorted:
+            chosen = list(dict.fromkeys([chosen, *candidates]))[: self.rank + 1][-1]
+        elif self.rank or self._is_contested(structure, chosen):
             others = [each for each in dict.fromkeys(candidates) if each != chosen]
             others.sort(key=lambda each: each is not None)  # leaving it is always worth a look
             if others := others[: max(_PRICED_STAGES // len(structure.stages), _FEWEST_PRICED)]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from xdsl.ir import Attribute, Operation, SSAValue
 
@@ -112,6 +112,16 @@ class Schedule:
         """`axis`, whose extent is a power of two, in an order XORed with `key`."""
         return self._transform(fiter.SwizzleOp, [axis], ["swizzled"], key=key)[0]
 
+    def join(self, axes: Iterable[SSAValue | None], name: str) -> SSAValue:
+        """`merge`, where at least one axis is given."""
+        merged = self.merge(axes, name)
+        assert merged is not None
+        return merged
+
+    @overload
+    def bind(self, axis: SSAValue, binding: Binding, name: str) -> SSAValue: ...
+    @overload
+    def bind(self, axis: None, binding: Binding, name: str) -> None: ...
     def bind(self, axis: SSAValue | None, binding: Binding, name: str) -> SSAValue | None:
         """`axis` on blocks or threads, unrolled, or as the lanes of a wide access."""
         if axis is None:

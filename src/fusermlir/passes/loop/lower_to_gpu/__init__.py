@@ -13,6 +13,7 @@ from fusermlir.dialects.base import Op, describe
 from fusermlir.dialects.hardware import GRID, HARDWARE_IDS, Scope, Space
 from fusermlir.dialects.scalar import ApplyOp
 from fusermlir.dialects.statements import MemoryOp
+from fusermlir.dialects.tiles import TileCopyOp
 from fusermlir.dialects.types import ScalarType, buffer_of
 from fusermlir.errors import FusionError
 from fusermlir.index import delinearize, product, var
@@ -33,6 +34,8 @@ def _missing_pass(op: Operation) -> str | None:
         return "mask-thread-extents"
     if isinstance(op, loop.Collective):
         return "expand-collectives"
+    if isinstance(op, TileCopyOp) and op.signals is None:
+        return "pipeline-loops and specialize-warps"
     if isinstance(op, ApplyOp) and FUNCTIONS[op.function.data].expand is not None:
         return "expand-composites"
     if op.results and isinstance(kind := op.results[0].type, ScalarType) and kind.data.is_narrow:

@@ -13,6 +13,7 @@ from fusermlir.dialects import host, tensor
 from fusermlir.dialects.base import describe, named
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.schedule import required_matches
+from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import buffer_of, buffer_type, shape_of, tensor_of
 from fusermlir.errors import FusionError
@@ -50,6 +51,19 @@ def _refuse_unless_concrete(op: Operation, sizes: Sizes) -> None:
             raise FusionError(describe(op, f"{op.name}: {message}"))
 
 
+def _stretch_first_factors(program: host.ProgramOp) -> None:
+    """An anchor's value has the shape of its whole domain."""
+    for op in program.block.ops:
+        if isinstance(op, tensor.ContractOp):
+            if op.atom is None:
+                complaint = f"segment cannot take {op.name} with no atom: run choose-atoms first"
+                raise FusionError(describe(op, complaint))
+            axes = tuple(range(len(op.domain)))
+            op.operands[0] = Builder(op).make(
+                tensor.BroadcastOp, op.operands[:1], op.domain, axes=axes
+            )
+
+
 class _Segmenter:
     """Works in rounds: first the library calls whose operands are ready, then kernels."""
 
@@ -57,6 +71,7 @@ class _Segmenter:
         self._program, self._sizes = program, Sizes(program)
         for op in program.block.ops:
             _refuse_unless_concrete(op, self._sizes)
+        _stretch_first_factors(program)
         self._assembled = {op for op in list(program.block.ops) if bundle_pieces(op)}
         self._ops = list(program.block.ops)
         order = {op: number for number, op in enumerate(self._ops)}

@@ -62,6 +62,12 @@ class Group:
     reused: set[Direction] = field(default_factory=set)  # whose results meet their own roots again
     stages: int = 0
     tiled: bool = False
+    span: int = 1  # of columns, within which the readers of its products move
+
+    @property
+    def products(self) -> list[tensor.ContractOp]:
+        """They come first."""
+        return [a.op for a in self.anchors[:2] if isinstance(a.op, tensor.ContractOp)]
 
     @property
     def combining(self) -> list[CombiningOp]:

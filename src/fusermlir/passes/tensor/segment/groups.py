@@ -27,6 +27,7 @@ from fusermlir.index import ONE, ZERO, Expr, Index, product, var
 from fusermlir.passes.editing.rules import view_base
 from fusermlir.passes.tensor.segment.anchors import Anchor, Direction, Group, Refused
 from fusermlir.passes.tensor.segment.directions import Directions, parts_of
+from fusermlir.passes.tensor.segment.epilogues import Epilogues, is_local
 from fusermlir.passes.tensor.segment.origins import (
     MOST_RECOMPUTED_SOURCES,
     SMALL_BYTES,
@@ -87,6 +88,7 @@ class Grouper:
         target: Target,
     ) -> None:
         self._directions = Directions(sizes, layouts, origins, target)
+        self._epilogues = Epilogues(self._directions, origins, lambda g: self._walk(g.roots))
         self._order, self._sizes, self._layouts = order, sizes, layouts
         # Values whose paths meet further on.
         self._families = Families(
@@ -115,10 +117,15 @@ class Grouper:
         count = self._origins.count
         largest = max((count(anchor.value) for anchor in anchors if anchor.combines), default=0)
 
+        # What an epilogue may need goes before the products.
+        waits = self._origins.from_products([a.combines for a in anchors if a.combines])
+
         def rank(anchor: Anchor) -> tuple[int, int]:
             # Reductions fix an iteration space, so they go first; then writes, the largest first.
             if not anchor.combines:
                 return 2, -count(anchor.value)
+            if waits:
+                return int(anchor.combines in waits), 0
             return int(not self._runs_ahead(anchor.combines, largest)), 0
 
         for anchor in sorted(anchors, key=rank):
@@ -192,7 +199,7 @@ class Grouper:
         That saves no bytes by itself, but a launch, or a later kernel's second read.
         """
         mine, theirs = anchor.combines, twin.combines
-        if group.number < self._first_open or len(group.anchors) >= MOST_TWINS:
+        if group.number < self._first_open or len(group.anchors) >= MOST_TWINS or group.products:
             return False
         if mine is not None and (theirs is None or mine.axes != theirs.axes):
             return False
@@ -229,6 +236,8 @@ class Grouper:
             nonlocal budget
             budget -= len(requests)
             if value in self._holders:
+                if isinstance(value.owner, tensor.ContractOp):  # a guarded read is a moved one
+                    requests = sorted(requests, key=lambda request: bool(request.guard))
                 found.extend(requests[:2])
                 if not isinstance(value.owner, tensor.ViewOp):  # other kernels may have its source
                     return []
@@ -280,6 +289,8 @@ class Grouper:
         A small one saves next to nothing. It must not leave the innermost axis to a guess, nor
         make a reduction carry work of another size.
         """
+        if group.products:
+            return True
         own = self._own_coordinates(anchor)
         varying = [own[axis] for axis in self._layouts.order(anchor.value) if own[axis] is not ZERO]
         if varying and not shape_of(shared.value) and len(group.anchors) >= MOST_TWINS:
@@ -299,7 +310,10 @@ class Grouper:
         )
 
     def _join(self, anchor: Anchor, placement: Embedding, group: Group) -> None:
-        tiled = self._directions.admit(anchor, placement, group)
+        if group.products or isinstance(anchor.op, tensor.ContractOp):
+            tiled, span = False, self._epilogues.admit(anchor, placement, group)
+        else:
+            tiled, span = self._directions.admit(anchor, placement, group), 1
         steps, reads = self._explore(anchor, placement, group)
         new: dict[tuple[SSAValue, Index], frozenset[Direction]] = {}
 
@@ -308,14 +322,20 @@ class Grouper:
             return frozenset().union(*known)
 
         for request, operands in reversed(steps):
-            new[request[:2]] = behind(operands)
+            moved = request.value.owner in group.products
+            new[request[:2]] = (
+                next(iter(group.has[request.value].values())) if moved else behind(operands)
+            )
         depends = behind(anchor.sinks(placement))
         used = set(mentioned(placement.at, group.roots))
         reused = group.reused | {d for d in depends if d & used}
         if len(reused) > 1 and not tiled:
             raise Refused("it needs the results of reductions in two directions")
 
-        anchor.placement, group.reused, group.tiled = placement, reused, tiled
+        if group.products and not all(is_local(direction, group) for direction in reused):
+            raise Refused("it needs a reduction over more than a product's tile holds")
+
+        anchor.placement, group.reused, group.tiled, group.span = placement, reused, tiled, span
         group.anchors.append(anchor)
         group.stages += len(steps) + sum(map(_parameters, reads))
         group.reads.update(dict.fromkeys(reads))
@@ -355,7 +375,7 @@ class Grouper:
                 had_stages += _parameters(value)
                 steps.extend((request, []) for request in requests)
                 return []
-            if requests:
+            if requests and value.owner not in group.products:
                 self._check_budget(value, requests, group, had_stages + len(steps))
                 if (
                     not had
@@ -394,11 +414,15 @@ class Grouper:
         value, origin = request.value, self._origins[request.value]
         if not origin.costly or origin.reduction or not isinstance(value.owner, _WORKED_OUT):
             return False
+        if group.products:  # the table's kernel would come too late
+            return False
         if self._points(group) < max(_TABLE_POINTS, _TABLE_USES * self._origins.count(value)):
             return False
         return bool(roots) and roots[-1] in mentioned(request.at, group.roots)
 
     def _points(self, group: Group) -> int:
+        if group.products:
+            return self._origins.count(group.products[0].results[0])
         return self._sizes.peek(product(group.roots.values()))
 
     def _is_read(self, value: SSAValue, group: Group, anchor: Anchor) -> bool:

@@ -110,6 +110,8 @@ class HostPlan:
                 block.add_op(clone := op.clone(clones))
                 if isinstance(clone, CombiningOp):
                     clone.set(at=placed(combining[op]))  # type: ignore[index]
+                if isinstance(clone, tensor.ContractOp) and group.span > 1:
+                    clone.set(span=group.span)
         for anchor, target in anchors.items():
             if target is not None:
                 guard = facts.simplify_guard(c.substitute(values) for c in anchor.placement.guard)
@@ -165,13 +167,14 @@ class HostPlan:
     def _roots(
         self, group: Group, sources: Mapping[SSAValue, SSAValue]
     ) -> tuple[dict[str, Expr], dict[str, Expr]]:
-        scans = any(isinstance(op, AlongOp) for op in group.combining)
+        tiled = any(not op.streamed.data for op in group.products)
+        fixed = tiled or any(isinstance(op, AlongOp) for op in group.combining)
         heaviest = sorted(
             sources, key=lambda v: -self._sizes.peek(tensor_of(v).numel) * dtype_of(v).itemsize
         )
         offsets = [
             dot(at, buffer_of(sources[value]).strides)
-            for value in ([] if scans else heaviest[:8])
+            for value in ([] if fixed else heaviest[:8])
             for at in list(group.has.get(value, ()))[:2]
         ]
         return refine(group.roots, offsets, self._sizes)

@@ -25,6 +25,7 @@ MOST_RECOMPUTED_OPS = 96
 MOST_RECOMPUTED_SOURCES = 6
 _MOST_COPIES = 49
 _NOTICEABLE = 1.05
+_SOON = 24  # ops
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ def _ops_behind(op: Operation, parts: list[Origin]) -> frozenset[Operation] | No
             return None
         ops |= part.ops
     return ops if len(ops) <= MOST_RECOMPUTED_OPS else None
+
+
+def _soon_after(op: Operation) -> set[Operation]:
+    found, level = {op}, {op}
+    for _ in range(_SOON):
+        users = (use.operation for each in level for result in each.results for use in result.uses)
+        level = {u for u in users if isinstance(u, tensor.MapOp | tensor.ViewOp) and u not in found}
+        found |= level
+    return found
 
 
 class Origins:
@@ -99,6 +109,17 @@ class Origins:
                     max(reductions, key=self._order.__getitem__, default=None),
                     any(part.costly for part in parts) or _is_costly(op),
                 )
+
+    def from_products(self, ops: list[CombiningOp]) -> set[Operation]:
+        """The contractions among `ops`, and all that follows from them."""
+        found: set[Operation] = {op for op in ops if isinstance(op, tensor.ContractOp)}
+        for op in self._order if found else ():
+            found.update([op] * any(operand.owner in found for operand in op.operands))
+        return found
+
+    def meet(self, first: Operation, second: Operation) -> bool:
+        """Whether a few pointwise steps lead from the results of both to one value."""
+        return not _soon_after(first).isdisjoint(_soon_after(second))
 
     def weight(self, value: SSAValue) -> int:
         """A broadcast says no more about where to place than what it was made from."""

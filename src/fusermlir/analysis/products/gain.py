@@ -1,0 +1,147 @@
+"""Whether generating a product beats a library's, with the work around it in other kernels.
+
+It looks at a graph through `Graph`, so that torch's and our own are judged alike.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Hashable, Iterable
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from fusermlir.analysis.cost import floor, streamed
+from fusermlir.analysis.products.tilings import FEW_ROWS, Extents, best_split, least_price
+from fusermlir.dialects.atoms import MatrixAtom
+from fusermlir.dialects.target import WIDEST_ACCESS, Target
+
+V = TypeVar("V", bound=Hashable)
+
+_LONGEST_EPILOGUE = 64  # values
+_LEAST_SHARE, _LEAST_GAIN = 0.04, 2.0  # µs. Less is within the model's error.
+_NARROW_STORE = 12  # instructions' time
+_STREAMED_SHARE = 0.9  # of a copy's rate, that we reach with few rows
+_LIBRARY_STREAMED_SHARE = 0.8
+
+
+class Nature(enum.Enum):
+    MOVES = enum.auto()  # a view, a cast or a piece of a cat
+    COMPUTES = enum.auto()  # pointwise
+    REDUCES = enum.auto()
+    OTHER = enum.auto()  # its operands must be in memory
+
+
+class Facts(NamedTuple, Generic[V]):
+    """Of a value."""
+
+    nature: Nature
+    numel: int
+    itemsize: int
+    operands: list[V]
+    users: list[V]
+    leaves: bool  # it is an output
+    instructions: float = 1
+
+
+class Graph(Protocol[V]):
+    def __call__(self, value: V, /) -> Facts[V]: ...
+
+
+class Verdict(NamedTuple):
+    generates: bool
+    reason: str
+
+
+class _Epilogue(NamedTuple):
+    moved: int = 0  # bytes, fused or not
+    instructions: float = 0
+    is_needed: bool = False
+
+
+def _reached(start: Iterable[V], graph: Graph[V]) -> dict[V, Facts[V]]:
+    """These values, and what pointwise work makes of them."""
+    found = {value: graph(value) for value in start}
+    waiting = list(found)
+    while waiting and len(found) < _LONGEST_EPILOGUE:
+        for user in found[waiting.pop(0)].users:
+            if user not in found and graph(user).nature in (Nature.MOVES, Nature.COMPUTES):
+                found[user] = graph(user)
+                waiting.append(user)
+    return found
+
+
+def _source(value: V, graph: Graph[V]) -> V:
+    while (facts := graph(value)).nature is Nature.MOVES and len(facts.operands) == 1:
+        value = facts.operands[0]
+    return value
+
+
+def _epilogue(product: V, graph: Graph[V]) -> _Epilogue:
+    inside, whole = _reached([product], graph), graph(product).numel
+    sums = {
+        u for facts in inside.values() for u in facts.users if graph(u).nature is Nature.REDUCES
+    }
+    after = _reached(sums, graph)
+    # What needs a whole row's statistics is a kernel of its own, unless it is then reduced too.
+    late = {value for value, facts in after.items() if facts.numel >= whole}
+    outside = [u for value in late for u in after[value].users if u not in after]
+    if any(after[v].leaves for v in late) or any(graph(u).nature is Nature.OTHER for u in outside):
+        return _Epilogue()
+    stored = {
+        _source(value, graph): facts.numel * facts.itemsize
+        for value, facts in inside.items()
+        if facts.leaves or any(graph(user).nature is Nature.OTHER for user in facts.users)
+    }
+    others = (o for value, facts in inside.items() if value != product for o in facts.operands)
+    read = map(graph, {_source(other, graph) for other in others if other not in inside})
+    computed = [facts for facts in inside.values() if facts.nature is Nature.COMPUTES]
+    return _Epilogue(
+        sum(stored.values()) + sum(facts.numel * facts.itemsize for facts in read),
+        sum(facts.instructions * facts.numel for facts in (*computed, *map(graph, sums)))
+        + 2 * whole * len(sums),
+        bool(computed or sums),
+    )
+
+
+def _stored_bytes(value: V, graph: Graph[V], depth: int = 12) -> int:
+    """What computing it reads."""
+    facts = graph(value)
+    if not depth or facts.nature not in (Nature.MOVES, Nature.COMPUTES) or facts.leaves:
+        return facts.numel * facts.itemsize
+    return max((_stored_bytes(each, graph, depth - 1) for each in facts.operands), default=0)
+
+
+def judge(
+    product: V,
+    weight: V | None,
+    graph: Graph[V],
+    extents: Extents,
+    atom: MatrixAtom | None,
+    target: Target,
+) -> Verdict:
+    """`weight` is the operand with the columns, if its memory runs along the summed axis."""
+    if atom is None or not extents.results * extents.depth:
+        return Verdict(False, "no tensor core takes it")
+    size, itemsize = extents.results * graph(product).itemsize, atom.a.itemsize
+    epilogue = _epilogue(product, graph)
+    if narrow := extents.columns * graph(product).itemsize % WIDEST_ACCESS:
+        # A library's result is padded and then copied. We store it in small pieces.
+        more = extents.results * _NARROW_STORE / math.gcd(narrow, WIDEST_ACCESS)
+        epilogue = _Epilogue(max(epilogue.moved, size), epilogue.instructions + more, True)
+    apart = 0.0
+    if epilogue.is_needed:
+        apart = floor(0, target) + streamed(size + epilogue.moved, epilogue.instructions, target)
+    if weight is not None and extents.rows <= FEW_ROWS:
+        whole, stored = graph(weight).numel * itemsize, _stored_bytes(weight, graph)
+        apart += floor(whole, target) / _LIBRARY_STREAMED_SHARE
+        apart += floor(stored + whole, target) if stored < whole else 0
+        fused = floor(min(stored, whole), target) / _STREAMED_SHARE
+    elif epilogue.is_needed:
+        bare = extents._replace(moved=graph(product).itemsize)
+        apart += best_split(bare, extents.depth, atom, target)[0] * target.library_share
+        moved, instructions = (amount / extents.results for amount in epilogue[:2])
+        fused = least_price(extents._replace(moved=moved, instructions=instructions), atom, target)
+    else:
+        return Verdict(False, "nothing would fuse with it")
+    generates = apart - fused > max(_LEAST_SHARE * apart, _LEAST_GAIN)
+    return Verdict(generates, f"about {fused:.0f} µs generated, and {apart:.0f} with a library")

@@ -1,0 +1,76 @@
+"""Matrix products, of any rank."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, traits_def
+from xdsl.traits import Pure
+
+from fusermlir.dialects.attributes import Flag, Int, Name
+from fusermlir.dialects.tensor.base import stretched
+from fusermlir.dialects.tensor.compute import CombiningOp
+from fusermlir.dialects.tiles import verify_atom
+from fusermlir.dialects.types import dtype_of, shape_of
+from fusermlir.index import ONE, Expr, Index
+from fusermlir.scalars.dtypes import DType, Kind
+
+
+def summed_in(a: DType, b: DType) -> DType:
+    """The dtype in which products of these are formed and added."""
+    return DType.I32 if {a, b} <= {DType.I8, DType.U8} else a.widened
+
+
+@irdl_op_definition
+class ContractOp(CombiningOp):
+    """The sum along `axes` of the products of two tensors, whose axes of extent 1 stretch.
+
+    Narrow floats are summed as f32, and may be rounded once at the end. Bytes are summed as i32. A
+    `rough` one may take f32 as TF32, or keep fewer bits of a sum of FP8.
+
+    `choose-atoms` gives it an `atom`. The second operand of a `streamed` one is read just once, so
+    it may be computed on its way. In a segment, a reader may move within a `span` of columns.
+
+    ```mlir
+    %a = ftensor.input 8 : bf16[m, 1, 64]
+    %b = ftensor.input 9 : bf16[1, n, 64]
+    %c = ftensor.contract sum(%a, %b) axes [2] : bf16[m, n]
+    ```
+    """
+
+    name = "ftensor.contract"
+    SYNTAX: ClassVar = (
+        " $combiner($inputs) axes $axes <<rough $rough>> <<atom $atom>> <<streamed $streamed>>"
+        " <<at $at>> <<span $span>> : $types"
+    )
+    rough = prop_def(Flag, default_value=Flag(False))
+    atom = opt_prop_def(Name)
+    streamed = prop_def(Flag, default_value=Flag(False))
+    span = opt_prop_def(Int)
+    traits = traits_def(Pure())
+
+    @property
+    def domain(self) -> Index:
+        a, b = map(shape_of, self.operands)
+        return tuple(second if first is ONE else first for first, second in zip(a, b, strict=True))
+
+    def result_shape(self) -> Index:
+        return tuple(n for axis, n in enumerate(self.domain) if axis not in self.axes.data)
+
+    def stretches(self) -> Iterable[tuple[Expr, Expr]]:
+        return stretched(self.operands, self.domain)
+
+    def verify_(self) -> None:
+        counted = (len(self.inputs), len(self.outputs)) == (2, 1)
+        self.expect(counted and self.combiner.data == "sum", "is one sum of two tensors' products")
+        self.verify_rank(self.inputs[1], len(shape_of(self.inputs[0])), "the second operand")
+        self.verify_axes(self.axes.data, len(self.domain))
+        self.verify_shape(self.outputs[0], self.result_shape())
+        a, b = map(dtype_of, self.inputs)
+        alike = a is b or (a.itemsize == b.itemsize == 1 and a.kind is b.kind)
+        self.expect(alike and a.kind is not Kind.BOOL, f"cannot multiply {a} by {b}")
+        sums, result = summed_in(a, b), dtype_of(self.outputs[0])
+        self.expect(result.widened is sums, f"sums in {sums}, so cannot give {result}")
+        if self.atom is not None:
+            atom = verify_atom(self, self.atom.data)
+            self.expect((atom.a, atom.b) == (a, b), f"{atom.name} cannot multiply {a} by {b}")
+        self.verify_sizes()

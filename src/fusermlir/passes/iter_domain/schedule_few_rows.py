@@ -1,0 +1,243 @@
+"""Schedules a product with few rows: its large operand goes from memory straight to the atom.
+
+The operands change places, so that the weights fill the atom's 16 rows and the few rows only its
+8 columns. The order of a sum is free, so each lane takes 16 bytes of a row just as they lie.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from fusermlir.analysis.iter_domain.geometry import kept_axes
+from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
+from fusermlir.analysis.products.sides import contractions, sides_of
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.atoms import ATOMS, WARP_ROWS
+from fusermlir.dialects.base import named
+from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.host import program_of
+from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
+from fusermlir.dialects.target import WIDEST_ACCESS, Target
+from fusermlir.index import ONE, below, equal, var
+from fusermlir.passes.iter_domain.scheduling.base import power_of_two_from
+from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter, prune
+
+_QUAD = 4  # lanes that share a row
+_FEWEST_WARPS, _MOST_WARPS = 8, 16
+_BUSY_WARPS = 16  # on each multiprocessor, to keep enough loads under way
+_MOST_PACKED = 8  # elements of the summed axis in one stored element
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """A block has `slabs` of 16 weights' rows. Its `warps`, and a `cluster`, share out the sum."""
+
+    slabs: int
+    warps: int
+    cluster: int
+    unroll: int
+
+
+def _upstream(values: list[SSAValue], stages: list[Stage]) -> list[Stage]:
+    found = {value.owner for value in values}
+    for stage in reversed(stages):
+        found.update(value.owner for value in stage.reads if stage in found)
+    return [stage for stage in stages if stage in found]
+
+
+def _own_copies(schedule: Schedule, products: list[fiter.ContractOp], number: int) -> list[Stage]:
+    """The stages behind each product's operand of this number, which no other stage then reads."""
+    copies: dict[SSAValue, SSAValue] = {}
+    renamed, made = {}, []
+    for stage in _upstream([each.inputs[number] for each in products], schedule.kernel.stages()):
+        made.append(own := stage.clone(copies))
+        schedule.kernel.block.insert_op_after(own, stage)
+        if isinstance(own, fiter.LookupOp):
+            fresh = named(own.result, schedule.names.fresh("pick"))
+            renamed[name_of(stage.results[0])] = var(name_of(fresh))
+        own.rewrite_expressions(lambda expr: expr.substitute(renamed))
+    for each in products:
+        each.operands[number] = copies.get(each.inputs[number], each.inputs[number])
+    return made
+
+
+class _Weights:
+    """How the large operand lies: `lanes` of the `stored` roots are 16 bytes."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.products = contractions(structure.kernel)
+        self.sides = sides_of(self.products)
+        behind = _upstream([each.inputs[1] for each in self.products], structure.stages)
+        loads: list[Access] = [access for access in structure.accesses if access.stage in behind]
+        main = max(loads, key=lambda access: access.count * access.itemsize, default=None)
+        self.is_computed = len(behind) > len(loads)
+        summed = self.sides.summed
+        inner = summed[-1:] if main and summed[:-1] and summed[-1] not in main.strides else ()
+        few = (structure.extent(inner).constant or _MOST_PACKED + 1) <= _MOST_PACKED
+        self.packed: Roots = inner if few else ()  # as the two halves of a byte
+        self.stored = summed[: len(summed) - len(self.packed)]
+        least = 2 * ATOMS[self.products[0].atom.data].per_word
+        self.lanes = max(WIDEST_ACCESS // (main.itemsize if main else 2), least)
+
+
+@dataclass(frozen=True)
+class ScheduleFewRows(Chooser[Streaming]):
+    """A product with up to 32 rows, at the speed of memory. The weights are computed in registers.
+
+    A block takes `slabs` of 16 weights' rows. Its `warps`, and the blocks of a `cluster`, share out
+    the summed axis, of which a thread loads `unroll` vectors at once.
+    """
+
+    name = "schedule-few-rows"
+    is_sorted = True
+    slabs: int = 0
+    warps: int = 0
+    cluster: int = 0
+    unroll: int = 0
+
+    def wants(self, kernel: fiter.KernelOp) -> bool:
+        return any(product.streamed.data for product in contractions(kernel))
+
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Streaming]:
+        weights, sizes = _Weights(structure), structure.sizes
+        batch, tokens, features, _ = (sizes.ceiling(structure.extent(run)) for run in weights.sides)
+        vectors = -(-sizes.ceiling(structure.extent(weights.stored)) // (weights.lanes * _QUAD))
+        is_heavy = weights.is_computed or len(weights.products) > 1
+        # More rows of weights to a warp load the other operand less often.
+        usual = 2 if tokens > 16 and not is_heavy and batch * features >= 24 * target.sms else 1
+        for slabs in (usual, 3 - usual):
+            blocks, unroll = batch * -(-features // (slabs * WARP_ROWS)), 1 if is_heavy else 2
+            wanted = max(power_of_two_from(_BUSY_WARPS * target.sms * 0.9 / blocks), _FEWEST_WARPS)
+            shares = min(wanted, power_of_two_from(vectors / unroll))
+            for more in (shares, shares * 2, max(shares // 2, 1)):
+                cluster = min(max(more // _MOST_WARPS, 1), target.cluster)
+                warps = min(more, _MOST_WARPS)
+                yield self.spelled(Streaming(slabs, warps, cluster, min(unroll, vectors)))
+
+    def write(self, schedule: Schedule, structure: Structure, configuration: Streaming) -> None:
+        target = program_of(schedule.kernel).target.data
+        self.expect(configuration.warps <= 32, "warps", "at most 32")
+        self.expect(configuration.cluster <= target.cluster, "cluster", f"at most {target.cluster}")
+        _Writer(schedule, _Weights(structure), configuration).write()
+        shares = configuration.warps * configuration.cluster
+        reason = (
+            f"{configuration.slabs * WARP_ROWS} rows of weights to a block, over {shares} warps"
+        )
+        schedule.finish("few_rows", reason)
+
+
+class _Writer:
+    def __init__(self, schedule: Schedule, weights: _Weights, streaming: Streaming) -> None:
+        self._schedule, self._weights, self._streaming = schedule, weights, streaming
+
+    def _peel(
+        self, axis: SSAValue, *parts: tuple[int, Binding, str]
+    ) -> tuple[SSAValue, list[SSAValue]]:
+        """What is left of `axis`, and its bound parts: outermost first, as they are given."""
+        bound = []
+        for count, binding, name in reversed(parts):
+            axis, part = self._schedule.split(axis, count, ("rest", "part"))
+            bound.append(self._schedule.bind(part, binding, name))
+        return axis, bound[::-1]
+
+    def _side(self, roots: Roots, name: str) -> Roots:
+        return roots or (self._schedule.root(ONE, name),)
+
+    def write(self) -> None:
+        schedule, weights, streaming = self._schedule, self._weights, self._streaming
+        products, unroll, bind = weights.products, Binding.UNROLL, self._schedule.bind
+        behind = [_own_copies(schedule, products, number) for number in (0, 1)]
+        prune(schedule.kernel)
+        after = [s for s in schedule.kernel.stages() if s not in (*behind[0], *behind[1])]
+        batch, token_roots, feature_roots, summed = weights.sides
+        sides = self._side(token_roots, "token"), self._side(feature_roots, "feature")
+        for roots, stages in zip(sides, behind, strict=True):
+            for stage in (*after, *stages) if roots not in weights.sides else ():
+                stage.move_to(schedule.nest([*stage.axes, *roots]))
+
+        rest, (slab, half, group) = self._peel(
+            schedule.join(sides[1], "features"),
+            *((streaming.slabs, unroll, "slab"), (2, unroll, "half")),
+            (8, Binding.BLOCK_Y, "group"),
+        )
+        block = bind(schedule.join([*batch, rest], "blocks"), Binding.GRID_X, "block")
+        tokens = schedule.join(sides[0], "tokens")
+        most = -(-schedule.sizes.ceiling(schedule.extent(tokens)) // 8)
+        all_tokens, inside = schedule.split(tokens, most * 8, ("once", "tokens"))
+        atoms, eight = schedule.split(inside, 8, ("atoms", "eight"))
+        quad, pair = schedule.split(eight, 2, ("quads", "pairs"))
+        once, atom = bind(all_tokens, Binding.GRID_Y, "tokens"), bind(atoms, unroll, "atom")
+        columns = [atom, bind(eight, Binding.BLOCK_Y, "token")]
+        sums = [slab, group, atom, half, bind(quad, Binding.BLOCK_X, "quad")]
+        sums.append(bind(pair, unroll, "pair"))
+
+        stored = schedule.join(weights.stored, "summed")
+        vectors, lanes = schedule.split(stored, weights.lanes, ("vectors", "lanes"))
+        steps, (*sharers, vector, lane_quad) = self._peel(
+            vectors,
+            *[(streaming.cluster, Binding.CLUSTER_X, "rank")] * (streaming.cluster > 1),
+            (streaming.warps, Binding.BLOCK_Z, "warp"),
+            *((streaming.unroll, unroll, "vector"), (_QUAD, Binding.BLOCK_X, "quad")),
+        )
+        step = bind(steps, Binding.SERIAL, "step")
+        outer = [block, once, *sharers, step, vector]
+        lane = bind(lanes, Binding.LANES, "lane")
+        unpacked = bind(schedule.join([lanes, *weights.packed], "elements"), Binding.LANES, "lane")
+
+        for number, own in enumerate((columns, [slab, half, group])):
+            behind[number] += self._complete(products, number, (*sides[number], *summed), stored)
+            for stage in behind[number]:
+                last = lane if set(weights.packed).isdisjoint(stage.axes) else unpacked
+                schedule.place([*outer, *own, lane_quad, last], [stage])
+        schedule.place([block, once, *sums], (stage for stage in after if stage not in products))
+        for each in products:
+            each.operands = [*each.inputs[::-1], schedule.nest([*outer, *sums])]
+            each.set(over=(name_of(step), name_of(vector)))
+            self._add_up(each, sharers)
+            for operand in each.inputs:  # an atom takes a whole vector's registers
+                assert isinstance(operand.owner, Stage)
+                operand.owner.set(limit=2)
+        schedule.issue_loads_first()
+        # Unpacking is bound by arithmetic, to which the moves of a prefetch would add.
+        for load in () if weights.packed else schedule.kernel.stages():
+            if isinstance(load, fiter.LoadOp) and step in load.loops and not load.lookups:
+                load.set(prefetch=name_of(step))
+
+    def _complete(
+        self, products: list[fiter.ContractOp], number: int, roots: Roots, stored: SSAValue
+    ) -> list[Stage]:
+        """Stages after the operands, so that each spans `roots`, and is zero past the sum's end."""
+        schedule, streaming, weights = self._schedule, self._streaming, self._weights
+        step = weights.lanes * _QUAD * streaming.unroll * streaming.warps * streaming.cluster
+        made: dict[SSAValue, list[Stage]] = {}
+        for each in products:
+            value = each.inputs[number]
+            axes = set(value.owner.axes if isinstance(value.owner, Stage) else ())
+            unit = weights.lanes if isinstance(value.owner, fiter.LoadOp) else step
+            is_exact = schedule.sizes.facts.prove(equal(schedule.extent(stored) % unit, 0))
+            if value not in made and not (is_exact and axes.issuperset(roots)):
+                made[value] = self._zeroed(value, [*weights.sides.batch, *roots], products[0], each)
+            each.operands[number] = made[value][-1].results[0] if value in made else value
+        return [stage for stages in made.values() for stage in stages]
+
+    def _zeroed(
+        self, value: SSAValue, roots: list[SSAValue], first: Stage, reader: Stage
+    ) -> list[Stage]:
+        schedule, stored = self._schedule, self._weights.stored
+        guard = (below(var(name_of(stored[0])), extent_of(stored[0])),)
+        inside = schedule.add(fiter.TestOp, [], stored, first, guard=guard)
+        zero = StageEmitter(schedule, inside).constant(0, value)
+        operands = [inside.result, value, zero]
+        chosen = schedule.add(fiter.MapOp, operands, roots, reader, [value.type], function="where")
+        return [inside, chosen]
+
+    def _add_up(self, product: fiter.ContractOp, sharers: list[SSAValue]) -> None:
+        (sums,), over = product.results, tuple(map(name_of, sharers))
+        operands = [sums, self._schedule.nest(kept_axes(product))]
+        total = fiter.ReduceOp.make(operands, location=product.location, combiner="sum", over=over)
+        self._schedule.kernel.block.insert_op_after(total, product)
+        sums.replace_uses_with_if(total.results[0], lambda use: use.operation is not total)
