@@ -24,11 +24,12 @@ from torch import Tensor
 from bench.measuring import OURS, cell, torch_backend
 from bench.timing import empty_caches, wall_time
 
-_COMPILERS = ("eager", OURS, "inductor")
+_COMPILERS = ("eager", OURS, "library", "inductor")  # "library" is ours, generating no product
 _LLAMA, _GPT2 = (f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2"))
 _IMPORTS = {
     "llama": [_LLAMA],
     "gpt2": [_GPT2],
+    "bert": ["transformers.models.bert.modeling_bert"],
     "optimizer": [_GPT2],
     "resnet50": ["timm"],
     "resnet50_nchw": ["timm"],
@@ -90,6 +91,19 @@ def gpt2(compile: Compile) -> Training:
     return _language_model(_gpt2_small(), compile, 16, 1024)
 
 
+def bert(compile: Compile) -> Training:
+    """Masked language modelling on a padded batch, under autocast."""
+    from transformers import BertConfig, BertForMaskedLM
+
+    with torch.device("cuda"):
+        model = BertForMaskedLM(BertConfig(num_hidden_layers=4)).train()
+        ids = torch.randint(model.config.vocab_size, (32, 512))
+        mask = torch.arange(512) < torch.randint(256, 513, (32, 1))
+        labels = torch.where(mask & (torch.rand(32, 512) < 0.15), ids, -100)
+    compiled = torch.autocast("cuda", torch.bfloat16)(compile(model))
+    return _training(model, lambda: compiled(ids, attention_mask=mask, labels=labels).loss)
+
+
 def resnet50(compile: Compile, layout: torch.memory_format = torch.channels_last) -> Training:
     import timm
 
@@ -134,7 +148,9 @@ def cross_entropy(compile: Compile) -> Training:
     return _training(model, lambda: compiled(model[0], labels))
 
 
-MODELS = {f.__name__: f for f in (llama, gpt2, resnet50, resnet50_nchw, cross_entropy, optimizer)}
+MODELS = {
+    f.__name__: f for f in (llama, gpt2, bert, resnet50, resnet50_nchw, cross_entropy, optimizer)
+}
 
 
 def _measure(model: str, compiler: str, arguments: argparse.Namespace) -> Iterator[dict]:
@@ -143,6 +159,9 @@ def _measure(model: str, compiler: str, arguments: argparse.Namespace) -> Iterat
     def compile(function: Callable) -> Callable:
         if compiler == "eager":
             return function
+        if compiler == "library":
+            options = {"products": compiler, "cuda_graphs": arguments.mode != "default"}
+            return torch.compile(function, backend=backend, options=options)
         return torch.compile(function, backend=backend, mode=arguments.mode)
 
     for module in ("torch._dynamo", *_IMPORTS.get(model, ()), *_IMPORTS.get(compiler, ())):

@@ -5,7 +5,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 _RUNS = 15
 _ENOUGH = 50_000  # µs, after which three runs will do
 _SPIN_CYCLES = 2_000_000  # about 1 ms
+_REST = 0.2  # seconds
 
 
 class Stopwatch:
@@ -27,17 +28,26 @@ class Stopwatch:
         """The median, in microseconds."""
         times = []
         for _ in range(runs):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            self._flush.sum()
-            torch.cuda._sleep(_SPIN_CYCLES)
-            start.record()
-            work()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end) * 1e3)
+            times.append(self._once(work))
             if len(times) >= 3 and sum(times) > _ENOUGH:
                 break
         return statistics.median(times)
+
+    def in_turn(self, works: Sequence[Callable[[], object]], runs: int = _RUNS) -> list[float]:
+        """For tensor cores, which draw enough power to slow whatever is timed next."""
+        time.sleep(_REST)
+        rounds = [[self._once(work) for work in works] for _ in range(runs)]
+        return list(map(statistics.median, zip(*rounds, strict=True)))
+
+    def _once(self, work: Callable[[], object]) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._flush.sum()
+        torch.cuda._sleep(_SPIN_CYCLES)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
 
     def floor(self, tensors: Iterable[Tensor]) -> float:
         """The time in which a copy moves as many bytes as these tensors hold."""

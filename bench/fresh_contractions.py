@@ -1,0 +1,91 @@
+"""Other shapes, dtypes and epilogues than those of `contractions`. Nothing is tuned on these."""
+
+import torch
+import torch.nn.functional as F
+
+from bench import contractions as tuned
+from bench.contractions import _weight, _whole
+from bench.workloads import Workload
+
+
+def squared_relu(x, weight):
+    return F.relu(F.linear(x, weight)).square()
+
+
+def scaled_residual(x, weight, bias, scale, residual):
+    return residual + scale * F.linear(x, weight, bias)
+
+
+def gelu_with_its_input(x, weight, bias):
+    before = F.linear(x, weight, bias)
+    return before, F.gelu(before)
+
+
+def geglu(x, gate, up):
+    return F.gelu(F.linear(x, gate), approximate="tanh") * F.linear(x, up)
+
+
+def head_norm(x, weight, scale):
+    return F.rms_norm(F.linear(x, weight).view(x.shape[0], -1, 128), (128,), scale, 1e-6)
+
+
+def capped_log_sum_exp(x, weight):
+    return (30 * torch.tanh(F.linear(x, weight).float() / 30)).logsumexp(1)
+
+
+def batched_scores(a, b):
+    return torch.sigmoid(a @ b.mT * 0.125)
+
+
+def best_match(x, keys):
+    return F.linear(x, keys).amax(1)
+
+
+def _linear(m, n, k, *more, dtype=torch.bfloat16):
+    """Inputs and weights, and then a tensor of each further shape."""
+    return lambda r: [x.to(dtype) for x in (r(m, k), _weight(r, n, k), *(r(*s) for s in more))]
+
+
+def _gated(m, n, k):
+    return lambda r: [r(m, k), _weight(r, n, k), _weight(r, n, k)]
+
+
+def _int8(m, n, k):
+    return lambda r: [r(m, k), _whole(r, -127, 128, n, k, dtype=torch.int8), r(n)]
+
+
+def _int4(m, n, k):
+    return lambda r: [r(m, k), _whole(r, 0, 256, n, k // 2, dtype=torch.uint8), r(n, k // 128)]
+
+
+_BARE = {
+    "square_4096": (F.linear, _linear(4096, 4096, 4096)),
+    "ragged": (F.linear, _linear(5000, 3000, 1000)),
+    "small_half": (F.linear, _linear(1024, 1536, 1024, dtype=torch.float16)),
+    "few_tiles": (tuned.product, lambda r: [r(25216, 384).t(), _weight(r, 25216, 1536)]),
+}
+_EPILOGUES = {
+    "squared_relu": (squared_relu, _linear(6000, 5120, 1280)),
+    "scaled_residual": (scaled_residual, _linear(25216, 384, 1536, [384], [384], [25216, 384])),
+    "gelu_with_its_input": (
+        gelu_with_its_input,
+        _linear(12608, 4096, 1024, [4096], dtype=torch.float16),
+    ),
+    "geglu": (geglu, _gated(3000, 9216, 2304)),
+    "head_norm": (head_norm, _linear(8192, 2048, 1024, [128])),
+    "capped_log_sum_exp": (capped_log_sum_exp, _linear(4096, 32000, 2304)),
+    "batched_scores": (batched_scores, lambda r: [r(96, 784, 64), r(96, 784, 64)]),
+    "best_match": (best_match, _linear(2000, 100000, 256)),
+}
+_DECODE = {
+    "plain_8": (F.linear, _linear(8, 11008, 5120)),
+    "gated_4": (tuned.gated_up, _gated(4, 18944, 3584)),
+    "residual_32": (tuned.decode_residual, _linear(32, 8192, 8192, [32, 8192])),
+    "int8_1": (tuned.decode_int8, _int8(1, 8192, 14336)),
+    "int4_8": (tuned.decode_int4, _int4(8, 22016, 8192)),
+}
+WORKLOADS = [
+    Workload(name, family, *parts)
+    for family, table in {"bare": _BARE, "epilogue": _EPILOGUES, "decode": _DECODE}.items()
+    for name, parts in table.items()
+]
