@@ -2,7 +2,15 @@
 
 from xdsl.ir import SSAValue
 
-from fusermlir.dialects.tensor import BroadcastOp, ConstantOp, MapOp, ReduceOp, SqueezeOp
+from fusermlir.dialects.tensor import (
+    BroadcastOp,
+    ConstantOp,
+    MapOp,
+    ReduceOp,
+    ScatterOp,
+    SqueezeOp,
+    UpdateOp,
+)
 from fusermlir.dialects.types import shape_of
 from fusermlir.index import ONE
 from fusermlir.scalars.dtypes import Number
@@ -20,6 +28,18 @@ def arguments_of(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
     if isinstance(owner, MapOp) and owner.function.data == function:
         return tuple(owner.operands)
     return ()
+
+
+def scatters_in_place(value: SSAValue) -> bool:
+    """Whether it is a scatter that replaces an input whose old elements nothing else needs."""
+    op = value.owner
+    if not isinstance(op, ScatterOp):
+        return False
+    others = [use.operation for use in op.base.uses if (use.operation, use.index) != (op, 1)]
+    replaces = [isinstance(x, UpdateOp) and x.value is value for x in others]
+    # An index into a single element is not looked up, and the write would pass for a whole one.
+    looked_up = [n for n, axis in zip(shape_of(value), op.axes.data, strict=True) if axis < 0]
+    return replaces == [True] and any(extent is not ONE for extent in looked_up)
 
 
 def unbroadcast(value: SSAValue) -> tuple[SSAValue, tuple[int, ...]]:

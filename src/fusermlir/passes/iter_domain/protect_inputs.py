@@ -114,7 +114,8 @@ class ProtectInputs(ProgramPass):
     """Send an in-place update through a workspace unless every read provably comes before it.
 
     It stays in place where earlier kernels read the input, or the writing thread reads its own
-    element first. Otherwise a last kernel copies it back.
+    element first. Otherwise a last kernel copies it back. A scatter stays too: `segment` sends one
+    to an input only if nothing needs the old value.
     """
 
     name = "protect-inputs"
@@ -124,7 +125,7 @@ class ProtectInputs(ProgramPass):
         copies = []
         for kernel in kernels(program, fiter.KernelOp):
             for store in kernel.stages() if kernel.scheduler is not None else ():
-                if not isinstance(store, fiter.StoreOp):
+                if not isinstance(store, fiter.StoreOp) or store.lookups:
                     continue
                 target = store.buffer
                 updates = isinstance(host.storage_of(target).owner, host.InputOp)

@@ -124,3 +124,39 @@ fuser.program size_one_arrives sizes (m = 8, n = 1) {
   %y = ftensor.map add(%a, %b) : f32[m]
   ftensor.output %y
 }
+
+// -----
+
+// A scatter that replaces an input writes only its own elements, and later readers find them there.
+// CHECK-LABEL: fuser.program scatter_in_place
+// CHECK-NOT:     fuser.alloc : f32[4, 64]
+// CHECK:         ftensor.write {{.*}} to %cache
+// CHECK-NOT:     to %cache
+// CHECK:         ftensor.read %cache
+// CHECK-NOT:     to %cache
+// CHECK:         fuser.return
+fuser.program scatter_in_place {
+  %cache = ftensor.input 0 : f32[4, 64]
+  %new = ftensor.input 1 : f32[4, 2]
+  %at = ftensor.input 2 : i64[4, 2]
+  %next = ftensor.scatter %new into %cache axes [0, -1] indices (%at) : f32[4, 64]
+  ftensor.update %cache with %next
+  %part = ftensor.slice %next start [0, 0] step [1, 1] : f32[4, 8]
+  %y = ftensor.map neg(%part) : f32[4, 8]
+  ftensor.output %y
+}
+
+// -----
+
+// CHECK-LABEL: fuser.program old_value_is_needed
+// CHECK:         fuser.alloc : f32[4, 64]
+fuser.program old_value_is_needed {
+  %cache = ftensor.input 0 : f32[4, 64]
+  %new = ftensor.input 1 : f32[4, 2]
+  %at = ftensor.input 2 : i64[4, 2]
+  %next = ftensor.scatter %new into %cache axes [0, -1] indices (%at) : f32[4, 64]
+  ftensor.update %cache with %next
+  %part = ftensor.slice %cache start [0, 0] step [1, 1] : f32[4, 8]
+  %y = ftensor.map neg(%part) : f32[4, 8]
+  ftensor.output %y
+}

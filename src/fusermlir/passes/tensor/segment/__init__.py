@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.analysis.tensor.layouts import Layouts, as_view
+from fusermlir.analysis.tensor.matching import scatters_in_place
 from fusermlir.dialects import host, tensor
 from fusermlir.dialects.base import describe, named
 from fusermlir.dialects.hardware import Space
@@ -124,6 +125,10 @@ class _Segmenter:
             buffers = [self._plan.input(op)]
         elif isinstance(op, _THROUGH_MEMORY):
             number, buffers = self._through_memory(op)
+        elif isinstance(op, tensor.ScatterOp) and scatters_in_place(op.result):
+            buffers = [self._buffers[op.base]]
+            self._write(Anchor(op.updates, op, scatters=True), buffers[0], number)
+            number += 1
         elif isinstance(op, tensor.ScatterOp):
             buffers = [self._allocate(op.result)]
             self._write(Anchor(op.base, op), buffers[0], self._ready[op.base])
@@ -134,8 +139,10 @@ class _Segmenter:
             number, buffers = number + 1, [self._assemble(op)]
         elif isinstance(op, CombiningOp):
             self._anchors[number].append(Anchor(op.operands[0], op))
-        elif isinstance(op, tensor.UpdateOp) and op.value is not op.input:
-            self._write(Anchor(op.value, op), self._buffers[op.input], number)
+        elif isinstance(op, tensor.UpdateOp):
+            target = self._buffers[op.input]
+            if self._buffers.get(op.value) is not target:
+                self._write(Anchor(op.value, op), target, number)
         for result, buffer in zip(op.results, buffers, strict=False):
             self._buffers[result], self._stored[result] = buffer, number
             self._grouper.in_memory.add(result)

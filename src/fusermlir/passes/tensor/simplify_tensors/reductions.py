@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import Operation, SSAValue
 
-from fusermlir.analysis.tensor.matching import only_adds_unit_axes, varying_axes
+from fusermlir.analysis.tensor.matching import only_adds_unit_axes, scatters_in_place, varying_axes
 from fusermlir.dialects.tensor import (
     BroadcastOp,
     GatherOp,
@@ -119,7 +119,7 @@ def _scan_of_one(op: ScanOp, build: Builder) -> Replacement:
 def _one_hot_scatter(op: ScatterOp, build: Builder) -> Replacement:
     """One update to a row, as in the backward pass of a loss, is a choice at each element."""
     shape, domain, axes, indices = op.pairing()
-    if len(indices) != 1:
+    if len(indices) != 1 or scatters_in_place(op.result):
         return None
     looked_up = axes.index(-1)
     passed = [axis for axis in axes if axis != -1]
