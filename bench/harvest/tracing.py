@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from bench.harvest.zoo import Step
 from fusermlir.torch import backend, compiled
 from fusermlir.torch.lower.conversion import Region
+from fusermlir.torch.run import sequence
 from fusermlir.torch.run.fallback import run_by_torch
 from fusermlir.torch.run.sequence import Launch
 
@@ -25,6 +26,7 @@ def regions_of(make_step: Callable[[], Step]) -> Iterator[tuple[str, Region]]:
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         patch.object(compiled, "compile_regions", keep),
+        patch.object(sequence, "chain_of", lambda _: None),  # its shortcut needs real tensors
     ):
         step = make_step()
         loss = torch.compile(step, backend=backend, dynamic=False, options={"simulate": True})()

@@ -18,9 +18,11 @@ from fusermlir.torch.partition.reading import with_zeros
 from fusermlir.torch.partition.regions import partition
 from fusermlir.torch.report import Recorder
 from fusermlir.torch.rewrite.channels_last import choose_layouts
+from fusermlir.torch.rewrite.fused_writes import fuse_writes
 from fusermlir.torch.rewrite.padding import pad_products
 from fusermlir.torch.rewrite.products import choose_products
 from fusermlir.torch.rewrite.random_state import draw_random_states
+from fusermlir.torch.rewrite.repeats import merge_repeats
 from fusermlir.torch.rewrite.simplify import simplify
 from fusermlir.torch.run.cuda_graphs import CudaGraphs
 from fusermlir.torch.run.launches import compile_regions
@@ -48,7 +50,11 @@ class Cut:
         arrived: Mapping[Node, Layout] | None = None,
     ) -> Cut:
         """`arrived` are inputs that come in another layout than torch traced."""
+        if kind == "inference":
+            fuse_writes(graph)
         simplify(graph)
+        if kind == "inference":
+            merge_repeats(graph)
         choose_products(graph, options.settings.products)
         if options.channels_last:
             choose_layouts(graph, arrived or {})

@@ -34,6 +34,7 @@ from fusermlir.torch.rewrite.index_fill import respell_index_fills
 from fusermlir.torch.rewrite.joint import rewrite_joint_graph
 from fusermlir.torch.rewrite.nested_regions import inline_nested_regions, inline_regions_that_write
 from fusermlir.torch.rewrite.old_values import save_old_values, updated_inputs
+from fusermlir.torch.rewrite.shared_heads import share_heads
 from fusermlir.torch.rewrite.strided_views import rewrite_strided_views
 from fusermlir.torch.run.offset_guards import guard_offsets
 
@@ -95,6 +96,7 @@ class Tracer:
             drop_known_masks(module)
         respell_index_fills(module)
         mark_in_place_ops(module)
+        share_heads(module)
         replace_calls(module)
         with (
             _backward_outside_autocast(),
@@ -144,7 +146,7 @@ class Tracer:
         metadata = self.metadata = cast(Any, TracingContext.get().fw_metadata)
         inline_nested_regions(module)
         remade = aot_metadata.views_of_inputs(module.graph, metadata)
-        graph = self._read(module, self._visible if kind == "forward" else None, remade)
+        graph = self._read(module, kind, remade)
         outputs: Any = module.graph.output_node().args[0]
         saved_as = [getattr(node, "name", None) for node in outputs[graph.visible :]]
         cut = Cut.of(kind, graph, metadata.static_input_indices, self._options)
@@ -155,14 +157,15 @@ class Tracer:
     def _backward(self, module: fx.GraphModule) -> Code:
         # We overwrite no saved tensor, so there may be a second backward pass.
         self.metadata.bw_donated_idxs = []
-        self.traced.backward = self._read(module, None, ())
+        self.traced.backward = self._read(module, "backward", ())
         return Code(self._compiled.passes[1])
 
-    def _read(self, module: fx.GraphModule, visible: int | None, remade: Collection[int]) -> Graph:
+    def _read(self, module: fx.GraphModule, kind: str, remade: Collection[int]) -> Graph:
         rewrite_strided_views(module.graph)
-        write_in_place(module.graph, remade)
+        write_in_place(module.graph, remade, infers=kind == "inference")
         if self._options.fallback_random:
             draw_in_place(module.graph)
+        visible = self._visible if kind == "forward" else None
         return read_graph(module, visible, eager_random=self._options.fallback_random)
 
 

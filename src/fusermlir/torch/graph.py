@@ -129,7 +129,7 @@ class Node:
         node = self.base
         while node.is_torchs_view or (is_part(node) and node.args[0].is_torchs_view):
             node = node.args[0].base
-        return node
+        return node.args[0] if node.is_fused_write else node
 
     @property
     def written(self) -> list[Node]:
@@ -147,6 +147,11 @@ class Node:
     def mutates(self) -> bool:
         """Whether torch changes a tensor here, so that no read may move across."""
         return self.role is Role.TORCH and bool(self.written)
+
+    @property
+    def is_fused_write(self) -> bool:
+        """Whether a region changes a part of an input here. The result is that input itself."""
+        return self.role is Role.COSTLY and self.target is torch.ops.aten.index_put_.default
 
     @property
     def is_torchs_view(self) -> bool:
@@ -188,7 +193,7 @@ class Graph:
         kept = []
         for node in reversed(self.nodes):
             # Torch has removed its own dead ops, so those that are left have effects.
-            if node in used or node.role in (Role.TORCH, Role.UPDATE):
+            if node in used or node.role in (Role.TORCH, Role.UPDATE) or node.is_fused_write:
                 kept.append(node)
                 used.update(node.inputs)
         self.nodes = kept[::-1]

@@ -246,7 +246,7 @@ def test_a_part_of_a_large_input_changes_without_a_copy(place, reads_old_value):
 
     keys, values = (torch.randn(2, 1 << 10, 136, device=place) for _ in range(2))
     inputs = keys, values, torch.randn(2, 1, 136, device=place), torch.tensor([3], device=place)
-    assert_like_eager(f, *inputs, left=["copy_", "index_put_"])
+    assert_like_eager(f, *inputs, left=["copy_", *["index_put_"] * reads_old_value])
 
 
 def _causal(length, device):

@@ -8,7 +8,10 @@ import torch
 from support.torch_backend import compiled, relative_error, torch_device, unfused
 from support.torch_models import ConvNet
 
+from fusermlir.index import var
 from fusermlir.torch import reports
+from fusermlir.torch.graph import Graph, Layout, Node, Role
+from fusermlir.torch.lower.conversion import Region
 from fusermlir.torch.run import capturing, cuda_graphs
 
 _state = {"step": 0, "is_captured": False, "waits": False}
@@ -110,6 +113,22 @@ def test_training_is_cut_around_an_op_that_needs_the_host(normal, trees, dynamic
     assert notes() == [cut, "run as a CUDA graph"]
 
 
+@pytest.mark.parametrize(("maker", "is_captured"), [("scalar_tensor", True), ("rand", False)])
+def test_a_host_scalar_is_captured_if_only_sizes_decide_it(maker, is_captured):
+    aten, on_host = torch.ops.aten, Layout(torch.float32, torch.device("cpu"), (), (), ())
+    on_gpu = on_host._replace(device=torch.device("cuda", 0))
+    scale = Node("scale", Role.TORCH, getattr(aten, maker).default, (var("n"),), layout=on_host)
+    x = Node("x", Role.INPUT, layout=on_gpu)
+    y = Node("y", Role.CHEAP, aten.mul.Tensor, (x, scale), layout=on_gpu)
+    moved = Node("moved", Role.TORCH, aten._to_copy.default, (scale,), layout=on_gpu)
+    scale.reason = moved.reason = "it is not all on the GPU"
+    region = Region(on_gpu.device, [x, scale], [y], [y])
+    graph = Graph([x], [scale, y, moved], [y, moved], 2, {}, {})
+    found = capturing.divide(graph, [scale, region], (), ())
+    assert found.groups == ([[region]] if is_captured else [scale, region])
+    assert capturing.divide(graph, [scale, moved], (), ()).groups[-1] is moved
+
+
 def _masked_sum(y):
     return y + y[y > 0].square().sum()
 
@@ -158,19 +177,18 @@ def test_all_graphs_share_one_pool_that_stops_growing():
     assert len(pools - before - {(0, 0)}) == 1 and reserved[20] == reserved[-1]
 
 
-@pytest.mark.gpu
-def test_a_cache_changes_in_a_cuda_graph():
+def test_a_cache_changes_in_a_cuda_graph(normal, trees):
     def f(cache, new, at):
         cache.index_copy_(0, at, new * 2)
         return cache.sum(0)
 
-    cache, twin = (torch.zeros(1 << 12, 128, device="cuda") for _ in range(2))
+    twin = (cache := normal(16, 8)).clone()
     torch._dynamo.mark_static_address(cache)
     run = compiled(f, mode="reduce-overhead")
     for step in range(4):
-        new, at = torch.randn(1, 128, device="cuda"), torch.tensor([step], device="cuda")
+        new, at = normal(1, 8), torch.tensor([step], device=cache.device)
         torch.testing.assert_close(run(cache, new, at), f(twin, new, at))
-    assert (unfused(), reports()[0].notes) == (["index_put_"], ("run as a CUDA graph",))
+    assert (unfused(), reports()[0].notes) == ([], ("run as a CUDA graph",))
 
 
 def test_a_single_launch_is_not_worth_a_cuda_graph(normal):

@@ -48,6 +48,11 @@ class Region:
         """Whether an input is passed by value."""
         return node.is_number or node.tensor.device != self.device
 
+    @property
+    def results(self) -> list[Node]:
+        """The outputs that the fusion returns. The others are inputs, which it has changed."""
+        return [node for node in self.outputs if not node.is_fused_write]
+
     @cached_property
     def _sizes(self) -> list[Expr]:
         found: list[Expr] = []
@@ -74,7 +79,7 @@ class Region:
             torch.get_default_dtype(),
             tuple((_kind(node), self.is_scalar(node), node.is_number) for node in self.inputs),
             tuple(
-                (*_meaning(node), _frozen((node.args, node.kwargs), numbers), _kind(node))
+                (*_meaning(node), frozen((node.args, node.kwargs), numbers), _kind(node))
                 for node in self.nodes
             ),
             tuple((numbers[node], node.tensor.order) for node in self.outputs),
@@ -96,12 +101,14 @@ class Region:
                 target, source = (values[used] for used in node.args[:2])
                 builder.update(target.ssa, source.rounded().expand(target.shape).ssa)
                 continue
-            if node.role is Role.PART:
+            if node.is_fused_write:
+                value = _write(builder, node, values)
+            elif node.role is Role.PART:
                 value = values[node.args[0]][node.args[1]]
             else:
                 value = _lower(builder, node, values)
             values[node] = value.rounded() if node in stored else value
-        for node in self.outputs:
+        for node in self.results:
             builder.location = _location(node.line)
             # Each has memory of its own in eager torch, even if it equals an input or another.
             own = builder.make(ft.MapOp, (values[node].ssa,), node.tensor.shape, function="cast")
@@ -134,7 +141,7 @@ def refusal(node: Node) -> str | None:
     known = node.layout is not None or (node.parts and all(node.parts))
     if not known or not all(used.layout for used in node.inputs):
         return "a size or a number is known only once it runs"
-    arguments = _frozen((node.args, node.kwargs), {used: _kind(used) for used in node.inputs})
+    arguments = frozen((node.args, node.kwargs), {used: _kind(used) for used in node.inputs})
     dense = all(layout.is_dense for layout in node.layouts)
     deterministic = torch.are_deterministic_algorithms_enabled()
     key = (*_meaning(node), arguments, _kind(node), dense, deterministic)
@@ -194,6 +201,14 @@ def _lower(builder: Builder, node: Node, values: dict[Node, Any]) -> Any:
     return [_conform(*pair) for pair in zip(built, results, strict=True)]
 
 
+def _write(builder: Builder, node: Node, values: dict[Node, Any]) -> Any:
+    x, _, new, *_ = node.args
+    functional = replace(node, target=torch.ops.aten.index_put.default)
+    changed = _lower(builder, functional, values | {new: values[new].rounded()}).rounded()
+    builder.update(values[x].ssa, changed.ssa)
+    return changed
+
+
 def _build_of(node: Node, lowering: Lowering) -> Callable[..., Any]:
     numbers: list[complex] = []
     map_leaves((node.args, node.kwargs), complex, numbers.append)
@@ -219,13 +234,13 @@ def _kind(node: Node) -> Hashable:
     return tuple((layout.dtype, layout.shape) for layout in node.layouts)
 
 
-def _frozen(value: Any, nodes: dict[Node, Any]) -> Hashable:
+def frozen(value: Any, nodes: dict[Node, Any]) -> Hashable:
     if isinstance(value, Node):
         return Node, nodes[value]
     if isinstance(value, dict):
         value = list(value.items())
     if isinstance(value, list | tuple):
-        return tuple(_frozen(item, nodes) for item in value)
+        return tuple(frozen(item, nodes) for item in value)
     # 1, 1.0 and True are equal, as are 0.0 and -0.0.
     return repr(value) if isinstance(value, int | float | complex) else value
 

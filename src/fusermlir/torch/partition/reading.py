@@ -60,7 +60,7 @@ def read_graph(module: fx.GraphModule, visible: int | None, *, eager_random: boo
 def with_zeros(graph: Graph, positions: Collection[int]) -> Graph:
     """A copy in which those inputs are zero throughout, and will not be passed."""
     graph, zeros = graph.copy(), dict[Node, Node]()
-    on_gpu = any(x.device.type == "cuda" for node in graph.inputs for x in node.layouts)
+    on_gpu = _is_on_gpu(graph)
     for x in (graph.inputs[position] for position in positions):
         layout, x.layout = x.tensor.dense_in(x.tensor.order), None
         zero = zeros[x] = x.derive(
@@ -159,6 +159,15 @@ def _assign_role(node: Node, on_gpu: bool, eager_random: bool) -> None:
         node.role = lowering.role
     elif not node.is_torchs_view:
         node.reason = reason
+
+
+def can_fuse(node: Node, graph: Graph) -> bool:
+    """For an op with a lowering, which a rewrite means to add."""
+    return not (_out_of_reach(node, _is_on_gpu(graph)) or refusal(node))
+
+
+def _is_on_gpu(graph: Graph) -> bool:
+    return any(x.device.type == "cuda" for node in graph.inputs for x in node.layouts)
 
 
 def _read_literal(node: Node, source: fx.Node) -> None:

@@ -28,6 +28,9 @@ class _Partition:
         self._wanted: dict[int, dict[Node, None]] = defaultdict(dict)  # results, by their gap
         for node in nodes_in([graph.outputs, [step.inputs for step in self._timeline.steps]]):
             self._want(node.base)
+        for node in graph.nodes:
+            if node.is_fused_write:
+                self._want(node)
         self._repeatable = self._find_repeatable(graph)
 
     def _want(self, node: Node) -> None:

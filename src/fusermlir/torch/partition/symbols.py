@@ -77,9 +77,10 @@ class Symbols:
     def expr(self, size: Any) -> Expr | None:
         if isinstance(size, int):
             return const(size)
-        return None if size.node.is_nested_int() else self._convert(size.node.expr)
+        return None if size.node.is_nested_int() else self.convert(size.node.expr)
 
-    def _convert(self, expr: Any) -> Expr | None:
+    def convert(self, expr: Any) -> Expr | None:
+        """One of SymPy's."""
         if expr not in self._exprs:
             self._exprs[expr] = self._convert_afresh(expr)
         return self._exprs[expr]
@@ -89,7 +90,7 @@ class Symbols:
             return const(int(expr))
         if type(expr).__name__ in ("TruncToInt", "FloorToInt"):
             return self._multiple(expr.args[0])
-        name, operands = type(expr).__name__, [self._convert(arg) for arg in expr.args]
+        name, operands = type(expr).__name__, [self.convert(arg) for arg in expr.args]
         known = [operand for operand in operands if operand is not None]
         if len(known) < len(operands):
             return None
@@ -100,7 +101,7 @@ class Symbols:
     def _multiple(self, real: Any) -> Expr | None:
         """Upsampling multiplies a size by a float. With one as short as 1.5, that is exact."""
         factor, rest = real.as_coeff_Mul()
-        size = self._convert(rest.args[0]) if type(rest).__name__ == "ToFloat" else None
+        size = self.convert(rest.args[0]) if type(rest).__name__ == "ToFloat" else None
         above, below = float(factor).as_integer_ratio()
         return size * above // below if size is not None and above > 0 and below <= 1024 else None
 

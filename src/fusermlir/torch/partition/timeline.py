@@ -13,6 +13,7 @@ from fusermlir.torch.graph import Graph, Node, Role, nodes_in
 _LARGEST_CONE = 64  # ops that move together; it bounds the work for each op
 _NEAR = 4  # gaps by which a result's life may grow, to save reading its inputs twice
 _SMALL = 1 << 20  # bytes that are worth less than a launch
+_COUNTER = 8  # bytes
 _LONGEST_SUM = 8  # large terms that may wait for one kernel to add them all
 
 
@@ -35,10 +36,10 @@ class Timeline:
         self._reads: dict[Node, list[Node]] = {}
         self._users: dict[Node, list[Node]] = defaultdict(list)
         self._kept = {_whole(node) for node in nodes_in(graph.outputs)}
+        self._new_values = {_whole(n.args[1]) for n in graph.nodes if n.role is Role.UPDATE}
+        self._kept |= self._new_values
         for node in graph.nodes:
-            if node.role is Role.UPDATE:
-                self._kept.add(_whole(node.args[1]))
-            elif node.role not in (Role.VIEW, Role.PART):
+            if node.role not in (Role.UPDATE, Role.VIEW, Role.PART):
                 self._reads[node] = list(dict.fromkeys(map(_whole, node.inputs)))
                 for used in self._reads[node]:
                     self._users[used].append(node)
@@ -137,9 +138,11 @@ class Timeline:
             )
         largest = max((leaf.nbytes for leaf in leaves), default=0)
         best = min(shared, key=lambda gap: (-shared[gap], gap), default=None)
+        # A counter changes in place only after its readers, and all of a model's share a launch.
+        counts = root in self._new_values and largest <= _COUNTER
         if at_once:
             best = ready
-        elif now is None and (best is None or 2 * shared[best] < largest):
+        elif now is None and (best is None or 2 * shared[best] < largest or counts):
             best = self._spare_gap(ready, leaves, largest)
         if best is not None:
             self.gaps.update(dict.fromkeys(cone, best))

@@ -63,7 +63,7 @@ def choose_layouts(graph: Graph, arrived: Mapping[Node, Layout]) -> None:
             flip(node)
         elif node.role is Role.TORCH or (node.role is Role.VIEW and node in seen_by_torch):
             node.replace_inputs(as_traced)
-        elif node.is_fused and node.role is not Role.UPDATE:
+        elif node.is_fused and not node.written:
             reader = node.args[0] if node.role is Role.PART else node
             if any(_is_image(used.base) for used in reader.inputs):
                 flip(node)

@@ -38,12 +38,12 @@ _IN_PLACE = {
 SMALLEST_SAVING: float = 1 << 20  # bytes; fewer are not worth a launch of torch's
 
 
-def write_in_place(graph: fx.Graph, remade: Collection[int]) -> None:
+def write_in_place(graph: fx.Graph, remade: Collection[int], *, infers: bool) -> None:
     """`remade` are the positions of outputs that torch makes again, as views of the inputs."""
     for write_back in graph.find_nodes(op="call_function", target=aten.copy_.default):
         writes = _Writes(write_back, remade)
         try:
-            worthwhile = writes.follow()
+            worthwhile = writes.follow() or (infers and writes.may_fuse)
         except (_Impossible, UnknownSize):
             continue
         if worthwhile:
@@ -89,6 +89,15 @@ class _Writes:
         whole = self._input.meta["val"]
         saving = (hint(whole.numel()) - 4 * self._elements) * whole.dtype.itemsize
         return self._has_custom_op or saving >= SMALLEST_SAVING
+
+    @property
+    def may_fuse(self) -> bool:
+        """Whether all is one overwrite by index, which a region can do at no cost of a launch."""
+        if len(self._path) != 1 or self._input.op != "placeholder":
+            return False
+        (write,) = self._path
+        overwrites = write.target is aten.index_put.default and not any(write.args[3:])
+        return overwrites and self._input.users.keys() == {write, self._write_back}
 
     def apply(self) -> None:
         for edit in self._edits:

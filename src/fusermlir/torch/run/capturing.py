@@ -11,6 +11,7 @@ import torch
 
 from fusermlir.index import Expr
 from fusermlir.torch.graph import Graph, Node, Role, is_part, map_leaves, op_name
+from fusermlir.torch.lower import built_in_lowering
 from fusermlir.torch.lower.conversion import IN_PLACE, LIBRARY, Region
 from fusermlir.torch.run.pieces import made_by, sources
 from fusermlir.torch.run.sequence import Step
@@ -28,7 +29,7 @@ _OFF_THE_GPU = "not all of its tensors are on one GPU"
 
 class Division(NamedTuple):
     groups: list[Step | list[Step]]  # a list is captured
-    everywhere: list[Node]  # Python's arithmetic on sizes
+    everywhere: list[Node]  # the host's arithmetic on sizes
     obstacles: list[str]
     device: torch.device | None
 
@@ -80,15 +81,23 @@ class _Judge:
         # Numbers that a replay would not read again.
         self.varying = {x for x in graph.inputs if not x.layout}
         # A replay works on a copy of these, and the change would be lost.
-        changed = {x for node in graph.nodes for x in changed_by(node)}
-        self._moving = changed.intersection(graph.inputs).difference(static)
+        self._changed = {x for node in graph.nodes for x in changed_by(node)}
+        self._moving = self._changed.intersection(graph.inputs).difference(static)
 
     def takes_up(self, node: Node) -> bool:
         """Adds it to `arithmetic`, if that is what it is."""
         plain = node.reason is None and (node.is_number or not node.layouts)
+        plain = plain or self._is_host_scalar(node)
         if plain and self.arithmetic.issuperset(node.inputs) and not self._is_guessed(node):
             self.arithmetic.add(node)
         return node in self.arithmetic
+
+    def _is_host_scalar(self, node: Node) -> bool:
+        """Torch turns Python's floats into these, as in `x * x.shape[0] ** -0.5`."""
+        layout, lowering = node.layout, built_in_lowering(node.target)
+        if not layout or layout.sizes or layout.device == self._device or node in self._changed:
+            return False
+        return layout.device.type == "cpu" and lowering is not None and not lowering.random
 
     def obstacle(self, step: Step) -> str | None:
         if isinstance(step, Node) and (name := _needs_the_host(step)):
@@ -99,6 +108,8 @@ class _Judge:
             return "a size or a number depends on data"
         if any(x.owner in self._moving for x in read):
             return "it changes an input that is no parameter or buffer"
+        if isinstance(step, Node):  # only a region is sure to take a host scalar by value
+            read += filter(_is_tensor, sources(step.inputs))
         if any(x.device != self._device for node in (*read, *made_by(step)) for x in node.layouts):
             return _OFF_THE_GPU
         return None

@@ -13,7 +13,7 @@ from fusermlir.torch.run.sequence import laid_out, write_sequence
 
 def run_by_torch(region: Region) -> Callable[..., list[Any]]:
     """It takes what the region's fusion would, and gives its results in the same layouts."""
-    graph = _as_graph(region)
+    graph = as_graph(region)
     steps = [node for node in graph.nodes if node.role is Role.TORCH]
     run = write_sequence(graph, steps, {})
     by_value = {
@@ -21,7 +21,7 @@ def run_by_torch(region: Region) -> Callable[..., list[Any]]:
         for position, node in enumerate(region.inputs)
         if region.is_scalar(node) and not node.is_number
     }
-    stored = [(node.tensor.dtype, node.tensor.order) for node in region.outputs]
+    stored = [(node.tensor.dtype, node.tensor.order) for node in region.results]
 
     def call(*arguments: Any) -> list[Any]:
         inputs = list(arguments)
@@ -33,7 +33,7 @@ def run_by_torch(region: Region) -> Callable[..., list[Any]]:
     return call
 
 
-def _as_graph(region: Region) -> Graph:
+def as_graph(region: Region) -> Graph:
     twins = {node: Node(node.name, Role.INPUT, layout=node.layout) for node in region.inputs}
     inputs = [*twins.values(), *(Node(name, Role.INPUT) for name in region.symbols)]
     symbols: dict[str, tuple[int, int | None]] = {
@@ -48,5 +48,5 @@ def _as_graph(region: Region) -> Graph:
         twin.replace_inputs(twins.__getitem__)
         twin.kwargs.pop("state", None)  # torch draws from its own generator
         twins[node] = twin
-    nodes, outputs = ([twins[node] for node in some] for some in (region.nodes, region.outputs))
+    nodes, outputs = ([twins[node] for node in some] for some in (region.nodes, region.results))
     return Graph(inputs, nodes, outputs, len(outputs), symbols, {})

@@ -5,15 +5,17 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from fusermlir.index import Expr, var
 from fusermlir.runtime.python_source import PythonSource, tuple_text
-from fusermlir.torch.graph import Graph, Node, Role, nodes_in
+from fusermlir.torch.graph import Graph, Node, Role, map_leaves, nodes_in
 from fusermlir.torch.lower import lowering_of
-from fusermlir.torch.lower.conversion import Region
+from fusermlir.torch.lower.conversion import LIBRARY, Region
+from fusermlir.torch.run.strided import chain_of, reinterpret
 
 aten = torch.ops.aten
 
@@ -140,7 +142,8 @@ class _Writer:
             self.call(view)
 
     def call(self, node: Node) -> None:
-        arguments = [*map(self._text, node.args)]
+        args = map_leaves(node.args, Node, self._operand) if node.reason == LIBRARY else node.args
+        arguments = [*map(self._text, args)]
         if node.target is operator.getitem:
             text = "{}[{}]".format(*arguments)
         else:
@@ -152,7 +155,19 @@ class _Writer:
                 text = f"{self._source.constant(laid_out, 'op')}({text}, {node.tensor.order})"
         name = self._define(node)
         measured = (f"; sizes[{size!r}] = {name}.size({at})" for size, at in node.measures.items())
-        self._lines.append(_Line(f"{name} = {text}{''.join(measured)}", [node], node.inputs))
+        uses = list(nodes_in((args, node.kwargs)))
+        self._lines.append(_Line(f"{name} = {text}{''.join(measured)}", [node], uses))
+
+    def _operand(self, node: Node) -> Node:
+        """For a library, which only reads it: a view is made in one step where that is known."""
+        if node in self._names or not (chain := chain_of(node)):
+            return node
+        base, operand = self._text(chain.base), replace(node)
+        quick = f"{self._source.constant(reinterpret, 'op')}({base}, *{chain.geometry})"
+        slow = f"{self._source.constant(chain, 'views')}({base})"
+        text = f"{quick} if {base}.stride() == {chain.base.tensor.strides} else {slow}"
+        self._lines.append(_Line(f"{self._define(operand)} = {text}", [operand], [chain.base]))
+        return operand
 
     def region(self, region: Region, launch: Launch) -> None:
         arguments = [
@@ -167,8 +182,10 @@ class _Writer:
             checks = [f"{self._text(x)}.stride() == {x.tensor.strides}" for x in foreign]
             bound = self._source.constant(launch.bound, "bound")
             function = f"({bound} if {' and '.join(checks)} else {function})" if checks else bound
-        results = tuple_text(map(self._define, region.outputs))
+        results = tuple_text(map(self._define, region.results))
         text = f"{results} = {function}({', '.join(arguments)})"
+        for write in (node for node in region.outputs if node.is_fused_write):
+            text += f"; {self._define(write)} = {self._text(write.args[0])}"
         self._lines.append(_Line(text, region.outputs, region.inputs))
 
     def piece(self, piece: Piece) -> None:
