@@ -79,9 +79,9 @@ def torch_backend(compiler: str):
     """Ours as an object, so that a checkout that is not installed can be measured too."""
     if compiler == "inductor":
         return compiler
-    from fusermlir.torch import backend
+    import fusermlir.torch.compiler  # now, and not while a first call is timed
 
-    return backend
+    return fusermlir.torch.backend
 
 
 def _describe(kernel) -> dict:

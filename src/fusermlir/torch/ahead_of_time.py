@@ -23,7 +23,7 @@ from fusermlir.torch.compiler import Tracer, restored
 from fusermlir.torch.options import Options
 from fusermlir.torch.partition.whole_graphs import why_untraced
 from fusermlir.torch.report import record_untraced
-from fusermlir.torch.run.shipping import fusions_of
+from fusermlir.torch.saved.fusions import fusions_of
 
 
 def is_ahead_of_time() -> bool:

@@ -61,7 +61,9 @@ def may_change(node: fx.Node) -> list[fx.Node]:
     """The version counter alone will not do: Dynamo does not run assignments or a user's kernels,
     and neither `_foreach` ops nor running statistics count as changes."""
     name, x = op_name(node.target), example_of(node)
-    if is_opaque(node) or "batch_norm" in name or "instance_norm" in name:
+    is_atens = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
+    is_suspect = has_effects(node) if is_atens else is_opaque(node)
+    if is_suspect or "batch_norm" in name or "instance_norm" in name:
         return node.all_input_nodes
     changed = [node] if isinstance(x, FakeTensor) and (x.is_inference() or x._version) else []
     if _IN_PLACE.fullmatch(name):

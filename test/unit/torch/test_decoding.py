@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from support.torch_backend import assert_like_eager, compiled, fused, unfused
 from torch.testing import assert_close
 
-from fusermlir.torch import backend, reports
+from fusermlir import FusionError
+from fusermlir.torch import backend, export, load, reports
 from fusermlir.torch.lower.conversion import Region
 
 
@@ -57,6 +58,20 @@ def test_each_read_sees_the_cache_of_its_time(normal, step, length):
     ours = cache, normal(2, 1, 8), torch.tensor([-1], device=cache.device)
     eagers = copy.deepcopy(ours)
     assert_close((compiled(step)(*ours), ours), (step(*eagers), eagers))
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_an_exported_step(normal, tmp_path, monkeypatch, is_refused):
+    def refuse(region):
+        raise FusionError("no")
+
+    if is_refused:
+        monkeypatch.setattr(Region, "convert", refuse)
+    cache = normal(2, 6, 8)
+    ours = cache, normal(2, 1, 8), torch.tensor([3], device=cache.device)
+    export(_step, ours, tmp_path / "step")
+    eagers = copy.deepcopy(ours)
+    assert_close((load(tmp_path / "step")(*ours), ours), (_step(*eagers), eagers))
 
 
 def _by_expanding(x):

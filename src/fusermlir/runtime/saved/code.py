@@ -18,6 +18,7 @@ from fusermlir.dialects.scalar import ApplyOp
 from fusermlir.dialects.tensor import MapOp
 from fusermlir.dialects.text import InvalidIR, parse_module, print_module
 from fusermlir.errors import FusionError
+from fusermlir.index import Guard
 from fusermlir.runtime.launch.launcher import Function
 from fusermlir.runtime.saved.archive import Reader, Writer
 from fusermlir.runtime.specialise.compilation import Compilation
@@ -72,13 +73,16 @@ class SavedText(NamedTuple):
 class SavedCode(NamedTuple):
     ir: SavedText
     binaries: tuple[Binary, ...]  # of each launch
+    assumed: Guard = ()  # some of what the text assumes, by which it can be passed over unparsed
 
     @staticmethod
     def of(compilation: Compilation) -> SavedCode:
         if isinstance(compilation, SavedCompilation):
             return compilation.saved
         module = compilation.module  # whose binaries these must be, and not those of a stored plan
-        return SavedCode(SavedText.of(module), tuple(b for _, b in compilation._assemble()))
+        binaries = tuple(binary for _, binary in compilation._assemble())
+        assumed = (*compilation.signature.assumed, *compilation.plan.assumed)
+        return SavedCode(SavedText.of(module), binaries, tuple(dict.fromkeys(assumed)))
 
     def write(self, writer: Writer, folder: str) -> list[dict[str, int]]:
         """Gives its entry in the manifest."""

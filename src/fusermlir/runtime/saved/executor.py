@@ -26,7 +26,11 @@ class SavedExecutor(Executor):
     def _select(
         self, arguments: Sequence[Any], device: Device
     ) -> tuple[Compilation, Mapping[str, int]]:
+        sizes = self._signature.bind(arguments, layouts=False)
         for number, saved in enumerate(self._saved):
+            known = (each for each in saved.assumed if each.expr.variables <= sizes.keys())
+            if not all(condition.evaluate(sizes) for condition in known):
+                continue
             if number not in self._parsed:
                 self._parsed[number] = SavedCompilation(saved)
             with suppress(FusionError):

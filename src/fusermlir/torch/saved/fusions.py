@@ -30,7 +30,6 @@ def fusions_of(
     graph: Graph,
     regions: Sequence[Region],
     settings: Settings,
-    target: str | Target | None = None,
     other_sizes: Sequence[Mapping[str, int]] = (),
 ) -> Iterator[Fusion]:
     """A region that the compiler refuses is in none. Each has code for `other_sizes` too."""
@@ -40,7 +39,7 @@ def fusions_of(
     fake_mode, started = FakeTensorMode(), []
     with assemblers() as pool:
         for group in alike.values():
-            where = target or (DEFAULT_TARGET if group[0].device.type == "cpu" else None)
+            where = DEFAULT_TARGET if group[0].device.type == "cpu" else None
             layouts = {tuple(x.layout for x in region.inputs): region for region in group}.values()
             found: list[Compilation] = []
             try:
@@ -66,7 +65,7 @@ def _distinct(sizes: Sequence[Mapping[str, int]], names: list[str]) -> list[Mapp
 
 
 def _cover(
-    executor: Executor, examples: list[Any], target: str | Target | None, found: list[Compilation]
+    executor: Executor, examples: list[Any], target: Target | None, found: list[Compilation]
 ) -> None:
     """Adds to `found`, unless some code there is right for such arguments."""
     arguments = executor._signature.accept(examples)

@@ -1,0 +1,1 @@
+"""A model as a file. docs/saving.md fixes the format."""
