@@ -31,8 +31,7 @@ _IMPORTS = {
     "gpt2": [_GPT2],
     "bert": ["transformers.models.bert.modeling_bert"],
     "optimizer": [_GPT2],
-    "resnet50": ["timm"],
-    "resnet50_nchw": ["timm"],
+    **{name: ["timm"] for name in ("resnet50", "resnet50_nchw", "vit", "swin")},
     "inductor": ["torch._inductor.compile_fx"],  # as ours is, before the first step's clock starts
 }
 _SAMPLES = 4096  # elements kept of each gradient
@@ -120,6 +119,32 @@ def resnet50_nchw(compile: Compile) -> Training:
     return resnet50(compile, torch.contiguous_format)
 
 
+def _classifier(name: str, compile: Compile, batch: int, autocast: bool) -> Training:
+    """Without autocast it is in bfloat16, and channels last."""
+    import timm
+
+    model, images = timm.create_model(name).cuda(), torch.randn(batch, 3, 224, 224, device="cuda")
+    if not autocast:
+        model, images = (
+            x.to(dtype=torch.bfloat16, memory_format=torch.channels_last) for x in (model, images)
+        )
+    labels, compiled = torch.randint(1000, (batch,), device="cuda"), compile(model)
+
+    def loss() -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            return F.cross_entropy(compiled(images).float(), labels)
+
+    return _training(model, loss)
+
+
+def vit(compile: Compile) -> Training:
+    return _classifier("vit_small_patch16_224", compile, 128, autocast=True)
+
+
+def swin(compile: Compile) -> Training:
+    return _classifier("swin_tiny_patch4_window7_224", compile, 64, autocast=False)
+
+
 def optimizer(compile: Compile) -> Training:
     """Gradient clipping and AdamW, on GPT-2's parameters in float32."""
     weights = list(_gpt2_small().parameters())
@@ -148,9 +173,13 @@ def cross_entropy(compile: Compile) -> Training:
     return _training(model, lambda: compiled(model[0], labels))
 
 
-MODELS = {
-    f.__name__: f for f in (llama, gpt2, bert, resnet50, resnet50_nchw, cross_entropy, optimizer)
-}
+_ALL = (llama, gpt2, bert, resnet50, resnet50_nchw, vit, swin, cross_entropy, optimizer)
+MODELS = {f.__name__: f for f in _ALL}
+
+
+def import_for(model: str, compiler: str) -> None:
+    for module in ("torch._dynamo", *_IMPORTS.get(model, ()), *_IMPORTS.get(compiler, ())):
+        __import__(module)
 
 
 def _measure(model: str, compiler: str, arguments: argparse.Namespace) -> Iterator[dict]:
@@ -164,8 +193,7 @@ def _measure(model: str, compiler: str, arguments: argparse.Namespace) -> Iterat
             return torch.compile(function, backend=backend, options=options)
         return torch.compile(function, backend=backend, mode=arguments.mode)
 
-    for module in ("torch._dynamo", *_IMPORTS.get(model, ()), *_IMPORTS.get(compiler, ())):
-        __import__(module)
+    import_for(model, compiler)
     backend = None if compiler == "eager" else torch_backend(compiler)
     yield {}
 
@@ -193,14 +221,14 @@ def _measure(model: str, compiler: str, arguments: argparse.Namespace) -> Iterat
         "peak_gb": torch.cuda.max_memory_allocated() / 1e9,
     }
 
-    yield {"kernels": _kernels(training.step)} if arguments.profile else {}
+    yield {"kernels": kernels_of(training.step)} if arguments.profile else {}
 
 
 def _sample(x: Tensor) -> np.ndarray:
     return x.flatten()[:: max(x.numel() // _SAMPLES, 1) | 1].float().cpu().numpy()
 
 
-def _kernels(step: Callable[[], Tensor]) -> list[tuple[str, float]]:
+def kernels_of(step: Callable[[], Tensor]) -> list[tuple[str, float]]:
     """The name and the microseconds of each launch of a step, in order.
 
     A kernel that is launched early waits for the one before it, and that time is not its own.
