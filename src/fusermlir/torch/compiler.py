@@ -32,6 +32,7 @@ from fusermlir.torch.rewrite.eager_strides import mark_in_place_ops, with_eager_
 from fusermlir.torch.rewrite.in_place import write_in_place
 from fusermlir.torch.rewrite.index_fill import respell_index_fills
 from fusermlir.torch.rewrite.joint import rewrite_joint_graph
+from fusermlir.torch.rewrite.logits import cut_logits, mark_logits
 from fusermlir.torch.rewrite.nested_regions import inline_nested_regions, inline_regions_that_write
 from fusermlir.torch.rewrite.old_values import save_old_values, updated_inputs
 from fusermlir.torch.rewrite.shared_heads import share_heads
@@ -129,6 +130,7 @@ class Tracer:
         self._visible = visible = options["num_fwd_outputs"]
         aot_metadata.check_shared_bases(joint.graph)
         rewrite_joint_graph(joint.graph)
+        mark_logits(joint.graph, self._options)
         late = aot_metadata.updated_afterwards(joint.graph)
         # Torch takes parameters and buffers to cost nothing to save, but these need a copy.
         changed, names = updated_inputs(joint.graph) | late, [n.name for n in joint.graph.nodes]
@@ -161,6 +163,9 @@ class Tracer:
         return Code(self._compiled.passes[1])
 
     def _read(self, module: fx.GraphModule, kind: str, remade: Collection[int]) -> Graph:
+        if kind == "inference":
+            mark_logits(module.graph, self._options)
+        cut_logits(module.graph)
         rewrite_strided_views(module.graph)
         write_in_place(module.graph, remade, infers=kind == "inference")
         if self._options.fallback_random:

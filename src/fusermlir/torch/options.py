@@ -19,6 +19,7 @@ _OURS = (
     "cuda_graphs",
     "channels_last",
     "pad_matmuls",
+    "store_logits",
     "fallback_random",
     "cache",
     "report",
@@ -47,6 +48,7 @@ class Options:
     cuda_graphs: bool = False
     channels_last: bool = True
     pad_matmuls: bool = True
+    store_logits: bool | None = None  # None asks the cost model
     fallback_random: bool = False
     cache: bool = True
     report: bool = False
