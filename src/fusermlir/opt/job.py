@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
+from fusermlir.dialects.host import programs
 from fusermlir.dialects.text import parse_module, verify_module
 from fusermlir.errors import FusionError
 from fusermlir.opt.diagnostics import Diagnostic, from_remark
@@ -24,8 +25,10 @@ from fusermlir.opt.round_trip import check_round_trip
 from fusermlir.opt.snapshots import Snapshots
 from fusermlir.opt.source import Chunk
 from fusermlir.opt.timing import mlir_report, pass_table
+from fusermlir.passes.base import level_of
 from fusermlir.passes.remarks import listening
 from fusermlir.passes.runner import run_passes
+from fusermlir.settings import Settings
 
 if TYPE_CHECKING:
     from fusermlir.opt.trial import Trial
@@ -36,6 +39,7 @@ class Job:
         self, chunk: Chunk, args: Namespace, context: Context, snapshots: Snapshots
     ) -> None:
         self._chunk, self._args, self._context, self._snapshots = chunk, args, context, snapshots
+        self._settings = Settings().updated({"products": args.products})
         self._timings: list[tuple[str, float]] = []
         self.remarks: dict[Diagnostic, None] = {}  # each once, in order
 
@@ -54,26 +58,29 @@ class Job:
                 print(report, file=sys.stderr)
 
     def _run(self, passes: Sequence[ModulePass]) -> bytes:
-        args = self._args
+        args, settings = self._args, self._settings
         with self._timed("Parser"):
             module = self._parse()
         if args.dump_pass_pipeline:
-            print(described(passes, args.stop_at, module), file=sys.stderr)
+            print(described(passes, args.stop_at, module, settings), file=sys.stderr)
         trial = None
         if args.run:
             from fusermlir.opt.trial import Trial  # NumPy and the simulator are slow to import
 
-            trial = Trial(module, args.seed, args.inputs, args.device, self._context)
+            trial = Trial(module, args.seed, args.inputs, args.device, self._context, settings)
         if args.verify_roundtrip:
             check_round_trip(module, self._context)
-        steps = itinerary(passes, args.stop_at, module)
-        ran = self._apply(tuned(steps, passes, module) if args.tune else steps, module, trial)
+        steps = itinerary(passes, args.stop_at, module, settings)
+        steps = tuned(steps, passes, module, settings) if args.tune else steps
+        ran = self._apply(steps, module, trial)
         if ran and args.verify_roundtrip:
             check_round_trip(module, self._context)
         with listening(self._hear):  # a run or a report finishes the pipeline
             if args.report:
                 from fusermlir.report import write_report
 
+                if args.products and "gpu" not in map(level_of, programs(module)):
+                    ran += settings.passes_for(module)
                 write_report(args.report, self._parse(), ran, finish=True, context=self._context)
             if trial:
                 return trial.conclude(module).encode()

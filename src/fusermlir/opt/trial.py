@@ -19,6 +19,7 @@ from fusermlir.opt.inputs import load_files, make_arguments
 from fusermlir.passes.base import level_of, refuse_foreign
 from fusermlir.passes.convert_linalg_to_ftensor import ConvertLinalgToFtensor
 from fusermlir.passes.runner import run_passes
+from fusermlir.settings import Settings
 from fusermlir.upstream.held import held_arrays
 
 
@@ -29,8 +30,15 @@ class Trial:
     """
 
     def __init__(
-        self, module: ModuleOp, seed: int, files: Sequence[str], device: str, context: Context
+        self,
+        module: ModuleOp,
+        seed: int,
+        files: Sequence[str],
+        device: str,
+        context: Context,
+        settings: Settings,
     ) -> None:
+        self._remaining = settings.passes_for
         self._seed, self._device, self._context = seed, device, context
         self._files = load_files(files)
         self._begun = False
@@ -83,7 +91,7 @@ class Trial:
 
     def _suspect(self, module: ModuleOp) -> str:
         """Which of the default passes makes `module` wrong, found by leaving out one at a time."""
-        passes = _remaining(module)
+        passes = self._remaining(module)
         for index, step in enumerate(passes):
             try:
                 results = self._executed(module, passes[:index] + passes[index + 1 :])
@@ -109,7 +117,7 @@ class Trial:
     def _executed(self, start: ModuleOp, only: list[ModulePass] | None = None) -> Results:
         arguments, module = make_arguments(self._program, self._seed, self._files), start.clone()
         # That a pass crashes when another was left out is no bug to save a file for.
-        passes, rebuild = (_remaining(module), start.clone) if only is None else (only, None)
+        passes, rebuild = (self._remaining(module), start.clone) if only is None else (only, None)
         run_passes(module, passes, verify=True, rebuild=rebuild, context=self._context)
         if level_of(next(host.programs(module))) not in (None, "gpu"):
             raise FusionError("the passes did not reach the gpu level")
@@ -125,9 +133,3 @@ def _is_all_ours(module: ModuleOp) -> bool:
 def _can_evaluate(module: ModuleOp) -> bool:
     ops = next(host.programs(module)).block.ops
     return all(op.dialect_name() == "ftensor" and not op.regions for op in ops)
-
-
-def _remaining(module: ModuleOp) -> list[ModulePass]:
-    from fusermlir.pipeline import passes_for
-
-    return passes_for(module)
