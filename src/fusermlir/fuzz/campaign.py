@@ -17,7 +17,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     budget = min(options.elements, _BY_HAND) if options.hand else options.elements
     settings = Settings(
-        options.device, budget, options.shrink_seconds, assemble=options.assemble, hand=options.hand
+        *(options.device, budget, options.shrink_seconds),
+        assemble=options.assemble,
+        hand=options.hand,
+        products=options.products,
     )
     seeds = range(options.seed, options.seed + options.count)
     if options.show:
@@ -57,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--elements", type=at_least(256), default=DEFAULT_BUDGET, help="the size of large tensors")
     add("--assemble", action="store_true", help="put each kernel through NVRTC, also on sim")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--hand", action="store_true", help="schedule small fusions by hand, at random")
+    add("--products", action="store_true", help="begin with a matrix product, and generate it")
     return parser
 
 

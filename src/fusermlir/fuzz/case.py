@@ -58,6 +58,8 @@ class Case:
     torch: bool
     sms: int | None = None
     hand: int | None = None  # the seed of a hand schedule
+    products: bool = False  # whether they are all generated
+    arch: int | None = None  # of the simulated GPU
 
     def pruned(self) -> Case:
         """Without the values that no output needs."""
@@ -76,7 +78,8 @@ class Case:
             *(value.line() for value in self.values),
             *(f"fd.add_output({output})" for output in self.outputs),
         ]
-        return "\n    ".join(["with FusionDefinition() as fd:", *lines])
+        settings = 'products="generate"' * self.products
+        return "\n    ".join([f"with FusionDefinition({settings}) as fd:", *lines])
 
     def define(self) -> FusionDefinition:
         scope: dict[str, Any] = {"FusionDefinition": FusionDefinition, "DataType": DataType}
@@ -89,6 +92,7 @@ class Case:
     def script(self, device: str) -> str:
         options = f'device="{device}"' + ", torch=True" * self.torch
         options += f", sms={self.sms}" * (self.sms is not None)
+        options += f", arch={self.arch}" * (self.arch is not None)
         calls = (
             "".join(["inputs = [\n", *(f"    {given!r},\n" for given in self.arguments(call))])
             + f"]\ncheck(fd, inputs, {options})"

@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 
 from fusermlir.dialects import tensor
 from fusermlir.dialects.host import ProgramOp, programs
+from fusermlir.dialects.target import target_named
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import data_type_of, element_type
@@ -45,13 +46,15 @@ def check(
     device: str = "sim",
     torch: bool = False,
     sms: int | None = None,
+    arch: int | None = None,
     passes: Sequence[ModulePass] | None = None,
 ) -> Tally:
     """Runs `fd` on `device`, and raises `Mismatch` unless it does what the evaluator does.
 
     That covers the results, the inputs that it updates, and all other memory of the inputs.
     `torch` passes torch tensors in place of NumPy arrays. With `sms` it is scheduled for a GPU of
-    that many multiprocessors. `passes` replaces the pipeline.
+    that many multiprocessors, and with `arch` the simulator is such a GPU. `passes` replaces the
+    pipeline.
     """
     program = next(programs(fd.module()))
     try:
@@ -62,9 +65,10 @@ def check(
     except FusionError as error:
         raise Refused(str(error)) from error
     call = _Call(Arrays(torch=torch, device=device), inputs)
-    target = None if sms is None else replace(target_for(()), sms=sms)
+    target = target_named(f"sm_{arch}") if arch and device == "sim" else None
+    target = target if sms is None else replace(target or target_for(()), sms=sms)
     compiled = fd.compile(call.arguments, target=target, passes=passes)
-    runner = fd if passes is None and sms is None else compiled
+    runner = fd if passes is None and target is None else compiled
     call.finish(runner.execute(call.arguments, device=device))
 
     if len(call.results) != len(reference.results):

@@ -2,8 +2,9 @@
 
 import importlib.util
 from collections.abc import Callable
+from dataclasses import replace
 
-from fusermlir.fuzz import arithmetic, layers, movement
+from fusermlir.fuzz import arithmetic, layers, matrices, movement
 from fusermlir.fuzz.case import VALUE_NAME, Case, Value
 from fusermlir.fuzz.draft import Draft
 from fusermlir.scalars.dtypes import Kind
@@ -18,21 +19,31 @@ _MOVES: dict[Callable[[Draft, Value], None], int] = {
 }
 
 
-def generate(seed: int, budget: int = DEFAULT_BUDGET) -> Case:
-    """Without torch, inputs and outputs have only the dtypes that NumPy has."""
+def generate(seed: int, budget: int = DEFAULT_BUDGET, *, products: bool = False) -> Case:
+    """Without torch, inputs and outputs have only the dtypes that NumPy has.
+
+    With `products` it begins with a matrix product, and all its products are to be generated.
+    """
     draft = Draft(seed, budget, has_torch=importlib.util.find_spec("torch") is not None)
-    draft.input(draft.any_shape())
+    if products:
+        matrices.begin(draft)
+    else:
+        draft.input(draft.any_shape())
+    weights = _MOVES | matrices.MOVES if products else _MOVES
     # Leaving moves out makes the others meet more often than they would in an even mix.
-    moves = [move for move in _MOVES if draft.chance(0.6)] or list(_MOVES)
+    moves = [move for move in weights if draft.chance(0.6)] or list(weights)
     length = draft.pick(1, 2, 2, 3, 3, 4, 5, 6, 8, 12, 20)
-    for move in draft.random.choices(moves, [_MOVES[move] for move in moves], k=length):
+    for move in draft.random.choices(moves, [weights[move] for move in moves], k=length):
         if draft.chance(0.03):
             draft.input(draft.any_shape())
         move(draft, draft.recent(draft.real_tensors()))
     outputs = _outputs(draft)
     # A GPU of few multiprocessors is filled by small tensors, and so gets the schedules of large.
     sms = draft.pick(None, None, 8)
-    return Case(tuple(draft.values), tuple(outputs), draft.calls, draft.torch, sms)
+    case = Case(tuple(draft.values), tuple(outputs), draft.calls, draft.torch, sms)
+    # Each way to the tensor cores, and the least shared memory.
+    arch = draft.pick(None, None, 80, 89) if products else None
+    return replace(case, products=products, arch=arch)
 
 
 def _can_replace(value: Value, target: Value) -> bool:

@@ -18,7 +18,8 @@ from fusermlir.dialects import tensor
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import FusionError
-from fusermlir.scalars.dtypes import Kind
+from fusermlir.scalars import numpy_types
+from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator import reductions
 from fusermlir.simulator.evaluator import Evaluator
@@ -34,11 +35,15 @@ _PERIODIC = ("frac", "mod", "fmod", "remainder", "sin", "cos")
 # These take their extremes at a jump within an interval, not at its ends.
 _SAWTOOTH = ("frac", "mod", "fmod", "remainder", "atan2")
 _FUNCTION_ULPS = 8  # CUDA documents up to 6 for the functions that we call
+_NARROW = {
+    DType.BF16: (2.0**-7, 2.0**-133),
+    DType.F16: (2.0**-10, 2.0**-24),
+}  # eps, and least value
 
 
 def radii(program: ProgramOp, arguments: Sequence[Any], sizes: Mapping[str, int]) -> list[Array]:
     """The radius of the value in each `ftensor.output` and `ftensor.update`, in their order."""
-    evaluator = Evaluator(arguments, sizes, _multiply)
+    evaluator = Evaluator(arguments, sizes, _library)
     known: dict[SSAValue, Array] = {}
     found = []
     with np.errstate(all="ignore"):
@@ -56,11 +61,18 @@ def radii(program: ProgramOp, arguments: Sequence[Any], sizes: Mapping[str, int]
     return found
 
 
-def _multiply(function: str, options: object, operands: list[Array], *_: object) -> list[Array]:
-    if function not in ("matmul", "linear") or len(operands) != 2 or operands[0].itemsize < 4:
+def _multiply(function: str, operands: Sequence[Array]) -> Array:
+    if function not in ("matmul", "linear"):
         raise FusionError(f"no error bound is known for this {function}")
-    a, b = operands
-    return [np.asarray(a @ (b.T if function == "linear" else b))]
+    a, b, *bias = operands
+    return np.asarray(sum(bias, a @ (b.T if function == "linear" else b)))
+
+
+def _library(
+    function: str, options: object, operands: list[Array], dtypes: list[DType], results: list[DType]
+) -> list[Array]:
+    product = _multiply(function, list(map(numpy_types.decode, operands, dtypes)))
+    return [numpy_types.encode(product, results[0])]
 
 
 def distance(a: Array, b: Array) -> Array:
@@ -223,10 +235,13 @@ class _Step:
     def _product(self, function: str) -> Array:
         sizes = [np.abs(reductions.precise(x)) for x in self._operands]
         widest = [x + r for x, r in zip(sizes, self._spread, strict=True)]
-        (near,), (far,) = _multiply(function, {}, sizes), _multiply(function, {}, widest)
+        near, far = _multiply(function, sizes), _multiply(function, widest)
         # The library rounds for both sides of the comparison, each in its own order.
         loss = 2 * (_growth(sizes[0].shape[-1]) + 1) * float(np.finfo(self._results[0].dtype).eps)
-        return np.asarray(far - near + loss * far)
+        radius = far - near + loss * far
+        # Either side may round to 16 bits the other way, and a generated product not at all.
+        eps, least = _NARROW.get(dtype_of(self._op.results[0]), (0, 0))
+        return np.asarray(radius + (np.abs(self._results[0]) + radius) * eps + least)
 
     def _scattered(self, op: tensor.ScatterOp) -> Array:
         (updates, base, *indices), spread = self._operands, self._spread[:2]

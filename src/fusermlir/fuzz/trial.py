@@ -31,6 +31,7 @@ class Settings:
     assemble: bool = False  # also put each kernel through NVRTC
     hand: bool = False  # draw a hand schedule for each fusion
     passes: Sequence[ModulePass] | None = None
+    products: bool = False  # begin each fusion with a matrix product, and generate that
 
 
 class Failure(NamedTuple):
@@ -87,6 +88,7 @@ def _run(case: Case, settings: Settings, outcome: Outcome) -> None:
             device=settings.device,
             torch=case.torch,
             sms=case.sms,
+            arch=case.arch,
             passes=settings.passes,
         )
         outcome.elements += tally.elements
@@ -111,7 +113,7 @@ def run(case: Case, settings: Settings) -> Outcome:
 
 
 def case_of(seed: int, settings: Settings) -> Case:
-    case = generate(seed, settings.budget)
+    case = generate(seed, settings.budget, products=settings.products)
     return replace(case, sms=None, hand=seed) if settings.hand else case
 
 

@@ -32,6 +32,13 @@ def test_random_fusions(first, device):
     assert sum(o.undecided > o.elements / 10 for o in outcomes) <= 2
 
 
+def test_random_products(device):
+    settings = Settings(device, budget=40_000, shrink_seconds=5, products=True)
+    outcomes = [try_seed(seed, settings) for seed in range(5 if device == "sim" else 40)]
+    assert [o.script or o.failure.message for o in outcomes if o.failure] == []
+    assert {"products", "few_rows"} <= {name for o in outcomes for name in o.schedulers}
+
+
 def test_random_hand_schedules():
     outcomes = [try_seed(seed, Settings(budget=600, hand=True)) for seed in range(12)]
     assert [o.script for o in outcomes if o.failure] == []

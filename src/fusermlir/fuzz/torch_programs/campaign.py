@@ -27,13 +27,15 @@ class Outcome(NamedTuple):
 def main(arguments: Sequence[str] | None = None) -> int:
     description = "Compares random programs under torch.compile with eager, and shrinks failures."
     parser = common_parser("fusermlir.fuzz.torch_programs", description, "program")
+    parser.add_argument("--products", action="store_true", help="draw and generate products")
     options = parser.parse_args(arguments)
     if options.show:
-        print("\n".join(generate(seed).script(options.device) for seed in timely_seeds(options)))
+        programs = (generate(seed, products=options.products) for seed in timely_seeds(options))
+        print("\n".join(program.script(options.device) for program in programs))
         return 0
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
-    task = partial(_try_in_worker, options.device, options.shrink_seconds)
+    task = partial(_try_in_worker, options.device, options.shrink_seconds, options.products)
     patience = PATIENCE + options.shrink_seconds
     seeds: dict[str, dict[int, str]] = defaultdict(dict)  # with their aspects, by who is to blame
     for seed, outcome in in_workers(task, timely_seeds(options), options.jobs, patience):
@@ -56,8 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1 if seeds["us"] else 0
 
 
-def try_seed(seed: int, device: str, shrink_seconds: float) -> Outcome:
-    program = generate(seed)
+def try_seed(seed: int, device: str, shrink_seconds: float, products: bool = False) -> Outcome:
+    program = generate(seed, products=products)
     verdict = _verdict(program, device)
     if verdict is None or verdict.fault is None:
         return Outcome("eager" if verdict is None else "nobody")
@@ -80,18 +82,19 @@ def try_seed(seed: int, device: str, shrink_seconds: float) -> Outcome:
 def _verdict(program: Program, device: str) -> Verdict | None:
     """None if eager torch cannot run the program on this device."""
     try:
-        trial = Trial(
-            program.function(), program.calls, device, program.dynamic, program.as_if_large
-        )
+        settings = program.dynamic, program.as_if_large, program.products
+        trial = Trial(program.function(), program.calls, device, *settings)
     except RuntimeError:
         return None
     return trial.verdict()
 
 
-def _try_in_worker(device: str, shrink_seconds: float, seed: int) -> tuple[Outcome, bool]:
+def _try_in_worker(
+    device: str, shrink_seconds: float, products: bool, seed: int
+) -> tuple[Outcome, bool]:
     torch.set_num_threads(1)
     logging.disable(logging.ERROR)  # torch logs what it then raises
-    outcome = try_seed(seed, device, shrink_seconds)
+    outcome = try_seed(seed, device, shrink_seconds, products)
     try:
         if device == "cuda":
             torch.cuda.synchronize()

@@ -42,12 +42,13 @@ def check(
     device: str = "sim",
     dynamic: bool | None = None,
     as_if_large: bool = False,
+    products: str = "auto",
 ) -> None:
     """Raises `Mismatch` if, compiled once and called with each of `calls`, it is unlike eager.
 
     `as_if_large` has small inputs written in place, as large ones are.
     """
-    verdict = Trial(function, calls, device, dynamic, as_if_large).verdict()
+    verdict = Trial(function, calls, device, dynamic, as_if_large, products).verdict()
     if verdict.fault:
         raise Mismatch(verdict.fault.message + " (as under aot_eager)" * verdict.is_torchs)
 
@@ -62,17 +63,19 @@ class Trial:
         device: str,
         dynamic: bool | None,
         as_if_large: bool,
+        products: str = "auto",
     ) -> None:
         self._model, self._calls = Model(function), calls
         self._device = "cpu" if device == "sim" else device
         self._dynamic, self._as_if_large = dynamic, as_if_large
+        self._options = {"simulate": True, "cache": False, "products": products}
         self._spreads: dict[int, dict[str, Tensor]] = {}
         with self._settings():
             self._expected = [self._observe(self._model, call) for call in range(len(calls))]
 
     def verdict(self) -> Verdict:
         with self._settings():
-            ours = self._differences(backend=backend, options={"simulate": True, "cache": False})
+            ours = self._differences(backend=backend, options=self._options)
             if not ours:
                 return Verdict()
             theirs = {fault.aspect for fault in self._differences(backend="aot_eager")}

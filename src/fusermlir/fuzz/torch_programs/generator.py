@@ -12,11 +12,12 @@ from fusermlir.fuzz.torch_programs.eager_modes import Defined, Undefined
 from fusermlir.fuzz.torch_programs.observation import Model, observe
 from fusermlir.fuzz.torch_programs.operands import Kind, Operand, make_arguments
 from fusermlir.fuzz.torch_programs.program import Program
-from fusermlir.fuzz.torch_programs.statements import FAMILIES, WORDS
+from fusermlir.fuzz.torch_programs.statements import FAMILIES, PRODUCTS, WORDS
 
 Shapes = list[tuple[int, ...]]  # of one tensor, in each call
 
-_MOST_ELEMENTS = 2000
+_MOST_ELEMENTS, _MOST_IN_PRODUCTS = 2000, 40_000
+_MATRIX_EXTENTS = (4, 8, 20, 36, 40, 48, 64, 64, 72, 128)
 _ATTEMPTS = 12  # at one line
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, NameError, AssertionError, Undefined)
 _FLOATS = (*[torch.float32] * 6, torch.float64, torch.bfloat16, torch.float16)
@@ -24,10 +25,11 @@ _OTHERS = (torch.int64, torch.int32, torch.bool)
 _SLICES = (":", ":", "1:", ":-1", "::2", "1:3", "0", "-1")
 
 
-def generate(seed: int) -> Program:
+def generate(seed: int, *, products: bool = False) -> Program:
+    """With `products` it begins with a matrix product, and all its products are to be generated."""
     rng = random.Random(seed)
     while True:
-        program = _Draft(rng).finished()
+        program = _Draft(rng, products).finished()
         if program.lines and is_valid(program):
             return program
 
@@ -56,13 +58,14 @@ def values_of(program: Program) -> dict[str, list[Tensor]] | None:
                 found.append(function(*tensors))
     except _REFUSALS:
         return None
-    if any(x.numel() > _MOST_ELEMENTS for call in found for x in call):
+    most = _MOST_ELEMENTS if program.products == "auto" else _MOST_IN_PRODUCTS
+    if any(x.numel() > most for call in found for x in call):
         return None
     return {name: [call[at] for call in found] for at, name in enumerate(names)}
 
 
 class _Draft:
-    def __init__(self, rng: random.Random) -> None:
+    def __init__(self, rng: random.Random, products: bool) -> None:
         self.rng = rng
         self._calls = rng.choice((1, 1, 1, 2))
         self._trains = rng.random() < 0.55
@@ -71,12 +74,20 @@ class _Draft:
         self.program = Program(dynamic=dynamic or None, as_if_large=rng.random() < 0.5)
         rank, varies = rng.choice((1, 2, 2, 3, 3, 4, 4, 4)), rng.random() < 0.5
         first = tuple(rng.choice((1, 2, 2, 3, 3, 4, 4, 5, 6)) for _ in range(rank))
+        if products:
+            self._dtype = rng.choice((torch.bfloat16, torch.float16))
+            self.program = replace(self.program, products="generate")
+            first = (*first[: rng.random() < 0.3], *rng.choices(_MATRIX_EXTENTS, k=2))
         later = tuple(n + 2 * rng.randrange(2) * varies for n in first)
         self.new_input([first, later][: self._calls], self._dtype)
         self.values = values_of(self.program) or {}
 
     def finished(self) -> Program:
-        families, weights = zip(*FAMILIES, strict=True)
+        products = self.program.products != "auto"
+        families, weights = zip(*FAMILIES, *[(PRODUCTS, 3)] * products, strict=True)
+        for _ in range(_ATTEMPTS * products):
+            if self.values and self._add(self.rng.choice(PRODUCTS)):
+                break
         for _ in range(self.rng.randint(2, 7)):
             (family,) = self.rng.choices(families, weights)
             for _ in range(_ATTEMPTS):
@@ -157,6 +168,11 @@ class _Blanks(dict[str, str]):
         if blank == "any":
             index = self._draft.new_input([(4,)] * len(self._shapes), torch.int64, "plain")
             return f"({index} % {self['x']}.shape[{self['d']}])"
+        if blank == "weight":
+            self._features = rng.choice(_MATRIX_EXTENTS)
+        if blank in ("weight", "twin", "bias"):
+            shapes = [(self._features, *x[-1:])[: 1 + (blank != "bias")] for x in self._shapes]
+            return self._draft.new_input(shapes, dtype)
         if blank in ("old", "older"):
             return self._draft.new_input([x[1:2] for x in self._shapes], dtype, "buffer")
         if blank in ("same", "row", "channel"):

@@ -22,6 +22,7 @@ class Program:
     outputs: tuple[str, ...] = ()
     dynamic: bool | None = None  # as `torch.compile` takes it
     as_if_large: bool = False
+    products: str = "auto"
 
     @property
     def calls(self) -> list[list[Operand]]:
@@ -43,6 +44,7 @@ class Program:
     def script(self, device: str) -> str:
         calls = "".join(f"    {call},\n" for call in self.calls)
         settings = f'device="{device}", dynamic={self.dynamic}, as_if_large={self.as_if_large}'
+        settings += f', products="{self.products}"' * (self.products != "auto")
         return (
             f"{_IMPORTS}\nfrom fusermlir.fuzz.torch_programs import Operand, check\n\n\n"
             f"{self._definition()}\n\ncalls = [\n{calls}]\ncheck(program, calls, {settings})\n"

@@ -4,6 +4,7 @@ In a template, `{x}` is a tensor that exists, and `{d}` and `{e}` are two of its
 are named for their shape: `{y}` and `{z}` broadcast with `{x}`, `{same}` has its shape, `{row}` its
 last extent, `{channel}` its second, and `{mask}` is of booleans. `{any}` indexes axis `{d}`, and
 `{unique}` does without repeats. `{old}` and `{older}` are buffers with a number for each channel.
+`{weight}` and then its `{twin}` and `{bias}` are those of a linear layer that takes `{x}`.
 """
 
 _VIEWS = """
@@ -121,6 +122,17 @@ _MOVEMENT = """
     F.linear({x}, {row}.expand(3, -1))
 """
 
+_PRODUCTS = """
+    F.linear({x}, {weight})
+    F.linear({x}, {weight}, {bias})
+    F.silu(F.linear({x}, {weight})) * F.linear({x}, {twin})
+    {weight} @ {x}.mT
+    {x} @ {same}.mT
+    {x}.mT @ {same}
+    F.linear({x}, ({weight} * 4).detach().to(torch.int8).to({x}.dtype) * 0.25)
+    torch.einsum("...ik,...jk->ij", {x}, {same})
+"""
+
 _IMAGES = """
     F.max_pool2d({x}, 2, {step}, ceil_mode={flag})
     F.max_pool2d({x}, 3, {step}, 1)
@@ -183,6 +195,7 @@ FAMILIES = [
     (_lines(_IMAGES), 2),
     (_lines(_UPDATES, prefix=""), 5),
 ]
+PRODUCTS = _lines(_PRODUCTS)
 
 WORDS = {
     "unary": "abs neg sin cos tanh sigmoid exp erf relu sign floor square",
