@@ -43,6 +43,19 @@ def _logits_and_loss(x, weight, bias):
     return logits, logits.float().logsumexp(1)
 
 
+def _mirrored(x, weight):
+    return (y := F.linear(x, weight)) + y.flip(1)
+
+
+def _three(x, *weights):
+    first, second, third = (F.linear(x, weight) for weight in weights)
+    return first * second + third
+
+
+def _beside_a_plain_sum(grad, x, weight):
+    return grad.t() @ x, grad @ weight
+
+
 def _scaled(a, b, rows, columns):
     if a.dtype is torch.float32:
         return a @ b * rows * columns
@@ -87,6 +100,9 @@ TILED = {
     ),
     "odd_logits": Case(_logits_and_loss, lambda r: [r(72, 64), r(333, 64), r(333)], 2),
     "nearest": Case(suite.nearest_code, lambda r: [r(72, 64), r(328, 64)], 3),
+    "mirrored": Case(_mirrored, lambda r: [r(40, 32), r(64, 32)]),
+    "three": Case(_three, lambda r: [r(40, 32), *(r(72, 32) for _ in range(3))], 2),
+    "beside_a_sum": Case(_beside_a_plain_sum, lambda r: [r(4, 40), r(4, 64), r(40, 64)], 2),
 }
 STREAMED = {
     "gated": Case(suite.decode_gated_up, lambda r: [r(2, 256), r(256), r(40, 256), r(40, 256)], 2),

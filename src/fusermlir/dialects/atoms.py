@@ -42,6 +42,11 @@ class MatrixAtom:
         return ".".join([self.instruction, *dict.fromkeys(self.types)])
 
     @property
+    def swapped(self) -> MatrixAtom:
+        """For operands that have changed places."""
+        return MatrixAtom(self.instruction, self.b, self.a)
+
+    @property
     def reads_tiles(self) -> bool:
         return self.instruction == "wgmma"
 

@@ -103,7 +103,7 @@ def exp_flush(x: Any) -> Any:
 
 
 def logistic_approx(a: Any, x: Any) -> Any:
-    return a / (1 + exp_approx(x))
+    return a / (1 + exp_approx(x).astype(x.dtype))
 
 
 def elementwise(function: Callable[[float], float]) -> Ufunc:

@@ -111,7 +111,7 @@ def in_context(name, example):
         inner += [f"%tile = {level}.alloc at 0 : f32[4, 128] shared"] * ("tile" in used)
         if level == "floop":
             inner += [f"floop.let {v} = 0" for v in "ij" if f" {v} = " not in example]
-        host = [] if dialect == "fuser" else buffers()
+        host = buffers() if dialect != "fuser" or "%x" in example else []
         kernel = f"{level}.kernel k launch (grid.x = m, block.x = 128) {{"
         lines = [*host, kernel, *inner, *scalars("fuser"), example, "}"]
     return "\n".join([f"fuser.program example {sizes} {{", *lines, "}"])

@@ -152,7 +152,7 @@ def test_shared_caches_keep_settings_apart(monkeypatch):
 def test_the_disk_cache_keeps_settings_apart(fake, lowerings, nvrtc_runs):
     for tune in (False, True, False, True):
         assert generic(tune=tune).execute([X])[0].tolist() == [4, -9]
-    assert len(lowerings) == 3  # one of them to time it
+    assert len(lowerings) == 2
 
 
 def test_default_settings_import_no_pass(monkeypatch):

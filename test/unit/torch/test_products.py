@@ -1,8 +1,14 @@
 """Matrix products on tensor cores, with the work that follows them."""
 
+import re
+
 import pytest
 import torch
+import torch.nn.functional as F
 from support.products import PATHS, STREAMED, TILED, assert_near_float32, generated, inputs_of
+from support.torch_backend import assert_like_eager, compiled
+
+from fusermlir.torch import reports
 
 
 def _needs_hopper(device, path):
@@ -10,8 +16,14 @@ def _needs_hopper(device, path):
         pytest.skip("needs warpgroups")
 
 
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("name", TILED)
+def _runs():
+    """A GPU takes each case on each path. The simulator is slow, and takes the paths in turn."""
+    for number, name in enumerate(TILED):
+        yield "sim", name, list(PATHS)[number % len(PATHS)]
+        yield from (pytest.param("cuda", name, path, marks=pytest.mark.gpu) for path in PATHS)
+
+
+@pytest.mark.parametrize(("device", "name", "path"), list(_runs()))
 def test_a_product_and_its_epilogue(device, name, path):
     _needs_hopper(device, path)
     case = TILED[name]
@@ -29,3 +41,99 @@ def test_few_rows_stream_their_weights(device, name):
     assert_near_float32(run, case.function, inputs_of(case, device))
     assert set().union(*kernels) == {"mma.bf16"}
     assert len(kernels) == case.kernels
+
+
+@pytest.mark.parametrize("name", ["few_tiles", "bias_gradient"])
+def test_the_bits_repeat(device, name):
+    """These add up the parts of several blocks."""
+    case = TILED[name]
+    (run, _), inputs = generated(case.function), inputs_of(case, device)
+    first = run(*inputs)
+    for _ in range(1 if device == "sim" else 50):
+        torch.testing.assert_close(run(*inputs), first, rtol=0, atol=0)
+
+
+def _quarters(randn, *shapes, dtype=torch.float16, grad=False):
+    """Their products add up exactly, in any order."""
+    return [(randn(*shape).mul(2).round() / 4).to(dtype).requires_grad_(grad) for shape in shapes]
+
+
+def test_gradients_with_run_time_sizes(randn):
+    def layer(x, weight, bias):
+        return F.linear(x, weight, bias).relu()
+
+    run, kernels = generated(layer, dynamic=True)
+    for rows in (20, 28):
+        inputs = _quarters(randn, (2, rows, 56), (48, 56), (48,), grad=True)
+        assert_like_eager(layer, *inputs, run=run, tolerance=2e-3)
+    assert sum(map(bool, kernels)) == 3
+
+
+@pytest.fixture(params=["ieee", "tf32"])
+def precision(request):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, request.param
+    yield request.param
+    matmul.fp32_precision = before
+
+
+def test_float32_is_rough_only_on_a_gpu_where_that_is_allowed(device, randn, precision):
+    run, kernels = generated(torch.mm)
+    inputs = _quarters(randn, (40, 24), (24, 48), dtype=torch.float32)
+    assert_like_eager(torch.mm, *inputs, run=run, tolerance=0)
+    assert any(kernels) == ((device, precision) == ("cuda", "tf32"))
+
+
+def _gelu(x, weight):
+    return F.gelu(F.linear(x, weight))
+
+
+def _softmax(x, weight):
+    return F.linear(x, weight).softmax(1)
+
+
+def _of_bytes(x, weight):
+    return F.linear(x, weight.to(x.dtype))
+
+
+HALF = (torch.bfloat16, torch.bfloat16)
+LEFT, TIMES = "left to the library: ", r"about \d+ µs generated, and \d+ with a library"
+
+
+@pytest.mark.parametrize(
+    ("function", "extents", "dtypes", "products", "verdict"),
+    [
+        (_gelu, (8192, 2048, 256), HALF, "auto", f"generated: {TIMES}"),
+        (_gelu, (8192, 2048, 256), HALF, "library", f'{LEFT}products="library"'),
+        (F.linear, (64, 64, 64), HALF, "generate", 'generated: products="generate"'),
+        (_gelu, (256, 256, 32768), HALF, "auto", f"{LEFT}{TIMES}"),
+        (_gelu, (8192, 2048, 250), HALF, "auto", f"{LEFT}an operand's rows are not aligned"),
+        (_gelu, (2048, 2048, 256), (torch.float32,) * 2, "auto", f"{LEFT}no tensor core takes it"),
+        (F.linear, (8192, 2048, 256), HALF, "auto", f"{LEFT}nothing would fuse with it"),
+        (_softmax, (8192, 2048, 256), HALF, "auto", f"{LEFT}nothing would fuse with it"),
+        (_of_bytes, (8, 4096, 4096), (torch.bfloat16, torch.int8), "auto", f"generated: {TIMES}"),
+    ],
+)
+def test_the_report_gives_the_verdict(function, extents, dtypes, products, verdict, monkeypatch):
+    def decline(inputs):
+        raise TimeoutError("too large to simulate")
+
+    monkeypatch.setattr("fusermlir.torch.compiled.write_sequence", lambda *_: decline)
+    *sides, depth = extents
+    inputs = [torch.empty(n, depth, dtype=dtype) for n, dtype in zip(sides, dtypes, strict=True)]
+    with pytest.raises(TimeoutError):
+        compiled(function, options={"products": products})(*inputs)
+    (report,) = reports()
+    (line,) = report.products
+    assert re.fullmatch(f"mm is {verdict}", line) and line in str(report)
+    assert [entry.op for entry in report.unfused] == ["mm"] * verdict.startswith(LEFT)
+
+
+def test_the_disk_cache_keeps_the_choices_apart(graph_cache):
+    a, served = torch.ones(8, 8), []
+    for products in ("generate", "library", "generate", "library"):
+        assert compiled(torch.mm, options={"products": products})(a, a).eq(8).all()
+        (report,) = reports()
+        assert len(report.unfused) == (products == "library")
+        served.append(report.cache is not None)
+    assert served == [False, False, True, True]

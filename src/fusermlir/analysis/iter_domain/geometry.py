@@ -12,7 +12,7 @@ from fusermlir.dialects.hardware import BLOCK, Binding, Space
 from fusermlir.dialects.host import storage_of
 from fusermlir.dialects.iter_domain import binding_of, extent_of, name_of
 from fusermlir.errors import ScheduleRefused
-from fusermlir.index import ONE, ZERO, Condition, Expr, Facts, Guard, Index, at_least, var
+from fusermlir.index import ONE, ZERO, Condition, Expr, Facts, Guard, Index, at_least, product, var
 
 NEVER: Guard = (at_least(-1, 0),)
 SUMMARIES = (fiter.ReduceOp, fiter.ContractOp)  # whose results lack the axes that they run over
@@ -134,6 +134,19 @@ class Frame:
             for condition in op.validity(tuple(self.values[name_of(axis)] for axis in op.operands))
         ]
         self.validity = self.simplified(condition for _, condition in self._conditions)
+        self._undone = undone
+
+    @property
+    def bare_validity(self) -> Guard:
+        """Without what the rest implies: a split that divides its axis cannot overrun it."""
+        same = self._geometry.facts.same
+        exact = {
+            op.source
+            for op in self._undone
+            if isinstance(op, fiter.SplitOp)
+            and same(product(op.extents()), fiter.extent_of(op.source))
+        }
+        return self.simplified(c for axis, c in self._conditions if axis not in exact)
 
     def resolve(self, expr: Expr, stage: fiter.Stage) -> Expr:
         """`expr`, which may mention any axis, in terms of the nest's own."""

@@ -87,8 +87,8 @@ _OF_WARPS = (
     Tiling(128, 64, 4),
     Tiling(64, 128, 4, across=2),
     Tiling(64, 64, 4),
-    Tiling(64, 256, 4),
 )
+_WIDEST_OF_WARPS = Tiling(64, 256, 4)  # it spills, so it is only for what no other tiling holds
 
 
 def blocks_at_once(tiling: Tiling, atom: MatrixAtom, target: Target) -> int:
@@ -105,7 +105,8 @@ def stages_of(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target
 
 
 def tilings(extents: Extents, atom: MatrixAtom, target: Target) -> Iterator[Tiling]:
-    for tiling in _OF_WARPGROUPS if atom.reads_tiles else _OF_WARPS:
+    of_warps = _OF_WARPS if extents.products * extents.piece <= 2 * PIECE else [_WIDEST_OF_WARPS]
+    for tiling in _OF_WARPGROUPS if atom.reads_tiles else of_warps:
         whole_pieces = not tiling.columns % (extents.products * extents.piece * tiling.across)
         if whole_pieces and stages_of(tiling, extents, atom, target) >= 2:
             yield tiling

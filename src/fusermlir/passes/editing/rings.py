@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
+import numpy as np
 from xdsl.ir import Operation
 
 from fusermlir.analysis.loop.scopes import indexing
@@ -14,10 +16,11 @@ from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Scope, Space
 from fusermlir.dialects.target import WARP
 from fusermlir.dialects.types import buffer_of, shape_of
 from fusermlir.errors import FusionError
-from fusermlir.index import ZERO, Expr, Facts, var, within
+from fusermlir.index import ZERO, Condition, Expr, Facts, var, within
 
 WARP_ID = var(HARDWARE_IDS[Binding.BLOCK_Z])
 LANE = var(HARDWARE_IDS[Binding.BLOCK_Y]) * 4 + var(HARDWARE_IDS[Binding.BLOCK_X])
+_MOST_TRIED = 1 << 18
 
 
 class TiledLoop:
@@ -60,6 +63,16 @@ def tiled_loops(kernel: loop.KernelOp) -> Iterator[TiledLoop]:
             yield TiledLoop(outer, kernel)
 
 
+def _holds_at_each_point(condition: Condition, facts: Facts) -> bool:
+    """For columns too shuffled for a proof. Lanes and unrolled loops are few enough to try."""
+    names = sorted(condition.variables)
+    tops = (facts.extreme(var(name), upper=True) for name in names)
+    counts = [top.offset + 1 for top in tops if top is not None and not top.terms]
+    if len(counts) < len(names) or math.prod(counts) > _MOST_TRIED:
+        return False
+    return bool(np.all(condition.evaluate(dict(zip(names, np.indices(counts), strict=True)))))
+
+
 def _stays_in_its_warp(op: Operation, facts: Facts, lets: dict[str, Expr]) -> bool:
     for access in memory_accesses(op):
         if access.space is Space.SHARED:
@@ -67,7 +80,9 @@ def _stays_in_its_warp(op: Operation, facts: Facts, lets: dict[str, Expr]) -> bo
                 return False
             each = buffer_of(access.buffer).strides[0]
             own = facts.simplify(access.offset.substitute(lets) - WARP_ID * each)
-            if own is not ZERO and not facts.assume(*access.guard).prove(*within(own, each)):
+            inside = () if own is ZERO else within(own, each)
+            unproved = (c for c in inside if not facts.assume(*access.guard).prove(c))
+            if not all(_holds_at_each_point(condition, facts) for condition in unproved):
                 return False
     return True
 

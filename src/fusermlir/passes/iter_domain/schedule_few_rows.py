@@ -196,7 +196,7 @@ class _Writer:
         schedule.place([block, once, *sums], (stage for stage in after if stage not in products))
         for each in products:
             each.operands = [*each.inputs[::-1], schedule.nest([*outer, *sums])]
-            each.set(over=(name_of(step), name_of(vector)))
+            each.set(over=(name_of(step), name_of(vector)), atom=ATOMS[each.atom.data].swapped.name)
             self._add_up(each, sharers)
             for operand in each.inputs:  # an atom takes a whole vector's registers
                 assert isinstance(operand.owner, Stage)

@@ -15,6 +15,7 @@ from fusermlir.dialects.base import Op
 from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.loop_builder import Builder
+from fusermlir.dialects.tiles import TileCopyOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import ZERO, Expr, below, var
 from fusermlir.passes.base import ProgramPass
@@ -45,6 +46,7 @@ class _Launch:
         for op in kernel.body.walk():
             launch.ops += 1
             packable &= not (isinstance(op, loop.ForOp) and op.binding.data.is_hardware)
+            packable &= not isinstance(op, TileCopyOp)  # its blocks stay, and fill the GPU
             packable &= not (effects := effects_of(op)).unknown
             for access in effects.accesses:
                 if access.space in (Space.GLOBAL, Space.PARAM):

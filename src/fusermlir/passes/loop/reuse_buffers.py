@@ -19,6 +19,7 @@ from fusermlir.dialects.hardware import Scope, Space
 from fusermlir.dialects.host import program_of
 from fusermlir.dialects.loop import AllocOp, ForOp, IfOp, KernelOp
 from fusermlir.dialects.target import WIDEST_ACCESS
+from fusermlir.dialects.tiles import TileCopyOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ZERO, Expr, Facts, at_least, ceil_div, maximum, total
@@ -120,7 +121,8 @@ def _lay_out(kernel: KernelOp, allocs: Sequence[AllocOp]) -> None:
     floor = _top(taken, facts)
     large = [tenant for tenant in tenants if sizes.peek(tenant.size) >= _LEAST_SAVING]
     reused = False
-    if len(large) > 1:
+    # Around a ring, each warp goes its own way, and so cannot wait to be handed another's bytes.
+    if len(large) > 1 and not any(isinstance(op, TileCopyOp) for op in kernel.body.walk()):
         lifetimes = _Lifetimes(kernel, facts)
         for tenant in large:
             tenant.lifetime = lifetimes.of(tenant.alloc)

@@ -52,7 +52,7 @@ def pad_products(graph: Graph) -> None:
             bias[at] = pad(x, widths[::-1], new)
         operands = (*bias, pad(a, (m, k), new), pad(b, (k, n), new))
         result = node.derive(Role.TORCH, node.target, *operands, layout=_grown(node, (m, n)))
-        result.kwargs, result.reason = node.kwargs, node.reason
+        result.kwargs, result.reason, result.verdict = node.kwargs, node.reason, node.verdict
         new.append(result)
         for axis, width in ((-2, m), (-1, n)):
             if width:

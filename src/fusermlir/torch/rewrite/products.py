@@ -50,7 +50,7 @@ def _is_aligned(matrices: Layout) -> bool:
 
 def choose_products(graph: Graph, choice: str) -> None:
     products = [node for node in graph.nodes if node.is_fused and node.op in PRODUCTS]
-    if choice == "generate" or not products:
+    if not products:
         return
     users: defaultdict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -82,7 +82,7 @@ def choose_products(graph: Graph, choice: str) -> None:
 
     verdicts = {node: verdict(node) for node in products} if choice == "auto" else {}
     for node in products:
-        generates, reason = verdicts.get(node, (False, 'products="library"'))
+        generates, reason = verdicts.get(node, (choice == "generate", f'products="{choice}"'))
         node.verdict = f"{'generated' if generates else 'left to the library'}: {reason}"
         if not generates:
             node.role, node.reason = Role.TORCH, LIBRARY

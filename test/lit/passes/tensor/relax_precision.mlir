@@ -2,10 +2,10 @@
 
 // CHECK-LABEL: fuser.program narrowed
 // CHECK: %b = ftensor.map fma(%x, %y, %x)
-// CHECK: ftensor.map exp_approx(
+// CHECK: ftensor.map exp_approx(%[[POWER:.*]]) :
 // CHECK-NOT: ftensor.map exp
-// CHECK: %c = ftensor.map div_approx(%b, %[[BELOW:.*]]) :
-// CHECK: %d = ftensor.map div(%{{.*}}, %[[BELOW]]) :
+// CHECK: %c = ftensor.map logistic_approx(%b, %[[POWER]]) :
+// CHECK: %d = ftensor.map div(
 fuser.program narrowed {
   %x = ftensor.input 0 : f32[4]
   %y = ftensor.input 1 : f32[4]

@@ -100,7 +100,7 @@ class Rings:
         self._taken += kind.data.numel.offset * dtype.itemsize
         ring, guard = (
             named(alloc.result, load.result.name_hint),
-            self._geometry.frame(load).validity,
+            self._geometry.frame(load).bare_validity,
         )
         with self._stack.ahead_of(len(load.loops)):
             for source, origin, place, rows in copies:

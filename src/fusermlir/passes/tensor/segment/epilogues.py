@@ -65,6 +65,8 @@ class Epilogues:
         op = anchor.combines
         if not group.anchors:
             return 1
+        if not group.products:
+            raise Refused("a product on tensor cores starts a kernel of its own")
         if isinstance(op, ContractOp):
             return self._admit_twin(op, placement, group)
         first = group.products[0]
