@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch._inductor import config as inductor_config
 
-from bench import contractions, fresh_contractions
+from bench import attention, contractions, fresh_contractions
 from bench.checking import Run, as_list
 from bench.contest import Turns
 from bench.measuring import OURS, cell, torch_backend
@@ -26,9 +26,16 @@ from bench.workloads import Workload
 from fusermlir.catalog import parse_passes
 from fusermlir.fuzz.workers import Lost, in_workers
 
-SUITES = {"tuned": contractions.WORKLOADS, "fresh": fresh_contractions.WORKLOADS}
-_PEERS = ("inductor", "eager")
-_SPELLINGS = {"portable": "choose-atoms{portable=true}", "generate": ""}
+SUITES = {
+    "tuned": [w for w in contractions.WORKLOADS if w.family != "attention"],
+    "fresh": fresh_contractions.WORKLOADS,
+    "attention": attention.WORKLOADS,
+}
+_PEERS = ("inductor", "eager", "flex", "cudnn")
+_SPELLINGS = {
+    "portable": "choose-atoms{portable=true},chain-contractions{portable=true}",
+    "generate": "",
+}
 _PATIENCE = 200  # seconds for one workload, its waits for the GPU included
 
 
@@ -48,17 +55,27 @@ def options_of(contender: str) -> dict:
         return {} if contender == OURS else {"products": contender}
     spelled = _SPELLINGS.get(contender, contender)
     changed = {step.name: step for step in parse_passes(spelled)} if spelled else {}
-    return {"products": "generate", "passes": lambda steps: [changed.get(s.name, s) for s in steps]}
+    forced = dict.fromkeys(("products", "attention"), "generate")
+    return forced | {"passes": lambda steps: [changed.get(s.name, s) for s in steps]}
 
 
 def _compiled(workload: Workload, contender: str) -> Run:
     function = workload.function
     if contender == "inductor":
         function = torch.compile(function, dynamic=False)
+    elif contender in ("flex", "cudnn"):
+        function = attention.by_library(function, contender)
     elif contender != "eager":
         backend, options = torch_backend(OURS), options_of(contender)
         function = torch.compile(function, backend=backend, dynamic=False, options=options)
-    return lambda inputs: as_list(function(*inputs))
+    return partial(_with_gradients, function)
+
+
+def _with_gradients(function: Callable, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The first input also serves as the result's gradient."""
+    results, learned = as_list(function(*inputs)), [x for x in inputs if x.requires_grad]
+    grads = torch.autograd.grad(results, learned, inputs[0].detach()) if learned else ()
+    return [x.detach() for x in (*results, *grads)]
 
 
 @cache
@@ -68,7 +85,7 @@ def _stopwatch() -> Stopwatch:
 
 def _exact(workload: Workload, inputs: list[Tensor]) -> list[Tensor]:
     wide = [x.float() if x.is_floating_point() and x.element_size() == 2 else x for x in inputs]
-    return as_list(workload.function(*wide))
+    return _with_gradients(workload.function, wide)
 
 
 def _race(workload: Workload, contenders: Sequence[str], turns: Turns) -> dict[str, Entry]:
@@ -79,7 +96,10 @@ def _race(workload: Workload, contenders: Sequence[str], turns: Turns) -> dict[s
         try:
             start, run = time.perf_counter(), _compiled(workload, who)
             run(inputs)
+            torch.cuda.synchronize()
             entry.first_call, runs[who] = time.perf_counter() - start, run
+        except NotImplementedError:  # the library has no such call
+            pass
         except Exception as error:
             traceback.print_exc(limit=-3, file=sys.stderr)
             entry.failure = f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]

@@ -23,6 +23,7 @@ from fusermlir.passes.iter_domain.cut_reductions import CutReductions
 from fusermlir.passes.iter_domain.lower_to_loop import LowerToLoop
 from fusermlir.passes.iter_domain.max_inline_position import MaxInlinePosition
 from fusermlir.passes.iter_domain.protect_inputs import ProtectInputs
+from fusermlir.passes.iter_domain.schedule_chains import ScheduleChains
 from fusermlir.passes.iter_domain.schedule_few_rows import ScheduleFewRows
 from fusermlir.passes.iter_domain.schedule_inner_outer import ScheduleInnerOuter
 from fusermlir.passes.iter_domain.schedule_odd_rows import ScheduleOddRows
@@ -56,6 +57,7 @@ from fusermlir.passes.loop.specialize_warps import SpecializeWarps
 from fusermlir.passes.loop.unswitch import Unswitch
 from fusermlir.passes.loop.widen_floats import WidenFloats
 from fusermlir.passes.loop.widen_gathers import WidenGathers
+from fusermlir.passes.tensor.chain_contractions import ChainContractions
 from fusermlir.passes.tensor.choose_atoms import ChooseAtoms
 from fusermlir.passes.tensor.concretize_broadcasts import ConcretizeBroadcasts
 from fusermlir.passes.tensor.find_contractions import FindContractions
@@ -78,6 +80,7 @@ __all__ = ["FuserPipeline", "default_passes", "passes_for", "passes_until"]
 _PASSES: tuple[ProgramPass, ...] = (
     # ftensor: what to compute.
     ConcretizeBroadcasts(),
+    ChainContractions(),
     FindContractions(),
     ChooseAtoms(),
     RemoveEmpty(),
@@ -94,6 +97,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     Segment(),
     LowerToIter(),
     # fiter: how to loop. The first scheduler that takes a kernel has it; a cut passes its parts on.
+    ScheduleChains(),
     ScheduleProducts(),
     ScheduleFewRows(),
     ScheduleScan(),

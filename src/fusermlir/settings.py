@@ -16,7 +16,7 @@ from fusermlir.forking import collector_paused
 # What `passes=` takes.
 Passes: TypeAlias = Iterable[ModulePass] | str | Callable[[list[ModulePass]], list[ModulePass]]
 
-_OPTIONS = ("products",)
+_OPTIONS = ("products", "attention")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,7 @@ class Settings:
     passes: Pipeline | None = None  # None: the default passes
     tune: bool = _one_of(False, True)
     products: str = _one_of("auto", "generate", "library")
+    attention: str = _one_of("auto", "generate", "library")
 
     def updated(self, given: Mapping[str, Any], module: ModuleOp | None = None) -> Settings:
         """With the user's keywords, checked. `None` keeps a setting as it is.

@@ -39,7 +39,9 @@ class Job:
         self, chunk: Chunk, args: Namespace, context: Context, snapshots: Snapshots
     ) -> None:
         self._chunk, self._args, self._context, self._snapshots = chunk, args, context, snapshots
-        self._settings = Settings().updated({"products": args.products})
+        self._settings = Settings().updated(
+            {"products": args.products, "attention": args.attention}
+        )
         self._timings: list[tuple[str, float]] = []
         self.remarks: dict[Diagnostic, None] = {}  # each once, in order
 
@@ -79,7 +81,9 @@ class Job:
             if args.report:
                 from fusermlir.report import write_report
 
-                if args.products and "gpu" not in map(level_of, programs(module)):
+                if (args.products or args.attention) and "gpu" not in map(
+                    level_of, programs(module)
+                ):
                     ran += settings.passes_for(module)
                 write_report(args.report, self._parse(), ran, finish=True, context=self._context)
             if trial:

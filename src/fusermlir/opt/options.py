@@ -47,6 +47,8 @@ def _add_compiling(parser: argparse.ArgumentParser) -> None:
         help="time the schedulers' best candidates on the GPU, and take the fastest")
     add("--products", choices=("auto", "generate", "library"),
         help="generate matrix products, or call a library (default: ask the cost model)")
+    add("--attention", choices=("auto", "generate", "library"),
+        help="the same, for attention")
     add("--emit", dest="target", choices=OUTPUTS, default="ir", help="what to write (default: ir)")
     add("--target", dest="gpu", type=_target, metavar="sm_N",
         help="compile for this GPU, not the file's")

@@ -95,6 +95,20 @@ _FLOATS = {
         'asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(quarter));\n'
         "return a * 0.25f * r;",
     ),
+    # The library's has a branch. Near 0 the quotient cancels, and a short series is better.
+    "tanh_approx": device_function(
+        "float tanh_approx(float x)",
+        "float r, divisor = 1.0f + exp_flush(x + x);\n"
+        'asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(divisor));\n'
+        "float near = x * fmaf(x * x, -0.33333334f, 1.0f), far = fmaf(r, -2.0f, 1.0f);\n"
+        "return fabsf(x) < 0.0625f ? near : far;",
+    ),
+    "select": device_function(
+        "float select(bool test, float a, float b)",
+        'asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; selp.f32 %0, %1, %2, p; }"\n'
+        '    : "=f"(a) : "f"(a), "f"(b), "r"((u32)test));\n'
+        "return a;",
+    ),
     # A byte becomes the last bits of 2^23. The instruction for it runs at an eighth of the rate.
     "u8_to_f32": device_function(
         "float u8_to_f32(u8 a)", "return __uint_as_float(0x4b000000u | a) - 8388608.0f;"

@@ -286,6 +286,9 @@ FUNCTIONS: dict[str, Function] = {
     "exp_approx": _row(1, numpy_math.exp_approx, {_F32: "exp_approx({0})", _F64: "exp({0})"}),
     "exp_flush": _row(1, numpy_math.exp_flush, {_F32: "exp_flush({0})", _F64: "exp({0})"}),
     "div_approx": _row(2, np.divide, {_F32: "div_approx({0}, {1})", _F64: "{0} / {1}"}),
+    "tanh_approx": _row(1, in_double(np.tanh), {_F32: "tanh_approx({0})", _F64: "tanh({0})"}),
+    # `where`, of which the compiler cannot make a branch around a costly operand.
+    "select": _row(3, np.where, {_F32: "select({0}, {1}, {2})"}, selects=True),
     "logistic_approx": _row(
         2,
         numpy_math.logistic_approx,

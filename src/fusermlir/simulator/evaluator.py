@@ -17,6 +17,7 @@ from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.index import Expr
 from fusermlir.scalars import numpy_types
+from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.functions import FUNCTIONS
 from fusermlir.scalars.numpy_types import Array
 from fusermlir.simulator import reductions
@@ -121,6 +122,11 @@ class Evaluator:
                 dtype = dtype_of(op.results[0])
                 total = reductions.contract(operands[0], operands[1], op.axes.data, dtype.widened)
                 return [numpy_types.convert(total, dtype.widened, dtype)]
+            case tensor.DotOp():
+                axes = [operands[0].ndim - 1]
+                return [reductions.contract(operands[0], operands[1], axes, DType.F32)]
+            case tensor.ChainOp():
+                return reductions.chain(operands, dtype_of(op.inputs[1]))
             case tensor.ScanOp():
                 state = [np.broadcast_to(part, operands[0].shape) for part in operands]
                 return reductions.scan(op.combiner.data, state, op.axes.data[0])

@@ -145,3 +145,16 @@ def contract(a: Array, b: Array, axes: Sequence[int], dtype: DType) -> Array:
     kept = [axis for axis in every if axis not in axes]
     total = np.einsum(a.astype(wide), every, b.astype(wide), every, kept, optimize=True)
     return np.asarray(total).astype(held)
+
+
+def chain(state: Sequence[Array], dtype: DType) -> list[Array]:
+    """The results of an `ftensor.chain`, whose values are of `dtype`."""
+    scores, values, *weights = state
+    statistics = []
+    if weights:
+        peak = scores.max(-1, keepdims=True)
+        with np.errstate(invalid="ignore"):
+            powers = np.exp(scores - np.where(peak == -np.inf, np.float32(0), peak))
+        scores, statistics = powers * weights[0], [peak[..., :1, 0], powers.sum(-1)[..., :1]]
+    rounded = numpy_types.convert(scores, DType.F32, dtype)
+    return [contract(rounded, values, [scores.ndim - 1], DType.F32), *statistics]

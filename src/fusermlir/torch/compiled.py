@@ -17,6 +17,7 @@ from fusermlir.torch.options import Options
 from fusermlir.torch.partition.reading import with_zeros
 from fusermlir.torch.partition.regions import partition
 from fusermlir.torch.report import Recorder
+from fusermlir.torch.rewrite.attention import choose_attention
 from fusermlir.torch.rewrite.channels_last import choose_layouts
 from fusermlir.torch.rewrite.fused_writes import fuse_writes
 from fusermlir.torch.rewrite.padding import pad_products
@@ -55,6 +56,7 @@ class Cut:
         simplify(graph)
         if kind == "inference":
             merge_repeats(graph)
+        choose_attention(graph, options.settings.attention)
         choose_products(graph, options.settings.products)
         if options.channels_last:
             choose_layouts(graph, arrived or {})

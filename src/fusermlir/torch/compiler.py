@@ -24,6 +24,8 @@ from fusermlir.torch.options import Options
 from fusermlir.torch.partition.reading import read_graph
 from fusermlir.torch.partition.whole_graphs import why_untraced
 from fusermlir.torch.report import record_untraced
+from fusermlir.torch.rewrite.attention_calls import write_out_attention
+from fusermlir.torch.rewrite.attention_gradients import recompute_scores
 from fusermlir.torch.rewrite.attention_masks import drop_known_masks
 from fusermlir.torch.rewrite.calls import replace_calls
 from fusermlir.torch.rewrite.decompositions import decomposition_table
@@ -97,6 +99,7 @@ class Tracer:
             drop_known_masks(module)
         respell_index_fills(module)
         mark_in_place_ops(module)
+        write_out_attention(module, self._options.settings.attention)
         share_heads(module)
         replace_calls(module)
         with (
@@ -131,6 +134,8 @@ class Tracer:
         aot_metadata.check_shared_bases(joint.graph)
         rewrite_joint_graph(joint.graph)
         mark_logits(joint.graph, self._options)
+        if self._options.settings.attention != "library":
+            recompute_scores(joint.graph)
         late = aot_metadata.updated_afterwards(joint.graph)
         # Torch takes parameters and buffers to cost nothing to save, but these need a copy.
         changed, names = updated_inputs(joint.graph) | late, [n.name for n in joint.graph.nodes]

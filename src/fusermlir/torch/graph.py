@@ -82,6 +82,7 @@ class Node:
     line: tuple[str, int] | None = None  # in the user's code
     reason: str | None = None  # why an op that works on tensors stays with torch
     verdict: str | None = None  # of a matrix product: why it is generated, or why not
+    team: str | None = None  # of a product that must share its region with others, as in attention
     is_number: bool = False  # a float that Python computes; its layout is a host scalar's
     is_negated: bool = False  # by a flag, which a kernel would not see
     # The symbols that depend on data and get their values from this result, each with its axis.

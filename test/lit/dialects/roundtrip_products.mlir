@@ -56,3 +56,13 @@ fuser.program tiles {
     fuser.mma_wait (%sums) leaving 0
   }
 }
+
+// CHECK:      %scores = ftensor.dot mma.bf16(%q, %k) along head : f32[8, 1, 32]
+// CHECK-NEXT: %o = ftensor.chain sum(%scores, %v) axes [2] atom mma.bf16 : f32[8, 64]
+fuser.program chained {
+  %q = ftensor.input 0 : bf16[8, 1, 1, 64]
+  %k = ftensor.input 1 : bf16[1, 1, 32, 64]
+  %v = ftensor.input 2 : bf16[1, 64, 32]
+  %scores = ftensor.dot mma.bf16(%q, %k) along head : f32[8, 1, 32]
+  %o = ftensor.chain sum(%scores, %v) axes [2] atom mma.bf16 : f32[8, 64]
+}

@@ -65,6 +65,8 @@ class VectorWidths:
         )
         while width > 1:
             found = self._try(stage, memory.offset, width)
+            if isinstance(found, Width) and _is_asynchronous(stage):
+                found = self._try(stage, self._own_offset(stage), width)
             if isinstance(found, Width):
                 return found._replace(limit=limit)
             width, limit = width // 2, found
@@ -94,6 +96,8 @@ class VectorWidths:
         lanes, memory, itemsize = lanes_of(load), self.memory(load), dtype_of(load.result).itemsize
         if lanes is None or memory is None or load.position.data == len(load.loops) or load.lookups:
             return None
+        if load.asynchronous.data:
+            return None
         name, width = fiter.name_of(lanes), WIDEST_ACCESS // itemsize
         if self.widest(load).lanes * itemsize > _WORD or width < _LEAST_SKEWED:
             return None
@@ -104,6 +108,7 @@ class VectorWidths:
     def windows(self, position: Callable[[fiter.LoadOp], int]) -> list[Window]:
         """Those that take fewer accesses than their loads would, each on its own."""
         loads = [stage for stage in self._kernel.stages() if isinstance(stage, fiter.LoadOp)]
+        loads = [load for load in loads if not load.asynchronous.data]
         readers = Counter(load.buffer for load in loads)
 
         def accesses(load: fiter.LoadOp) -> float:
@@ -129,7 +134,8 @@ class VectorWidths:
             wide = self._target.has_wide_atomics and buffer.dtype is DType.F32
             if adds and not (wide and getattr(stage, "by", None) is None):
                 return None
-            if stage.space.data is not Space.REGISTER or buffer.space is Space.PARAM:
+            direct = stage.space.data is Space.REGISTER or _is_asynchronous(stage)
+            if not direct or buffer.space is Space.PARAM:
                 return None
             offset = geometry.frame(stage).resolve(dot(stage.index.data, buffer.strides), stage)
             return _Memory(offset, min(buffer.align, WIDEST_ACCESS) // buffer.dtype.itemsize)
@@ -138,14 +144,22 @@ class VectorWidths:
         held = [side for side in sides if side.space.data is not Space.REGISTER]
         if len(held) != 1:
             return None
-        axes = geometry.buffer_axes(held[0])
+        aligned = WIDEST_ACCESS // dtype_of(stage.result).itemsize
         if held[0] is stage:
-            frame = geometry.frame(stage)
-            slot = tuple(frame.derive(axis, frame.values, stage) for axis in axes)
-        else:
-            slot = geometry.locate(stage, axes)
+            return _Memory(self._own_offset(stage), aligned)
+        axes = geometry.buffer_axes(held[0])
         strides = dense_strides([geometry.extent(axis) for axis in axes])
-        return _Memory(dot(slot, strides), WIDEST_ACCESS // dtype_of(stage.result).itemsize)
+        return _Memory(dot(geometry.locate(stage, axes), strides), aligned)
+
+    def _own_offset(self, stage: fiter.Stage) -> Expr:
+        """In the buffer that it fills."""
+        frame, axes = self.geometry.frame(stage), self.geometry.buffer_axes(stage)
+        slot = tuple(frame.derive(axis, frame.values, stage) for axis in axes)
+        return dot(slot, dense_strides([self.geometry.extent(axis) for axis in axes]))
+
+
+def _is_asynchronous(stage: fiter.Stage) -> bool:
+    return isinstance(stage, fiter.LoadOp) and stage.asynchronous.data
 
 
 def _full(stage: fiter.AccessStage, lanes: int) -> int:

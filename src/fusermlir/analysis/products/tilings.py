@@ -15,10 +15,10 @@ from fusermlir.index import Expr
 FEW_ROWS = 32  # up to here a product only streams its other operand
 PIECE = 64  # columns that a warp finishes at a time, unless its epilogue needs more
 PADDING = 8  # elements after each row of a piece, which spread the rows over the banks
-_SIGNAL_BYTES = 256
-_MOST_STAGES = 8
+SIGNAL_BYTES = 256
+_ENOUGH_STAGES, _MOST_STAGES = 4, 8
 _LARGE = 8192  # run-time extents beyond this are all tiled alike
-_RESERVED = 1024  # bytes of shared memory that the driver keeps for each block
+RESERVED = 1024  # bytes of shared memory that the driver keeps for each block
 
 
 class Extents(NamedTuple):
@@ -33,6 +33,7 @@ class Extents(NamedTuple):
     instructions: float = 1
     turned: int = 2  # bytes that it passes through shared memory
     piece: int = PIECE
+    loaded: int = 0  # of the bytes moved
 
     @staticmethod
     def of(sizes: Sizes, *extents: Expr) -> Extents:
@@ -97,11 +98,25 @@ def blocks_at_once(tiling: Tiling, atom: MatrixAtom, target: Target) -> int:
     return 2 if small and not atom.reads_tiles else 1
 
 
-def stages_of(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target) -> int:
-    room = target.shared_per_sm // blocks_at_once(tiling, atom, target) - _RESERVED
+def _stages_beside(
+    tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target, parked: int
+) -> int:
+    room = target.shared_per_sm // blocks_at_once(tiling, atom, target) - RESERVED
     staging = tiling.warps * tiling.teams * WARP_ROWS * (extents.piece + PADDING) * extents.turned
-    fitting = (min(room, target.shared_per_block) - staging - _SIGNAL_BYTES) // tiling.stage_bytes
-    return min(fitting, tiling.stages or (_MOST_STAGES if atom.reads_tiles else 4))
+    taken = staging + SIGNAL_BYTES + parked * tiling.teams * tiling.rows * tiling.columns
+    return (min(room, target.shared_per_block) - taken) // tiling.stage_bytes
+
+
+def parks_inputs(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target) -> bool:
+    """Whether shared memory has room for a whole tile of the epilogue's inputs."""
+    left = _stages_beside(tiling, extents, atom, target, extents.loaded)
+    return atom.reads_tiles and extents.loaded > 0 and left >= max(_ENOUGH_STAGES, tiling.stages)
+
+
+def stages_of(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target) -> int:
+    parked = extents.loaded * parks_inputs(tiling, extents, atom, target)
+    most = tiling.stages or (_MOST_STAGES if atom.reads_tiles else _ENOUGH_STAGES)
+    return min(_stages_beside(tiling, extents, atom, target, parked), most)
 
 
 def tilings(extents: Extents, atom: MatrixAtom, target: Target) -> Iterator[Tiling]:

@@ -103,6 +103,10 @@ class IndexWalk:
             return [stretch(request, operand) for operand in op.operands]
         if isinstance(op, tensor.ViewOp):
             return [Request(op.source, self.simplify(op.source_index(request.at)), request.guard)]
+        if isinstance(op, tensor.DotOp):
+            self.facts = self.facts.with_range(op.along.data, op.depth)
+            deeper = request._replace(at=(*request.at, var(op.along.data)))
+            return [stretch(deeper, operand) for operand in op.operands]
         if isinstance(op, tensor.PadOp | tensor.CatOp):
             return [piece for piece, _ in self.pieces(request)]
         if isinstance(op, tensor.GatherOp):

@@ -269,6 +269,8 @@ class LoadOp(AccessStage):
     between aligned addresses: it loads the two chunks around it, and shifts. `windowed` loads that
     lie at known distances from each other pick from chunks that are loaded once for all of them.
 
+    An `asynchronous` load goes straight to shared memory, 4, 8 or 16 bytes at a time.
+
     With a `box`, the block loads a tile of that shape from the index on, for a `fiter.contract`.
     Those of so many `stages` are under way at once. A `turned` one runs across the summed axis.
 
@@ -281,7 +283,7 @@ class LoadOp(AccessStage):
     SYNTAX: ClassVar = (
         f" $buffer$index <<if $guard>> {_USING} {PLACEMENT} {_WIDTH} <<skewed $skewed>>"
         " <<windowed $windowed>> <<prefetch $prefetch>> <<box $box>> <<turned $turned>>"
-        " <<stages $stages>>"
+        " <<stages $stages>> <<asynchronous $asynchronous>>"
     )
     buffer = operand_def(BufferType)
     lookups = var_operand_def(ScalarType)
@@ -293,6 +295,7 @@ class LoadOp(AccessStage):
     box = opt_prop_def(Ints)
     turned = prop_def(Flag, default_value=Flag(False))
     stages = prop_def(Int, default_value=Int(1))
+    asynchronous = prop_def(Flag, default_value=Flag(False))
     result = result_def(ScalarType)
 
     @classmethod
@@ -305,6 +308,9 @@ class LoadOp(AccessStage):
         rank = len(shape_of(self.buffer))
         self.expect(len(self.index.data) == rank, f"expected {rank} indices")
         self.expect(self.box is None or len(self.box.data) == 2, "a box has two sides")
+        if self.asynchronous.data:
+            plain = not (self.guard.data or self.skewed.data or self.windowed.data or self.prefetch)
+            self.expect(plain and self.space.data is Space.SHARED, "fills shared memory, plainly")
         if self.prefetch is not None:
             loop = self.prefetch.data
             self.expect(loop in map(name_of, self.loops), f"{loop} is not one of its loops")

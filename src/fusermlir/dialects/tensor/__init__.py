@@ -24,7 +24,9 @@ from fusermlir.dialects.tensor.compute import ScanOp as ScanOp
 from fusermlir.dialects.tensor.compute import ScatterOp as ScatterOp
 from fusermlir.dialects.tensor.compute import SortOp as SortOp
 from fusermlir.dialects.tensor.compute import coordinate as coordinate
+from fusermlir.dialects.tensor.contraction import ChainOp as ChainOp
 from fusermlir.dialects.tensor.contraction import ContractOp as ContractOp
+from fusermlir.dialects.tensor.contraction import DotOp as DotOp
 from fusermlir.dialects.tensor.movement import BroadcastOp as BroadcastOp
 from fusermlir.dialects.tensor.movement import CatOp as CatOp
 from fusermlir.dialects.tensor.movement import PadOp as PadOp
@@ -40,7 +42,8 @@ FTENSOR = Dialect(
     "ftensor",
     [
         *(InputOp, OutputOp, UpdateOp, RequireOp, SizeOp, LibraryOp, ReinterpretOp, CutOp),
-        *(ConstantOp, IndexOp, MapOp, ReduceOp, ContractOp, ScanOp, SortOp, GatherOp, ScatterOp),
+        *(ConstantOp, IndexOp, MapOp, ReduceOp, ScanOp, SortOp, GatherOp, ScatterOp),
+        *(ContractOp, DotOp, ChainOp),
         *(BroadcastOp, SqueezeOp, ReshapeOp, PermuteOp, SliceOp, RemapOp, PadOp, CatOp),
         *(SegmentOp, ReadOp, WriteOp),
     ],

@@ -12,8 +12,9 @@ from fusermlir.dialects.effects import Effect, effects_of
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop_builder import Builder
-from fusermlir.dialects.target import WIDEST_ACCESS
+from fusermlir.dialects.target import LINE, WIDEST_ACCESS
 from fusermlir.dialects.types import dtype_of
+from fusermlir.index import below
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.editing.rings import tiled_loops
 
@@ -29,11 +30,16 @@ def _prefetch(ops: Iterable[Operation], build: Builder) -> None:
             _prefetch(op.block.ops, Builder(twin.block, op.location))
             build.block.add_ops([twin] if twin.block.ops else [])
         for access in effects_of(op).accesses:
-            wide = access.width * dtype_of(access.buffer).itemsize == WIDEST_ACCESS
-            if wide and (access.space, access.effect) == (Space.GLOBAL, Effect.READ):
-                build.add(
-                    tiles.PrefetchOp, [access.buffer], start=access.offset, guard=access.guard
-                )
+            size = dtype_of(access.buffer).itemsize
+            wide = access.width * size == WIDEST_ACCESS
+            if (
+                wide
+                and access.finished
+                and (access.space, access.effect) == (Space.GLOBAL, Effect.READ)
+            ):
+                # Each lane's is a request of its own, so only a line's first asks.
+                guard = (*access.guard, below(access.offset * size % LINE, WIDEST_ACCESS))
+                build.add(tiles.PrefetchOp, [access.buffer], start=access.offset, guard=guard)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from fusermlir.dialects import loop, tiles
 from fusermlir.dialects.atoms import WARPGROUP
 from fusermlir.dialects.base import describe, named
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Scope, Space
-from fusermlir.dialects.host import ProgramOp
+from fusermlir.dialects.host import ProgramOp, program_of
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import TestOp
 from fusermlir.dialects.statements import MemoryOp
@@ -55,7 +55,7 @@ from fusermlir.scalars.dtypes import DType
 
 _GROUP = WARPGROUP // WARP  # warps
 _RANK = var(HARDWARE_IDS[Binding.CLUSTER_X])
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232  # with two consumers: 3 x 168 in all
+_FEWEST_REGISTERS, _MOST_REGISTERS = 24, 232  # of a producer, and of a consumer
 
 
 class _Roles:
@@ -89,9 +89,9 @@ class _Roles:
         build.add(loop.BarrierOp, scope=everyone)
 
         top, roles = build.block, build.add(loop.IfOp, guard=(at_least(WARP_ID, self._warps),))
-        self._keep_registers(roles.then.block, _PRODUCER_REGISTERS)
+        self._share_registers(roles.then.block, roles.otherwise.block)
+        build.block = roles.then.block
         self._produce()
-        self._keep_registers(roles.otherwise.block, _CONSUMER_REGISTERS, more=True)
         self._consume()
         for op in list(kernel.block.ops):
             roles.otherwise.block.add_op(kernel.block.detach_op(op))
@@ -100,7 +100,7 @@ class _Roles:
             build.add(loop.BarrierOp, scope=everyone)
         kernel.block.add_ops([top.detach_op(op) for op in list(top.ops)])
         launch = dict(kernel.launch.data) | {Binding.BLOCK_Z: const(self._warps + _GROUP)}
-        kernel.set(launch=tuple(launch.items()), occupancy=1)
+        kernel.set(launch=tuple(launch.items()))
 
     def _make_signals(self, start: Expr) -> None:
         build, stages, readers = self._build, self._tiled.stages, self._warps // self._teams
@@ -122,10 +122,20 @@ class _Roles:
                 build.add(tiles.SignalInitOp, [self._signals[name]], index=at, count=arrivals)
         build.block = top
 
-    def _keep_registers(self, block: Block, count: int, more: bool = False) -> None:
-        self._build.block = block
-        if self._warps > _GROUP:
-            self._build.add(tiles.KeepRegistersOp, count=count, more=more)
+    def _share_registers(self, producer: Block, consumers: Block) -> None:
+        """All start with equal shares of what the kernel's occupancy leaves a block."""
+        kernel, groups = self._kernel, self._warps // _GROUP
+        blocks = kernel.occupancy.data if kernel.occupancy else 1
+        kernel.set(occupancy=blocks)
+        each = program_of(kernel).target.data.registers_per_sm // (
+            blocks * (groups + 1) * WARPGROUP
+        )
+        if each < _MOST_REGISTERS:
+            total = each // 8 * 8 * (groups + 1)
+            taken = min((total - _FEWEST_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS)
+            for block, count in ((producer, total - taken * groups), (consumers, taken)):
+                more = block is consumers
+                Builder(block, kernel.location).add(tiles.KeepRegistersOp, count=count, more=more)
 
     def _use(self, team: Expr, step: Expr) -> Expr:
         """How many steps, of any team, come before this one."""

@@ -18,6 +18,7 @@ from fusermlir.dialects.host import ProgramOp, program_of
 from fusermlir.dialects.scalar import TestOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.target import WARP
+from fusermlir.dialects.tiles import RoundPairsOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Condition, Expr, Facts, Relation, at_least, conjoin
 from fusermlir.passes.base import LoopPass
@@ -26,6 +27,7 @@ from fusermlir.passes.loop.simplify_predicates import set_guard
 _GUARDED = (MemoryOp, TestOp, loop.IfOp)
 _LONGEST_BODY = 400  # ops; NVRTC's time for a second copy would outweigh the gain
 _SAMPLES, _USUAL = 48, 0.85
+_USUAL_AMONG_ATOMS = 0.5  # there a warp nearly always takes one side whole
 Ranges = list[tuple[str, Expr]]
 
 
@@ -48,6 +50,16 @@ def _bodies(block: Block, ranges: Ranges) -> Iterator[tuple[Block, Ranges]]:
     for op in list(block.ops):
         if isinstance(op, loop.ForOp) and _is_serial(op):
             yield from _bodies(op.block, [*ranges, (op.variable.data, op.extent.data)])
+
+
+def _among_atoms(kernel: loop.KernelOp) -> Iterator[tuple[Operation, Ranges]]:
+    """The nests that mask scores, in a loop whose threads do meet."""
+    atoms = (op for op in kernel.body.walk() if isinstance(op, RoundPairsOp))
+    for steps in dict.fromkeys(op.parent_op() for op in atoms):
+        if isinstance(steps, loop.ForOp):
+            ranges = [*kernel.hardware_ranges(), (steps.variable.data, steps.extent.data)]
+            nests = [op for op in steps.block.ops if isinstance(op, loop.ForOp)]
+            yield from ((op, ranges) for op in nests if not any(map(_joins_threads, op.walk())))
 
 
 def _sample_warps(ranges: Ranges, sizes: dict[str, int]) -> list[dict[str, Any]]:
@@ -78,10 +90,10 @@ def _throughout(condition: Condition, facts: Facts) -> Condition | None:
     return None if least is None else at_least(least, 0)
 
 
-def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
-    ops = list(body.walk())
+def _unswitch(body: list[Operation], ranges: Ranges, program: ProgramOp, among_atoms: bool) -> None:
+    ops = [op for each in body for op in each.walk()]
     loops = [op for op in ops if isinstance(op, loop.ForOp)]
-    lanes = {op.variable.data for op in loops if op.binding.data is Binding.LANES}
+    lanes = {op.variable.data for op in loops if among_atoms or op.binding.data is Binding.LANES}
     conditions = dict.fromkeys(c for op in ops if isinstance(op, _GUARDED) for c in op.guard.data)
     # A guard on a whole vector is one predicate. Only those on single lanes cost enough.
     costly = {c for c in conditions if c.variables & lanes}
@@ -98,22 +110,24 @@ def _unswitch(body: Block, ranges: Ranges, program: ProgramOp) -> None:
     defined = {op.variable.data for op in ops if isinstance(op, loop.LetOp | loop.BindOp)}
     inner = {o.variable.data: o.extent.data for o in longest_last if o.variable.data not in defined}
     facts = program.facts().with_ranges(inner.items())
-    warps, hidden = _sample_warps(ranges, program.example()), bound_names(body.ops)
+    warps, hidden = _sample_warps(ranges, program.example()), bound_names(body)
     usual: dict[Condition, Condition] = {}
     for condition in conditions:
         test = _throughout(condition, facts)
         if test is not None and not test.variables & hidden and test.variables <= warps[0].keys():
             passing = [warp for warp in warps if np.all(test.expr.evaluate(warp) >= 0)]
-            if len(passing) > _SAMPLES * _USUAL:
+            if len(passing) > _SAMPLES * (_USUAL_AMONG_ATOMS if among_atoms else _USUAL):
                 usual[condition], warps = test, passing
     if costly.isdisjoint(usual):
         return
     branch = loop.IfOp.make(location=ops[0].location, guard=conjoin(usual.values()))
     copies: dict[SSAValue, SSAValue] = {}
-    for op in list(body.ops):
+    block = body[0].parent
+    assert block is not None
+    block.insert_op_before(branch, body[0])
+    for op in body:
         branch.then.block.add_op(op.clone(copies))
-        branch.otherwise.block.add_op(body.detach_op(op))
-    body.add_op(branch)
+        branch.otherwise.block.add_op(block.detach_op(op))
     for op in reversed(list(branch.then.walk())):
         if isinstance(op, _GUARDED):
             set_guard(op, tuple(c for c in op.guard.data if c not in usual))
@@ -123,11 +137,13 @@ class Unswitch(LoopPass):
     """Test once whether all lanes of a thread's step are valid, and run them unguarded if so.
 
     It applies where guards differ from lane to lane and most warps pass them, in a loop body or a
-    kernel in which threads do not meet.
+    kernel in which threads do not meet, and to the masks of a chain's scores.
     """
 
     name = "unswitch"
 
     def run_on(self, kernel: loop.KernelOp, facts: Facts) -> None:
         for body, ranges in _bodies(kernel.block, kernel.hardware_ranges()):
-            _unswitch(body, ranges, program_of(kernel))
+            _unswitch(list(body.ops), ranges, program_of(kernel), among_atoms=False)
+        for nest, ranges in list(_among_atoms(kernel)):
+            _unswitch([nest], ranges, program_of(kernel), among_atoms=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from xdsl.dialects.builtin import LocationAttr
@@ -18,6 +20,8 @@ from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type
 from fusermlir.errors import FusionError
 from fusermlir.index import ZERO, Condition, Expr, Guard, Index, at_least, var
 from fusermlir.passes.base import ProgramPass, kernels
+from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.functions import FUNCTIONS
 
 _Key: TypeAlias = tuple[SSAValue, Index]
 _COMBINING: dict[type[Op], type[Op]] = {
@@ -34,11 +38,13 @@ class SegmentLowering:
             location=segment.location, disjoint=True, **segment.header()
         )
         self._roots: dict[str, SSAValue] = {}
-        for name, extent in segment.roots.data:
+        dots = (op for op in segment.block.ops if isinstance(op, tensor.DotOp))
+        roots = dict(segment.roots.data) | {op.along.data: op.depth for op in dots}
+        for name, extent in roots.items():
             self.kernel.block.add_op(axis := iter_domain.AxisOp.make(extent=extent))
             self._roots[name] = named(axis.result, name)
         self._walk = IndexWalk(
-            program.facts().with_ranges(segment.roots.data),
+            program.facts().with_ranges(roots.items()),
             {op: number for number, op in enumerate(segment.block.ops)},
             Names([*program.example(), *self._roots]),
         )
@@ -126,6 +132,11 @@ class SegmentLowering:
             return self._select(self._walk.pieces(request), value)
         if isinstance(op, tensor.ContractOp):
             return self._contract(op, at)
+        if isinstance(op, tensor.DotOp):
+            operands = [self._value(operand) for operand in self._walk.operands(request)]
+            return self._product(op, operands, (*at, var(op.along.data)))
+        if isinstance(op, tensor.ChainOp):
+            return self._chain(op)[value.index]
         if isinstance(op, CombiningOp):
             return self._combine(op)[value.index]
         if isinstance(op, tensor.ConstantOp):
@@ -198,6 +209,44 @@ class SegmentLowering:
         for new, old in zip(made.results, op.results, strict=True):
             self._spans[named(new, old.name_hint)] -= frozenset(() if scans else over)
         return made.results
+
+    def _map(self, function: str, *operands: SSAValue, location: LocationAttr) -> SSAValue:
+        types = [scalar_type(FUNCTIONS[function].result_dtype(list(map(dtype_of, operands))))]
+        made = self._stage(iter_domain.MapOp, list(operands), location, types, function=function)
+        return made.results[0]
+
+    def _over(self, index: Expr) -> tuple[str, ...]:
+        return tuple(root for root in self._roots if root in index.variables)
+
+    def _product(
+        self, op: tensor.DotOp | tensor.ChainOp, operands: list[SSAValue], at: Index
+    ) -> SSAValue:
+        """Over the roots of the last of `at`."""
+        spans, over = frozenset().union(*(i.variables for i in at)), self._over(at[-1])
+        types, atom = [scalar_type(DType.F32)], op.atom.data
+        made = self._stage(
+            iter_domain.ContractOp, operands, op.location, types, spans=spans, atom=atom, over=over
+        )
+        self._spans[made.results[0]] -= frozenset(over)
+        return named(made.results[0], "scores" if isinstance(op, tensor.DotOp) else "sums")
+
+    def _chain(self, op: tensor.ChainOp) -> Sequence[SSAValue]:
+        """In two passes over the keys. Its scheduler makes one of them."""
+        assert op.at is not None
+        scores, values, *weights = (self._value(request) for request in self._state(op))
+        if not weights:
+            return [self._product(op, [scores, values], op.at.data)]
+        apply, over = partial(self._map, location=op.location), self._over(op.at.data[-1])
+        one, zero, hidden = (self._constant(number, scores) for number in (1.0, 0.0, -math.inf))
+        peak, total = self._stage(
+            iter_domain.ReduceOp, [scores, one], op.location, combiner="softmax", over=over
+        ).results
+        for statistic, name in ((peak, "row_max"), (total, "row_sum")):
+            self._spans[named(statistic, name)] -= frozenset(over)
+        shift = apply("where", apply("eq", peak, hidden), zero, peak)
+        powers = named(apply("exp_flush", apply("sub", scores, shift)), "powers")
+        weighed = powers if weights[0] is one else apply("mul", powers, weights[0])
+        return [self._product(op, [weighed, values], op.at.data), peak, total]
 
     def _contract(self, op: tensor.ContractOp, at: Index) -> SSAValue:
         assert op.at is not None and op.atom is not None

@@ -14,7 +14,16 @@ from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.tensor.matching import arguments_of, constant_of
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import CatOp, CutOp, GatherOp, MapOp, PadOp, ReduceOp, ViewOp
+from fusermlir.dialects.tensor import (
+    CatOp,
+    ChainOp,
+    CutOp,
+    GatherOp,
+    MapOp,
+    PadOp,
+    ReduceOp,
+    ViewOp,
+)
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.passes.editing.rules import (
@@ -35,7 +44,7 @@ _CONTINUOUS = frozenset(
         *("add", "sub", "mul", "div", "div_approx", "reciprocal", "fma", "neg", "abs", "hypot"),
         *("where", "maximum", "minimum", "relu", "clamp", "lerp", "addcmul"),
         *("exp", "exp_approx", "exp2", "expm1", "sigmoid", "silu", "gelu", "gelu_tanh"),
-        "logistic_approx",
+        *("logistic_approx", "tanh_approx", "exp_flush"),
         *("sin", "cos", "sinh", "cosh", "tanh", "atan", "asinh", "erf", "erfc"),
     )
 )
@@ -54,7 +63,11 @@ class _Slack(enum.IntEnum):
 
 
 # A sum of exact quotients is exact, as `sum(x / x)` is, so only rounding hides an approximate one.
-_APPROXIMATE = {"exp": ("exp_approx", _Slack.SUMMED), "div": ("div_approx", _Slack.NARROWED)}
+_APPROXIMATE = {
+    "exp": ("exp_approx", _Slack.SUMMED),
+    "div": ("div_approx", _Slack.NARROWED),
+    "tanh": ("tanh_approx", _Slack.NARROWED),
+}
 
 Loose = dict[SSAValue, _Slack]
 
@@ -78,6 +91,8 @@ def _slack_given(op: Operation, own: _Slack) -> _Slack:
             return own
     if isinstance(op, ReduceOp) and op.combiner.data == "sum" and own is not _Slack.MAGNIFIED:
         return max(own, _Slack.SUMMED)
+    if isinstance(op, ChainOp):  # it rounds its scores, or their exponentials
+        return _Slack.NARROWED
     moves = isinstance(op, ViewOp | PadOp | CatOp | GatherOp | CutOp)
     return own if moves else min(own, _Slack.SHOWN)
 

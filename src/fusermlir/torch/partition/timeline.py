@@ -47,7 +47,9 @@ class Timeline:
         self._floors: dict[Node, int] = {}
         self._ceilings: dict[Node, int] = {}
         self._find_barriers(graph)
-        self._place_late()
+        self._place_late({})
+        if teams := self._gaps_of_teams():
+            self._place_late(teams)
         self._busy = Counter(self.gaps.values())
         self._place_early()
 
@@ -74,13 +76,31 @@ class Timeline:
         node = _whole(node)
         return self._times[node] + 1 if node in self._times else self.gaps.get(node, 0)
 
-    def _place_late(self) -> None:
+    def _place_late(self, latest: dict[Node, int]) -> None:
         """Leaves out the ops that no op of torch's waits for."""
         for node in reversed(self._fused):
             due = [self._times.get(user, self.gaps.get(user)) for user in self._users[node]]
-            known = [gap for gap in (*due, self._ceilings.get(node)) if gap is not None]
+            known = [
+                gap for gap in (*due, self._ceilings.get(node), latest.get(node)) if gap is not None
+            ]
             if known:
                 self.gaps[node] = min(known)
+
+    def _gaps_of_teams(self) -> dict[Node, int]:
+        """A team runs when the first of its results is due, if its inputs are there by then."""
+        teams: dict[str, list[Node]] = defaultdict(list)
+        earliest = {node: time + 1 for node, time in self._times.items()}
+        for node in self._fused:
+            earliest[node] = max(
+                self._floors[node], *(earliest.get(x, 0) for x in self._reads[node]), 0
+            )
+            if node.team:
+                teams[node.team].append(node)
+        found = {}
+        for members in teams.values():
+            gap = min(self.gaps.get(node, len(self.steps)) for node in members)
+            found.update({node: gap for node in members if earliest[node] <= gap})
+        return found
 
     def _place_early(self) -> None:
         terms: dict[Node, int] = {}

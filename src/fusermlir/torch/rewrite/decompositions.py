@@ -19,7 +19,7 @@ from fusermlir.torch.rewrite import indexed_ops
 aten = torch.ops.aten
 
 _TORCHS_OWN = """
-    _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data _safe_softmax logsumexp
+    _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data logsumexp
 
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
     _fused_rms_norm _fused_rms_norm_backward _weight_norm_interface native_batch_norm
@@ -95,6 +95,18 @@ def _soft_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reductio
     odds = (-target * x).exp()
     slope = -target * odds / (1 + odds) * grad
     return slope / x.numel() if reduction == 1 else slope
+
+
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """A row of -inf gives zeros. Its maximum shows that, so no third reduction need."""
+    x = x.to(dtype or x.dtype)
+    if not x.numel():
+        return x.clone()
+    wide = x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
+    peak = wide.amax(dim, keepdim=True)
+    is_masked = peak == -torch.inf
+    powers = (wide - peak.masked_fill(is_masked, 0)).exp()
+    return (powers / powers.sum(dim, keepdim=True).masked_fill(is_masked, 1)).to(x.dtype)
 
 
 def _embedding_backward(
@@ -216,6 +228,7 @@ def _built_in() -> dict[Any, Callable[..., Any]]:
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
     table[aten.soft_margin_loss_backward.default] = _soft_margin_loss_backward
+    table[aten._safe_softmax.default] = _safe_softmax
     table[aten.embedding_dense_backward.default] = _embedding_backward
     table[aten.convolution.default] = _convolution
     table[aten.convolution_backward.default] = _convolution_backward

@@ -50,6 +50,7 @@ def _is_aligned(matrices: Layout) -> bool:
 
 def choose_products(graph: Graph, choice: str) -> None:
     products = [node for node in graph.nodes if node.is_fused and node.op in PRODUCTS]
+    products = [node for node in products if not node.team]
     if not products:
         return
     users: defaultdict[Node, list[Node]] = defaultdict(list)

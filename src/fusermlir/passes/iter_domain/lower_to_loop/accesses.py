@@ -12,6 +12,7 @@ from fusermlir.analysis.iter_domain.vector_widths import may_overread
 from fusermlir.analysis.iter_domain.windows import Window, windows_of
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop
+from fusermlir.dialects.atoms import WORD
 from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.types import buffer_of, dtype_of, shape_of
@@ -65,7 +66,21 @@ class AccessLowering:
             return
         self._values.open(stage, stage.loops[:-1] if wide else stage.loops)
         self._values.bind_lookups(stage)
-        (self._wide if wide else self._scalar)(stage)
+        if isinstance(stage, fiter.LoadOp) and stage.asynchronous.data:
+            self._start(stage)
+        else:
+            (self._wide if wide else self._scalar)(stage)
+
+    def _start(self, load: fiter.LoadOp) -> None:
+        if (size := load.width.data * dtype_of(load.result).itemsize) < WORD:
+            complaint = (
+                f"cp_async moves 4, 8 or 16 aligned bytes, and only {size} are known to be that: "
+                "vectorize an axis along which its source and its buffer are contiguous and aligned"
+            )
+            raise refuse(load, complaint)
+        (buffer,), slot = self._values.buffers(load)
+        ends = self._memory(load), _Place(buffer, slot), self._values.guard(load, Space.SHARED)
+        (self._transfer if load.width.data > 1 else self._copy)(load, *ends)
 
     def _pick(self, load: fiter.LoadOp, window: Window) -> None:
         """It has no buffer of its own: its readers read the window."""
@@ -133,7 +148,7 @@ class AccessLowering:
         first, last = {name: start}, {name: start + width - 1}
         with self._stack.loops([] if chunks is ONE else [(chunk, chunks, Binding.UNROLL)]):
             if isinstance(stage, fiter.LoadOp) and (stage.ragged.data or stage.skewed.data):
-                if may_overread(stage, self._geometry):
+                if not stage.asynchronous.data and may_overread(stage, self._geometry):
                     somewhere = any_lane(guard, first, last)
                     load_chunks(
                         self._values, stage, source.moved(first).at, *target.moved(first), somewhere
@@ -166,20 +181,21 @@ class AccessLowering:
                 )
 
     def _copy(self, stage: fiter.AccessStage, source: _Place, target: _Place, guard: Guard) -> None:
+        starts = isinstance(stage, fiter.LoadOp) and stage.asynchronous.data
         self._build.add(
-            loop.CopyOp,
+            loop.AsyncCopyOp if starts else loop.CopyOp,
             [source.buffer, target.buffer],
             source_index=source.at,
             target_index=target.at,
             width=stage.width.data,
-            hint=stage.hint.data,
             guard=guard,
-            **_manner(stage),
+            **({} if starts else {"hint": stage.hint.data, **_manner(stage)}),
         )
 
     def _element(self, source: _Place, target: _Place, guard: Guard, **manner: Any) -> None:
         loads = buffer_of(target.buffer).space is Space.REGISTER
-        value = self._build.load(*source, guard if loads else ())
+        in_memory = buffer_of(source.buffer).space is not Space.REGISTER
+        value = self._build.load(*source, guard if loads or in_memory else ())
         self._build.store(value, *target, () if loads else guard, **manner)
 
     def _prefetch(self, stage: fiter.LoadOp, step: str) -> None:

@@ -22,7 +22,7 @@ from fusermlir.dialects.target import WARP, Target
 from fusermlir.dialects.tiles import row_length
 from fusermlir.errors import ScheduleRefused
 from fusermlir.passes.iter_domain.schedule_products.axes import TileAxes, at
-from fusermlir.passes.iter_domain.schedule_products.early_loads import load_early
+from fusermlir.passes.iter_domain.schedule_products.early_loads import load_early, park
 from fusermlir.passes.iter_domain.schedule_products.epilogue import Epilogue
 from fusermlir.passes.iter_domain.schedule_products.matrices import (
     Matrices,
@@ -75,7 +75,9 @@ class _Product:
     def extents(self) -> Extents:
         structure, count = self._structure, len(self.operands) - 1
         shape = Extents.of(structure.sizes, *map(structure.extent, self.sides))
-        return Extents(*shape[:4], count, *self.epilogue.figures())
+        return Extents(
+            shape.batch, shape.rows, shape.columns, shape.depth, count, *self.epilogue.figures()
+        )
 
     def matrices(self) -> list[Matrices]:
         """Each operand as it lies, or else packed."""
@@ -157,6 +159,8 @@ class ScheduleProducts(Chooser[Tiling]):
             before.replace_all_uses_with(named(now, before.name_hint))
         prune(schedule.kernel)
         held = tiling.rows * tiling.columns // (tiling.warps * WARP)
+        if tilings.parks_inputs(tiling, extents, atom, target):
+            park(schedule, axes.part, product.epilogue.plain_loads)
         load_early(schedule, axes.part, held + _FRAGMENTS * (not atom.reads_tiles))
         teams = ", two teams taking turns" * (tiling.teams > 1)
         reason = f"{atom.name} on tiles of {tiling.rows} x {tiling.columns}, {stages} stages{teams}"

@@ -18,7 +18,7 @@ from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.iter_domain import Stage, extent_of, lineage, name_of
 from fusermlir.dialects.target import LINE, WARP, WIDEST_ACCESS
 from fusermlir.dialects.types import dtype_of
-from fusermlir.index import Expr, dense_strides, dot, product
+from fusermlir.index import Expr, dense_strides, dot, equal, product
 from fusermlir.passes.iter_domain.schedule_products.axes import TileAxes, at
 from fusermlir.passes.iter_domain.scheduling.cuts import PartialResults
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
@@ -106,11 +106,19 @@ class Epilogue:
         lanes = min(WIDEST_ACCESS // widest, _MOST_LANES)
         for access in () if apart else self.heavy:
             lanes = math.gcd(lanes, access.aligned, *(n for n in access.strides.values() if n != 1))
+        for root in {access.innermost for access in self.heavy if access.innermost}:
+            self._structure.sizes.holds(equal(extent_of(root) % lanes, 0))
         across = min(max(LINE // (lanes * widest), WARP // 4), WARP, PIECE // lanes)
         return axes.along_memory(lanes, 4 if apart else across)
 
-    def figures(self) -> tuple[float, float, int, int]:
-        """For each result: bytes moved, instructions, and bytes turned. Then a piece's width."""
+    @property
+    def plain_loads(self) -> list[fiter.LoadOp]:
+        """Of whole tiles."""
+        loads = (a.stage for a in self.heavy if isinstance(a.stage, fiter.LoadOp))
+        return [load for load in loads if not load.guard.data and not load.lookups]
+
+    def figures(self) -> tuple[float, float, int, int, int]:
+        """The last fields of the product's `Extents`."""
         effort = 1.0
         for stage in self.stages:
             dtype = dtype_of(stage.results[0]) if stage.results else None
@@ -118,7 +126,9 @@ class Epilogue:
                 effort += instructions_of(stage.function.data, dtype_of(stage.inputs[-1]), dtype)
             elif isinstance(stage, fiter.ReduceOp) and dtype:
                 effort += min(merge_instructions(stage.combiner.data, dtype), 6) + 1
-        return sum(a.itemsize for a in self.heavy), effort, _bytes(self.turned), self.piece
+        moved = sum(access.itemsize for access in self.heavy)
+        loaded = _bytes([load.result for load in self.plain_loads])
+        return moved, effort, _bytes(self.turned), self.piece, loaded
 
     def place(self, schedule: Schedule, axes: TileAxes, sides: Sides) -> None:
         turned, reductions = self.turned, self._structure.reductions

@@ -55,7 +55,7 @@ def _refuse_unless_concrete(op: Operation, sizes: Sizes) -> None:
 def _stretch_first_factors(program: host.ProgramOp) -> None:
     """An anchor's value has the shape of its whole domain."""
     for op in program.block.ops:
-        if isinstance(op, tensor.ContractOp):
+        if isinstance(op, tensor.ContractOp | tensor.ChainOp):
             if op.atom is None:
                 complaint = f"segment cannot take {op.name} with no atom: run choose-atoms first"
                 raise FusionError(describe(op, complaint))

@@ -70,6 +70,10 @@ class Group:
         return [a.op for a in self.anchors[:2] if isinstance(a.op, tensor.ContractOp)]
 
     @property
+    def chains(self) -> list[tensor.ChainOp]:
+        return [a.op for a in self.anchors[:2] if isinstance(a.op, tensor.ChainOp)]
+
+    @property
     def combining(self) -> list[CombiningOp]:
         return [anchor.combines for anchor in self.anchors if anchor.combines]
 

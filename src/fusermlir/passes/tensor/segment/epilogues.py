@@ -85,6 +85,8 @@ class Epilogues:
 
     def _admit_twin(self, op: ContractOp, placement: Embedding, group: Group) -> int:
         lead, *others = group.anchors
+        if not group.products:
+            raise Refused("a product comes first in its kernel")
         first = group.products[0]
         alike = not others and placement == lead.placement and first.properties == op.properties
         alike = alike and shape_of(first.operands[1]) == shape_of(op.operands[1])

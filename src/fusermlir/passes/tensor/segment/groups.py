@@ -16,7 +16,7 @@ from xdsl.ir import Operation, SSAValue
 from fusermlir.analysis.names import Names
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.analysis.tensor.families import Families
-from fusermlir.analysis.tensor.index_walk import IndexWalk, Request
+from fusermlir.analysis.tensor.index_walk import IndexWalk, Request, stretch
 from fusermlir.analysis.tensor.layouts import Layouts, too_long
 from fusermlir.analysis.tensor.matching import arguments_of
 from fusermlir.dialects import tensor
@@ -26,6 +26,7 @@ from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.index import ONE, ZERO, Expr, Index, product, var
 from fusermlir.passes.editing.rules import view_base
 from fusermlir.passes.tensor.segment.anchors import Anchor, Direction, Group, Refused
+from fusermlir.passes.tensor.segment.chains import admit_to_chain
 from fusermlir.passes.tensor.segment.directions import Directions, parts_of
 from fusermlir.passes.tensor.segment.epilogues import Epilogues, is_local
 from fusermlir.passes.tensor.segment.origins import (
@@ -199,6 +200,8 @@ class Grouper:
         That saves no bytes by itself, but a launch, or a later kernel's second read.
         """
         mine, theirs = anchor.combines, twin.combines
+        if group.chains and group.number >= self._first_open:
+            return isinstance(mine, tensor.ChainOp)
         if group.number < self._first_open or len(group.anchors) >= MOST_TWINS or group.products:
             return False
         if mine is not None and (theirs is None or mine.axes != theirs.axes):
@@ -289,7 +292,7 @@ class Grouper:
         A small one saves next to nothing. It must not leave the innermost axis to a guess, nor
         make a reduction carry work of another size.
         """
-        if group.products:
+        if group.products or group.chains:
             return True
         own = self._own_coordinates(anchor)
         varying = [own[axis] for axis in self._layouts.order(anchor.value) if own[axis] is not ZERO]
@@ -310,7 +313,10 @@ class Grouper:
         )
 
     def _join(self, anchor: Anchor, placement: Embedding, group: Group) -> None:
-        if group.products or isinstance(anchor.op, tensor.ContractOp):
+        if group.chains or isinstance(anchor.op, tensor.ChainOp):
+            tiled, span = False, 1
+            admit_to_chain(anchor, placement, group, self._walk(group.roots), self._origins)
+        elif group.products or isinstance(anchor.op, tensor.ContractOp):
             tiled, span = False, self._epilogues.admit(anchor, placement, group)
         else:
             tiled, span = self._directions.admit(anchor, placement, group), 1
@@ -347,7 +353,8 @@ class Grouper:
             group.directions.add(direction := parts_of(op, placement, group)[0])
             kept = [i for a, i in enumerate(placement.at) if a not in op.axes.data]
             at = placement.at if isinstance(op, AlongOp) else tuple(kept)
-            new.update({(result, at): depends | {direction} for result in op.results})
+            places = (stretch(Request(result, at), result)[:2] for result in op.results)
+            new.update(dict.fromkeys(places, depends | {direction}))
         elif anchor.op is None or self.wanted.get(anchor.value) is anchor:
             self.writers[anchor.value] = group
         for (value, at), directions in new.items():
@@ -414,7 +421,7 @@ class Grouper:
         value, origin = request.value, self._origins[request.value]
         if not origin.costly or origin.reduction or not isinstance(value.owner, _WORKED_OUT):
             return False
-        if group.products:  # the table's kernel would come too late
+        if group.products or group.chains or origin.is_scores:  # its kernel would come too late
             return False
         if self._points(group) < max(_TABLE_POINTS, _TABLE_USES * self._origins.count(value)):
             return False
@@ -430,6 +437,8 @@ class Grouper:
         if value in self.in_memory:
             return True
         origin, writer = self._origins[value], self.writers.get(value)
+        if origin.is_scores:
+            return False
         must = isinstance(value.owner, CombiningOp) or value in self._forced
         if writer is None and (must or not _is_free(value)):
             if (

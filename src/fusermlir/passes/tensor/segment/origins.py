@@ -36,6 +36,7 @@ class Origin:
     ops: frozenset[Operation] | None  # that do arithmetic; None: too many
     reduction: Operation | None  # the last one that it depends on
     costly: bool = False
+    is_scores: bool = False  # it follows from a dot, so only a chain can compute it
 
 
 def _instructions(op: Operation) -> float:
@@ -108,11 +109,13 @@ class Origins:
                     _ops_behind(op, parts),
                     max(reductions, key=self._order.__getitem__, default=None),
                     any(part.costly for part in parts) or _is_costly(op),
+                    any(part.is_scores for part in parts) or isinstance(op, tensor.DotOp),
                 )
 
     def from_products(self, ops: list[CombiningOp]) -> set[Operation]:
         """The contractions among `ops`, and all that follows from them."""
-        found: set[Operation] = {op for op in ops if isinstance(op, tensor.ContractOp)}
+        kinds = tensor.ContractOp | tensor.ChainOp
+        found: set[Operation] = {op for op in ops if isinstance(op, kinds)}
         for op in self._order if found else ():
             found.update([op] * any(operand.owner in found for operand in op.operands))
         return found

@@ -1,0 +1,242 @@
+"""Schedules chained products, as attention is: a block keeps its rows, and steps along the keys."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from fusermlir.analysis.iter_domain.masks import as_guard
+from fusermlir.analysis.iter_domain.structure import Roots, Structure
+from fusermlir.analysis.products.chains import Stepping, steppings
+from fusermlir.analysis.products.sides import contractions
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.atoms import WARP_ROWS, WORD
+from fusermlir.dialects.base import named
+from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
+from fusermlir.dialects.target import Target
+from fusermlir.dialects.types import dtype_of
+from fusermlir.errors import ScheduleRefused
+from fusermlir.index import ONE, ZERO, Expr, Guard, Relation, at_least, below, equal
+from fusermlir.passes.iter_domain.schedule_chains.links import Chain, is_chained, summed_by
+from fusermlir.passes.iter_domain.schedule_chains.online import exponent_of, run_online
+from fusermlir.passes.iter_domain.schedule_products.axes import at
+from fusermlir.passes.iter_domain.schedule_products.matrices import Matrices, in_place, packed
+from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter, prune
+from fusermlir.scalars.dtypes import DType
+
+_BAND = 8  # heads whose tiles run together, the longest first
+_THREAD_REGISTERS = 176  # for the sums, and the loads that are issued ahead of them
+
+
+@dataclass(frozen=True)
+class ScheduleChains(Chooser[Stepping]):
+    """Products whose first operand is computed from other products, in the registers of their sums.
+
+    A block's `warps` take 16 rows each, and so many `keys` in a step, with the tiles of so many
+    `stages` under way. So many `blocks` share a multiprocessor. A softmax runs along, and steps
+    that a mask of indices hides are skipped.
+    """
+
+    name = "schedule-chains"
+    is_sorted = True
+    warps: int = 0
+    keys: int = 0
+    stages: int = 0
+    blocks: int = 0
+
+    def wants(self, kernel: fiter.KernelOp) -> bool:
+        return any(map(is_chained, contractions(kernel)))
+
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Stepping]:
+        chain = Chain(structure)
+        known = list(steppings(chain.links(), chain.atom, target))
+        if not known:
+            raise ScheduleRefused("shared memory cannot hold a chain's tiles")
+        return map(self.spelled, [each for each in known if self.spelled(each) == each] or known)
+
+    def write(self, schedule: Schedule, structure: Structure, configuration: Stepping) -> None:
+        self.expect(configuration.warps in (4, 8), "warps", "4 or 8")
+        self.expect(configuration.keys in (64, 128, 192, 256), "keys", "64, 128, 192 or 256")
+        self.expect(configuration.stages >= 2, "stages", "at least 2")
+        chain = Chain(structure)
+        skips = _Writer(schedule, structure, chain, configuration).write()
+        reason = f"{chain.atom.name} on {configuration.rows} rows, {configuration.keys} keys a step"
+        schedule.finish("chains", reason + ", skipping masked steps" * skips, configuration.blocks)
+
+
+class _Writer:
+    def __init__(
+        self, schedule: Schedule, structure: Structure, chain: Chain, stepping: Stepping
+    ) -> None:
+        self._schedule, self._structure = schedule, structure
+        self._chain, self._stepping = chain, stepping
+
+    def write(self) -> bool:
+        schedule, chain, stepping = self._schedule, self._chain, self._stepping
+        split, bind, unmasked = schedule.split, schedule.bind, chain.unmasked()
+        room, rows = _THREAD_REGISTERS - chain.links().sums(stepping.keys), self._rows()
+        matrices = self._matrices(rows)
+        self._hide_overhang()
+        self._cheapen_masks()
+        row_tile, in_rows = split(
+            schedule.join(rows, "rows"), stepping.rows, ("row_tile", "tile_row")
+        )
+        warp, warp_row = split(in_rows, WARP_ROWS, ("warps", "warp_row"))
+        halves, groups = split(warp_row, 8, ("halves", "groups"))
+        steps, in_keys = split(schedule.join(chain.keys, "keys"), stepping.keys, ("steps", "key"))
+        once, in_columns = split(chain.column, chain.width([chain.column]), ("once", "column"))
+        self._step = step = bind(steps, Binding.SERIAL, "step")
+        self._first_row, self._first_key = at(row_tile) * stepping.rows, at(step) * stepping.keys
+        guard = self._of_tiles(unmasked, rows)
+        block = bind(self._blocks(row_tile, guard), Binding.GRID_X, "block")
+        self._outer = outer = [block, bind(warp, Binding.BLOCK_Z, "warp")]
+        row = bind(groups, Binding.BLOCK_Y, "group"), bind(halves, Binding.UNROLL, "half")
+        scores = [*outer, step, *self._fragments(in_keys, *row)]
+        sums = [*outer, bind(once, Binding.GRID_Y, "columns"), *self._fragments(in_columns, *row)]
+
+        products = (*chain.firsts, *chain.seconds)
+        for stage in (each for each in schedule.kernel.stages() if each not in products):
+            leaves = sums if set(stage.axes).isdisjoint(chain.keys) else scores
+            schedule.place(leaves, [stage])
+        for first in chain.firsts:
+            staying, moving = chain.sides[first]
+            depth = ZERO, chain.width(summed_by(first))
+            own = matrices[first, staying], (self._first_row, stepping.rows), depth
+            tiles = [own[0].tile(schedule, outer, first, *own[1:], 1)]
+            tiles.append(self._tile(matrices[first, moving], first, self._keys(), depth))
+            first.operands = [*tiles, schedule.nest(scores)]
+            first.set(over=(), within=(at(in_rows), at(in_keys)), limit=1)
+        decay = [run_online(schedule, chain.softmax, step, scores[4])] if chain.softmax else []
+        for second in chain.seconds:
+            columns, weights = (ZERO, chain.width([chain.column])), second.inputs[0]
+            tile = self._tile(matrices[second, second.inputs[1]], second, columns, self._keys())
+            second.operands = [weights, tile, *decay, schedule.nest([*outer, step, *sums[2:]])]
+            second.set(over=(name_of(step),), within=(at(in_rows), at(in_columns)))
+            second.set(decays=bool(decay), guard=guard)
+            for value in (weights, *decay):
+                assert isinstance(value.owner, Stage)
+                value.owner.set(limit=1)
+        prune(schedule.kernel)
+        self._load_early(room)
+        return bool(guard)
+
+    def _rows(self) -> Roots:
+        """With no rows, a root of extent 1 stands for them."""
+        if self._chain.rows:
+            return self._chain.rows
+        root = self._schedule.root(ONE, "row")
+        loaded = {v.owner for v in self._chain.moving}
+        for stage in (each for each in self._schedule.kernel.stages() if each not in loaded):
+            stage.move_to(self._schedule.nest([*stage.axes, root]))
+        return (root,)
+
+    def _keys(self) -> tuple[Expr, int]:
+        return self._first_key, self._stepping.keys
+
+    def _tile(
+        self, source: Matrices, reader: Stage, side: tuple[Expr, int], summed: tuple[Expr, int]
+    ) -> SSAValue:
+        axes, stages = [*self._outer, self._step], self._stepping.stages
+        return source.tile(self._schedule, axes, reader, side, summed, stages)
+
+    def _matrices(self, rows: Roots) -> dict[tuple[Stage, SSAValue], Matrices]:
+        """Keys that both products read are seen as one buffer, so that they share their tiles."""
+        chain, structure, found = self._chain, self._structure, {}
+        views: dict[object, SSAValue] = {}
+        column: Roots = (chain.column,)
+        wanted = [(each, each.inputs[1], column, chain.keys) for each in chain.seconds]
+        for first, (staying, moving) in chain.sides.items():
+            depth = summed_by(first)
+            wanted += [(first, staying, rows, depth), (first, moving, chain.keys, depth)]
+        for reader, value, side, summed in wanted:
+            turns = summed is chain.keys or not chain.width(summed) % 64
+            layout = value, chain.batch, side, summed, structure
+            source = in_place(*layout, turns) or packed(*layout)
+            view = source.buffer.owner
+            key = (*view.operands, *view.properties.values(), source.buffer.type)  # type: ignore[union-attr]
+            found[reader, value] = source._replace(buffer=views.setdefault(key, source.buffer))
+        return found  # type: ignore[return-value]
+
+    def _hide_overhang(self) -> None:
+        """The last step's scores past the end must weigh nothing. They also get all their axes."""
+        schedule, chain = self._schedule, self._chain
+        is_whole = schedule.sizes.facts.prove(
+            equal(self._structure.extent(chain.keys) % self._stepping.keys, 0)
+        )
+        readers: list[list[Stage]] = [[each] for each in chain.seconds]
+        if chain.softmax is not None:
+            readers = [[chain.softmax, exponent_of(chain.softmax)]]
+        for first, *others in readers if not is_whole else ():
+            value, outermost = first.operands[0], chain.keys[0]
+            guard = (below(at(outermost), extent_of(outermost)),)
+            inside = schedule.add(fiter.TestOp, [], chain.keys, first, guard=guard).result
+            emit = StageEmitter(schedule, first)
+            hidden = emit("where", inside, value, emit.constant(-math.inf if others else 0, value))
+            for reader in (first, *others):
+                reader.operands[0] = named(hidden, "scores")
+
+    def _cheapen_masks(self) -> None:
+        """Indices that are values have 64 bits. A branch for each score would serialise them."""
+        for stage in self._schedule.kernel.stages():
+            if isinstance(stage, fiter.MapOp) and (guard := as_guard(stage.result)):
+                test = self._schedule.add(fiter.TestOp, [], stage.axes, stage, guard=guard)
+                stage.result.replace_all_uses_with(test.result)
+            elif isinstance(stage, fiter.MapOp) and stage.function.data == "where":
+                stage.set(function="select" if dtype_of(stage.result) is DType.F32 else "where")
+
+    def _fragments(self, columns: SSAValue, group: SSAValue, half: SSAValue) -> list[SSAValue]:
+        split, bind = self._schedule.split, self._schedule.bind
+        atoms, eight = split(columns, 8, ("eights", "eight"))
+        quads, pairs = split(eight, 2, ("quads", "pairs"))
+        quad, atom = bind(quads, Binding.BLOCK_X, "quad"), bind(atoms, Binding.UNROLL, "atom")
+        return [group, quad, atom, half, bind(pairs, Binding.LANES, "pair")]
+
+    def _of_tiles(self, unmasked: Guard, rows: Roots) -> Guard:
+        """Each linear condition, at the corner of a tile where it holds best."""
+        keys, stepping, found = self._chain.keys, self._stepping, []
+        spans = {name_of(root): (ZERO, extent_of(root)) for root in rows}
+        if len(rows) == 1:
+            spans[name_of(rows[0])] = self._first_row, ONE * stepping.rows
+        spans[name_of(keys[0])] = self._first_key, ONE * stepping.keys
+        for condition in unmasked if len(keys) == 1 else ():
+            varying, best = condition.expr.split_by(set(spans))
+            paces = {
+                n: varying.substitute({m: ONE * (m == n) for m in spans}).constant for n in spans
+            }
+            linear = sum(
+                (at(self._schedule.axes[n]) * (pace or 0) for n, pace in paces.items()), ZERO
+            )
+            if condition.relation is Relation.GE and linear is varying and paces[name_of(keys[0])]:
+                for name, (first, count) in spans.items():
+                    pace = paces[name] or 0
+                    best += (first + (count - 1) * (pace > 0)) * pace
+                found.append(at_least(best, 0))
+        return tuple(found)
+
+    def _blocks(self, row_tile: SSAValue, guard: Guard) -> SSAValue:
+        """Under a mask the tiles differ in length, and the longest must not come last."""
+        schedule, batch = self._schedule, self._schedule.merge(self._chain.batch, "heads")
+        own = {name_of(row_tile)}
+        paces = [c.expr.split_by(own)[0].substitute(dict.fromkeys(own, ONE)).offset for c in guard]
+        if batch is None or not any(paces):
+            return schedule.join([batch, row_tile], "tiles")
+        count = schedule.sizes.facts.divisor(schedule.extent(batch))
+        width = max(n for n in range(1, _BAND + 1) if not count % n)
+        band, inside = schedule.split(batch, width, ("band", "in_band"))
+        tiles = schedule.reverse(row_tile) if max(paces) > 0 else row_tile
+        return schedule.join([band, tiles, inside], "tiles")
+
+    def _load_early(self, room: int) -> None:
+        """A step's loads go ahead of its first product, as far as there are registers."""
+        for load in self._schedule.kernel.stages():
+            if isinstance(load, fiter.LoadOp) and self._step in load.loops and load.box is None:
+                count = math.prod(self._schedule.extent(axis).offset for axis in load.loops[1:])
+                needed = count * max(dtype_of(load.result).itemsize, 2) // WORD
+                if needed <= room:
+                    load.set(limit=1)
+                    room -= needed

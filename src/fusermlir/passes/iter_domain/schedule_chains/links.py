@@ -1,0 +1,91 @@
+"""The parts of an unscheduled kernel that chains products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from xdsl.ir import SSAValue
+
+from fusermlir.analysis.iter_domain.geometry import kept_axes
+from fusermlir.analysis.iter_domain.masks import Masks
+from fusermlir.analysis.iter_domain.structure import Roots, Structure
+from fusermlir.analysis.products.chains import Links
+from fusermlir.analysis.products.sides import contractions, varies_along
+from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.atoms import ATOMS
+from fusermlir.dialects.iter_domain import name_of
+from fusermlir.errors import ScheduleRefused
+from fusermlir.index import Guard
+from fusermlir.passes.iter_domain.schedule_products.matrices import access_of
+
+_ENOUGH_ROWS = 64  # that a tile need not take those of several heads
+
+
+def is_chained(stage: fiter.ContractOp) -> bool:
+    """Whether its first operand is another's sums, or follows from them."""
+    return stage.inputs[0].type == stage.outputs[0].type != stage.inputs[1].type
+
+
+def summed_by(stage: fiter.ContractOp) -> Roots:
+    return tuple(axis for axis in stage.axes if name_of(axis) in stage.over.data)
+
+
+class Chain:
+    """Each of the `firsts` multiplies an operand that stays by one that moves along the `keys`.
+
+    The `seconds` sum over those. What moves varies along the `batch`, and not along the `rows`.
+    """
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure, products = structure, contractions(structure.kernel)
+        self.seconds = [each for each in products if is_chained(each)]
+        self.firsts = [each for each in products if not is_chained(each)]
+        self.atom, self.keys = ATOMS[products[0].atom.data], summed_by(self.seconds[0])
+        self.sides = {
+            each: sorted(each.inputs, key=lambda v: not varies_along([v]).isdisjoint(self.keys))
+            for each in self.firsts
+        }
+        staying = [operands[0] for operands in self.sides.values()]
+        if not self.firsts or not varies_along(staying).isdisjoint(self.keys):
+            raise ScheduleRefused("a chain needs a first product with an operand that stays")
+        *kept, self.column = kept_axes(self.seconds[0])
+        moving = varies_along(self.moving)
+        self.rows = self._run([root for root in kept if root not in moving], staying)
+        self.batch = tuple(root for root in kept if root not in self.rows)
+        on_keys = (stage for stage in structure.reductions if set(stage.combined) == set(self.keys))
+        self.softmax = next(on_keys, None)
+
+    @property
+    def moving(self) -> list[SSAValue]:
+        return [*(both[1] for both in self.sides.values()), *(s.inputs[1] for s in self.seconds)]
+
+    def _run(self, free: list[SSAValue], staying: list[SSAValue]) -> Roots:
+        """The last few, so that heads which share their keys share a tile if they have few rows."""
+        structure, count = self._structure, 1
+        while count < len(free):
+            if structure.sizes.at_least(structure.extent(free[-count:]), _ENOUGH_ROWS):
+                break
+            count += 1
+        return tuple(free[-count:])
+
+    def width(self, roots: Iterable[SSAValue]) -> int:
+        return -(-self._structure.sizes.peek(self._structure.extent(roots)) // 16) * 16
+
+    def links(self) -> Links:
+        structure, width = self._structure, self.width([self.column])
+        lengths = (structure.extent(run) for run in (self.rows, self.keys))
+        rows, keys = (structure.sizes.capped(n, 256) if n.terms else n.offset for n in lengths)
+        depths = tuple(self.width(summed_by(each)) for each in self.firsts)
+        widths = zip(self.moving, (*depths, *[width] * len(self.seconds)), strict=True)
+        read = {getattr(access_of(value, structure), "stage", value): n for value, n in widths}
+        tiles = {getattr(stage, "buffer", stage): n for stage, n in read.items()}
+        return Links(rows, keys, depths, tuple(tiles.values()), (width,) * len(self.seconds))
+
+    def unmasked(self) -> Guard:
+        """Where a point can add to the results."""
+        masks = Masks(self._structure.stages)
+        if self.softmax is not None:
+            return masks[self.softmax.inputs[0]].get(-math.inf, ())
+        first, *others = (masks[each.inputs[0]].get(0, ()) for each in self.seconds)
+        return tuple(c for c in first if all(c in other for other in others))

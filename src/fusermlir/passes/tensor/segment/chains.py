@@ -1,0 +1,48 @@
+"""What may join the kernel of a chain: pointwise work on its results, or a twin of the chain."""
+
+from __future__ import annotations
+
+from xdsl.ir import SSAValue
+
+from fusermlir.analysis.tensor.index_walk import IndexWalk, Request
+from fusermlir.dialects.tensor import ChainOp, DotOp
+from fusermlir.dialects.tensor.compute import CombiningOp
+from fusermlir.passes.tensor.segment.anchors import Anchor, Group, Refused
+from fusermlir.passes.tensor.segment.directions import parts_of
+from fusermlir.passes.tensor.segment.origins import Origins
+from fusermlir.passes.tensor.segment.placement import Embedding, mentioned
+
+_WIDEST_TWINS = 128  # columns, of which the registers hold two sums
+
+
+def admit_to_chain(
+    anchor: Anchor, placement: Embedding, group: Group, walk: IndexWalk, origins: Origins
+) -> None:
+    """Refuses what cannot join."""
+    if not group.anchors:
+        return
+    op, lead = anchor.combines, group.anchors[0]
+    if not isinstance(first := lead.combines, ChainOp) or not isinstance(op, ChainOp | None):
+        raise Refused("a chain of products shares its kernel with no other reduction")
+    reached: list[Request] = []
+
+    def enter(value: SSAValue, requests: list[Request]) -> list[Request]:
+        if isinstance(value.owner, DotOp | CombiningOp):
+            reached.extend(requests if value in group.has and value not in group.reads else ())
+        elif origins[value].is_scores or origins[value].reduction is not None:
+            return [each for request in requests for each in walk.operands(request)]
+        return []
+
+    walk.run(anchor.sinks(placement), enter)
+    if not reached or any(request.at not in group.has[request.value] for request in reached):
+        raise Refused("it does not follow from the chain, point by point")
+    if op is not None:
+        narrow = (op.domain[-2].constant or _WIDEST_TWINS + 1) <= _WIDEST_TWINS
+        alike = placement == lead.placement and op.properties == first.properties
+        of_dots = all(isinstance(request.value.owner, DotOp) for request in reached)
+        if not (narrow and alike and of_dots) or op.combiner.data != "sum" or group.anchors[1:]:
+            raise Refused("a chain shares its kernel only with one that has its shape and scores")
+    elif not parts_of(first, lead.placement, group)[0].isdisjoint(
+        mentioned(placement.at, group.roots)
+    ):
+        raise Refused("it runs along the axis that a chain sums")

@@ -1,0 +1,113 @@
+"""Writes out `scaled_dot_product_attention` and `flex_attention`, so that they are generated."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+
+from fusermlir.analysis.products.chains import WIDEST_HEAD
+from fusermlir.torch.dynamo_graph import example_of
+from fusermlir.torch.graph import op_name
+
+_attention: Any = torch._C._nn.scaled_dot_product_attention
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def write_out_attention(module: fx.GraphModule, choice: str) -> None:
+    """For one of Dynamo's graphs. Under "auto" a library's own call stays, as that is faster."""
+    for node in module.graph.nodes if choice != "library" else ():
+        if node.target is _attention and choice == "generate" and _is_generated(node, node):
+            result = example_of(node)
+            node.target = _scaled_dot_product
+            node.args = (result.dtype, _order(result), *node.args)
+        elif op_name(node.target) == "flex_attention" and _is_generated(node, node.args[0]):
+            node.target, node.args = _flex, (_order(example_of(node)[0]), *node.args)
+        else:
+            continue
+        module.recompile()
+
+
+def _is_generated(call: fx.Node, like: Any) -> bool:
+    named = [call.kwargs[name] for name in ("query", "key", "value") if name in call.kwargs]
+    operands = [example_of(x) for x in (*call.args, *named)[:3] if isinstance(x, fx.Node)]
+    plain = all(type(x) is FakeTensor and not x.is_nested and x.numel() for x in operands)
+    return (
+        plain
+        and example_of(like).dtype in _HALVES
+        and all(x.size(-1) <= WIDEST_HEAD for x in operands)
+    )
+
+
+def _repeated(x: Tensor, heads: int) -> Tensor:
+    times = heads // x.size(-3)
+    return x.unsqueeze(-3).expand(*x.shape[:-2], times, *x.shape[-2:]).flatten(-4, -3)
+
+
+def _weigh(scores: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
+    weights = torch.ops.aten._safe_softmax(scores, -1).to(value.dtype)
+    result: Tensor = (F.dropout(weights, dropout) if dropout else weights) @ value
+    return result
+
+
+def _order(example: Tensor) -> list[int]:
+    return list(example.dim_order())
+
+
+def _laid_out(result: Tensor, order: list[int]) -> Tensor:
+    """As the call's own result is, which the graph's later views expect."""
+    return result.permute(order).contiguous().permute([order.index(a) for a in range(result.ndim)])
+
+
+def _scaled_dot_product(
+    dtype: torch.dtype,
+    order: list[int],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    query, key, value = (x.to(dtype) for x in (query, key, value))
+    if enable_gqa:
+        key, value = (_repeated(x, query.size(-3)) for x in (key, value))
+    scores = (query @ key.mT).float() * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        rows, keys = (torch.arange(n, device=query.device) for n in scores.shape[-2:])
+        scores = scores.masked_fill(rows[:, None] < keys, -math.inf)
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        scores = scores.masked_fill(~attn_mask, -math.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask.to(dtype)
+    return _laid_out(_weigh(scores, value, dropout_p), order)
+
+
+def _flex(
+    order: list[int],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: Sequence[Any],
+    scale: float,
+    options: Any,
+    score_operands: Sequence[Any] = (),
+    mask_operands: Sequence[Any] = (),
+) -> tuple[Tensor, ...]:
+    """As in eager, the mask is its function, whatever blocks it lists."""
+    key, value = (_repeated(x, query.size(1)) for x in (key, value))
+    scores = (query @ key.mT).float() * scale
+    at = [
+        torch.arange(n, device=query.device).view(-1, *[1] * (3 - axis))
+        for axis, n in enumerate(scores.shape)
+    ]
+    changed = score_mod(scores, *at, *score_operands).float().expand_as(scores)
+    scores = changed.masked_fill(~block_mask[-1](*at, *mask_operands), -math.inf)
+    statistics = scores.logsumexp(-1), scores.detach().amax(-1)
+    return _laid_out(_weigh(scores, value), order), *(x / math.log(2) for x in statistics)

@@ -1,0 +1,47 @@
+"""Attention that is generated from what the user wrote, forward and backward."""
+
+import pytest
+import torch
+from support.attention import (
+    PATHS,
+    VARIANTS,
+    assert_near_float32,
+    flexed,
+    generated,
+    inputs_of,
+    library_calls,
+)
+
+from fusermlir.torch import reports
+
+
+def _check(variant, path, device, *, grad, **options):
+    run, seen = generated(variant.function, PATHS[path], **options)
+    assert_near_float32(run, variant.function, inputs_of(variant, device, grad=grad))
+    assert not library_calls(), "\n".join(map(str, reports()))
+    assert len(seen.chains) == (1 if not grad else 3 if variant.width <= 128 else 4)
+    assert all(("skipping" in reason) == variant.skips for reason in seen.chains)
+    scores = [variant.queries, variant.keys]
+    assert not [
+        shape for shape in seen.buffers if shape[-2:] == scores != [variant.queries, variant.width]
+    ]
+    return seen
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", VARIANTS)
+def test_forward(device, name, path):
+    variant = VARIANTS[name]
+    (atom,) = _check(variant, path, device, grad=False).atoms
+    is_hopper = device == "sim" or torch.cuda.get_device_capability() == (9, 0)
+    assert atom.startswith("wgmma") == (is_hopper and path == "warpgroups" and variant.keys > 255)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", [name for name, each in VARIANTS.items() if each.queries > 1])
+def test_gradients(device, name, path):
+    _check(VARIANTS[name], path, device, grad=True)
+
+
+def test_flex_attention_is_another_spelling(device):
+    _check(flexed(device), "warpgroups", device, grad=device == "cuda", attention="auto")
