@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from fusermlir.dialects.host import programs
+from fusermlir.dialects.schedule import PlaceOp
 from fusermlir.dialects.upstream import upstream_ops
 from fusermlir.errors import FusionError
 from fusermlir.passes.base import LEVELS, ProgramPass, level_of
@@ -59,6 +60,7 @@ from fusermlir.passes.loop.widen_floats import WidenFloats
 from fusermlir.passes.loop.widen_gathers import WidenGathers
 from fusermlir.passes.tensor.chain_contractions import ChainContractions
 from fusermlir.passes.tensor.choose_atoms import ChooseAtoms
+from fusermlir.passes.tensor.choose_hand_atoms import ChooseHandAtoms
 from fusermlir.passes.tensor.concretize_broadcasts import ConcretizeBroadcasts
 from fusermlir.passes.tensor.find_contractions import FindContractions
 from fusermlir.passes.tensor.generate_sorts import GenerateSorts
@@ -172,6 +174,9 @@ def fit_to_schedule(passes: list[ModulePass], module: ModuleOp) -> list[ModulePa
     # Our other tensor passes replace and merge the tensors that a schedule names.
     kept = (ConcretizeBroadcasts, RemoveEmpty, SplitComplex, Segment, LowerToIter)
     dropped = {step.name for step in _PASSES if step.level == "tensor" and type(step) not in kept}
+    placed = (op for program in programs(module) for op in program.schedule_ops())
+    if any(isinstance(op, PlaceOp) and op.mma.data for op in placed):
+        passes = [ChooseHandAtoms() if isinstance(step, ChooseAtoms) else step for step in passes]
     steps = (step for step in passes if step.name not in dropped)
     return [ApplyHandSchedule() if isinstance(step, LowerToIter) else step for step in steps]
 

@@ -29,6 +29,9 @@ from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.iter_domain import UNKNOWN, AxisType, binding_of, lineage
 
+# The ways in which a cache can be filled, and the space that each fills.
+WAYS = {"cp_async": Space.SHARED, "tma": Space.SHARED, "load_matrix": Space.REGISTER}
+
 
 @irdl_attr_definition
 class HandleType(ParametrizedAttribute, TypeAttribute):
@@ -159,6 +162,8 @@ class RfactorOp(ScheduleOp):
 class PlaceOp(ScheduleOp):
     """The tensor's loops, outermost first, and the numbers of those that it is `reducing`.
 
+    Tensor cores run the loops numbered in `mma`. Those in `tma` are a tile that is copied at once.
+
     ```mlir
     %step, %part = fiter.split %col by 128
     %thread = fiter.parallelize %part block.x
@@ -167,14 +172,21 @@ class PlaceOp(ScheduleOp):
     """
 
     name = "fschedule.place"
-    SYNTAX: ClassVar = " $handle on ($axes) <<reducing $reducing>>"
+    SYNTAX: ClassVar = " $handle on ($axes) <<reducing $reducing>> <<mma $mma>> <<tma $tma>>"
     handle = operand_def(HandleType)
     axes = var_operand_def(AxisType)
     reducing = prop_def(Ints, default_value=Ints(()))
+    mma = prop_def(Ints, default_value=Ints(()))
+    tma = prop_def(Ints, default_value=Ints(()))
 
     def verify_(self) -> None:
         self.verify_axes(self.axes)
         self.verify_numbers(self.reducing.data, len(self.axes))
+        self.verify_numbers(whole := (*self.mma.data, *self.tma.data), len(self.axes))
+        for number in whole:
+            self.expect(
+                binding_of(self.axes[number]) is Binding.SERIAL, f"binds axis {number} twice"
+            )
         bound = [binding for binding in map(binding_of, self.axes) if binding.is_hardware]
         self.expect(
             Binding.CLUSTER_X not in bound, "clusters can be written only in a fiter.kernel"
@@ -199,6 +211,49 @@ class SpaceOp(ScheduleOp):
 
     def verify_(self) -> None:
         self.expect(self.space.data is not Space.PARAM, "a tensor cannot be a param")
+
+
+@irdl_op_definition
+class TravelOp(ScheduleOp):
+    """The instruction that fills a cache: `cp_async` or `tma` in shared memory, or `load_matrix`.
+
+    ```mlir
+    %staged = fschedule.cache_after %x
+    fschedule.travel %staged by cp_async
+    ```
+    """
+
+    name = "fschedule.travel"
+    SYNTAX: ClassVar = " $handle by $way"
+    handle = operand_def(HandleType)
+    way = prop_def(Name)
+
+    def verify_(self) -> None:
+        self.expect(self.way.data in WAYS, f"the way is one of {', '.join(WAYS)}")
+        self.expect(
+            isinstance(self.handle.owner, CacheAfterOp), "takes the handle of a cache_after"
+        )
+
+
+@irdl_op_definition
+class RingOp(ScheduleOp):
+    """A product's tiles of so many `stages` are under way at once.
+
+    It takes the product, or the cache of an operand. A `specialized` one has warps that only copy.
+
+    ```mlir
+    fschedule.ring %total stages 4 specialized
+    ```
+    """
+
+    name = "fschedule.ring"
+    SYNTAX: ClassVar = " $handle stages $stages <<specialized $specialized>>"
+    handle = operand_def(HandleType)
+    stages = prop_def(Int)
+    specialized = prop_def(Flag, default_value=Flag(False))
+
+    def verify_(self) -> None:
+        self.expect(self.stages.data >= 2, "a ring has 2 stages or more")
 
 
 @irdl_op_definition
@@ -265,6 +320,8 @@ FSCHEDULE = Dialect(
         RfactorOp,
         PlaceOp,
         SpaceOp,
+        TravelOp,
+        RingOp,
         LayoutOp,
         InlineOp,
     ],

@@ -271,6 +271,18 @@ fuser.program bad {
   fiter.kernel k {
     %i = fiter.axis 8
     %all = fiter.nest (%i)
+    // expected-error @below {{fills shared memory, plainly}}
+    %v = fiter.load %y[i] in %all asynchronous
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %y = fuser.alloc : f32[8] global
+  fiter.kernel k {
+    %i = fiter.axis 8
+    %all = fiter.nest (%i)
     %one = fiter.constant 1.0 : f32
     // expected-error @below {{expected 1 indices}}
     fiter.store %one to %y[i, i] in %all

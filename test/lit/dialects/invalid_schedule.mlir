@@ -141,3 +141,45 @@ fuser.program bad {
   // expected-error @below {{expected distinct axes below 2}}
   fschedule.layout %x as (%i, %j) swizzling [0, 1, 1, 0]
 }
+
+// -----
+
+fuser.program bad {
+} schedule {
+  %i = fiter.axis ?
+  %x = fschedule.match x (%i)
+  %block = fiter.parallelize %i grid.x
+  // expected-error @below {{binds axis 0 twice}}
+  fschedule.place %x on (%block) mma [0]
+}
+
+// -----
+
+fuser.program bad {
+} schedule {
+  %i = fiter.axis ?
+  %x = fschedule.match x (%i)
+  %tile = fschedule.cache_after %x
+  // expected-error @below {{the way is one of cp_async, tma, load_matrix}}
+  fschedule.travel %tile by post
+}
+
+// -----
+
+fuser.program bad {
+} schedule {
+  %i = fiter.axis ?
+  %x = fschedule.match x (%i)
+  // expected-error @below {{takes the handle of a cache_after}}
+  fschedule.travel %x by tma
+}
+
+// -----
+
+fuser.program bad {
+} schedule {
+  %i = fiter.axis ?
+  %x = fschedule.match x (%i)
+  // expected-error @below {{a ring has 2 stages or more}}
+  fschedule.ring %x stages 1
+}

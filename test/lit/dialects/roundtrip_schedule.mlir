@@ -17,6 +17,9 @@ fuser.program everything {
   %partial = fschedule.rfactor %mean reducing [2]
   %computed = fschedule.cache_before %mean
   fschedule.inline %partial
+  fschedule.travel %tile by tma
+  fschedule.ring %tile stages 4 specialized
+  fschedule.place %tile on (%row, %step, %part) mma [0] tma [1, 2]
 }
 
 fuser.program serial {
@@ -40,6 +43,9 @@ fuser.program serial {
 // CHECK-NEXT:   %partial = fschedule.rfactor %mean reducing [2]
 // CHECK-NEXT:   %computed = fschedule.cache_before %mean
 // CHECK-NEXT:   fschedule.inline %partial
+// CHECK-NEXT:   fschedule.travel %tile by tma
+// CHECK-NEXT:   fschedule.ring %tile stages 4 specialized
+// CHECK-NEXT:   fschedule.place %tile on (%row, %step, %part) mma [0] tma [1, 2]
 // CHECK-NEXT: }
 // CHECK-NEXT: fuser.program serial {
 // CHECK-NEXT: } schedule {

@@ -94,7 +94,8 @@ _WIDEST_OF_WARPS = Tiling(64, 256, 4)  # it spills, so it is only for what no ot
 
 def blocks_at_once(tiling: Tiling, atom: MatrixAtom, target: Target) -> int:
     """On a multiprocessor. Without teams, only a second block hides a tile's start and end."""
-    small = tiling.warps <= 4 and 6 * tiling.stage_bytes < target.shared_per_sm
+    ring = max(tiling.stages, 3) * tiling.stage_bytes
+    small = tiling.warps <= 4 and 2 * ring < target.shared_per_sm
     return 2 if small and not atom.reads_tiles else 1
 
 

@@ -181,6 +181,34 @@ class SchedulingCalls:
         key = self._key(tensor)
         self._apply("set_memory_type", lambda tensors: tensors.set_memory(key, memory_type))
 
+    def circular_buffer(
+        self, tv: Schedulable, number_of_stages: int, prefetch_distance: int = -1
+    ) -> None:
+        """The cache of a product's operand holds so many steps' tiles, and is filled ahead."""
+        self._ring("circular_buffer", tv, number_of_stages, prefetch_distance)
+
+    def warp_specialize(
+        self,
+        tv: Schedulable,
+        number_of_stages: int,
+        prefetch_distance: int,
+        parallel_type: ParallelType,
+        num_registers: tuple[int, int] | None = None,
+    ) -> None:
+        """As `circular_buffer`, for a cache that `tma` fills: further warps do only that."""
+        _expect(parallel_type, ParallelType)
+        if parallel_type not in (ParallelType.block_y, ParallelType.block_z):
+            complaint = f"a product's warps lie along block_y or block_z, not {parallel_type.name}"
+            raise ScheduleRefused(f"warp_specialize: {complaint}")
+        if num_registers is not None:
+            complaint = "specialize-warps shares out the registers itself; leave num_registers out"
+            raise ScheduleRefused(f"warp_specialize: {complaint}")
+        self._ring("warp_specialize", tv, number_of_stages, prefetch_distance)
+
+    def _ring(self, call: str, tensor: Schedulable, stages: int, distance: int) -> None:
+        key, numbers = self._key(tensor), (operator.index(stages), operator.index(distance))
+        self._apply(call, lambda t: t[key].make_ring(*numbers, call == "warp_specialize"))
+
     def swizzle(self, tensor: Schedulable, x: int, y: int) -> None:
         """Its buffer holds step j of loop axis `y` at j XOR the step of `x`. No loop changes."""
         key = self._key(tensor)

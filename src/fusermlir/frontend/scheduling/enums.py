@@ -16,9 +16,9 @@ class ParallelType(enum.Enum):
     unroll = enum.auto()
     unswitch = enum.auto()
     vectorize = enum.auto()
-    # nvFuser has these too. They are refused.
     mma = enum.auto()
     tma = enum.auto()
+    # nvFuser has these too. They are refused.
     stream = enum.auto()
     mesh_x = enum.auto()
     mesh_y = enum.auto()
@@ -33,7 +33,7 @@ MemoryType = enum.Enum(
 
 
 class LoadStoreOpType(enum.Enum):
-    """The instruction of a cache's copy. All but `set` are refused."""
+    """The instruction of a cache's copy."""
 
     set = enum.auto()
     load_matrix = enum.auto()

@@ -18,6 +18,8 @@ from fusermlir.passes.iter_domain.apply_hand_schedule.chains import Step
 BINDINGS = {
     ParallelType.serial: Binding.SERIAL,
     ParallelType.unswitch: Binding.SERIAL,  # the pass of that name decides where it pays
+    ParallelType.mma: Binding.SERIAL,  # a `fschedule.place` numbers these two
+    ParallelType.tma: Binding.SERIAL,
     ParallelType.unroll: Binding.UNROLL,
     ParallelType.vectorize: Binding.LANES,
     ParallelType.grid_x: Binding.GRID_X,
@@ -121,6 +123,17 @@ class Loops(Step):
         if not {axis for pair in self.swizzles for axis in pair} <= {*self.layout}:
             raise self.refusal(None, "its buffer's axes must include those that are swizzled")
 
+    def make_ring(self, stages: int, distance: int, specialized: bool) -> None:
+        if self.way not in ("tma", "cp_async")[: 2 - specialized]:
+            ways = "tma" if specialized else "cp_async or tma"
+            raise self.refusal(None, f"it is no cache that {ways} fills; make one by cache_after")
+        if stages < 2:
+            raise self.refusal(None, f"a ring has 2 stages or more, got {stages}")
+        if distance not in (stages - 1, -1):
+            complaint = f"copies run as far ahead as the ring allows, which is {stages - 1}"
+            raise self.refusal(None, f"{complaint}, but the prefetch distance is {distance}")
+        self.stages, self.specialized = stages, specialized
+
     def bound_to(self, kind: ParallelType) -> int | None:
         """The axis that is `kind`, if only one may be."""
         if not BINDINGS[kind].is_hardware and kind is not ParallelType.vectorize:
@@ -130,6 +143,8 @@ class Loops(Step):
     def twin(self, name: str) -> Loops:
         """A new tensor on the same loops, in registers and not inlined."""
         twin = replace(self, name=name, space=Space.REGISTER, inline=0, layout=(), swizzles=())
+        twin.way, twin.stages, twin.specialized = None, 0, False
+        twin.bindings = {a: k for a, k in self.bindings.items() if k is not ParallelType.tma}
         twin.keep_only(self.axes)
         return twin
 
@@ -229,4 +244,8 @@ class Loops(Step):
         kinds = (BINDINGS[bindings.get(axis, ParallelType.serial)] for axis in self.axes)
         axes = list(map(self.roots.writer.bind, self.axes, kinds))
         reducing = tuple(n for n, axis in enumerate(self.axes) if self.is_reduced(axis))
-        return replace(self, axes=axes, reducing=reducing)
+        mma, tma = (
+            tuple(n for n, axis in enumerate(self.axes) if bindings.get(axis) is kind)
+            for kind in (ParallelType.mma, ParallelType.tma)
+        )
+        return replace(self, axes=axes, reducing=reducing, mma=mma, tma=tma)

@@ -82,6 +82,9 @@ class Schedulable:
     def cache_before(self, op_type: LoadStoreOpType = LoadStoreOpType.set) -> Intermediate:
         return self._sched.cache_before(self, op_type)
 
+    def circular_buffer(self, number_of_stages: int, prefetch_distance: int = -1) -> None:
+        self._sched.circular_buffer(self, number_of_stages, prefetch_distance)
+
     def set_memory_type(self, memory_type: MemoryType) -> None:
         self._sched.set_memory_type(self, memory_type)
 

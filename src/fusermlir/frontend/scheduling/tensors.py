@@ -14,7 +14,7 @@ from fusermlir.dialects import tensor as ft
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import programs
-from fusermlir.dialects.schedule import MatchOp
+from fusermlir.dialects.schedule import WAYS, MatchOp
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.errors import ScheduleRefused
@@ -28,6 +28,7 @@ from fusermlir.scalars.dtypes import Kind
 # What these read and make is in global memory.
 _BOUNDARIES = (ft.InputOp, ft.OutputOp, ft.UpdateOp, ft.LibraryOp, ft.CutOp, ft.ScatterOp)
 _SPACES = {"local": Space.REGISTER, "shared": Space.SHARED, "global": Space.GLOBAL}
+_NOT_INHERITED = (ParallelType.vectorize, ParallelType.mma, ParallelType.tma)
 
 
 @dataclass(eq=False)
@@ -136,6 +137,9 @@ class Tensors:
             raise loops.refusal(None, f"MemoryType.{memory.name} is not supported")
         if space is not Space.GLOBAL and (loops.kind == "input" or ft.OutputOp in readers):
             raise loops.refusal(None, "inputs and outputs are in global memory; cache it first")
+        if loops.way and space is not loops.space:
+            complaint = f"{loops.way} cannot fill MemoryType.{memory.name}"
+            raise loops.refusal(None, f"{complaint}; cache it with LoadStoreOpType.set")
         if readers != {ft.OutputOp} and loops.kind != "input":  # or it has its buffer already
             self.asked(key, "none").space = space
 
@@ -160,21 +164,25 @@ class Tensors:
         self._insert(loops.rfactor(axes, self._fresh(f"{loops.name}_partial")), key, loops, 0)
 
     def cache_before(self, loops: Loops, key: object, op_type: LoadStoreOpType) -> None:
-        self._insert(self._cache(loops, op_type), key, loops, 0)
+        if op_type is not LoadStoreOpType.set:
+            raise loops.refusal(None, f"{op_type.name} only loads; use it with cache_after")
+        if loops.way:
+            raise loops.refusal(None, f"{loops.way} fills it from its source, with nothing between")
+        self._insert(self._cache(loops), key, loops, 0)
         if loops.kind == "input":
             raise loops.refusal(None, "this kernel does not compute it; use cache_after")
         loops.become_copy()
 
     def cache_after(self, loops: Loops, key: object, op_type: LoadStoreOpType) -> None:
-        (cache := self._cache(loops, op_type)).become_copy()
+        (cache := self._cache(loops)).become_copy()
+        if op_type is not LoadStoreOpType.set:
+            cache.way, cache.space = op_type.name, WAYS[op_type.name]
         if ft.OutputOp in self._readers(loops):
             raise loops.refusal(None, "it is an output; use cache_before")
         self._insert(cache, key, loops, 1)
         loops.asked = frozenset()
 
-    def _cache(self, loops: Loops, op_type: LoadStoreOpType) -> Loops:
-        if op_type is not LoadStoreOpType.set:
-            raise loops.refusal(None, f"LoadStoreOpType.{op_type.name} is not supported")
+    def _cache(self, loops: Loops) -> Loops:
         return loops.twin(self._fresh(f"{loops.name}_cache"))
 
     def _reads(self) -> Iterator[tuple[Loops, Loops]]:
@@ -209,20 +217,23 @@ class Tensors:
                 kind, *others = given.get(shared.head((loops, axis)), [ParallelType.vectorize])
                 repeats = kind is not ParallelType.unroll and kind in own.values()
                 free = loops.bound_to(kind) is None and not repeats
-                if free and not others and kind is not ParallelType.vectorize:
+                if free and not others and kind not in _NOT_INHERITED:
                     own[axis] = kind
         return inherited
 
     def _write(self, chain: _Chain, steps: list[Step], is_live: bool) -> None:
         first, op = chain.values[0], chain.combining
+        asked = any(loops.asked or loops.way for loops in chain.steps)
         match = MatchOp.make(
             roots := self.roots.of(op.operands[0] if op else first),
             location=first.op.location if isinstance(first, OpResult) else None,
             tensor=self._names[op.results[0] if op else first],
             reducing=op.axes.data if isinstance(op, ft.ReduceOp) else (),
-            optional=bool(op) or not is_live or not any(loops.asked for loops in chain.steps),
+            optional=bool(op) or not is_live or not asked,
         )
-        if steps[0].kind == "input" and not chain.steps[0].asked:  # only a store uses its loops
+        is_product = steps[0].mma and isinstance(first.owner, ft.LibraryOp)
+        if steps[0].kind == "input" and not (chain.steps[0].asked or is_product):
+            # Only a store uses its loops.
             steps[0].is_placed = len(steps) == 1 and steps[0].axes != list(roots)
         gives = {self._names[value]: self.roots.of(value) for value in chain.values}
         self.roots.writer.write(Chain(match, steps, gives), steps[chain.steps.index(self[first])])

@@ -281,7 +281,7 @@ class _Roles:
                 continue
             varying, room = condition.expr.split_by({str(self._turn)})
             stride = -varying.substitute({str(self._turn): ONE})
-            if varying is not -stride * self._turn:
+            if stride is ZERO or varying is not -stride * self._turn:
                 raise FusionError(describe(self._turns, "only the last turns may lack a tile"))
             turns = minimum(self._turns.extent.data, (room + stride) // stride)
             self._turns.set(extent=self._facts.simplify(turns))

@@ -56,7 +56,7 @@ def _spread(build: Builder, scale: SSAValue, axis: int) -> SSAValue | None:
     return build.broadcast(wide, [axis], (shape[0], ONE)[:: 1 - 2 * axis])
 
 
-def _generated(op: tensor.LibraryOp, build: Builder) -> SSAValue | None:
+def generated(op: tensor.LibraryOp, build: Builder) -> SSAValue | None:
     a, b, *more = op.inputs
     dtype, shape = tensor_of(op.results[0])
     sums, function = summed_in(dtype_of(a), dtype_of(b)), op.function.data
@@ -97,31 +97,38 @@ class _Finder:
     def library_call(self, op: tensor.LibraryOp, build: Builder) -> Replacement:
         if op.function.data not in ("matmul", "linear", "scaled_mm"):
             return None
-        return (
-            _generated(op, build) if self._choice == "generate" or self._is_worth_it(op) else None
-        )
+        return generated(op, build) if self._choice == "generate" or self._is_worth_it(op) else None
 
     def summed_product(self, op: tensor.ReduceOp, build: Builder) -> Replacement:
-        """Only of widened 16-bit floats, whose products are exact either way."""
-        factors = arguments_of(op.operands[0], "mul") if op.combiner.data == "sum" else ()
-        if len(factors) != 2 or dtype_of(op.results[0]) is not DType.F32:
+        if not (sources := narrow_factors(op)):
             return None
-        if not (sources := [each for factor in factors if (each := _narrow_source(factor))])[1:]:
-            return None
-        (a, a_axes), (b, b_axes), domain = *sources, op.domain
+        (_, a_axes), (_, b_axes), domain = *sources, op.domain
         sides = (set(own) - set(other) for own, other in ((a_axes, b_axes), (b_axes, a_axes)))
         lengths = [self._sizes.peek(product(domain[axis] for axis in side)) for side in sides]
-        shared = set(op.axes.data) <= set(a_axes) & set(b_axes)
-        whole = len({*a_axes, *b_axes}) == sum(extent is not ONE for extent in domain)
         deep = self._sizes.peek(product(domain[axis] for axis in op.axes.data)) > FEW_ROWS
-        if dtype_of(a) is not dtype_of(b) or min(lengths) < 8 or not (shared and whole and deep):
-            return None
-        operands = []
-        for value, axes in sources:
-            flat = build.squeeze(value, [n for n, e in enumerate(shape_of(value)) if e is ONE])
-            shape = tuple(extent if n in axes else ONE for n, extent in enumerate(domain))
-            operands.append(build.broadcast(flat, axes, shape))
-        return build.contract(operands[0], operands[1], op.axes.data, DType.F32)
+        return contracted(op, build) if deep and min(lengths) >= 8 else None
+
+
+def narrow_factors(op: tensor.ReduceOp) -> list[tuple[SSAValue, list[int]]]:
+    """Of a matrix product of widened 16-bit floats, whose products are exact either way."""
+    factors = arguments_of(op.operands[0], "mul") if op.combiner.data == "sum" else ()
+    if len(factors) != 2 or dtype_of(op.results[0]) is not DType.F32:
+        return []
+    if not (sources := [each for factor in factors if (each := _narrow_source(factor))])[1:]:
+        return []
+    (a, a_axes), (b, b_axes) = sources
+    shared = set(op.axes.data) <= set(a_axes) & set(b_axes)
+    whole = len({*a_axes, *b_axes}) == sum(extent is not ONE for extent in op.domain)
+    return sources if dtype_of(a) is dtype_of(b) and shared and whole else []
+
+
+def contracted(op: tensor.ReduceOp, build: Builder) -> SSAValue:
+    operands = []
+    for value, axes in narrow_factors(op):
+        flat = build.squeeze(value, [n for n, e in enumerate(shape_of(value)) if e is ONE])
+        shape = tuple(extent if n in axes else ONE for n, extent in enumerate(op.domain))
+        operands.append(build.broadcast(flat, axes, shape))
+    return build.contract(operands[0], operands[1], op.axes.data, DType.F32)
 
 
 def _narrow_source(value: SSAValue) -> tuple[SSAValue, list[int]] | None:

@@ -107,3 +107,29 @@ fuser.program views {
   fschedule.place %flat on (%thread)
   %turned = fschedule.match turned (%col, %row) optional
 }
+
+// -----
+
+// A cache that travels by cp_async is the load itself.
+// RIGHT:      staged: {{.*}} matches the tensor evaluator
+// CHECK:      fiter.kernel staged_hand by hand
+// CHECK:        %tile = fiter.load %x[row, col] {{.*}} space shared asynchronous
+fuser.program staged {
+  %x = ftensor.input 0 : f32[6, 32]
+  %y = ftensor.map neg(%x) : f32[6, 32]
+  ftensor.output %y
+} schedule {
+  %row = fiter.axis ?
+  %col = fiter.axis ?
+  %vectors, %lanes = fiter.split %col by 4
+  %block = fiter.parallelize %row grid.x
+  %loader = fiter.parallelize %vectors block.x
+  %lane = fiter.parallelize %lanes lanes
+  %storer = fiter.parallelize %col block.x
+  %x = fschedule.match x (%row, %col)
+  %tile = fschedule.cache_after %x
+  fschedule.place %tile on (%block, %loader, %lane)
+  fschedule.travel %tile by cp_async
+  %y = fschedule.match y (%row, %col)
+  fschedule.place %y on (%block, %storer)
+}

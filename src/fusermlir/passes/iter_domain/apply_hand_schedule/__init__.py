@@ -29,6 +29,9 @@ class ApplyHandSchedule(ProgramPass):
     plan: str = "()"
 
     def run(self, program: host.ProgramOp) -> None:
+        # The frontend imports this package, and should not wait for the schedulers.
+        from fusermlir.passes.iter_domain.apply_hand_schedule.products import schedule_product
+
         if not isinstance(program.block.last_op, host.ReturnOp):
             raise FusionError(f"{self.name} needs segments: run segment first")
         if program.schedule is not None and self.plan != "()":
@@ -38,6 +41,9 @@ class ApplyHandSchedule(ProgramPass):
         chains, sizes = read_chains(ops.block.ops), Sizes(program)
         match_tensors(chains, program)
         for segment in kernels(program, tensor.SegmentOp):
+            if any(isinstance(op, tensor.ContractOp) for op in segment.block.ops):
+                schedule_product(segment, program, chains, sizes)
+                continue
             lowering = LoweringByHandle(segment, program, chains)
             lowering.run()
             program.block.insert_op_before(lowering.kernel, segment)

@@ -33,6 +33,12 @@ class Step:
     op: Operation | None = None  # whose line an error cites
     layout: tuple[SSAValue, ...] = ()
     swizzles: tuple[tuple[SSAValue, SSAValue], ...] = ()  # a key, and the axis that it moves
+    mma: tuple[int, ...] = ()
+    tma: tuple[int, ...] = ()
+    way: str | None = None  # in which a cache is filled
+    stages: int = 0
+    specialized: bool = False
+    handle: SSAValue | None = None
 
     def refusal(self, number: int | None, complaint: str) -> ScheduleRefused:
         where = "" if number is None else f", axis {number}"
@@ -60,6 +66,11 @@ class Chain:
         """The number of the step that is the op itself."""
         return next(n for n, step in enumerate(self.steps) if step.kind in ("input", "compute"))
 
+    @property
+    def is_on_tensor_cores(self) -> bool:
+        """If it is a product. What follows one may be bound alike."""
+        return any(step.mma for step in self.steps[: self.own + 1])
+
     def matched(self) -> dict[str, tuple[SSAValue, ...]]:
         roots = (r for n, r in enumerate(self.match.roots) if n not in self.match.reducing.data)
         return {self.match.tensor.data: tuple(roots)}
@@ -82,7 +93,11 @@ def read_chains(ops: Iterable[Operation]) -> list[Chain]:
                 chain.gives[op.tensor.data] = tuple(op.roots)
             elif isinstance(op, fschedule.PlaceOp):
                 step.axes, step.reducing = [*op.axes], op.reducing.data
-                step.is_placed, step.op = True, op
+                step.is_placed, step.op, step.mma, step.tma = True, op, op.mma.data, op.tma.data
+            elif isinstance(op, fschedule.TravelOp):
+                step.way, step.space = op.way.data, fschedule.WAYS[op.way.data]
+            elif isinstance(op, fschedule.RingOp):
+                step.stages, step.specialized = op.stages.data, op.specialized.data
             elif isinstance(op, fschedule.SpaceOp):
                 step.space = op.space.data
             elif isinstance(op, fschedule.LayoutOp):
@@ -91,6 +106,10 @@ def read_chains(ops: Iterable[Operation]) -> list[Chain]:
             elif isinstance(op, fschedule.InlineOp):
                 step.inline = None if op.position is None else op.position.data
                 step.strict = step.inline is not None and not op.best_effort.data
+    for handle, (_, step) in known.items():
+        step.handle = handle
+        if step.way and step.space is not fschedule.WAYS[step.way]:
+            raise step.refusal(None, f"{step.way} fills a {fschedule.WAYS[step.way]} buffer")
     return chains
 
 
@@ -107,7 +126,8 @@ def _add_step(op: Operation, steps: list[Step], step: Step) -> Step:
         step.reducing = tuple(n for n, old in enumerate(left) if old in step.reducing)
     else:
         copy = new if isinstance(op, fschedule.CacheAfterOp) else step
-        copy.kind, copy.axes, copy.reducing = "copy", step.kept(), ()
+        new.mma = step.mma * (copy is step)
+        copy.kind, copy.axes, copy.reducing, copy.mma = "copy", step.kept(), (), ()
     return new
 
 
@@ -141,8 +161,14 @@ class ScheduleWriter:
         for step in steps:
             handles[step].name_hint = step.name
             if step.is_placed:
-                add(fschedule.PlaceOp, handles[step], *step.axes, reducing=step.reducing)
-            if step.space is not Space.REGISTER:
+                numbered = {"reducing": step.reducing, "mma": step.mma, "tma": step.tma}
+                add(fschedule.PlaceOp, handles[step], *step.axes, **numbered)
+            if step.way:
+                add(fschedule.TravelOp, handles[step], way=step.way)
+            if step.stages:
+                ring = {"stages": step.stages, "specialized": step.specialized}
+                add(fschedule.RingOp, handles[step], **ring)
+            if step.space is not Space.REGISTER and not step.way:
                 add(fschedule.SpaceOp, handles[step], space=step.space)
             if step.space is not Space.REGISTER and step.layout:
                 numbers = tuple(step.layout.index(axis) for pair in step.swizzles for axis in pair)

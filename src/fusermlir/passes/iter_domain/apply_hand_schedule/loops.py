@@ -99,14 +99,20 @@ class LoopMaker:
     def _replay(self, axis: SSAValue, roots: Mapping[SSAValue, SSAValue]) -> SSAValue | None:
         op = axis.owner
         assert isinstance(op, fiter.Transform)
+        if axis in roots:
+            return roots[axis]
         # Two roots of the schedule may be one in the kernel, as for a diagonal.
         source = self._schedule.merge(dict.fromkeys(self._replay(a, roots) for a in op.operands))
         if not isinstance(op, fiter.SplitOp) or source is None:
-            return roots.get(axis, source)
+            return source
         stem, *others = map(name_of, roots_of(source))
         names = ("outer", "inner") if others else (f"{stem}_outer", f"{stem}_inner")
         halves = self._schedule.split(source, op.factor.data, names, outer=op.fixes_outer.data)
         return halves[axis is op.inner]
+
+    def made_of(self, axis: SSAValue, known: Mapping[SSAValue, SSAValue]) -> SSAValue | None:
+        """The kernel's axis for one of the schedule's, some of whose sources are `known`."""
+        return self._replay(axis, {**self._roots, **known})
 
     def unbound(self, step: Step, own: IndexedTensor | None = None) -> list[Loop]:
         """A tensor's `own` index in the kernel overrules all others."""

@@ -14,6 +14,7 @@ from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import GRID, Binding, Space
 from fusermlir.dialects.iter_domain import Stage, name_of, roots_of
 from fusermlir.dialects.target import Target
+from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Expr, var
 from fusermlir.passes.iter_domain.apply_hand_schedule.chains import Step
 from fusermlir.passes.iter_domain.apply_hand_schedule.grid_reductions import cut_at_grid
@@ -53,6 +54,10 @@ class StagePlacer:
             # Else it is read at an index that its schedule does not describe, and is recomputed.
             if covers(_axes(_along(_kept(loops), copy.axes)), copy.axes):
                 self._planned[copy] = [Placed(step, loops)]
+            elif step.way:
+                raise step.refusal(None, "it is read at an index that its loops do not describe")
+        for step in (*lowering.copies.values(), *(s for steps, _ in ends.values() for s in steps)):
+            _refuse_parts_of_a_product(step)
         nests = [loops for steps in self._planned.values() for _, loops in steps]
         maker.check_launch((loop for loops in nests for loop in loops), target)
         for loops in nests:
@@ -167,11 +172,13 @@ class StagePlacer:
 
     def _dissolve(self, copy: fiter.CopyOp) -> None:
         """Let the source of a handle's copy stand for the tensor, if nothing else reads it."""
-        source = copy.source.owner
+        source, step = copy.source.owner, self._placed[copy].step
+        if step.way:
+            _make_asynchronous(source, copy, step, source in self._placed)
         if (
             isinstance(source, Stage)
             and source not in self._placed
-            and copy.space.data is Space.REGISTER
+            and (copy.space.data is Space.REGISTER or step.way)
             and kept_axes(source) == copy.axes
             and sum(1 for result in source.results for _ in result.uses) == 1
         ):
@@ -179,6 +186,37 @@ class StagePlacer:
             copy.result.replace_all_uses_with(copy.source)
             self._schedule.kernel.block.erase_op(copy)
             self._placed[source] = self._placed.pop(copy)
+            if copy in self.layouts:
+                self.layouts[source] = self.layouts.pop(copy)
+
+
+def _refuse_parts_of_a_product(step: Step) -> None:
+    if step.mma:
+        complaint = (
+            "mma is for a matmul, a linear or a sum over a broadcast product of 16-bit floats, "
+            "and for what is in its kernel; bind the product, or give parallelize_like only those"
+        )
+        raise step.refusal(step.mma[0], complaint)
+    if step.tma or step.way in ("tma", "load_matrix"):
+        way = "tma" if step.tma else step.way
+        complaint = f"{way} serves only an operand of a product that is bound to mma; use cp_async"
+        raise step.refusal(None, complaint)
+    if step.stages:
+        raise step.refusal(None, "only the operands of a product that is bound to mma have stages")
+
+
+def _make_asynchronous(source: object, copy: fiter.CopyOp, step: Step, is_placed: bool) -> None:
+    if (
+        not isinstance(source, fiter.LoadOp)
+        or is_placed
+        or buffer_of(source.buffer).space is not Space.GLOBAL
+    ):
+        complaint = "cp_async copies from global memory: give it the first cache of an input"
+        raise step.refusal(None, complaint)
+    if source.guard.data or source.axes != copy.axes:
+        complaint = "cp_async cannot fill in for a pad or a cat: use LoadStoreOpType.set"
+        raise step.refusal(None, complaint)
+    source.set(asynchronous=True, space=Space.SHARED, layout=copy.layout and copy.layout.data)
 
 
 def _check_cover(step: Step, loops: Sequence[Loop], stage: Stage) -> None:

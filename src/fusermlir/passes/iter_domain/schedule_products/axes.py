@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.products.sides import Sides
@@ -14,6 +16,9 @@ from fusermlir.index import ZERO, Expr, const, minimum, var
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 _BAND = 2048  # rows or columns whose tiles run together, so that L2 keeps their operands
+
+# Makes the axes that count tiles, down and across, into bound ones and perhaps a loop of turns.
+Dealer = Callable[[SSAValue, SSAValue], tuple[list[SSAValue], SSAValue | None]]
 
 
 def at(axis: SSAValue | None) -> Expr:
@@ -33,7 +38,7 @@ class TileAxes:
         tiling: Tiling,
         columns: int,
         piece: int,
-        blocks: int | None,
+        blocks: int | Dealer | None,
     ) -> None:
         """A tile has `columns` of each product. So many `blocks` stay, and take tiles in turn."""
         self._schedule, self._piece = schedule, piece
@@ -51,22 +56,26 @@ class TileAxes:
             in_pieces, tiling.across, ("warp_column", "piece"), outer=True
         )
 
-        tile = self._in_bands(
-            sides, (row_tile, tiling.rows * tiling.cluster), (column_tile, columns)
-        )
         turn = team = None
-        if blocks is not None:
-            staying = schedule.sizes.facts.simplify(minimum(schedule.extent(tile), blocks))
-            turn, tile = split(tile, staying, ("turns", "place"))
-            if tiling.teams > 1:
-                turn, team = split(turn, tiling.teams, ("turns", "team"))
+        if callable(blocks):
+            grid, turn = blocks(row_tile, column_tile)
+        else:
+            tile = self._in_bands(
+                sides, (row_tile, tiling.rows * tiling.cluster), (column_tile, columns)
+            )
+            if blocks is not None:
+                staying = schedule.sizes.facts.simplify(minimum(schedule.extent(tile), blocks))
+                turn, tile = split(tile, staying, ("turns", "place"))
+                if tiling.teams > 1:
+                    turn, team = split(turn, tiling.teams, ("turns", "team"))
         self.warp = schedule.bind(
             schedule.join([team, warp_row, warp_column], "warps"), Binding.BLOCK_Z, "warp"
         )
         self.turn = schedule.bind(turn, Binding.SERIAL, "turn")
         clustered = schedule.bind(rank, Binding.CLUSTER_X, "rank") if tiling.cluster > 1 else rank
-        block = schedule.bind(tile, Binding.GRID_X, "block")
-        self.outer = [axis for axis in (block, self.warp, self.turn, clustered) if axis is not None]
+        if not callable(blocks):
+            grid = [schedule.bind(tile, Binding.GRID_X, "block")]
+        self.outer = [axis for axis in (*grid, self.warp, self.turn, clustered) if axis is not None]
         self.part = schedule.bind(
             schedule.join([self.slab, self.piece], "parts"), Binding.UNROLL, "part"
         )

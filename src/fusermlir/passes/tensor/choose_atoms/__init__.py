@@ -34,10 +34,10 @@ _SHALLOWEST = 8  # a shorter sum is cheaper unrolled
 _USUAL_MULTIPLE = 256  # of a run-time extent that is worth cutting in parts
 
 
-def _in_memory(value: SSAValue, build: Builder) -> SSAValue:
+def in_memory(value: SSAValue, build: Builder) -> SSAValue:
     """`value` as a view of memory. What only renames axes stays after the cut, to share that."""
     if isinstance(op := value.owner, BroadcastOp | PermuteOp | SqueezeOp):
-        return build.insert(op.clone({op.source: _in_memory(op.source, build)})).result
+        return build.insert(op.clone({op.source: in_memory(op.source, build)})).result
     if isinstance(view_base(value).owner, InputOp | CutOp):
         return value
     return build.make(CutOp, [value], shape_of(value))
@@ -89,7 +89,7 @@ class _Chooser:
         atom = self._atom(op, a, b, tiles=False)
         assert atom is not None
         remark(op, f"streamed through {atom.name}: it has few rows")
-        dtype, few = dtype_of(op.results[0]), _in_memory(a, build)
+        dtype, few = dtype_of(op.results[0]), in_memory(a, build)
         return build.contract(few, b, op.axes.data, dtype, atom=atom.name, streamed=True)
 
     def _is_plain(self, op: ContractOp, depth: Expr) -> bool:
@@ -106,14 +106,14 @@ class _Chooser:
         sums, factors = summed_in(*map(dtype_of, op.operands)), []
         for operand, uses in zip(op.operands, (columns, rows), strict=True):
             often = self._sizes.peek(uses) > FEW_ROWS
-            factors.append(build.cast(_in_memory(operand, build) if often else operand, sums))
+            factors.append(build.cast(in_memory(operand, build) if often else operand, sums))
         total = build.reduce("sum", [build("mul", *factors)], op.axes.data)[0]
         return build.cast(total, dtype_of(op.results[0]))
 
     def _in_tiles(self, op: ContractOp, build: Builder, depth: Expr) -> SSAValue:
         atom, sizes = self._atom(op, *op.operands, tiles=not self._portable), self._sizes
         assert atom is not None
-        first, second = (_in_memory(operand, build) for operand in op.operands)
+        first, second = (in_memory(operand, build) for operand in op.operands)
         sides = (self._extent(op, side) for side in ((True, True), (True, False), (False, True)))
         extents = Extents.of(sizes, *sides, depth)
         axis = min(a for a in op.axes.data if op.domain[a] is not ONE)
