@@ -56,6 +56,10 @@ def _beside_a_plain_sum(grad, x, weight):
     return grad.t() @ x, grad @ weight
 
 
+def _of_a_table(x, packed, table):
+    return F.linear(x, table[torch.stack([packed & 15, packed >> 4], -1).flatten(1).long()])
+
+
 def _scaled(a, b, rows, columns):
     if a.dtype is torch.float32:
         return a @ b * rows * columns
@@ -111,6 +115,9 @@ STREAMED = {
     "int4": Case(
         suite.decode_int4,
         lambda r: [r(1, 512), _whole(r, 0, 256, 48, 256, dtype=torch.uint8), r(48, 4)],
+    ),
+    "table": Case(
+        _of_a_table, lambda r: [r(8, 272), _whole(r, 0, 256, 40, 136, dtype=torch.uint8), r(16)]
     ),
 }
 

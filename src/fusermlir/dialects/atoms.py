@@ -85,6 +85,10 @@ class MatrixAtom:
             return target.has_warpgroups
         return self.a not in _FP8 or target.arch >= 89
 
+    def is_widened(self, target: Target) -> bool:
+        """Whether the assembler converts its operands to 16 bits, and so takes two atoms for it."""
+        return self.a in _FP8 and not self.reads_tiles and 90 <= target.arch < 120
+
     def a_place(self, thread: Any, register: Any, element: Any) -> tuple[Any, Any]:
         """The row, and the place along the summed axis."""
         row = thread // WARP * WARP_ROWS + thread % WARP // 4 + register % 2 * 8

@@ -92,3 +92,32 @@ def test_blocks_take_a_run_time_number_of_tiles_in_turn(device):
     fd = definition(lambda ops, x, w: ops.linear(x, w), [-1] * 3, [-1] * 2, products="generate")
     inputs = [Input(DataType.Half, shape, coarse=True) for shape in ((3, 24, 48), (128, 48))]
     assert check(fd, inputs, device=device, sms=8).kernels[0].scheduler == "products"
+
+
+def test_widened_halves_go_to_the_tensor_cores(device):
+    """That is how `linalg.matmul` spells a product of 16-bit floats with a float32 result."""
+
+    def product(ops, x, w):
+        x, w = (ops.cast(factor, DataType.Float) for factor in (x, w))
+        return ops.matmul(x, ops.permute(w, [1, 0]))
+
+    fd = definition(product, X.shape, W.shape)
+    assert schedulers(fd.compile([X, W])) == ["products"]
+    assert_array_equal(fd.execute([X, W], device=device)[0], X.astype(np.float32) @ W.T)
+
+
+@pytest.mark.parametrize(("rows", "name"), [(40, "schedule-products"), (4, "schedule-few-rows")])
+def test_a_missing_scheduler_is_named(rows, name):
+    def without(passes):
+        return [step for step in passes if step.name != name]
+
+    fd = definition(lambda ops, x, w: ops.linear(x, w), (rows, 16), W.shape, products="generate")
+    with pytest.raises(FusionError, match=f"no schedule for its atom: run {name} first"):
+        fd.compile([X[:rows], W], passes=without)
+
+
+def test_costly_weights_for_few_rows_are_not_stored_first():
+    def product(ops, x, w):
+        return ops.linear(x, ops.cast(ops.sin(w), DataType.Half))
+
+    assert schedulers(large(product, (16, 4096), (4096, 4096), products="generate")) == ["few_rows"]

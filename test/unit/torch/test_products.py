@@ -88,6 +88,15 @@ def _gelu(x, weight):
     return F.gelu(F.linear(x, weight))
 
 
+def _gelu_of_fp8(x, weight):
+    one = torch.ones(())
+    return F.gelu(torch._scaled_mm(x, weight.t(), one, one, out_dtype=torch.bfloat16))
+
+
+def _gelu_of_turned_bytes(x, weight):
+    return F.gelu(torch._int_mm(x.view(x.shape[::-1]).t(), weight.t()).bfloat16())
+
+
 def _softmax(x, weight):
     return F.linear(x, weight).softmax(1)
 
@@ -109,6 +118,8 @@ LEFT, TIMES = "left to the library: ", r"about \d+ µs generated, and \d+ with a
         (_gelu, (256, 256, 32768), HALF, "auto", f"{LEFT}{TIMES}"),
         (_gelu, (8192, 2048, 250), HALF, "auto", f"{LEFT}an operand's rows are not aligned"),
         (_gelu, (2048, 2048, 256), (torch.float32,) * 2, "auto", f"{LEFT}no tensor core takes it"),
+        (_gelu_of_fp8, (8192, 4096, 2048), (torch.float8_e4m3fn,) * 2, "auto", f"{LEFT}{TIMES}"),
+        (_gelu_of_turned_bytes, (8192, 256, 8192), (torch.int8,) * 2, "auto", f"{LEFT}{TIMES}"),
         (F.linear, (8192, 2048, 256), HALF, "auto", f"{LEFT}nothing would fuse with it"),
         (_softmax, (8192, 2048, 256), HALF, "auto", f"{LEFT}nothing would fuse with it"),
         (_of_bytes, (8, 4096, 4096), (torch.bfloat16, torch.int8), "auto", f"generated: {TIMES}"),
@@ -125,8 +136,8 @@ def test_the_report_gives_the_verdict(function, extents, dtypes, products, verdi
         compiled(function, options={"products": products})(*inputs)
     (report,) = reports()
     (line,) = report.products
-    assert re.fullmatch(f"mm is {verdict}", line) and line in str(report)
-    assert [entry.op for entry in report.unfused] == ["mm"] * verdict.startswith(LEFT)
+    assert re.fullmatch(rf"\w*mm is {verdict}", line) and line in str(report)
+    assert len(report.unfused) == verdict.startswith(LEFT)
 
 
 def test_the_disk_cache_keeps_the_choices_apart(graph_cache):

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fusermlir.analysis.cost import floor, streamed
 from fusermlir.analysis.products.tilings import FEW_ROWS, Extents, best_split, least_price
-from fusermlir.dialects.atoms import MatrixAtom
+from fusermlir.dialects.atoms import MatrixAtom, best_atom
 from fusermlir.dialects.target import WIDEST_ACCESS, Target
 
 V = TypeVar("V", bound=Hashable)
@@ -118,8 +118,12 @@ def judge(
     extents: Extents,
     atom: MatrixAtom | None,
     target: Target,
+    packed: int = 0,
 ) -> Verdict:
-    """`weight` is the operand with the columns, if its memory runs along the summed axis."""
+    """`weight` is the operand with the columns, if its memory runs along the summed axis.
+
+    So many bytes of the operands would have to be `packed` first.
+    """
     if atom is None or not extents.results * extents.depth:
         return Verdict(False, "no tensor core takes it")
     size, itemsize = extents.results * graph(product).itemsize, atom.a.itemsize
@@ -138,9 +142,11 @@ def judge(
         fused = floor(min(stored, whole), target) / _STREAMED_SHARE
     elif epilogue.is_needed:
         bare = extents._replace(moved=graph(product).itemsize)
-        apart += best_split(bare, extents.depth, atom, target)[0] * target.library_share
+        theirs = best_atom(atom.a, atom.b, target, rough=True) or atom  # it mends rough sums
+        apart += best_split(bare, extents.depth, theirs, target)[0] * target.library_share
         moved, instructions = (amount / extents.results for amount in epilogue[:2])
         fused = least_price(extents._replace(moved=moved, instructions=instructions), atom, target)
+        fused += floor(2 * packed, target) if packed else 0
     else:
         return Verdict(False, "nothing would fuse with it")
     generates = apart - fused > max(_LEAST_SHARE * apart, _LEAST_GAIN)

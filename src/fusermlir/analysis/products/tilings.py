@@ -149,7 +149,7 @@ def price(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target) ->
     loaded = tiling.rows + tiling.columns / tiling.cluster**speeds.tile_sharing
     step = _overlapped(
         speeds.tile_overlap,
-        area * LINE / target.products_a_cycle(atom.reads_tiles),
+        area * LINE / target.products_a_cycle(atom.reads_tiles) * (1 + atom.is_widened(target)),
         loaded * LINE * speeds.tile_byte * min(count / places, 1),
         speeds.tile_round_trip / (stages_of(tiling, extents, atom, target) - 1) / at_once,
     )

@@ -93,7 +93,7 @@ class ScheduleFewRows(Chooser[Streaming]):
     """
 
     name = "schedule-few-rows"
-    is_sorted = True
+    is_sorted = takes_contractions = True
     slabs: int = 0
     warps: int = 0
     cluster: int = 0

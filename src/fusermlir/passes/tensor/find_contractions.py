@@ -17,11 +17,11 @@ from fusermlir.dialects.atoms import best_atom
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.tensor.contraction import summed_in
-from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
+from fusermlir.dialects.types import dtype_of, shape_of, tensor_of, tensor_type
 from fusermlir.errors import SettingError
 from fusermlir.index import ONE, product
 from fusermlir.passes.base import ProgramPass
-from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep
+from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep, view_base
 from fusermlir.passes.remarks import remark
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.effort import instructions_of
@@ -56,8 +56,28 @@ def _spread(build: Builder, scale: SSAValue, axis: int) -> SSAValue | None:
     return build.broadcast(wide, [axis], (shape[0], ONE)[:: 1 - 2 * axis])
 
 
-def generated(op: tensor.LibraryOp, build: Builder) -> SSAValue | None:
+def _is_widened(op: tensor.LibraryOp) -> bool:
+    """Whether both factors were one kind of 16-bit float, whose products are exact in float32."""
+    sources = [arguments_of(view_base(factor), "cast") for factor in op.inputs[:2]]
+    narrow = {dtype_of(each[0]) if each else None for each in sources}
+    return dtype_of(op.inputs[0]) is DType.F32 and narrow in ({DType.F16}, {DType.BF16})
+
+
+def _before_widening(value: SSAValue, build: Builder) -> SSAValue:
+    assert isinstance(value, OpResult)
+    if not isinstance(op := value.op, tensor.ViewOp):
+        return op.operands[0]
+    source = _before_widening(op.source, build)
+    types = [tensor_type(dtype_of(source), shape_of(value))]
+    view = op.create(operands=[source], result_types=types, properties=op.properties)
+    return build.insert(view).result
+
+
+def generated(op: tensor.LibraryOp, build: Builder, *, narrows: bool = False) -> SSAValue | None:
+    """If it `narrows`, widened factors are taken as they were."""
     a, b, *more = op.inputs
+    if narrows and _is_widened(op):
+        a, b = (_before_widening(factor, build) for factor in (a, b))
     dtype, shape = tensor_of(op.results[0])
     sums, function = summed_in(dtype_of(a), dtype_of(b)), op.function.data
     if function == "scaled_mm":
@@ -81,6 +101,9 @@ class _Finder:
 
     def _is_worth_it(self, op: tensor.LibraryOp) -> bool:
         (a, b), result, peek = op.inputs[:2], op.results[0], self._sizes.peek
+        if min(len(shape_of(a)), len(shape_of(b))) > 1 and _is_widened(op):
+            remark(op, "generated: a library would multiply its 16-bit floats as float32")
+            return True
         atom = best_atom(dtype_of(a), dtype_of(b), self._target)
         if len(shape_of(b)) < 2 or atom is None:
             return False
@@ -97,7 +120,11 @@ class _Finder:
     def library_call(self, op: tensor.LibraryOp, build: Builder) -> Replacement:
         if op.function.data not in ("matmul", "linear", "scaled_mm"):
             return None
-        return generated(op, build) if self._choice == "generate" or self._is_worth_it(op) else None
+        return (
+            generated(op, build, narrows=True)
+            if self._choice == "generate" or self._is_worth_it(op)
+            else None
+        )
 
     def summed_product(self, op: tensor.ReduceOp, build: Builder) -> Replacement:
         if not (sources := narrow_factors(op)):

@@ -75,11 +75,19 @@ def choose_products(graph: Graph, choice: str) -> None:
         if not all(_is_aligned(operand.tensor) for operand in (a, b)):
             return Verdict(False, "an operand's rows are not aligned")
         target = driver.target_of(device.index or 0) if device.type == "cuda" else DEFAULT_TARGET
-        rough = allows_tf32() if a.tensor.dtype.itemsize == 4 else node.args[7:8] == (True,)
+        tf32 = device.type == "cuda" and allows_tf32()
+        rough = tf32 if a.tensor.dtype.itemsize == 4 else node.args[7:8] == (True,)
         first, second = (element_type(operand.tensor.dtype) for operand in (a, b))
         atom = best_atom(first, second, target, rough=rough)
         extents = Extents(math.prod(sizes[:-2]), a.tensor.sizes[-2], sizes[-1], sizes[-2])
-        return judge(node, b if b.tensor.strides[-2] == 1 else None, facts, extents, atom, target)
+        turns = atom is not None and atom.can_turn
+        packed = sum(
+            x.nbytes
+            for x, summed in ((a, -1), (b, -2))
+            if 1 not in (x.tensor.strides[-2:] if turns else [x.tensor.strides[summed]])
+        )
+        weight = b if b.tensor.strides[-2] == 1 else None
+        return judge(node, weight, facts, extents, atom, target, packed)
 
     verdicts = {node: verdict(node) for node in products} if choice == "auto" else {}
     for node in products:

@@ -33,9 +33,11 @@ class ContractionLowering:
 
     def emit(self, stage: fiter.ContractOp) -> None:
         summed = [at for at, axis in enumerate(stage.loops) if name_of(axis) in stage.over.data]
-        scheduled = summed if stage.streamed.data else stage.within is not None
+        on_lanes = Binding.BLOCK_X in map(binding_of, stage.axes)
+        scheduled = summed and on_lanes if stage.streamed.data else stage.within is not None
         if not scheduled or (summed and summed[0] < stage.position.data):
-            raise refuse(stage, "it has no schedule for its atom: run schedule-products first")
+            missing = "schedule-few-rows" if stage.streamed.data else "schedule-products"
+            raise refuse(stage, f"it has no schedule for its atom: run {missing} first")
         self._values.open(stage, stage.loops[: summed[-1] + 1 if summed else stage.position.data])
         if stage.guard.data:
             self._note_steps(stage)

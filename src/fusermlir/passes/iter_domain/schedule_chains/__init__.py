@@ -43,7 +43,7 @@ class ScheduleChains(Chooser[Stepping]):
     """
 
     name = "schedule-chains"
-    is_sorted = True
+    is_sorted = takes_contractions = True
     warps: int = 0
     keys: int = 0
     stages: int = 0

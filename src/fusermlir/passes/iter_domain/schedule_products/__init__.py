@@ -143,7 +143,7 @@ class ScheduleProducts(Chooser[Tiling]):
     """
 
     name = "schedule-products"
-    is_sorted = True
+    is_sorted = takes_contractions = True
     rows: int = 0
     columns: int = 0
     warps: int = 0
@@ -180,13 +180,13 @@ class ScheduleProducts(Chooser[Tiling]):
         rows, columns, warps, expect = tiling.rows, tiling.columns, tiling.warps, self.expect
         piece = product.epilogue.piece * tiling.across * (len(product.operands) - 1)
         grouped, most = product.atom.reads_tiles, 1 + product.atom.reads_tiles
+        expect(not grouped or tiling.across == 1, "across", "1 with warpgroups")
+        expect(not grouped or warps in (4, 8 // tiling.teams), "warps", "4, or 8 in one team")
         expect(not warps % tiling.across, "across", "a divisor of the warps")
         unit = math.lcm(PIECE, WARP_ROWS * warps // tiling.across)
         expect(not rows % unit and rows <= LONGEST, "rows", f"a multiple of {unit}, up to 256")
         whole = not columns % piece and columns <= LONGEST
         expect(whole, "columns", f"a multiple of {piece}, up to 256")
-        expect(not grouped or tiling.across == 1, "across", "1 with warpgroups")
-        expect(not grouped or warps in (4, 8 // tiling.teams), "warps", "4, or 8 in one team")
         expect(rows * columns <= warps * SUMS_OF_A_WARP, "warps", "enough for 128 sums a thread")
         expect(tiling.teams <= most, "teams", "2 at most, and 1 without warpgroups")
         expect(tiling.cluster <= most, "cluster", "2 at most, and 1 without warpgroups")

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from dataclasses import fields
 
 from fusermlir.analysis.iter_domain.structure import Structure
+from fusermlir.analysis.products.sides import contractions
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.host import ProgramOp
@@ -34,6 +35,7 @@ class Scheduler(ProgramPass):
     """Writes a schedule, or leaves the kernel to a later scheduler. It may add kernels after it."""
 
     level = "iter"
+    takes_contractions = False  # they need a schedule that is made for their atom
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -63,6 +65,7 @@ class Scheduler(ProgramPass):
                 and op.scheduler is None
                 and self.wants(op)
                 and is_unscheduled(op)
+                and (self.takes_contractions or not contractions(op))
             ):
                 self.schedule(Schedule(op, sizes), Structure(op, sizes), program.target.data)
             op = op.next_op

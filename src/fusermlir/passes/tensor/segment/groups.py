@@ -387,6 +387,7 @@ class Grouper:
                 if (
                     not had
                     and value is not anchor.value
+                    and not isinstance(anchor.op, tensor.ContractOp)  # all rows share a weight
                     and self._is_table(requests[0], group, roots)
                 ):
                     self.orders.setdefault(value, _following(roots, requests[0].at))
