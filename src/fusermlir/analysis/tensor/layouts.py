@@ -35,6 +35,11 @@ class Layouts:
         ranked = iter(sorted((a for a, s in enumerate(strides) if s), key=lambda a: -strides[a]))
         return [next(ranked) if stride else axis for axis, stride in enumerate(strides)]
 
+    def innermost(self, value: SSAValue, order: Iterable[int] | None = None) -> int | None:
+        """The last axis that is longer than 1, in `order` or in the value's own."""
+        axes = self.order(value) if order is None else list(order)
+        return next((axis for axis in reversed(axes) if shape_of(value)[axis] is not ONE), None)
+
     def _inherit(self, op: Operation, result: SSAValue) -> Sequence[int]:
         rank, peek = len(shape_of(result)), self._sizes.peek
         if isinstance(op, tensor.InputOp):

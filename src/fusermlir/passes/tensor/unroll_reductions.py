@@ -12,15 +12,20 @@ from typing import cast
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.sizes import Sizes
+from fusermlir.analysis.tensor.layouts import Layouts
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import (
     CatOp,
     ConstantOp,
+    GatherOp,
     IndexOp,
     MapOp,
+    OutputOp,
     PadOp,
     ReduceOp,
+    RemapOp,
     ScanOp,
+    ScatterOp,
     SliceOp,
     ViewOp,
 )
@@ -34,6 +39,11 @@ from fusermlir.scalars.combiners import COMBINERS
 _MOST_STAGES = 400
 _LOOK_AHEAD = 16  # values
 _WORTH_IT = 1 << 16  # elements; a smaller result costs next to nothing to store
+
+
+def _count(op: ReduceOp, longest: int) -> int:
+    """Its elements; more than `longest` if there are none, or their number is not fixed."""
+    return math.prod(op.domain[axis].constant or longest + 1 for axis in op.axes.data)
 
 
 def _is_stack(op: object) -> bool:
@@ -73,6 +83,27 @@ def _is_reduced_again(op: ReduceOp) -> bool:
     return False
 
 
+def _is_rearranged(op: ReduceOp, sizes: Sizes, layouts: Layouts) -> bool:
+    """Whether its result is read at other places, or stored across the memory that it came from.
+
+    Not once it has outgrown the input, since every copy would repeat the reduction.
+    """
+    most, count = sizes.peek(tensor_of(op.operands[0]).numel), tensor_of(op.results[0]).numel
+    reached: list[SSAValue] = list(op.results)
+    for value in islice(reached, _LOOK_AHEAD):
+        for user in (use.operation for use in value.uses):
+            if isinstance(user, OutputOp) and user.order is not None:
+                turned = layouts.innermost(value) != layouts.innermost(value, user.order.data)
+                if turned and tensor_of(value).numel is count:  # `schedule-tiles` turns a norm
+                    return True
+            elif user.results and sizes.peek(tensor_of(user.results[0]).numel) <= most:
+                if isinstance(user, SliceOp | RemapOp | PadOp | CatOp | GatherOp | ScatterOp):
+                    return True
+                if isinstance(user, MapOp | ViewOp) and user.result not in reached:
+                    reached.append(user.result)
+    return False
+
+
 def _merges(op: ReduceOp | ScanOp, build: Builder) -> Iterator[Sequence[SSAValue]]:
     """The state after each element in turn, with an extent of 1 along the op's axes."""
     combiner, axes, domain = COMBINERS[op.combiner.data], op.axes.data, op.domain
@@ -86,10 +117,11 @@ def _merges(op: ReduceOp | ScanOp, build: Builder) -> Iterator[Sequence[SSAValue
         yield state
 
 
-def _unroll(sizes: Sizes, longest: int, op: ReduceOp, build: Builder) -> Replacement:
-    combiner, axes, domain = COMBINERS[op.combiner.data], op.axes.data, op.domain
-    extents = [domain[axis].constant or longest + 1 for axis in axes]
-    count, elements = math.prod(extents), sizes.peek(tensor_of(op.operands[0]).numel)
+def _unroll(
+    sizes: Sizes, longest: int, rearranged: set[ReduceOp], op: ReduceOp, build: Builder
+) -> Replacement:
+    combiner, axes = COMBINERS[op.combiner.data], op.axes.data
+    count, elements = _count(op, longest), sizes.peek(tensor_of(op.operands[0]).numel)
     if (
         not 0 < count <= longest
         or len(combiner.state) > 2
@@ -99,7 +131,8 @@ def _unroll(sizes: Sizes, longest: int, op: ReduceOp, build: Builder) -> Replace
         return None
     inputs = _Inputs(op.operands[0], sizes)
     outgrows = 2 * inputs.largest <= elements
-    if inputs.stages * count > _MOST_STAGES or not (outgrows or _is_reduced_again(op)):
+    pays = outgrows or op in rearranged or _is_reduced_again(op)
+    if inputs.stages * count > _MOST_STAGES or not pays:
         return None
     if not outgrows and count > longest // 4:
         return None
@@ -123,8 +156,8 @@ class UnrollReductions(TensorPass):
     """Turn a reduction over at most `longest` elements into pointwise work on its slices.
 
     That is done where a broadcast made its input, as in distances and small matrix products, and
-    for a very short one whose result is reduced again. No tensor in between is then stored.
-    A scan an eighth as long is written out too.
+    for a very short one whose result is reduced again, moved or transposed. No tensor in between
+    is then stored. A scan an eighth as long is written out too.
     """
 
     name = "unroll-reductions"
@@ -136,9 +169,13 @@ class UnrollReductions(TensorPass):
 
     def run_on(self, program: ProgramOp) -> None:
         if any(isinstance(op, ReduceOp | ScanOp) for op in program.block.ops):
-            given = Sizes(program), self.longest
+            sizes, ops = Sizes(program), list(program.block.ops)
+            reductions = (op for op in ops if isinstance(op, ReduceOp))
+            short = [op for op in reductions if _count(op, self.longest) <= self.longest // 4]
+            layouts = Layouts(ops if short else (), sizes)
+            rearranged = {op for op in short if _is_rearranged(op, sizes, layouts)}
             rules: dict[type[Operation], list[Rule]] = {
-                ReduceOp: [partial(_unroll, *given)],
-                ScanOp: [partial(_unroll_scan, *given)],
+                ReduceOp: [partial(_unroll, sizes, self.longest, rearranged)],
+                ScanOp: [partial(_unroll_scan, sizes, self.longest)],
             }
             sweep(program, Rules(program, rules), revisit=False)

@@ -36,3 +36,30 @@ fuser.program short_scan {
   %running = ftensor.scan sum(%x) axes [1] : f32[65536, 3]
   ftensor.output %running
 }
+
+// -----
+
+// Its result is read at two places, which would take a second kernel.
+// CHECK-LABEL: fuser.program moved
+// CHECK-NOT:   ftensor.reduce
+// CHECK:       ftensor.output
+fuser.program moved {
+  %x = ftensor.input 0 : f32[2, 512, 256]
+  %total = ftensor.reduce sum(%x) axes [0] : f32[512, 256]
+  %low = ftensor.slice %total start [0, 0] step [1, 1] : f32[512, 128]
+  %high = ftensor.slice %total start [0, 128] step [1, 1] : f32[512, 128]
+  %y = ftensor.map sub(%low, %high) : f32[512, 128]
+  ftensor.output %y
+}
+
+// -----
+
+// Only pointwise work is transposed in tiles.
+// CHECK-LABEL: fuser.program transposed
+// CHECK-NOT:   ftensor.reduce
+// CHECK:       ftensor.output
+fuser.program transposed {
+  %x = ftensor.input 0 : f32[3, 512, 256]
+  %total = ftensor.reduce sum(%x) axes [0] : f32[512, 256]
+  ftensor.output %total order [1, 0]
+}
