@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusermlir.scalars.combiners import TOPS
 from fusermlir.scalars.dtypes import DType, Kind
 
 LONGEST_SORT = 8192  # elements; a block holds a row in its registers
+_MOST_PICKED = LONGEST_SORT // 8  # from a longer row: a chunk for each of them is sorted
+_CHUNKS_PAY = 16  # times as many elements as are picked; with fewer, the library is faster
 
 # The leading bits of a float32 that tell the values of a narrower float apart.
 _FLOAT_BITS = {DType.BF16: 16, DType.F16: 19, DType.F32: 32, DType.F64: 64}
@@ -25,7 +26,7 @@ class KeyFormat(NamedTuple):
 
 def key_format(dtype: DType, length: int, wanted: int, positions: bool) -> KeyFormat | None:
     """For the first `wanted` of a row of `length`. None if a library does that better."""
-    if wanted > TOPS[-1] and length > LONGEST_SORT:
+    if length > LONGEST_SORT and wanted > min(_MOST_PICKED, length // _CHUNKS_PAY):
         return None
     if dtype.kind is Kind.FLOAT:
         bits = _FLOAT_BITS.get(dtype, _FLOAT_BITS[DType.F16])

@@ -56,6 +56,29 @@ def test_the_best_of_equals_are_distinct_elements(dtype, device):
     assert all(len(set(row)) == 12 for row in positions.tolist())
 
 
+@pytest.mark.parametrize(
+    ("dtype", "length", "k", "largest", "dynamic"),
+    [
+        (torch.float32, 20011, 50, True, False),
+        (torch.bfloat16, 17000, 1024, False, False),
+        (torch.float16, 70001, 33, True, True),
+        (torch.int32, 8193, 100, False, False),
+        (torch.uint8, 4096, 64, True, False),
+    ],
+    ids=str,
+)
+def test_many_of_a_long_row_come_in_stable_order(dtype, length, k, largest, dynamic, device):
+    x = with_ties(dtype, device, 2, length)
+    x[1] = x[1].cpu().float().nan_to_num(0, 0, 0).sort(descending=not largest).values.to(x)
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 1)
+    values, positions = compiled(lambda x: x.topk(k, largest=largest))(x)
+    wanted = x.cpu().sort(stable=True, descending=largest)
+    assert unfused() == []
+    assert torch.equal(positions.cpu(), wanted.indices[:, :k])
+    torch.testing.assert_close(values.cpu(), wanted.values[:, :k], rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_router_is_one_region(normal):
     def route(logits):
         weights, experts = logits.softmax(-1).topk(4)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
@@ -9,16 +11,26 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import CatOp, LibraryOp, SortOp, coordinate
+from fusermlir.dialects.tensor import (
+    CatOp,
+    GatherOp,
+    LibraryOp,
+    PadOp,
+    ReshapeOp,
+    SortOp,
+    coordinate,
+)
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, with_axis
-from fusermlir.index import ONE, ZERO
+from fusermlir.index import ONE, ZERO, Expr, Index, ceil_div, const
 from fusermlir.passes.editing.rules import Replacement, Rules, TensorPass, sweep
-from fusermlir.scalars.combiners import TOPS
+from fusermlir.scalars.combiners import COMBINERS, TOPS
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.sort_keys import LONGEST_SORT, KeyFormat, key_format
 
 _SELECTED_SHARE = 8  # a selection beats a sort if it keeps no more than one in this many
+_CHUNKED_SHARE = 32  # and so do two sorts of chunks
+_SHORTEST_CHUNK, _SHORTEST_CHUNKED, _FEWEST_CHUNKED = 8, 1024, 4
 
 
 class _Keys:
@@ -38,26 +50,26 @@ class _Keys:
         flipped = self._apply("bitwise_xor", bits, (1 << self._sign) - 1)
         return self._build("where", self._apply("lt", bits, 0), flipped, bits)
 
-    def write(self, x: SSAValue, axis: int) -> SSAValue:
-        build, (dtype, value_bits, low_bits) = self._build, self._form
-        sign = None
-        if self._is_float:
-            x = build.cast(x, self._dtype.widened)
-            bits = build("to_bits", x)
-            nan = build.constant((1 << self._sign) - 1, bits)
-            bits = build("where", build("isnan", x), nan, bits)
-            rank = self._flip_negative(bits)
-            if low_bits:
-                sign = self._apply("logical_right_shift", bits, self._sign)
-                rank = build("add", self._shifted(rank, self._sign + 1 - value_bits), sign)
-            x = rank
-        key = build.cast(x, dtype)
+    def rank(self, x: SSAValue) -> tuple[SSAValue, SSAValue | None]:
+        """An integer that is ordered as `x` is, and the sign of a float if that leaves it out."""
+        build, (_, value_bits, low_bits) = self._build, self._form
+        if not self._is_float:
+            return x, None
+        x = build.cast(x, self._dtype.widened)
+        bits = build("to_bits", x)
+        bits = build("where", build("isnan", x), build.constant((1 << self._sign) - 1, bits), bits)
+        rank = self._flip_negative(bits)
+        if not low_bits:
+            return rank, None
+        sign = self._apply("logical_right_shift", bits, self._sign)
+        return build("add", self._shifted(rank, self._sign + 1 - value_bits), sign), sign
+
+    def write(self, x: SSAValue, place: SSAValue) -> SSAValue:
+        build, (dtype, _, low_bits) = self._build, self._form
+        rank, sign = self.rank(x)
+        key = build.cast(rank, dtype)
         if low_bits:
-            shape = shape_of(x)
-            place = build.index(
-                coordinate(axis) * 2, with_axis((ONE,) * len(shape), axis, shape[axis])
-            )
-            low = build.cast(place, DType.I32)
+            low = self._apply("mul", build.cast(place, DType.I32), 2)
             low = low if sign is None else build("bitwise_or", low, build.cast(sign, DType.I32))
             low = self._apply("bitwise_xor", low, (1 << low_bits) - 1) if self._reverse else low
             high = self._apply("bitwise_left_shift", key, low_bits)
@@ -92,39 +104,99 @@ def _greatest(build: Builder, keys: SSAValue, axis: int, count: int) -> SSAValue
     return build.make(CatOp, pieces, with_axis(shape, axis, ONE * count), axis=axis)
 
 
+def _places(build: Builder, shape: Index, axis: int) -> SSAValue:
+    return build.index(coordinate(axis), with_axis((ONE,) * len(shape), axis, shape[axis]))
+
+
+def _chunk_for(length: int, count: int) -> int | None:
+    """The length of the chunks that a row is best searched in: both sorts are then about alike."""
+    long = length > LONGEST_SORT or length >= max(count * _CHUNKED_SHARE, _SHORTEST_CHUNKED)
+    if count < _FEWEST_CHUNKED or not long:
+        return None
+    chunk = max(min(math.isqrt(length // count), LONGEST_SORT // count), _SHORTEST_CHUNK)
+    return 1 << chunk.bit_length() - 1
+
+
+@dataclass
+class _Order:
+    """Finds the first elements along an axis, in `falling` or rising order."""
+
+    build: Builder
+    sizes: Sizes
+    axis: int
+    falling: bool
+
+    def first(
+        self, x: SSAValue, wanted: Expr, picks: bool, positions: bool
+    ) -> list[SSAValue] | None:
+        """So many elements, and their positions. It `picks` them if they are few."""
+        build, axis, whole = self.build, self.axis, shape_of(x)
+        length, count = self.sizes.ceiling(whole[axis]), wanted.constant if picks else None
+        chunk = _chunk_for(length, count) if count else None
+        few = count and count <= TOPS[-1] and not chunk
+        selects = count and few and (length > LONGEST_SORT or count * _SELECTED_SHARE <= length)
+        picked = count if count and (selects or chunk) else LONGEST_SORT + 1
+        form = key_format(dtype_of(x), length, picked, positions or bool(chunk))
+        if form is None:
+            return None
+        codec, place = _Keys(build, dtype_of(x), form, self.falling), _places(build, whole, axis)
+        if chunk:
+            place = self._in_best_chunks(codec.rank(x)[0], form.value_bits, wanted, chunk)
+            last = build.index(whole[axis] - 1)
+            inside = build("minimum", place, last)
+            axes = tuple(-1 if other == axis else other for other in range(len(whole)))
+            x = build.make(GatherOp, [x, inside], shape_of(place), axes=axes)
+        # Keys are made so that the wanted end is the greatest if they fall, and the least if not.
+        keys, turned = codec.write(x, place), self.falling != bool(selects)
+        keys = build("bitwise_not", keys) if turned else keys
+        if chunk:
+            worst = build.constant(form.dtype.limits[1], keys)
+            keys = build("where", build("gt", place, last), worst, keys)
+        if selects:
+            keys = _greatest(build, keys, axis, picked)
+        else:
+            keys = build.make(SortOp, [keys], shape_of(x), combiner="min", axes=(axis,))
+            keys = build.slice(keys, (ZERO,) * len(whole), with_axis(whole, axis, wanted))
+        return codec.read(build("bitwise_not", keys) if turned else keys)
+
+    def _in_best_chunks(self, rank: SSAValue, bits: int, wanted: Expr, chunk: int) -> SSAValue:
+        """The places of the chunks whose best elements are best. They hold all that are wanted."""
+        build, axis, whole = self.build, self.axis, shape_of(rank)
+        combiner, rank = "max" if self.falling else "min", build.cast(rank, DType.I32)
+        count = self.sizes.facts.simplify(ceil_div(whole[axis], chunk))
+        if count * chunk is not whole[axis]:
+            worst = build.constant(COMBINERS[combiner].identity(DType.I32)[0], rank)
+            padded = with_axis(whole, axis, count * chunk)
+            rank = build.make(PadOp, [rank, worst], padded, before=(ZERO,) * len(whole))
+        chunks = build.make(ReshapeOp, [rank], with_axis(whole, axis, count, const(chunk)))
+        (best,) = build.reduce(combiner, [chunks], [axis + 1])
+        found = self.first(build.cast(best, DType.I16) if bits <= 16 else best, wanted, True, True)
+        assert found is not None
+        starts = build("mul", found[1], build.constant(chunk, found[1]))
+        starts = build.make(ReshapeOp, [starts], with_axis(whole, axis, wanted, ONE))
+        steps = _places(build, with_axis(whole, axis, wanted, const(chunk)), axis + 1)
+        places = build("add", starts, steps)
+        return build.make(ReshapeOp, [places], with_axis(whole, axis, wanted * chunk))
+
+
 def _generate(sizes: Sizes, op: LibraryOp, build: Builder) -> Replacement:
     if op.function.data not in ("argsort", "sort", "topk") or len(op.inputs) > 1:
         return None
-    options, x = dict(op.options.data), op.inputs[0]
-    axis, shape = cast("int", options["dim"]), shape_of(op.results[0])
-    falling = bool(options.get("descending", options.get("largest")))
+    options = dict(op.options.data)
+    axis = cast("int", options["dim"])
+    order = _Order(build, sizes, axis, bool(options.get("descending", options.get("largest"))))
     positions = op.results[-1].first_use is not None or bool(options.get("stable"))
-    length = sizes.ceiling(shape_of(x)[axis])
-    count = shape[axis].constant if op.function.data == "topk" else None
-    selects = (
-        count and count <= TOPS[-1] and (length > LONGEST_SORT or count * _SELECTED_SHARE <= length)
-    )
-    form = key_format(dtype_of(x), length, count if count and selects else length, positions)
-    if form is None:
-        return None
-    # Keys are made so that the wanted end is the greatest if they fall, and the least if not.
-    codec = _Keys(build, dtype_of(x), form, reverse=falling)
-    turned = falling != bool(selects)
-    keys = codec.write(x, axis)
-    keys = build("bitwise_not", keys) if turned else keys
-    if count and selects:
-        keys = _greatest(build, keys, axis, count)
-    else:
-        keys = build.make(SortOp, [keys], shape_of(x), combiner="min", axes=(axis,))
-        keys = build.slice(keys, (ZERO,) * len(shape), shape)
-    return codec.read(build("bitwise_not", keys) if turned else keys)[-len(op.results) :]
+    wanted = shape_of(op.results[0])[axis]
+    found = order.first(op.inputs[0], wanted, op.function.data == "topk", positions)
+    return found and found[-len(op.results) :]
 
 
 class GenerateSorts(TensorPass):
-    """Sort rows of up to 8192 elements on chip, and pick up to 32 of a row of any length.
+    """Sort rows of up to 8192 elements on chip, and pick up to 1024 of a much longer row.
 
-    Each element becomes one integer key, with its position if that is wanted. Picking is a
-    reduction whose state is the best keys so far. What needs over 64 bits stays with the library.
+    Each element becomes one integer key, with its position if that is wanted. Picking up to 32 is a
+    reduction whose state is the best keys so far. To pick 4 or more from a long row, only the
+    chunks with the best maxima are searched. What needs over 64 bits stays with the library.
     """
 
     name = "generate-sorts"
