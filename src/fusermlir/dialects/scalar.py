@@ -24,9 +24,11 @@ def verify_function(op: Op, function: str, operands: Sequence[DType], result: DT
 
 def verify_extremum(op: Op, by: Name | None, accumulates: bool, dtype: DType) -> None:
     """Of a write that accumulates by something other than a sum."""
-    known = by is None or (by.data in ("maximum", "minimum") and dtype.kind is not Kind.COMPLEX)
+    known = by is None or (
+        by.data in ("maximum", "minimum", "mul") and dtype.kind is not Kind.COMPLEX
+    )
     op.expect(
-        known and (by is None or accumulates), "only accumulates by a real maximum or minimum"
+        known and (by is None or accumulates), "only accumulates by a real maximum, minimum or mul"
     )
 
 

@@ -49,6 +49,19 @@ def _atomic_extremum(name: str, real: str, signed: str, unsigned: str) -> str:
     return device_function(f"void atomic_{name}_nan({real}* at, {real} x)", body)
 
 
+def _atomic_product(number: str, word: str) -> str:
+    body = (
+        f"union {{ {number} number; {word} bits; }} seen{{*(volatile {number}*)at}}, next;\n"
+        f"{word} expected;\n"
+        "do {\n"
+        "  expected = seen.bits;\n"
+        f"  next.number = {'seen.number' if number in ('float', 'double') else 'seen.bits'} * x;\n"
+        f"  seen.bits = atomicCAS(({word}*)at, expected, next.bits);\n"
+        "} while (seen.bits != expected);"
+    )
+    return device_function(f"void atomic_mul({number}* at, {number} x)", body)
+
+
 def _integer_extremum(name: str) -> str:
     """For sm_90, ptxas 13.0 drops a negation from `min(min(-a, -b), -c)`. A bias hides it."""
     ptx = (
@@ -83,6 +96,7 @@ _TYPES = {
 _FLOATS = {
     "INFINITY": "#define INFINITY __int_as_float(0x7f800000)",
     "NAN": "#define NAN __int_as_float(0x7fc00000)",
+    "atomic_mul": "\n".join(_atomic_product(n, word) for *pair, word in _WORDS for n in pair),
     **_extrema("max"),
     **_extrema("min"),
     "exp_approx": _float_instruction("exp_approx", "ex2.approx.f32", "a * 1.44269504f"),

@@ -134,7 +134,8 @@ _FORMULAS: dict[str, Callable[..., tuple[Array, ...]]] = {
 def accumulator(op: Operation) -> np.ufunc:
     """How a write that accumulates meets what is there."""
     by = getattr(op, "by", None)
-    return np.add if by is None else {"maximum": np.maximum, "minimum": np.minimum}[by.data]
+    others = {"maximum": np.maximum, "minimum": np.minimum, "mul": np.multiply}
+    return np.add if by is None else others[by.data]
 
 
 def contract(a: Array, b: Array, axes: Sequence[int], dtype: DType) -> Array:

@@ -447,6 +447,6 @@ fuser.program bad {
 fuser.program bad {
   %x = ftensor.input 0 : f32[4]
   %i = ftensor.input 1 : i64[4]
-  // expected-error @below {{only accumulates by a real maximum or minimum}}
-  %y = ftensor.scatter %x into %x axes [-1] indices (%i) accumulate by mul : f32[4]
+  // expected-error @below {{only accumulates by a real maximum, minimum or mul}}
+  %y = ftensor.scatter %x into %x axes [-1] indices (%i) accumulate by sub : f32[4]
 }

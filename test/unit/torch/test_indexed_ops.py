@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.torch_backend import assert_like_eager, compiled, torch_device
+from support.torch_backend import assert_like_eager, compiled, fused, torch_device
 
 from fusermlir import FusionError
 from fusermlir.torch import reports
@@ -58,11 +58,27 @@ def test_scattered_extrema(randn, tensor, include_self, dtype):
     assert_like_eager(f, x, tensor([3, 0, 3, 3, 1, 1, 3]), source)
 
 
-def test_a_scattered_product_stays_with_torch(randn, tensor):
-    def f(x, index, source):
-        return x.scatter_reduce(0, index, source, "prod")
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64], ids=str
+)
+def test_scattered_products(randn, tensor, dtype):
+    def f(x, rows, source):
+        return (
+            x.scatter_reduce(0, rows[:, None].expand_as(source), source, "prod"),
+            x.index_reduce(0, rows, source, "prod", include_self=False),
+        )
 
-    assert_like_eager(f, randn(3), tensor([1, 1]), randn(2), left=["scatter_reduce"])
+    x, source = randn(5, 6, dtype=dtype), randn(7, 6, dtype=dtype)
+    if dtype.is_floating_point:
+        x[3, 0], source[2, 2], source[0, 4], source[2, 4] = torch.nan, torch.nan, torch.inf, 0
+    assert_like_eager(f, x, tensor([3, 0, 3, 3, 1, 1, 3]), source)
+
+
+def test_a_product_of_many_factors_stays_with_torch(randn, tensor):
+    assert_like_eager(
+        lambda *xs: xs[0].scatter_reduce(0, *xs[1:], "prod"), randn(2), tensor([1] * 20), randn(20)
+    )
+    assert "scatter_reduce" not in fused()
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])

@@ -123,7 +123,7 @@ class Buffers:
         elif op.by is not None:
             name = op.by.data[:3]
             atomic = f"atomic_{name}_nan" if dtype.kind is Kind.FLOAT else f"atomic{name.title()}"
-            text = f"{atomic}(&{element}, {value})"
+            text = f"{'atomic_mul' if name == 'mul' else atomic}(&{element}, {value})"
         elif op.accumulate.data and dtype is DType.I64:
             text = fill("atomicAdd((u64*){0}, (u64){1})", (f"&{element}", value))
         elif op.accumulate.data:

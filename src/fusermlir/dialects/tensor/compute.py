@@ -267,7 +267,7 @@ class ScatterOp(IndexingOp):
     """A copy of `base` with `updates` written, or added, at indices. The domain is `updates`.
 
     Where indices repeat, any one update is written, and sums are formed in any order.
-    `accumulate by maximum` or `by minimum` keeps an extremum instead.
+    `accumulate by maximum`, `minimum` or `mul` merges so instead.
 
     ```mlir
     %grad = ftensor.scatter %rows into %zeros axes [-1, 1] indices (%ids) accumulate : f32[v, n]

@@ -192,7 +192,9 @@ class SchedulePointwise(Chooser[Strip]):
         return not (whole and structure.is_regular(vectors.run))
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Strip]:
-        lanes = self.lanes or structure.lanes()
+        # Only sums have wide atomics. The others do best where a warp's are neighbours.
+        narrow = any(isinstance(stage, fiter.StoreOp) and stage.by for stage in structure.stages)
+        lanes = self.lanes or (1 if narrow else structure.lanes())
         runs, vectors = next(
             (runs, vectors)
             for runs in (self.runs or "periods", "auto")

@@ -10,11 +10,15 @@ import torch
 from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
 from fusermlir.frontend.graph import common_shape
-from fusermlir.index import ONE, Index
+from fusermlir.index import ONE, Index, product
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.torch.graph import Role
 from fusermlir.torch.lower.table import lowers
 from fusermlir.torch.lower.values import Operand, Result, Value, replaced, wrap
+
+_MOST_FACTORS = (
+    8  # for each element, on average. With more, threads mostly undo each other's tries.
+)
 
 
 class Pairing(NamedTuple):
@@ -62,7 +66,7 @@ def _read(x: Value, at: Pairing) -> Value:
 def write(
     out: Result, base: Value, at: Pairing, updates: Operand, accumulate: bool, by: str | None = None
 ) -> Value:
-    if torch.are_deterministic_algorithms_enabled() and by is None:
+    if torch.are_deterministic_algorithms_enabled() and by in (None, "mul"):
         raise FusionError("deterministic algorithms are asked for")
     if accumulate and out.dtype.kind < Kind.FLOAT and out.dtype.itemsize < 4:
         raise FusionError("it adds integers of under 32 bits")
@@ -157,7 +161,7 @@ def _scatter_add(out: Result, x: Value, dim: int, index: Value, source: Value) -
 
 
 @lowers("scatter_reduce.two", role=Role.COSTLY)
-def _scatter_extremum(
+def _scatter_reduce(
     out: Result,
     x: Value,
     dim: int,
@@ -167,7 +171,10 @@ def _scatter_extremum(
     include_self: bool = True,
 ) -> Value:
     """Sums and means are decomposed, and so is leaving out what was there."""
-    if reduce not in ("amax", "amin") or not include_self:
+    by = {"amax": "maximum", "amin": "minimum", "prod": "mul"}.get(reduce)
+    if by is None or not include_self:
         raise FusionError(f"no atomic operation gives its {reduce}")
-    by = "maximum" if reduce == "amax" else "minimum"
+    updates, places = (product(value.shape).constant for value in (index, x))
+    if by == "mul" and updates and places and updates > _MOST_FACTORS * places:
+        raise FusionError("a library does this best")
     return write(out, x, _along(x, dim, index), _cropped(source, index), True, by)

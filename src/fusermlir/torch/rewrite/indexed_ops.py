@@ -38,20 +38,23 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def _has_atomic(x: Tensor, reduce: str) -> bool:
-    return reduce != "prod" and (x.is_floating_point() or x.dtype.itemsize >= 4)
+    if x.is_complex():
+        return reduce in ("sum", "mean")
+    return x.is_floating_point() or x.dtype.itemsize >= 4
 
 
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
-    """Products stay with torch, and extrema that include `x` have a lowering."""
+    """Products and extrema that include `x` have a lowering."""
     if not _has_atomic(x, reduce) or not x.ndim or x.ndim != index.ndim:
         return NotImplemented
-    if reduce in ("amax", "amin"):
-        if include_self or x.is_complex():
+    if reduce in ("amax", "amin", "prod"):
+        if include_self:
             return NotImplemented
         low, high = (-math.inf, math.inf) if x.is_floating_point() else _limits(x.dtype)
-        start = x.masked_fill(_counts(x, dim, index, 0) > 0, low if reduce == "amax" else high)
+        neutral = {"amax": low, "amin": high, "prod": 1}[reduce]
+        start = x.masked_fill(_counts(x, dim, index, 0) > 0, neutral)
         return start.scatter_reduce(dim, index, source, reduce)
     if reduce == "sum":
         start = x if include_self else x.masked_fill(_counts(x, dim, index, 0) > 0, 0)
