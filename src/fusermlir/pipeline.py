@@ -95,7 +95,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     RelaxPrecision(),
     NestReductions(),
     WidenReductions(),
-    SplitScans(),
+    SplitScans(innermost=False),
     Segment(),
     LowerToIter(),
     # fiter: how to loop. The first scheduler that takes a kernel has it; a cut passes its parts on.

@@ -37,10 +37,12 @@ class Work:
     passes: float = 0  # through L1 or shared memory
     instructions: float = 0
     logic: float = 0  # of those: integers, tests and selections, whose unit is half as wide
-    round_trips: float = 0  # one after another, as are the next three
+    round_trips: float = 0  # one after another, as are the next four
     shuffles: float = 0
     barriers: float = 0
     cluster_barriers: float = 0
+    grid_barriers: float = 0
+    gathered: float = 0  # words that a whole block reads from the others after those
 
 
 def resident_blocks(work: Work, target: Target) -> int:
@@ -87,7 +89,10 @@ def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
 
     at_once = target.resident_clusters(work.cluster) * work.cluster * resident
     whole, rest = divmod(work.blocks, at_once)
-    return whole * wave(at_once) + (wave(rest) if rest else 0)
+    # Blocks that wait for the whole grid go in step, and none loads while the others compute.
+    idle = work.grid_barriers * speeds.grid_barrier + work.gathered * speeds.gathered_word
+    idle += warps * issuing * speeds.in_step * bool(work.grid_barriers)
+    return whole * wave(at_once) + (wave(rest) if rest else 0) + idle
 
 
 def price(launches: Sequence[Work], target: Target, speeds: Speeds | None = None) -> float:

@@ -44,6 +44,8 @@ _REMEDIES = {
     "INVALID_IMAGE": _UPDATE,
     "UNSUPPORTED_PTX_VERSION": _UPDATE,
     "INVALID_CLUSTER_SIZE": "Its clusters are too large: compile for this GPU's own target.",
+    "COOPERATIVE_LAUNCH_TOO_LARGE": "Its blocks wait for each other, and this GPU runs too few at"
+    " once: compile for this GPU's own target.",
     "NO_BINARY_FOR_GPU": "The kernel was built for another GPU: compile for this one's target.",
     "SYSTEM_DRIVER_MISMATCH": "The driver's library and its kernel module differ: reboot, or"
     " reinstall the NVIDIA driver.",
@@ -351,11 +353,13 @@ class Attributes(NamedTuple):
     """What a launch may ask for beside its shape. Each field has a row in `_ATTRIBUTES`."""
 
     early: bool = False  # it is set up while the kernel before it ends, and waits for that
+    cooperative: bool = False  # all its blocks run at once
 
 
 # The driver's name for the attribute, and for the member that holds its value.
 _ATTRIBUTES = {
     "early": ("PROGRAMMATIC_STREAM_SERIALIZATION", "programmaticStreamSerializationAllowed"),
+    "cooperative": ("COOPERATIVE", "cooperative"),
 }
 
 

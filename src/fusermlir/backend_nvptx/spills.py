@@ -41,7 +41,11 @@ def assemble(
 
 
 def _tolerated_spill(kernel: KernelOp) -> int:
-    """Blocks that loop may be just as many as fit at once: one fewer would cost a second wave."""
+    """Blocks that loop may be just as many as fit at once: one fewer would cost a second wave.
+
+    And of two blocks, each hides the other's waits.
+    """
     loops = (op for op in kernel.body.walk() if isinstance(op, ForOp))
     are_resident = kernel.occupancy and any(not op.binding.data.is_unrolled for op in loops)
-    return _FEW_BYTES if are_resident else 0
+    is_paired = kernel.occupancy and kernel.occupancy.data == 2
+    return _FEW_BYTES if are_resident or is_paired else 0

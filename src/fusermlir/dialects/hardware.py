@@ -53,6 +53,18 @@ class Scope(enum.StrEnum):
     WARP = "warp"
     BLOCK = "block"
     CLUSTER = "cluster"
+    GRID = "grid"  # of a cooperative kernel
+
+    @property
+    def dimensions(self) -> tuple[Binding, ...]:
+        """Along which the blocks of a cluster or grid differ, or else the threads."""
+        return {Scope.CLUSTER: (Binding.CLUSTER_X,), Scope.GRID: GRID}.get(self, BLOCK)
+
+    @property
+    def spanned(self) -> tuple[Binding, ...]:
+        """All along which its threads differ."""
+        included = filter(self.includes, Scope)
+        return tuple(dict.fromkeys(d for scope in included for d in scope.dimensions))
 
     def includes(self, other: "Scope") -> bool:
         return list(Scope).index(self) >= list(Scope).index(other)

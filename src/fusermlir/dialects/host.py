@@ -27,6 +27,7 @@ from xdsl.traits import HasParent, NoTerminator
 from fusermlir.dialects.attributes import (
     Assignments,
     Conditions,
+    Flag,
     Int,
     Name,
     Options,
@@ -277,6 +278,8 @@ class Kernel(Op):
 
     `scheduler` and `reason` say who chose its shape and why, and `cut` why it is not part of the
     kernel before it. `occupancy` asks the assembler to fit that many blocks on a multiprocessor.
+    The blocks of a `cooperative` kernel all run at once, at most one on each multiprocessor, and so
+    may wait for each other.
     """
 
     title = prop_def(Name)
@@ -284,6 +287,7 @@ class Kernel(Op):
     reason = opt_prop_def(Text)
     cut = opt_prop_def(Text)
     occupancy = opt_prop_def(Int)
+    cooperative = prop_def(Flag, default_value=Flag(False))
     body = region_def("single_block")
     traits = traits_def(NoTerminator(), HasParent(ProgramOp))
 
@@ -304,10 +308,13 @@ class Kernel(Op):
 
     def header(self) -> dict[str, object]:
         """The properties that every level's kernel has, as keywords for `make`."""
-        names = ("title", "scheduler", "reason", "cut", "occupancy")
+        names = ("title", "scheduler", "reason", "cut", "occupancy", "cooperative")
         return {name: getattr(self, name).data for name in names if name in self.properties}
 
 
-KERNEL_NOTES = "<<by $scheduler>> <<because $reason>> <<cut $cut>> <<occupancy $occupancy>>"
+KERNEL_NOTES = (
+    "<<by $scheduler>> <<because $reason>> <<cut $cut>> <<occupancy $occupancy>>"
+    " <<cooperative $cooperative>>"
+)
 
 OPS = (ProgramOp, InputOp, AllocOp, ViewOp, CallOp, ReturnOp)

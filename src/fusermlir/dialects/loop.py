@@ -9,7 +9,7 @@ from fusermlir.dialects import statements
 from fusermlir.dialects.attributes import Dimensions, Name
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.effects import Effects, updates
-from fusermlir.dialects.hardware import BLOCK, Binding, Space
+from fusermlir.dialects.hardware import BLOCK, GRID, Binding, Space
 from fusermlir.dialects.host import KERNEL_NOTES, program_of
 from fusermlir.dialects.scalar import verify_combiner, verify_keys
 from fusermlir.dialects.types import BufferType, buffer_of, dtype_of, shape_of
@@ -149,9 +149,9 @@ class LoadOp(statements.Load):
 class StoreOp(statements.Store):
     """Writes an element where the guard holds. An f32 stored as a narrow float is rounded.
 
-    `peer` names another block of the cluster. `accumulate` adds atomically, or `by maximum` or `by
-    minimum` keeps an extremum; all that meet at an element must agree on which. `overlapping`
-    allows several threads to write one element, of which any one wins.
+    `peer` names another block of the cluster. `accumulate` adds atomically, or merges `by maximum`,
+    `minimum` or `mul`; all that meet at an element must agree on which. `overlapping` allows
+    several threads to write one element, of which any one wins.
 
     ```mlir
     floop.store %v to %y[i, j] if (j < n)
@@ -207,7 +207,7 @@ class AsyncWaitOp(statements.AsyncWait):
 
 @irdl_op_definition
 class BarrierOp(statements.Barrier):
-    """Waits for all threads of the warp, block or cluster, and orders their memory accesses.
+    """Waits for all threads of the warp, block, cluster or grid, and orders their accesses.
 
     ```mlir
     floop.barrier block
@@ -245,13 +245,19 @@ class Collective(Op):
     """Merges register buffers across threads, in place and element by element.
 
     There is one buffer for each part of the combiner's state. Every thread takes part: one with
-    nothing to add holds the identity.
+    nothing to add holds the identity. Where only blocks are merged, the threads along `alike` hold
+    the same state, and share the work.
     """
 
-    SYNTAX: ClassVar = " $combiner($state) over $dimensions"
+    SYNTAX: ClassVar = " $combiner($state) over $dimensions <<alike $alike>>"
     combiner = prop_def(Name)
     dimensions = prop_def(Dimensions)
+    alike = prop_def(Dimensions, default_value=Dimensions(()))
     state = var_operand_def(BufferType)
+
+    @property
+    def joins_the_grid(self) -> bool:
+        return any(dimension in GRID for dimension in self.dimensions.data)
 
     def effects(self) -> Effects:
         return Effects(updates(*self.operands), joins=True)
@@ -263,6 +269,10 @@ class Collective(Op):
         self.expect(len(set(map(shape_of, self.state))) == 1, "the state's parts differ in shape")
         for dimension in self.dimensions.data:
             self.expect(dimension in allowed, f"cannot run over {dimension}")
+        if self.alike.data:
+            only_blocks = set(self.dimensions.data) <= set(GRID)
+            threads = set(self.alike.data) <= set(BLOCK)
+            self.expect(only_blocks and threads, "only the threads of merged blocks can be alike")
 
 
 @irdl_op_definition
@@ -277,12 +287,12 @@ class ReduceOp(Collective):
     name = "floop.reduce"
 
     def verify_(self) -> None:
-        self.verify_state((*BLOCK, Binding.CLUSTER_X))
+        self.verify_state((*BLOCK, Binding.CLUSTER_X, *GRID))
 
 
 @irdl_op_definition
 class ScanOp(Collective):
-    """Leaves each thread with the merge of the threads before it along one block dimension.
+    """Leaves each thread with the merge of the threads before it along one dimension.
 
     ```mlir
     floop.scan sum(%total) over [block.x]
@@ -292,7 +302,7 @@ class ScanOp(Collective):
     name = "floop.scan"
 
     def verify_(self) -> None:
-        self.verify_state(BLOCK)
+        self.verify_state((*BLOCK, *GRID))
         self.expect(len(self.dimensions.data) <= 1, "scans along one dimension")
 
 

@@ -67,7 +67,14 @@ class LaunchedKernel(Kernel):
         dimensions = [dimension for dimension, _ in self.launch.data]
         self.expect(all(d.is_hardware for d in dimensions), "launches only hardware dimensions")
         self.expect(len(set(dimensions)) == len(dimensions), "launches a dimension twice")
+        cooperates = self.cooperative.data
+        self.expect(
+            not cooperates or Binding.CLUSTER_X not in dimensions,
+            "a cooperative kernel has no clusters",
+        )
         for op in self.body.walk():
+            if not cooperates and getattr(op, "joins_the_grid", False):
+                raise BrokenRule(op, "blocks wait for the grid only in a cooperative kernel")
             belongs = op.dialect_name() == self.dialect_name() or isinstance(op, _AT_BOTH_LEVELS)
             self.expect(belongs or is_foreign(op), f"cannot hold {op.name}")
         bound = {*sizes, *(name for name, _ in self.hardware_ranges())}
@@ -375,6 +382,10 @@ class AsyncWait(Op):
 class Barrier(Op):
     SYNTAX: ClassVar = " $scope"
     scope = prop_def(ScopeAttr, default_value=ScopeAttr(Scope.BLOCK))
+
+    @property
+    def joins_the_grid(self) -> bool:
+        return self.scope.data is Scope.GRID
 
     def effects(self) -> Effects:
         return Effects(joins=True, orders=self.scope.data)

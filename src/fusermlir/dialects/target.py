@@ -43,6 +43,9 @@ class Speeds:
     shuffle: float = 1.01
     barrier: float = 3.68
     cluster_barrier: float = 3000.0
+    grid_barrier: float = 5000.0
+    gathered_word: float = 0.5
+    in_step: float = 0.3  # the share of a cooperative grid's arithmetic that hides no traffic
     spill: float = 5.43  # passes through L1, for each register too many
     # How far different limits hide each other: the time is this norm of theirs.
     overlap: float = 3.97

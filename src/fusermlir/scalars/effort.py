@@ -51,3 +51,8 @@ def merge_instructions(name: str, dtype: DType) -> float:
     state = [dtype] * len(COMBINERS[name].state)
     COMBINERS[name].merge(tally := _Tally(), state, state)
     return tally.count
+
+
+def is_dear(combiner: str, dtype: DType) -> bool:
+    """Whether its merges cost so much that threads had better meet seldom."""
+    return COMBINERS[combiner].two_pass is None and merge_instructions(combiner, dtype) >= COSTLY

@@ -96,7 +96,8 @@ def _plan_batches(kernel: gpu.KernelOp, threads: Threads, size: int) -> tuple[Sh
     # The race detector keeps about eight numbers for a cell.
     per_cluster = per_thread * threads.per_cluster + 8 * size // cell * threads.blocks_per_cluster
     clusters = min(BATCH_THREADS // threads.per_cluster, _BATCH_ELEMENTS // per_cluster)
-    return SharedBytes(size, cell, threads), max(clusters, 1) * threads.per_cluster
+    batch = threads.total if kernel.cooperative.data else max(clusters, 1) * threads.per_cluster
+    return SharedBytes(size, cell, threads), batch
 
 
 def _check_limits(
@@ -107,6 +108,7 @@ def _check_limits(
     parameters = 8 * len(kernel.captured()) + kernel.index_bits.data // 8 * len(
         kernel.arguments.data
     )
+    together = threads.total // threads.per_block * kernel.cooperative.data
     limits = (
         ("threads in a block", threads.per_block, target.threads_per_block),
         ("threads along block.z", extents.get(Binding.BLOCK_Z, 1), 64),
@@ -115,6 +117,7 @@ def _check_limits(
         ("blocks along grid.x", extents.get(Binding.GRID_X, 1) * cluster, 2**31 - 1),
         ("blocks along grid.y", extents.get(Binding.GRID_Y, 1), 65535),
         ("blocks along grid.z", extents.get(Binding.GRID_Z, 1), 65535),
+        ("blocks that wait for each other", together, target.sms),
         ("bytes of parameters", parameters, 32764),
     )
     for what, count, limit in limits:

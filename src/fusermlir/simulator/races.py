@@ -92,7 +92,7 @@ class RaceDetector:
         highest = lowest if history.highest is history.lowest else history.highest[cells]
         found = np.flatnonzero((lowest != 0) & ((lowest != numbers) | (highest != numbers)))
         threads = self._threads
-        for scope, size in ((Scope.BLOCK, threads.per_block), (Scope.CLUSTER, threads.per_cluster)):
+        for scope, size in threads.per_scope.items():
             if not found.size:
                 break
             own = lanes[found]

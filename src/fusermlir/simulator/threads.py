@@ -1,7 +1,8 @@
 """The threads that run together, and the ways in which they meet.
 
-A batch is whole clusters, laid along one array axis whose positions are *lanes*. A value that all
-lanes share stays one number. A `Mask` says which lanes run the statement at hand.
+A batch is whole clusters, or all of a cooperative grid, laid along one array axis whose positions
+are *lanes*. A value that all lanes share stays one number. A `Mask` says which lanes run the
+statement at hand.
 """
 
 from typing import TypeAlias
@@ -57,6 +58,11 @@ class Threads:
         self.per_block = x * y * z
         self.per_cluster = self.per_block * self.blocks_per_cluster
         self.total = self.per_cluster * grid[0] * grid[1] * grid[2]
+        self.per_scope = {
+            Scope.BLOCK: self.per_block,
+            Scope.CLUSTER: self.per_cluster,
+            Scope.GRID: self.total,
+        }
         # Barriers advance the clock, and every access is stamped with it.
         self.clock = 0
         self.count = 0
@@ -94,10 +100,10 @@ class Threads:
         return f"thread ({', '.join(ids)})"
 
     def _whole_blocks(self, mask: Mask, scope: Scope, what: str) -> Array:
-        """Which blocks run, given that no block or cluster, by `scope`, may do so in part."""
+        """Which blocks run, given that no block, cluster or grid, by `scope`, may do so in part."""
         if isinstance(mask, bool):
             return np.full(self.blocks, mask)
-        groups = mask.reshape(-1, self.per_block if scope is Scope.BLOCK else self.per_cluster)
+        groups = mask.reshape(-1, self.per_scope[scope])
         absent = groups.any(axis=1, keepdims=True) & ~groups
         if absent.any():
             complaint = f"divergent {what}: others of its {scope} reach it, but not this thread"
@@ -123,10 +129,10 @@ class Threads:
             return
         blocks = self._whole_blocks(mask, scope, "barrier")
         self.clock += 1
-        self.synced[Scope.BLOCK][blocks] = self.clock
+        for included in filter(scope.includes, self.per_scope):
+            self.synced[included][blocks] = self.clock
         if scope is Scope.CLUSTER:
             self._refuse(blocks & self._arrived, "a cluster barrier between arriving and waiting")
-            self.synced[Scope.CLUSTER][blocks] = self.clock
             self._has_met_peers |= blocks
             self._visited &= ~blocks
 

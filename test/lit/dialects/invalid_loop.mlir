@@ -239,7 +239,7 @@ fuser.program bad {
 fuser.program bad {
   floop.kernel k {
     %r = floop.alloc : f32[8] register
-    // expected-error @below {{cannot run over grid.x}}
+    // expected-error @below {{blocks wait for the grid only in a cooperative kernel}}
     floop.reduce sum(%r) over [grid.x]
   }
 }
@@ -249,8 +249,35 @@ fuser.program bad {
 fuser.program bad {
   floop.kernel k {
     %r = floop.alloc : f32[8] register
-    // expected-error @below {{cannot run over grid.x}}
-    floop.scan sum(%r) over [grid.x]
+    // expected-error @below {{cannot run over cluster.x}}
+    floop.scan sum(%r) over [cluster.x]
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    // expected-error @below {{blocks wait for the grid only in a cooperative kernel}}
+    floop.barrier grid
+  }
+}
+
+// -----
+
+fuser.program bad {
+  // expected-error @below {{a cooperative kernel has no clusters}}
+  floop.kernel k launch (cluster.x = 2) cooperative {
+  }
+}
+
+// -----
+
+fuser.program bad {
+  floop.kernel k {
+    %r = floop.alloc : f32[8] register
+    // expected-error @below {{only the threads of merged blocks can be alike}}
+    floop.reduce sum(%r) over [block.x] alike [block.y]
   }
 }
 

@@ -16,7 +16,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.geometry import SUMMARIES, is_collective
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.iter_domain import Stage, binding_of, extent_of, name_of, roots_of
 from fusermlir.index import Facts
 
@@ -36,6 +36,12 @@ def readers_in(kernel: fiter.KernelOp) -> dict[Stage, list[Stage]]:
 
 def _producers(stage: Stage) -> list[Stage]:
     return list(dict.fromkeys(v.owner for v in stage.reads if isinstance(v.owner, Stage)))
+
+
+def _exchanged(stages: list[Stage]) -> set[Stage]:
+    """Those that a barrier follows. A product's tiles have waits of their own."""
+    tiles = not any(isinstance(stage, fiter.ContractOp) for stage in stages)
+    return {s for s in stages if is_collective(s) or (tiles and s.space.data is Space.SHARED)}
 
 
 def loops_to_recompute_in(
@@ -67,9 +73,10 @@ class Inlining:
         stages = list(self._readers)
         self._number = {stage: number for number, stage in enumerate(stages)}
         self._loops = {stage: stage.loops for stage in stages}
-        self._exchanges: dict[Stage, int] = {}  # how many collectives lead up to it
+        self._exchanges: dict[Stage, int] = {}  # how many between threads lead up to it
+        exchanged = _exchanged(stages)
         for stage in stages:
-            behind = (self._exchanges[p] + is_collective(p) for p in _producers(stage))
+            behind = (self._exchanges[p] + (p in exchanged) for p in _producers(stage))
             self._exchanges[stage] = max(behind, default=0)
         self.positions = dict.fromkeys(stages, 0)
         self.obstacles: dict[Stage, str] = {}

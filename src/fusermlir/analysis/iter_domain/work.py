@@ -13,7 +13,7 @@ from fusermlir.analysis.iter_domain.geometry import is_collective, kept_axes
 from fusermlir.analysis.iter_domain.traffic import Traffic
 from fusermlir.analysis.iter_domain.vector_widths import VectorWidths
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.hardware import BLOCK, Binding, Space
+from fusermlir.dialects.hardware import BLOCK, GRID, Binding, Space
 from fusermlir.dialects.host import program_of
 from fusermlir.dialects.iter_domain import binding_of
 from fusermlir.dialects.target import WARP
@@ -146,6 +146,7 @@ class _Counter:
         if is_collective(stage):
             joined = math.prod(self._extents[a] for a in stage.combined) // (points // kept)
             levels = math.log2(joined)
+            work.gathered += words * kept * self._gathered(stage)
             work.instructions += kept * levels * (merge + words)
             work.passes += kept * levels * words
             work.registers += (
@@ -154,26 +155,37 @@ class _Counter:
                 / self._steps(stage)
             )
 
+    def _gathered(self, stage: fiter.CombiningStage) -> int:
+        """How many results of other blocks a block reads, for each point of a thread."""
+        blocks = math.prod(self._extents[a] for a in stage.combined if binding_of(a) in GRID)
+        groups = math.prod(self._extents[a] for a in kept_axes(stage) if binding_of(a) in BLOCK)
+        return blocks * groups * (blocks > 1)
+
     def _count_waits(self) -> None:
         """Along the longest chain of stages: those side by side wait together."""
         chains: dict[object, tuple[float, ...]] = {}
         for stage in self._stages:
             before = [chains[value.owner] for value in stage.reads if value.owner in chains]
-            longest = (max(waits) for waits in zip((0, 0, 0, 0), *before, strict=True))
+            longest = (max(waits) for waits in zip((0,) * 5, *before, strict=True))
             own = (wait * self._steps(stage) for wait in self._own_waits(stage))
             chains[stage] = tuple(map(sum, zip(longest, own, strict=True)))
         work = self._work
-        work.round_trips, work.shuffles, work.barriers, work.cluster_barriers = (
-            max(waits) for waits in zip(*chains.values(), strict=True)
-        )
+        (
+            work.round_trips,
+            work.shuffles,
+            work.barriers,
+            work.cluster_barriers,
+            work.grid_barriers,
+        ) = (max(waits) for waits in zip(*chains.values(), strict=True))
 
-    def _own_waits(self, stage: fiter.Stage) -> tuple[float, float, float, float]:
+    def _own_waits(self, stage: fiter.Stage) -> tuple[float, ...]:
         if isinstance(stage, fiter.LoadOp):
-            return 1 if stage.prefetch is None else 0.5, 0, 0, 0
+            return 1 if stage.prefetch is None else 0.5, 0, 0, 0, 0
         if not is_collective(stage):
-            return 0, 0, stage.space.data is Space.SHARED, 0
+            return 0, 0, stage.space.data is Space.SHARED, 0, 0
         assert isinstance(stage, fiter.CombiningStage)
         bound = {binding_of(axis): self._extents[axis] for axis in stage.combined}
         threads = math.prod(bound.get(dimension, 1) for dimension in BLOCK)
         spread = threads * (1 if Binding.BLOCK_X in bound else self._launch.get(Binding.BLOCK_X, 1))
-        return 0, math.log2(threads), spread > WARP, Binding.CLUSTER_X in bound
+        in_grid = any(dimension in bound for dimension in GRID)
+        return 0, math.log2(threads), spread > WARP, Binding.CLUSTER_X in bound, in_grid

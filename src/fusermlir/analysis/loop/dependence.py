@@ -36,11 +36,10 @@ class Dependences:
             return False
         key = (scope, earlier, later, loops)
         if key not in self._answers:
-            cluster = (Binding.CLUSTER_X,)
-            alike, apart = (GRID + cluster, BLOCK) if scope is Scope.BLOCK else (GRID, cluster)
-            common, ids = self._shape.ids(alike) + loops, self._shape.ids(apart)
+            alike = [dimension for dimension in HARDWARE_IDS if dimension not in scope.spanned]
+            common, ids = self._shape.ids(alike) + loops, self._shape.ids(scope.dimensions)
             private = earlier.is_shared and earlier.peer is None and later.peer is None
-            local = scope is Scope.CLUSTER and private
+            local = scope is not Scope.BLOCK and private
             self._answers[key] = not local and self._may_meet(earlier, later, common, ids)
         return self._answers[key]
 

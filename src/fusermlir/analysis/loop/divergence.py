@@ -26,8 +26,7 @@ def divergent_ancestors(op: Operation, scope: Scope, shape: LaunchShape) -> Iter
 def diverges(control: ForOp | IfOp, scope: Scope, shape: LaunchShape) -> bool:
     if isinstance(control, ForOp) and control.binding.data.is_hardware:
         return False  # masking guards its statements, never its barriers
-    dimensions = BLOCK if scope is Scope.BLOCK else (*BLOCK, Binding.CLUSTER_X)
-    return varies(control, dimensions, shape)
+    return varies(control, scope.spanned, shape)
 
 
 def varies(start: Operation, dimensions: Collection[Binding], shape: LaunchShape) -> bool:

@@ -25,7 +25,7 @@ from fusermlir.analysis.loop.memory_sites import (
 )
 from fusermlir.analysis.loop.storage import written_storages
 from fusermlir.dialects.effects import Effect
-from fusermlir.dialects.hardware import Binding, Scope
+from fusermlir.dialects.hardware import Scope
 from fusermlir.dialects.host import program_of, storage_of
 from fusermlir.dialects.loop import ForOp, IfOp, KernelOp
 
@@ -82,9 +82,8 @@ class Hazards:
     @property
     def scopes(self) -> list[Scope]:
         """The widest first, since its barriers also do the work of the others'."""
-        return (
-            [Scope.CLUSTER, Scope.BLOCK] if self.shape.ids([Binding.CLUSTER_X]) else [Scope.BLOCK]
-        )
+        wide = Scope.GRID if self._kernel.cooperative.data else Scope.CLUSTER
+        return [wide, Scope.BLOCK] if self.shape.ids(wide.dimensions) else [Scope.BLOCK]
 
     def _waiting(
         self, nodes: list[Node], fences: set[Operation], conflict: Conflict

@@ -30,6 +30,7 @@ _BARRIERS = {
     Scope.WARP: "__syncwarp();",
     Scope.BLOCK: "__syncthreads();",
     Scope.CLUSTER: "cluster_sync();",
+    Scope.GRID: "grid_sync();",
 }
 _CALLS: dict[type[Operation], str] = {
     gpu.AsyncWaitOp: "async_wait();",

@@ -25,7 +25,7 @@ _SPELLINGS = " ".join(text for function in FUNCTIONS.values() for text in functi
 _CALLED = {
     name + suffix for name in re.findall(r"(\w+)(?:\{f\})?\(", _SPELLINGS) for suffix in ("", "f")
 }
-_INTRINSICS = {"floor_div", "floor_mod", "mulshift", "await_previous"}
+_INTRINSICS = {"floor_div", "floor_mod", "mulshift", "await_previous", "grid_sync"}
 _RESERVED = KEYWORDS | _CALLED | _INTRINSICS | HELPERS.keys()
 _GENERATED = re.compile(
     r"(load|store|get|set|move|shift)_(bool|[iuf]\d|bf16)|cluster_(id|rank|arrive|wait|sync)"

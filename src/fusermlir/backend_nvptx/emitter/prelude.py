@@ -17,7 +17,27 @@ def _special_register(name: str, register: str) -> str:
     return device_function(f"int {name}()", body)
 
 
+# The driver gives each cooperative launch a counter, so launches in flight share no state. The
+# blocks' steps add up to its top bit, which flips with the last and leaves the others as they were.
+_GRID_SYNC = """
+__syncthreads();
+if ((threadIdx.x | threadIdx.y | threadIdx.z) == 0) {
+  u64 workspace;
+  asm("{ .reg .u32 l, h; mov.u32 l, %%envreg2; mov.u32 h, %%envreg1; mov.b64 %0, {l, h}; }"
+      : "=l"(workspace));
+  const u32 others = gridDim.x * gridDim.y * gridDim.z - 1;
+  const u32 step = blockIdx.x | blockIdx.y | blockIdx.z ? 1 : 0x80000000u - others;
+  u32 before, now;
+  asm volatile("atom.add.release.gpu.u32 %0, [%1+4], %2;"
+      : "=r"(before) : "l"(workspace), "r"(step) : "memory");
+  do asm volatile("ld.acquire.gpu.u32 %0, [%1+4];" : "=r"(now) : "l"(workspace) : "memory");
+  while ((int)(before ^ now) >= 0);
+}
+__syncthreads();
+"""
+
 _HARDWARE = {
+    "grid_sync": device_function("void grid_sync()", _GRID_SYNC),
     "async_wait": _ordering("async_wait", "cp.async.wait_all;"),
     "cluster_id": _special_register("cluster_id", "clusterid.x"),
     "cluster_rank": _special_register("cluster_rank", "cluster_ctarank"),

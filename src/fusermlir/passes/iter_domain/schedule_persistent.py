@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, starmap
 from typing import NamedTuple
 
 from fusermlir.analysis.iter_domain.structure import Structure
+from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.target import LINE, MOST_REGISTERS, SECTOR, WARP, Target
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
@@ -21,6 +22,14 @@ from fusermlir.passes.iter_domain.scheduling.base import (
 )
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.slabs import Columns, Slab
+from fusermlir.passes.iter_domain.scheduling.teams import (
+    MANY,
+    THREADS,
+    held_bytes,
+    shared_room,
+    teams_for,
+)
 from fusermlir.passes.iter_domain.scheduling.tiling import (
     Reduction,
     Tiling,
@@ -94,9 +103,26 @@ def _rows_on_chip(
         fit = best_fit(
             share, bounds.unroll, bounds.most_unroll, bounds.threads, reduction.line, deep
         )
-        if fit is not None and (bounds.cluster == 1 or fit[0] >= WARP):
+        if fit is None or math.prod(fit) * reduction.point_bytes > target.held_bytes:
+            continue  # it would spill
+        if bounds.cluster == 1 or fit[0] >= WARP:
             yield Tiling(*fit, rows=rows_to_pack(fit[0]), cluster=bounds.cluster)
     yield from reduction.by_few_threads(points, most)
+
+
+def _rows_in_teams(reduction: Reduction, target: Target) -> Iterator[Tiling]:
+    """A team's few warps hide neither ragged edges nor weights that change along the row."""
+    structure, sizes = reduction.structure, reduction.structure.sizes
+    strides = (load.strides for load in structure.light_loads)
+    if not reduction.is_plain or any(set(reduction.direction) & set(each) for each in strides):
+        return
+    held = reduction.vectors.lanes * held_bytes(structure)
+    if not sizes.at_least(reduction.reduced * held, target.sms * target.shared_per_sm):
+        depth = math.ceil(sizes.ceiling(reduction.reduced, FINE_STEPS) / THREADS)
+        rows = max(sizes.capped(reduction.kept, MANY), 1)
+        rooms = {Space.REGISTER: _HELD[0], Space.SHARED: shared_room(structure.reductions, target)}
+        for unroll, teams in teams_for(rows, depth, held, rooms, target):
+            yield Tiling(THREADS, unroll, occupancy=1, teams=teams)
 
 
 def _columns_on_chip(reduction: Reduction, target: Target) -> Iterator[Tiling | None]:
@@ -128,12 +154,13 @@ def _columns_on_chip(reduction: Reduction, target: Target) -> Iterator[Tiling | 
 
 
 @dataclass(frozen=True)
-class SchedulePersistent(Chooser[Tiling]):
+class SchedulePersistent(Chooser[Tiling | Slab]):
     """Read the inputs of a normalisation once, and keep them in registers across its reductions.
 
     Short rows share a warp, and long ones spread over a cluster. A reduction over outer axes keeps
-    a few columns instead. `unroll` and `threads` guide the vectors that a thread holds and a
-    block's size; `rows`, `cluster` and `occupancy` set those fields of a `Tiling`.
+    a few columns instead. What no cluster holds may spread over a `cooperative` grid, and wait in
+    shared memory too. `unroll` and `threads` guide the vectors that a thread holds and a block's
+    size; `rows`, `cluster` and `occupancy` set those fields of a `Tiling`.
     """
 
     name = "schedule-persistent"
@@ -142,20 +169,33 @@ class SchedulePersistent(Chooser[Tiling]):
     occupancy: int = 0
     rows: int = 0
     cluster: int = 0
+    cooperative: bool = field(default=True, kw_only=True)
     successors = CutReductions(), ScheduleReduction(), SchedulePointwise()
     wants = staticmethod(only_reduces)
 
-    def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
+    def doubts(self, structure: Structure, favourite: Tiling | Slab | None) -> bool:
         plain = Reduction(structure, structure.directions[0]).is_plain
-        return not plain or favourite is None or favourite.cluster > 1
+        return not plain or favourite is None or favourite.cluster > 1 or bool(favourite.teams)
 
-    def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling | None]:
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling | Slab | None]:
         direction = structure.directions[0]
         if not structure.reuses(direction):
             return
-        if short_inner_run(structure, direction):
-            yield None
-        reduction = Reduction(structure, direction)
+        reduction, grouped = Reduction(structure, direction), short_inner_run(structure, direction)
+        columns = Columns(structure) if grouped or not reduction.inner else None
+        slabs = chain(columns.in_clusters(target), [None]) if grouped and columns else ()
+        nearby = chain(slabs, self._allowed(reduction, target), [None])
+        if favourite := next(nearby):
+            yield from chain([favourite], nearby)
+        elif not self.cooperative or self.cluster:
+            yield from chain([None], nearby)
+        elif columns:
+            yield from chain([None], nearby, columns.in_teams(target))
+        else:
+            yield from chain(_rows_in_teams(reduction, target), [None])
+
+    def _allowed(self, reduction: Reduction, target: Target) -> Iterator[Tiling | None]:
+        """Those that the options leave, with the fields that they set."""
         if _is_beyond_reach(reduction, target):
             return
         for tiling in self._tilings(reduction, target):
@@ -163,7 +203,6 @@ class SchedulePersistent(Chooser[Tiling]):
                 yield None
             elif self.cluster in (0, tiling.cluster):
                 yield replace(tiling, rows=self.rows or tiling.rows, occupancy=self.occupancy)
-        yield None
 
     def _tilings(self, reduction: Reduction, target: Target) -> Iterator[Tiling | None]:
         if not reduction.inner:
@@ -177,8 +216,13 @@ class SchedulePersistent(Chooser[Tiling]):
             yield from (replace(tiling, lanes=lanes) for tiling in first)
         yield from widest
 
-    def write(self, schedule: Schedule, structure: Structure, configuration: Tiling) -> None:
-        reduction = Reduction(structure, structure.directions[0], lanes=configuration.lanes)
-        reduction.write(schedule, configuration)
-        reason = f"a {'row' if reduction.inner else 'column'} stays in registers: {configuration}"
-        schedule.finish("persistent", reason, configuration.occupancy or None)
+    def write(self, schedule: Schedule, structure: Structure, configuration: Tiling | Slab) -> None:
+        if isinstance(configuration, Slab):
+            Columns(structure).write(schedule, configuration)
+            held = "slab of columns"
+        else:
+            reduction = Reduction(structure, structure.directions[0], lanes=configuration.lanes)
+            reduction.write(schedule, configuration)
+            held = "row" if reduction.inner else "column"
+        reason = f"a {held} stays {'on chip' if configuration.teams else 'in registers'}"
+        schedule.finish("persistent", f"{reason}: {configuration}", configuration.occupancy or None)

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial, reduce
-from itertools import product
+from itertools import groupby, product
 from typing import Any
 
 from xdsl.ir import SSAValue
 
-from fusermlir.analysis.iter_domain.structure import Structure
+from fusermlir.analysis.iter_domain.geometry import kept_axes
+from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import extent_of, name_of
 from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
-from fusermlir.index import ZERO, const
+from fusermlir.index import ZERO, ceil_div, const
 from fusermlir.passes.iter_domain.scheduling.base import (
+    FINE_STEPS,
     SMALL_BLOCK,
     combined_axes,
     power_of_two_from,
 )
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
-from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter
+from fusermlir.passes.iter_domain.scheduling.recompute import keep_in_shared
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter, present
+from fusermlir.passes.iter_domain.scheduling.teams import THREADS, held_bytes, in_steps, shared_room
 from fusermlir.passes.iter_domain.scheduling.tiling import merges_dearly, rows_to_pack, whole_warps
 from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors, turn_reversed_stores
 from fusermlir.scalars.combiners import COMBINERS
@@ -39,27 +43,57 @@ _SPANS = LINE, 2 * LINE, LINE // 2, SECTOR  # bytes that a block takes from each
 _FIXED_REGISTERS = 24
 _BLOCK = 256  # threads
 _MANY_BLOCKS = 4  # for each multiprocessor
+_WORTH_SHARING = 3  # steps of a block, which take as long as a wait for the grid
+_SHARING_WORDS, _SHARING_UNROLL = 96, 8  # registers and vectors of a thread in a grid
+_SLOTS = 4  # of a thread in shared memory: a scan and a total, in two steps
+_WIDE = 8  # bytes of an element, whose shuffles only a whole step's loads can hide
+_MANY_WAITS = 8  # for the grid; all longer lines are treated alike
 _LONG = 1 << 14  # vectors; all longer lines are treated alike
 
 
+def _levels(axes: Sequence[SSAValue]) -> list[list[SSAValue]]:
+    """Each hardware axis, and the loops between them, which a thread goes through in one run."""
+    runs = groupby(axes, lambda axis: fiter.binding_of(axis).is_hardware and axis)
+    return [list(run) for _, run in runs]
+
+
 def _scan_by_levels(schedule: Schedule, scan: fiter.ScanOp) -> None:
-    """Scan the innermost axis, and merge in an exclusive scan of the totals of each one outside."""
+    """Scan the innermost level, and merge in an exclusive scan of each outer one's totals."""
     combiner, emit = scan.combiner.data, StageEmitter(schedule, scan)
     state: Sequence[SSAValue] = scan.inputs
     axes, parts = list(scan.axes), list[Sequence[SSAValue]]()
-    for axis in reversed(scan.combined):
-        properties: dict[str, Any] = {"combiner": combiner, "over": (name_of(axis),)}
-        exclusive = bool(parts) or fiter.binding_of(axis).is_hardware
-        parts += [state] * (exclusive and not parts)
+    for level in reversed(_levels(scan.combined)):
+        properties: dict[str, Any] = {"combiner": combiner, "over": tuple(map(name_of, level))}
+        exclusive = bool(parts) or scan.exclusive.data or fiter.binding_of(level[0]).is_hardware
+        parts += [state] * (exclusive and not parts and not scan.exclusive.data)
         parts.append(
             schedule.add(fiter.ScanOp, state, axes, scan, exclusive=exclusive, **properties).results
         )
         state = schedule.add(fiter.ReduceOp, state, axes, scan, **properties).results
-        axes.remove(axis)
+        axes = [axis for axis in axes if axis not in level]
     # From the outside in, so that only the last merge is one for each element.
     result = reduce(partial(COMBINERS[combiner].merge, emit), reversed(parts or [state]))
     for old, new in zip(scan.results, result, strict=True):
         old.replace_all_uses_with(new)
+
+
+def _totals_first(schedule: Schedule, scan: fiter.ScanOp, outer: Roots) -> list[fiter.ScanOp]:
+    """Two scans in its place: of the stretches' totals along `outer`, and within each."""
+    combiner, within = scan.combiner.data, [axis for axis in scan.combined if axis not in outer]
+    inside, outside = (
+        {"combiner": combiner, "over": tuple(map(name_of, axes))} for axes in (within, outer)
+    )
+    total = schedule.add(fiter.ReduceOp, scan.inputs, scan.axes, scan, None, **inside)
+    for binding in (Binding.LANES, Binding.UNROLL, Binding.SERIAL):
+        schedule.rfactor(total, [axis for axis in within if fiter.binding_of(axis) is binding])
+    axes = kept_axes(total)
+    earlier = schedule.add(fiter.ScanOp, total.results, axes, scan, None, exclusive=True, **outside)
+    own = schedule.add(fiter.ScanOp, scan.inputs, scan.axes, scan, None, **inside)
+    merged = COMBINERS[combiner].merge(StageEmitter(schedule, scan), earlier.results, own.results)
+    for old, new in zip(scan.results, merged, strict=True):
+        old.replace_all_uses_with(new)
+    schedule.kernel.block.erase_op(scan)
+    return [earlier, own]
 
 
 @dataclass(frozen=True)
@@ -71,6 +105,8 @@ class Sweep:
     rows: int  # threads across it
     lanes: int = 0  # of a vector; 0 for the most
     turns: int = 1  # short rows that a thread has in flight
+    blocks: int = 1  # along it, in a cooperative grid
+    held: int = 1  # steps that each of those keeps in shared memory, between two waits for all
 
 
 class _Lines:
@@ -90,6 +126,8 @@ class _Lines:
         self.length = count if self.along else structure.extent(self.line)
         self.count = structure.extent(self.others) if self.along else count
         self.vector_bytes = self.vectors.lanes * main.itemsize
+        # Neighbours in memory go to neighbouring threads, unless meeting others costs too much.
+        self.in_runs = self.sorts or not self.along or any(map(merges_dearly, structure.scans))
         # For each point: its scanned state, what was loaded, and the same for the next step.
         self.point_words = self.vectors.lanes * (1 + structure.loaded_bytes() / 2)
 
@@ -144,11 +182,35 @@ def _columns(structure: Structure, widest: _Lines, target: Target) -> Iterator[S
         yield Sweep(threads, math.ceil(depth / threads) if lines.whole else unroll, across, lanes)
 
 
+def _on_the_grid(sweep: Sweep, lines: _Lines, structure: Structure, target: Target) -> Sweep:
+    """Where the lines are too few to keep the GPU busy, several blocks share each."""
+    sizes, threads, most = structure.sizes, sweep.threads, sweep.unroll
+    if lines.whole or not sizes.at_least(lines.length, _WORTH_SHARING * threads * most):
+        return sweep
+    if sizes.at_least(lines.count, target.sms // 2 * sweep.rows + 1):
+        return sweep
+    count = min(sizes.ceiling(lines.count, FINE_STEPS), target.sms // 2 * sweep.rows)
+    blocks, room = target.sms // max(math.ceil(count / sweep.rows), 1), most
+    if sweep.rows == 1 and not lines.in_runs:  # memory idles at each wait, so a block takes much
+        threads, lanes = THREADS, lines.vectors.lanes
+        room = most = min(max(int(_SHARING_WORDS / lines.point_words), 1), _SHARING_UNROLL)
+        if lines.vector_bytes < lanes * _WIDE:
+            fitting = shared_room(structure.scans, target, _SLOTS) // lanes // held_bytes(structure)
+            room *= max(fitting // most, 1)
+    points = sizes.capped(lines.length, blocks * threads * room * _MANY_WAITS)
+    each = math.ceil(points / blocks / threads)
+    steps, unroll = in_steps(math.ceil(each / math.ceil(each / room)), most, room)
+    blocks = min(blocks, math.ceil(points / threads / unroll / steps))
+    shared = replace(sweep, threads=threads, unroll=unroll, blocks=blocks, held=steps)
+    return shared if blocks > 1 else sweep
+
+
 @dataclass(frozen=True)
 class ScheduleScan(Chooser[Sweep]):
     """A block scans a row or a few columns: in registers, across threads, and from step to step.
 
-    A row that is sorted, or reduced as well, stays on chip. The options set a `Sweep`'s fields.
+    A row that is sorted, or reduced as well, stays on chip. A few long lines are shared by the
+    blocks of a `cooperative` grid. The other options set a `Sweep`'s fields.
     """
 
     name = "schedule-scan"
@@ -156,6 +218,7 @@ class ScheduleScan(Chooser[Sweep]):
     unroll: int = field(default=0, kw_only=True)
     rows: int = field(default=0, kw_only=True)
     lanes: int = field(default=0, kw_only=True)
+    cooperative: bool = field(default=True, kw_only=True)
     is_priced = False  # its steps overlap, which the cost model sees only roughly
 
     def __post_init__(self) -> None:
@@ -171,10 +234,14 @@ class ScheduleScan(Chooser[Sweep]):
         if lines.whole and structure.sizes.at_least(structure.extent(lines.line), LONGEST_SORT + 1):
             return
         rows = (_sorted_rows if lines.sorts else _rows)(lines, structure.sizes, target)
-        yield from map(self.spelled, rows if lines.along else _columns(structure, lines, target))
+        for sweep in rows if lines.along else _columns(structure, lines, target):
+            if self.cooperative:
+                own = _Lines(structure, sweep.lanes) if sweep.lanes else lines
+                sweep = _on_the_grid(sweep, own, structure, target)
+            yield self.spelled(sweep)
 
     def write(self, schedule: Schedule, structure: Structure, configuration: Sweep) -> None:
-        threads, unroll, rows, lanes, turns = astuple(configuration)
+        threads, unroll, rows, lanes, turns, blocks, held = astuple(configuration)
         lines = _Lines(structure, lanes)
         chunks, lane = lines.vectors.write(schedule)
         vectors = schedule.merge([*lines.vectors.outer, chunks], "vector")
@@ -183,31 +250,46 @@ class ScheduleScan(Chooser[Sweep]):
         ours, theirs = (Binding.BLOCK_X, Binding.BLOCK_Y)[:: 1 if lines.along else -1]
         if lines.whole and line is not None and extent_of(line).constant != threads * unroll:
             line = schedule.resize(line, ZERO, const(threads * unroll), "padded")
-        # Neighbours in memory go to neighbouring threads, unless meeting others costs too much.
-        runs = lines.sorts or not lines.along or any(map(merges_dearly, structure.scans))
         parts = [(threads, ours, "thread"), (unroll, Binding.UNROLL, "k")]
-        inner: list[SSAValue | None] = []
-        for part in parts[::-1] if runs else parts:
-            line, axis = schedule.peel(line, *part)
-            inner.insert(0, axis)
+        parts = [*parts[:: -1 if lines.in_runs else 1], (held, Binding.SERIAL, "held")]
+        if blocks > 1 and line is not None:
+            # One guard then serves all the splits.
+            taken = threads * unroll * held * blocks
+            line = schedule.resize(line, ZERO, ceil_div(extent_of(line), taken) * taken, "padded")
+            if rows == 1 and not (lines.in_runs or threads % WARP):
+                # With a stretch for each warp, warps meet once for all their vectors.
+                parts = [(WARP, ours, "thread"), *parts[1:], (threads // WARP, theirs, "warp")]
+        made: dict[str, SSAValue | None] = {}
+        for count, binding, name in parts:
+            line, made[name] = schedule.peel(line, count, binding, name)
+        inner, put_by = present(*reversed(made.values())), made["held"]
         others, row = schedule.peel(others, rows, theirs, "slot")
         others, turn = schedule.peel(others, turns, Binding.UNROLL, "turn")
         block = schedule.bind(others, Binding.GRID_X, "block")
+        line, share = schedule.peel(line, blocks, Binding.GRID_Y, "share")
+        if share is not None:
+            schedule.kernel.set(cooperative=True)
         step = schedule.bind(line, Binding.UNROLL if lines.whole else Binding.SERIAL, "step")
-        schedule.place([block, row, turn, step, *inner, lane])
+        schedule.place([block, row, turn, step, share, *inner, lane])
         for reduction in structure.reductions:
             own = [axis for axis in reduction.loops if axis in reduction.combined]
             schedule.go_over_twice(schedule.rfactor(reduction, own))
-        for scan in structure.scans:
-            if isinstance(scan, fiter.ScanOp):
-                _scan_by_levels(schedule, scan)
+        scans = [scan for scan in structure.scans if isinstance(scan, fiter.ScanOp)]
+        if put_by is not None:
+            outer = present(step, share, made.get("warp"))
+            scans = [part for scan in scans for part in _totals_first(schedule, scan, outer)]
+            places = present(put_by, *(axis for axis in inner if axis is not put_by), lane)
+            keep_in_shared(schedule, structure, (put_by,), places)
+        for scan in scans:
+            _scan_by_levels(schedule, scan)
         turn_reversed_stores(schedule, structure, lines.order[-1])
         schedule.issue_loads_first()
-        if step is not None and (extent_of(step).constant or 2) > 1:
+        if step is not None and put_by is None and (extent_of(step).constant or 2) > 1:
             for load in (access.stage for access in structure.heavy if access.loads):
                 if step in load.axes and not load.lookups:
                     load.set(prefetch=name_of(step))
         verb, line_name = "sort" if lines.sorts else "scan", "row" if lines.along else "column"
-        schedule.finish(
-            "scan", f"it has to {verb} {line_name}s: {threads} threads x {unroll} to each"
-        )
+        shape = f"{blocks} blocks of " * (blocks > 1) + f"{threads} threads x {unroll}"
+        reason = f"it has to {verb} {line_name}s: {shape} to each"
+        reason += f", {held} times over into shared memory" * (held > 1)
+        schedule.finish("scan", reason, 1 if blocks > 1 else None)

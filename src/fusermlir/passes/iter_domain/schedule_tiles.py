@@ -12,9 +12,7 @@ from xdsl.ir import SSAValue
 from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
-from fusermlir.dialects.iter_domain import extent_of
 from fusermlir.dialects.target import LINE, SECTOR, WARP, WIDEST_ACCESS, Target
-from fusermlir.index import ZERO, const
 from fusermlir.passes.iter_domain.cut_directions import CutDirections
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
 from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
@@ -128,11 +126,6 @@ def _spreads(sides: _Sides, width: int, height: int, target: Target) -> list[tup
     return found
 
 
-def _padded(schedule: Schedule, axis: SSAValue | None, extent: int) -> SSAValue | None:
-    fits = axis is None or extent_of(axis).constant == extent
-    return axis if fits else schedule.resize(axis, ZERO, const(extent), "padded")  # type: ignore[arg-type]
-
-
 @dataclass(frozen=True)
 class ScheduleTiles(Chooser[Spread]):
     """Keep a tile in the registers of a block or cluster, and reduce over either side or both.
@@ -194,9 +187,8 @@ class ScheduleTiles(Chooser[Spread]):
         if sides.is_cut:
             tiles, down = schedule.split(down, height, ("tiles", "within"))
             outside.append(tiles)
-        down = _padded(schedule, down, height)
-        across = _padded(schedule, across, width * sides.vectors.lanes)
-        assert down is not None and across is not None
+        down = schedule.padded(down, height)
+        across = schedule.padded(across, width * sides.vectors.lanes)
         block = schedule.bind(schedule.merge(outside, "tile"), Binding.GRID_X, "block")
         abroad = self._turn(schedule, sides, spread, block, across, down)
 

@@ -104,6 +104,10 @@ def _only_loads(effects: _Summary) -> bool:
     return effects.fetched > 0 and not effects.works
 
 
+def _cooperates(op: Operation | None) -> bool:
+    return op.cooperative.data if isinstance(op, KernelOp) else _cooperates(op and op.parent_op())
+
+
 class _Hoister:
     """Positions count the block's statements; a moved one is half a step before its successor."""
 
@@ -134,6 +138,10 @@ class _Hoister:
             self._record(op, effects, position)
 
     def _last_dependence(self, statement: Operation, effects: _Summary) -> float:
+        # A barrier for the grid may come before it, which should serve later stores too.
+        written = (buffer_of(s).space for s in effects.reads & self._last_write.keys())
+        if Space.GLOBAL in written and _cooperates(statement):
+            return len(self._ops)
         found = [self._last_write.get(storage, -1) for storage in effects.reads | effects.writes]
         found += [self._last_read.get(storage, -1) for storage in effects.writes]
         for op in statement.walk():

@@ -94,7 +94,8 @@ def synchronize(kernel: KernelOp) -> None:
     """Give `kernel` the waits and the barriers that it lacks."""
     if not (hazards := Hazards(kernel)):
         return
-    _keep_blocks_apart(kernel, hazards)
+    if not kernel.cooperative.data:
+        _keep_blocks_apart(kernel, hazards)
     if waiting := hazards.unfinished():
         rewrite(kernel, FinishAccesses(waiting))
         hazards = Hazards(kernel)
@@ -106,11 +107,12 @@ def synchronize(kernel: KernelOp) -> None:
             rewrite(kernel, InsertBarrier(waiting, scope))
         if scope is Scope.CLUSTER:
             rewrite(kernel, OutlivePeers())
+        if scope is not Scope.BLOCK:
             hazards = Hazards(kernel)
 
 
 def _keep_blocks_apart(kernel: KernelOp, hazards: Hazards) -> None:
-    """No barrier joins blocks. If they meet only at other sizes, the program rules those out."""
+    """No barrier joins its blocks. The program rules out other sizes at which they would meet."""
     program = program_of(kernel)
     example = program.example()
     if found := hazards.between_blocks(example):

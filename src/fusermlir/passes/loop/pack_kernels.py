@@ -52,7 +52,7 @@ class _Launch:
                 if access.space in (Space.GLOBAL, Space.PARAM):
                     launch.touched.add(host.storage_of(access.buffer))
                     launch.written.update([host.storage_of(access.buffer)] * access.writes)
-        if packable and kernel.scheduler is not None:
+        if packable and kernel.scheduler is not None and not kernel.cooperative.data:
             launch.shape = (kernel.scheduler, kernel.occupancy, *map(kernel.extent, BLOCK))
         return launch
 

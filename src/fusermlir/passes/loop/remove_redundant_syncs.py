@@ -86,7 +86,8 @@ class RemoveRedundantSyncs(LoopPass):
         if not any(isinstance(op, BarrierOp) for op in kernel.body.walk()):
             return
         pruner = _Pruner(kernel)
-        for barrier in pruner.redundant(Scope.CLUSTER):
+        wide = Scope.GRID if kernel.cooperative.data else Scope.CLUSTER
+        for barrier in pruner.redundant(wide):
             barrier.set(scope=Scope.BLOCK)
         for barrier in pruner.redundant(Scope.BLOCK):
             Rewriter.erase_op(barrier)

@@ -1,12 +1,13 @@
 """Spreads a long scan over the whole GPU, where its rows alone would leave most of it idle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.sizes import Sizes
+from fusermlir.analysis.tensor.layouts import Layouts
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.target import SECTOR, WARP
 from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp, coordinate
@@ -16,8 +17,10 @@ from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, ceil_div, const, equal, product
 from fusermlir.passes.editing.rules import Replacement, Rules, TensorPass, sweep
 from fusermlir.scalars.combiners import COMBINERS
+from fusermlir.scalars.effort import is_dear
 
 _LEAST_CHUNKS = 6  # a block does this many in less time than two more launches take
+_LONG_AT_RUN_TIME = 1 << 24  # elements
 
 
 def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSAValue]:
@@ -57,15 +60,25 @@ def _in_chunks(op: ScanOp, chunk: int, sizes: Sizes, build: Builder) -> list[SSA
     return flat if whole else [build.slice(value, origin, domain) for value in flat]
 
 
+def _suits_grid(op: ScanOp, layouts: Layouts, sizes: Sizes) -> bool:
+    """A grid has few warps, and one that is cut for a range of lengths leaves blocks idle."""
+    (axis,), result = op.axes.data, op.results[0]
+    if layouts.innermost(result) != axis or is_dear(op.combiner.data, dtype_of(result)):
+        return False
+    return not op.domain[axis].terms or sizes.at_least(op.domain[axis], _LONG_AT_RUN_TIME)
+
+
 @dataclass(frozen=True)
 class SplitScans(TensorPass):
     """Scan a few long lines in chunks: each chunk's total, a scan of those, and then each chunk.
 
-    That reads the data twice, so a scan with enough rows to fill the GPU is left alone.
+    That reads the data twice, so a scan with enough rows to fill the GPU is left alone. Without
+    `innermost`, so is one along memory that a cooperative grid scans faster, reading it once.
     """
 
     name = "split-scans"
     chunk: int = 8192
+    innermost: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.chunk < 2:
@@ -73,16 +86,21 @@ class SplitScans(TensorPass):
 
     def run_on(self, program: ProgramOp) -> None:
         if any(isinstance(op, ScanOp) for op in program.block.ops):
-            rule = partial(self._split, Sizes(program), program.target.data.sms)
+            sizes, ops = Sizes(program), list(program.block.ops)
+            layouts, scans = Layouts(ops, sizes), (op for op in ops if isinstance(op, ScanOp))
+            spared = {op for op in scans if not self.innermost and _suits_grid(op, layouts, sizes)}
+            rule = partial(self._split, sizes, program.target.data.sms, spared)
             sweep(program, Rules(program, {ScanOp: [rule]}), revisit=False)
 
-    def _split(self, sizes: Sizes, sms: int, op: ScanOp, build: Builder) -> Replacement:
+    def _split(
+        self, sizes: Sizes, sms: int, spared: set[ScanOp], op: ScanOp, build: Builder
+    ) -> Replacement:
         axis = op.axes.data[0]
         rows, chunk = product(with_axis(op.domain, axis)), self.chunk
         if (beside := product(op.domain[axis + 1 :])) is not ONE:  # a block takes several columns
             columns = 1 << max(sizes.capped(beside, WARP), 1).bit_length() - 1
             chunk = max(chunk // columns, 2)
             rows = rows // min(columns, max(SECTOR // dtype_of(op.operands[0]).itemsize, 1))
-        if not sizes.at_least(op.domain[axis], _LEAST_CHUNKS * chunk):
+        if op in spared or not sizes.at_least(op.domain[axis], _LEAST_CHUNKS * chunk):
             return None
         return None if sizes.at_least(rows, sms // 2) else _in_chunks(op, chunk, sizes, build)

@@ -107,7 +107,7 @@ def _configure(
             raise FusionError(
                 f"kernel {step.name} needs {needed} {what}, but {target.name} has {limit}"
             )
-    attributes = Attributes(early=step.early and target.overlaps_launches)
+    attributes = Attributes(step.early and target.overlaps_launches, step.cooperative)
     return function.configure(grid, block, shared, attributes)
 
 

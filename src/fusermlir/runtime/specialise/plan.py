@@ -62,6 +62,7 @@ class Launch(NamedTuple):
     faults: tuple[str, ...]  # by the number that the kernel stores, less 1
     early: bool  # it begins by waiting for the kernel before it
     maps: tuple[tuple[int, int], ...] = ()  # the buffers that tiles are copied from, and their rows
+    cooperative: bool = False
 
 
 Step: TypeAlias = Input | Allocate | Call | Launch
@@ -135,6 +136,7 @@ def _launch(kernel: gpu.KernelOp, operands: tuple[int, ...]) -> Launch:
         arguments=tuple(expr for _, expr in kernel.arguments.data),
         faults=tuple(describe(op, op.complaint.data) for op in faults),
         early=isinstance(kernel.block.first_op, gpu.AwaitPreviousOp),
+        cooperative=kernel.cooperative.data,
     )
 
 

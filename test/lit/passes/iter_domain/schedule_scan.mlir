@@ -7,7 +7,7 @@
 // CHECK:           %[[THREAD:.*]] = fiter.parallelize %{{.*}} block.x
 // CHECK:           fiter.scan sum(%{{.*}}) over [[[LANE]]] in
 // CHECK:           fiter.scan sum(%{{.*}}) over [[[THREAD]]] exclusive
-// CHECK:           fiter.scan sum(%{{.*}}) over [{{\w+}}] exclusive
+// CHECK:           fiter.scan sum(%{{.*}}) over [step, k] exclusive
 fuser.program rows {
   %x = ftensor.input 0 : f32[512, 65536]
   %total = ftensor.scan sum(%x) axes [1] : f32[512, 65536]
@@ -48,4 +48,19 @@ fuser.program sorts {
   %x = ftensor.input 0 : i32[512, 200]
   %rising = ftensor.sort min(%x) axes [1] : i32[512, 200]
   ftensor.output %rising
+}
+
+// -----
+
+// One long row is shared by a grid, and waits in shared memory for the totals of the blocks before.
+// CHECK-LABEL: fuser.program one_row
+// CHECK:         fiter.kernel {{.*}} cooperative
+// CHECK:           fiter.load {{.*}} prefetch held
+// CHECK:           fiter.copy {{.*}} shared
+// CHECK:           fiter.scan sum(%{{.*}}) over [share] exclusive
+// CHECK-NOT:     fiter.kernel
+fuser.program one_row {
+  %x = ftensor.input 0 : f32[33554432]
+  %total = ftensor.scan sum(%x) axes [0] : f32[33554432]
+  ftensor.output %total
 }

@@ -107,3 +107,17 @@ fuser.program no_launch {
     }
   }
 }
+
+// -----
+
+// The blocks of a grid meet in a workspace.
+// CHECK-LABEL: fuser.program grid
+// CHECK:         %[[PARTS:.*]] = fuser.alloc : f32[{{.*}}12] global
+// CHECK:         floop.store %{{.*}} to %[[PARTS]][{{.*}}bx] if (tx == 0)
+// CHECK:         floop.load %[[PARTS]]
+fuser.program grid {
+  floop.kernel grid launch (grid.x = 12, block.x = 32) cooperative {
+    %total = floop.alloc : f32[] register
+    floop.reduce sum(%total) over [block.x, grid.x]
+  }
+}

@@ -336,3 +336,19 @@ fuser.program strided sizes (n = 100) {
     }
   }
 }
+
+// -----
+
+// The blocks of a cooperative kernel may read what others wrote.
+// CHECK-LABEL: floop.kernel neighbours
+// CHECK:         floop.store
+// CHECK-NEXT:    floop.barrier grid
+// CHECK-NEXT:    floop.load
+fuser.program neighbours {
+  %y = fuser.alloc : f32[4] global
+  floop.kernel neighbours launch (grid.x = 4) cooperative {
+    %one = fuser.constant 1.0 : f32
+    floop.store %one to %y[bx]
+    %v = floop.load %y[3 - bx] : f32
+  }
+}

@@ -155,3 +155,12 @@ fuser.program small_divisor sizes (m = 12000, n = 103, p = 1000000) assume (m >=
     floop.store %v to %y[bx] flat
   }
 }
+
+// -----
+
+fuser.program crowd {
+  // expected-error @below {{its 200 blocks are more than the target's 132 multiprocessors}}
+  floop.kernel crowd launch (grid.x = 200) cooperative {
+    floop.barrier grid
+  }
+}

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from fusermlir import FusionDefinition
+from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
 
 
-def run(build, inputs, device, static=True):
-    with FusionDefinition() as fd:
+def run(build, inputs, device, static=True, **settings):
+    with FusionDefinition(**settings) as fd:
         fd.add_output(build(fd.ops, *(fd.from_pytorch(x, static_sizes=static) for x in inputs)))
     (found,) = fd.execute(inputs, device=device)
     return found.cpu().float(), fd.compile(inputs, target="sm_90")
@@ -50,17 +51,22 @@ def test_vectors_run_across_the_odd_rows_of_a_column_sum(device):
     assert loads_16_bytes(program)
 
 
-def test_a_channels_last_group_norm_reads_whole_pixels(device):
+@pytest.mark.parametrize("cooperative", [False, True])
+def test_a_channels_last_group_norm_reads_whole_pixels(cooperative, device):
     x = halves(2, 96, 96, 32, 2)
 
     def centred(ops, x):
         return x - ops.mean(x * 1.0, [1, 2, 4], keepdim=True)
 
-    found, program = run(centred, [x], device)
+    def passes(default):
+        ours = SchedulePersistent(cooperative=cooperative)
+        return [ours if step == SchedulePersistent() else step for step in default]
+
+    found, program = run(centred, [x], device, passes=passes)
     wanted = x.float() - x.float().mean((1, 2, 4), keepdim=True)
     torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-5)
-    assert "outer" in program.kernels[0].reason
-    assert loads_16_bytes(program)
+    assert ("teams" if cooperative else "outer") in program.kernels[0].reason
+    assert cooperative or loads_16_bytes(program)
 
 
 def test_a_bias_on_short_odd_rows_serves_several_periods(device):

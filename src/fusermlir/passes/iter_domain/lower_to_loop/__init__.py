@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.geometry import Geometry, is_collective, refuse
-from fusermlir.analysis.iter_domain.ownership import private_buffers
+from fusermlir.analysis.iter_domain.ownership import idle_axes, private_buffers
 from fusermlir.analysis.iter_domain.value_ranges import value_ranges
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop, scalar
 from fusermlir.dialects.base import named
-from fusermlir.dialects.hardware import Binding, Space
+from fusermlir.dialects.hardware import BLOCK, GRID, Binding, Space
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.iter_domain import Stage, binding_of, name_of
 from fusermlir.dialects.types import dtype_of
@@ -160,12 +160,14 @@ class _KernelLowering:
         if is_collective(stage):
             kind = _COLLECTIVES[type(stage)]
             dimensions = tuple(b for b in map(binding_of, combined) if b.is_hardware)
-            grid = [axis for axis in combined if binding_of(axis).startswith("grid")]
-            if grid:
-                raise refuse(
-                    stage, f"blocks cannot combine axis {name_of(grid[0])} within one kernel"
-                )
+            grid = [axis for axis in combined if binding_of(axis) in GRID]
+            if grid and not self._source.cooperative.data:
+                complaint = f"blocks cannot combine axis {name_of(grid[0])} within one kernel"
+                raise refuse(stage, f"{complaint}, unless it is cooperative")
             properties = {"combiner": stage.combiner.data, "dimensions": dimensions}
+            if len(grid) == len(dimensions) > 0:
+                idle = map(binding_of, idle_axes(stage, self._source))
+                properties["alike"] = tuple(dimension for dimension in idle if dimension in BLOCK)
             values.defer(stage, kind.make(buffers, location=stage.location, **properties))
         elif isinstance(stage, fiter.ScanOp) and serial:
             values.write(stage, *(before if stage.exclusive.data else state))

@@ -14,7 +14,7 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop
 from fusermlir.dialects.atoms import WORD
 from fusermlir.dialects.hardware import Binding, Space
-from fusermlir.dialects.iter_domain import name_of
+from fusermlir.dialects.iter_domain import binding_of, name_of
 from fusermlir.dialects.types import buffer_of, dtype_of, shape_of
 from fusermlir.index import ONE, ZERO, Expr, Guard, Index, below, conjoin, const, var
 from fusermlir.passes.iter_domain.lower_to_loop.chunk_loads import (
@@ -199,7 +199,11 @@ class AccessLowering:
         self._build.store(value, *target, () if loads else guard, **manner)
 
     def _prefetch(self, stage: fiter.LoadOp, step: str) -> None:
-        """Load once ahead of the loop. Each step takes that over, and loads for the next step."""
+        """Load once ahead of the loop. Each step takes that over, and loads for the next step.
+
+        In a cooperative grid the last step loads for the next turn of a serial loop around it, so
+        that memory is busy while the blocks wait.
+        """
         depth = [name_of(axis) for axis in stage.loops].index(step)
         if stage.position.data != depth + 1 or stage.space.data is not Space.REGISTER:
             raise refuse(
@@ -209,31 +213,39 @@ class AccessLowering:
         values.open(stage, stage.loops[: depth + 1])
         (current,), slot = values.buffers(stage)
         inner = [values.loop_of(axis) for axis in stage.loops[depth + 1 :]]
+        extents, top = self._geometry.extents, depth
+        following = {step: var(step) + 1}
+        around = [axis for axis in stage.loops[:depth] if not binding_of(axis).is_hardware]
+        kernel, turns = stage.parent_op(), around and binding_of(around[-1]) is Binding.SERIAL
+        assert isinstance(kernel, fiter.KernelOp)
+        if kernel.cooperative.data and turns and extents[step].constant:
+            turn, top = name_of(around[-1]), stage.loops.index(around[-1])
+            later, steps = var(step) + 1, extents[step]
+            following = {turn: var(turn) + later // steps, step: later % steps}
 
-        def fetch(ahead: _Place, index: Expr) -> None:
-            source = self._memory(stage).moved({step: index})
-            guard = (
-                *_moved(values.guard(stage), {step: index}),
-                below(index, self._geometry.extents[step]),
-            )
+        def fetch(ahead: _Place, at: dict[str, Expr]) -> None:
+            source = self._memory(stage).moved(at)
+            inside = (below(index, extents[name]) for name, index in at.items())
+            guard = (*_moved(values.guard(stage), at), *inside)
             with self._stack.loops(inner[:-1] if wide else inner):
                 if wide:
                     self._transfer(stage, source, ahead, guard)
                 else:
                     self._element(source, ahead, guard)
 
-        with self._stack.ahead_of(depth):
+        with self._stack.ahead_of(top):
             name = f"{stage.result.name_hint or 'held'}_next"
             ahead = _Place(
                 values.allocate(name, dtype_of(current), self._geometry.buffer_axes(stage)), slot
             )
-            fetch(ahead, ZERO)
+            with self._stack.loops(list(map(values.loop_of, stage.loops[top + 1 : depth]))):
+                fetch(ahead, dict.fromkeys(following, ZERO))
         with self._stack.loops(inner[:-1] if wide else inner):
             if wide:
                 self._hand_over(stage, ahead, _Place(current, slot))
             else:
                 self._element(ahead, _Place(current, slot), ())
-        fetch(ahead, var(step) + 1)
+        fetch(ahead, following)
 
     def _hand_over(self, stage: fiter.LoadOp, source: _Place, target: _Place) -> None:
         """Between registers, whole words at a time, so that narrow floats stay packed."""

@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 from xdsl.ir import SSAValue
 
-from fusermlir.analysis.iter_domain.structure import Roots, depths
+from fusermlir.analysis.iter_domain.structure import Roots, Structure, depths
 from fusermlir.dialects import iter_domain as fiter
+from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.iter_domain import Stage, name_of
 from fusermlir.dialects.types import dtype_of
 from fusermlir.index import var
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.tiles import through_tile
 
 _CHEAP = frozenset({"cast", "add", "sub", "mul", "fma", "neg", "where", "maximum", "minimum"})
 _LONGEST_CHAIN = 4
@@ -91,3 +93,25 @@ def keep_the_narrowest(schedule: Schedule, direction: Roots) -> None:
     again = _passes(stages, direction, lambda stage: not 0 < chain.get(stage, 0) <= _LONGEST_CHAIN)
     if _kept_bytes(again) < _kept_bytes(_passes(stages, direction, lambda stage: True)):
         recompute(schedule, again)
+
+
+def keep_in_shared(
+    schedule: Schedule, structure: Structure, direction: Roots, places: Roots
+) -> None:
+    """Each thread puts by its heavy loads, at its `places`. The first pass has them at hand.
+
+    If the first of those is a serial loop, each of its steps loads for the next.
+    """
+    taken_back: dict[Stage, fiter.LoadOp] = {}
+    for load in (access.stage for access in structure.heavy):
+        if isinstance(load, fiter.LoadOp) and set(places) <= set(load.axes):
+            if fiter.binding_of(places[0]) is Binding.SERIAL and not load.lookups:
+                load.set(prefetch=name_of(places[0]))
+            *_, tile = through_tile(schedule, load, tuple(map(name_of, places)))
+            tile.set(limit=min(map(tile.loops.index, set(places) & set(tile.loops)), default=0))
+            assert isinstance(tile.next_op, Stage)
+            taken_back[tile.next_op] = load
+    passes = _passes(schedule.kernel.stages(), direction, lambda s: s.space.data is Space.SHARED)
+    recompute(schedule, passes)
+    for copy, load in taken_back.items():
+        copy.results[0].replace_all_uses_with(load.result)

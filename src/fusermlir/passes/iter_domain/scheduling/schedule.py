@@ -15,13 +15,18 @@ from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import Stage, extent_of, lineage, name_of, roots_of
 from fusermlir.dialects.types import dtype_of, scalar_type
-from fusermlir.index import Expr, ExprLike, const, equal, var
+from fusermlir.index import ZERO, Expr, ExprLike, const, equal, var
 from fusermlir.passes.remarks import remark
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.dtypes import Number
 from fusermlir.scalars.functions import FUNCTIONS
 
 S = TypeVar("S", bound=Stage)
+
+
+def present(*axes: SSAValue | None) -> tuple[SSAValue, ...]:
+    """Without those that stand for an extent of 1."""
+    return tuple(axis for axis in axes if axis is not None)
 
 
 class Schedule:
@@ -103,6 +108,11 @@ class Schedule:
     def resize(self, axis: SSAValue, left: Expr, extent: Expr, name: str) -> SSAValue:
         """An axis of `extent` in which `axis` starts at `left`."""
         return self._transform(fiter.ResizeOp, [axis], [name], left=left, extent=extent)[0]
+
+    def padded(self, axis: SSAValue, extent: int) -> SSAValue:
+        """`axis`, lengthened at its end if it is not known to have this extent."""
+        fits = extent_of(axis).constant == extent
+        return axis if fits else self.resize(axis, ZERO, const(extent), "padded")
 
     def reverse(self, axis: SSAValue) -> SSAValue:
         """`axis`, from its end."""

@@ -11,22 +11,23 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.iter_domain import binding_of, name_of
 from fusermlir.dialects.target import LINE, WARP, WIDEST_ACCESS
 from fusermlir.dialects.types import dtype_of
 from fusermlir.index import ONE, ZERO, Expr, ceil_div, const, dense_strides, dot, product, var
 from fusermlir.passes.iter_domain.scheduling.base import SMALL_BLOCK, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.cuts import PartialResults
-from fusermlir.passes.iter_domain.scheduling.recompute import keep_the_narrowest
-from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.recompute import keep_in_shared, keep_the_narrowest
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, present
+from fusermlir.passes.iter_domain.scheduling.teams import Teams
 from fusermlir.passes.iter_domain.scheduling.vectors import (
     choose_vectors,
     in_periods,
     turn_reversed_stores,
 )
 from fusermlir.scalars.combiners import COMBINERS
-from fusermlir.scalars.effort import COSTLY, merge_instructions
+from fusermlir.scalars.effort import is_dear
 
 # What `best_fit` adds to the share of idle threads: for each doubling away from the wanted unroll,
 # and for each halving of the threads below a cache line.
@@ -53,11 +54,13 @@ class Tiling:
     prefetch: bool = False
     occupancy: int = 0  # blocks that must fit a multiprocessor; 0 leaves it to the assembler
     lanes: int = 0  # of a vector; 0 for the most
+    teams: Teams | None = None  # that hold the reduced points, and loop over the kept ones
 
     def __str__(self) -> str:
         parts = [f"{self.threads} threads x {self.unroll}"]
         parts += [f"clusters of {self.cluster}"] * (self.cluster > 1)
         parts += [f"split over {self.blocks} blocks"] * (self.blocks > 1)
+        parts += [str(self.teams)] * bool(self.teams)
         parts += [f"{self.walkers} persistent blocks"] * (self.walkers > 0)
         parts += [f"{self.lanes} lanes"] * (self.lanes > 0)
         return ", ".join(parts)
@@ -94,8 +97,7 @@ def best_fit(
 
 
 def merges_dearly(stage: fiter.CombiningStage) -> bool:
-    name, dtype = stage.combiner.data, dtype_of(stage.results[0])
-    return COMBINERS[name].two_pass is None and merge_instructions(name, dtype) >= COSTLY
+    return is_dear(stage.combiner.data, dtype_of(stage.results[0]))
 
 
 def short_inner_run(structure: Structure, direction: Roots) -> Roots:
@@ -217,7 +219,9 @@ class Reduction:
         rows, phase = list(self._across), None
         if self.vectors.period > 1:
             rows[-1], phase = schedule.split(rows[-1], self.vectors.period, ("rest", "phase"))
-        vectors, capacity = self.vectors, const(tiling.threads * tiling.unroll * tiling.cluster)
+        teams = tiling.teams
+        sharing = teams.blocks * teams.steps if teams else tiling.cluster
+        vectors, capacity = self.vectors, const(tiling.threads * tiling.unroll * sharing)
         if vectors.left is not None and not vectors.outer and not tiling.streams:
             vectors = vectors._replace(chunks=capacity)  # one resize, so one guard
         chunks, lane = vectors.write(schedule, phase)
@@ -231,17 +235,20 @@ class Reduction:
         reduced, item = schedule.peel(reduced, tiling.unroll, Binding.UNROLL, "k")
         reduced, rank = schedule.peel(reduced, tiling.cluster, Binding.CLUSTER_X, "rank")
         kept, row = schedule.peel(kept, tiling.rows, theirs, "slot")
+        turn = None
         if tiling.walkers:
             item = item or schedule.bind(reduced, Binding.UNROLL, "k")  # a row of one vector
             kept, share = schedule.peel(kept, tiling.walkers, Binding.GRID_X, "share")
             step, block = schedule.bind(kept, Binding.SERIAL, "step"), None
+        elif teams:
+            block, turn, share, step = teams.bind(schedule, kept, reduced)
         else:
             block = schedule.bind(kept, Binding.GRID_X, "block")
             reduced, share = schedule.peel(
                 reduced, tiling.blocks, Binding.GRID_Y if block else Binding.GRID_X, "share"
             )
             step = schedule.bind(reduced, Binding.SERIAL, "step")
-        schedule.place([block, share, rank, row, thread, step, item, lane])
+        schedule.place([block, share, rank, row, thread, turn, step, item, lane])
         if partial is not None:
             digits = [axis for axis in (share, phase, *self._folded) if axis is not None]
             strides = dense_strides([schedule.extent(axis) for axis in digits])
@@ -257,20 +264,31 @@ class Reduction:
             if merges_dearly(stage):  # a short list takes fewer steps to insert into
                 schedule.rfactor(nearest, [lane])
             schedule.go_over_twice(nearest)
-        if reuses:
-            keep_the_narrowest(
-                schedule, tuple(a for a in (item, lane if self.inner else None) if a)
-            )
+        along_lane = lane if self.inner else None
+        if teams and teams.space is Space.SHARED:
+            places = present(step, item, *(row, thread)[:: 1 if self.inner else -1], lane)
+            keep_in_shared(schedule, structure, present(step, item, along_lane), places)
+        elif reuses:
+            keep_the_narrowest(schedule, present(item, along_lane))
         turn_reversed_stores(schedule, structure, self.order[-1])
-        self._issue_loads_early(schedule, step if tiling.prefetch else None)
+        light = bool(structure.light_loads) and not teams
+        light = light and not structure.sizes.at_least(self.kept, _MANY_ROWS)
+        issue_loads_early(schedule, structure, step if tiling.prefetch else None, light=light)
 
-    def _issue_loads_early(self, schedule: Schedule, prefetch: SSAValue | None) -> None:
-        """All of a step's loads come before the first is used, and with few rows even the light."""
-        heavy = {access.stage for access in self.structure.heavy}
-        for load in schedule.kernel.stages():
-            if isinstance(load, fiter.LoadOp):
-                serial = sum(binding_of(axis) is Binding.SERIAL for axis in load.loops)
-                if prefetch is not None and prefetch in load.axes and not load.lookups:
-                    load.set(limit=serial, prefetch=name_of(prefetch))
-                elif load in heavy or not self.structure.sizes.at_least(self.kept, _MANY_ROWS):
-                    load.set(limit=serial)
+
+def issue_loads_early(
+    schedule: Schedule,
+    structure: Structure,
+    prefetch: SSAValue | None = None,
+    *,
+    light: bool = False,
+) -> None:
+    """All of a step's heavy loads come before the first is used, and perhaps the `light` too."""
+    heavy = {access.stage for access in structure.heavy}
+    for load in schedule.kernel.stages():
+        if isinstance(load, fiter.LoadOp):
+            serial = sum(binding_of(axis) is Binding.SERIAL for axis in load.loops)
+            if prefetch is not None and prefetch in load.axes and not load.lookups:
+                load.set(limit=serial, prefetch=name_of(prefetch))
+            elif load in heavy or light:
+                load.set(limit=serial)

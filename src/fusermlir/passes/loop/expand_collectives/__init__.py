@@ -1,4 +1,4 @@
-"""Writes reductions and scans across threads out as shuffles and shared memory.
+"""Writes reductions and scans across threads out as shuffles and slots in memory.
 
 Each is a generator that builds its code, and yields where its threads must meet. Neighbours are
 advanced in turn, so `insert-syncs` finds that one barrier serves them all.
@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from xdsl.ir import Block, SSAValue
 
 from fusermlir.analysis.names import Names, names_in_use
-from fusermlir.dialects import loop
+from fusermlir.dialects import host, loop
 from fusermlir.dialects.base import describe, named
-from fusermlir.dialects.hardware import Binding, Shuffle, Space
+from fusermlir.dialects.hardware import GRID, Binding, Shuffle, Space
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.target import WARP
-from fusermlir.dialects.types import buffer_of, dtype_of, shape_of
+from fusermlir.dialects.types import buffer_of, buffer_type, dtype_of, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.index import (
     ONE,
@@ -33,6 +33,7 @@ from fusermlir.index import (
     ceil_div,
     const,
     equal,
+    maximum,
     var,
 )
 from fusermlir.passes.base import LoopPass
@@ -52,6 +53,7 @@ _ALONE = Digit(ZERO, ONE)
 # block merges its warps' first, which costs a barrier and saves shared memory.
 _MOST_PUBLISHED = 512
 _READ_IN_TURN = 4  # partial sums that a thread reads faster than lanes could share them out
+_SCANNED_IN_TURN = 8  # the same for a scan, whose threads read half of them on average
 
 
 class _Expansion:
@@ -60,7 +62,12 @@ class _Expansion:
     ) -> None:
         self._op, self._kernel, self._state = op, kernel, list(op.state)
         self._combiner = COMBINERS[op.combiner.data]
-        self._threads = ThreadGroups.of(kernel, op.dimensions.data, facts)
+        self._joined = (*op.dimensions.data, *op.alike.data)
+        self._threads = ThreadGroups.of(kernel, self._joined, facts)
+        self._block, self._team = (
+            joined(hardware_digit(kernel, d) for d in GRID if (d in self._joined) is merged)
+            for merged in (True, False)
+        )
         self._build = Builder(block, op.location)
         names = Names(names_in_use(op))
         self._level, self._turn = names.fresh("level"), names.fresh("turn")
@@ -69,7 +76,9 @@ class _Expansion:
     def steps(self) -> Iterator[None]:
         if isinstance(self._op, loop.SortOp):
             return self._sort()
-        return self._scan() if isinstance(self._op, loop.ScanOp) else self._reduce()
+        if isinstance(self._op, loop.ScanOp):
+            return self._across_the_grid() if self._op.joins_the_grid else self._scan()
+        return chain(() if self._op.alike.data else self._reduce(), self._across_the_grid())
 
     def _reduce(self) -> Iterator[None]:
         lane, _, warp, group = self._threads
@@ -81,8 +90,22 @@ class _Expansion:
         if rank.extent is not ONE and not published.terms and published.offset <= _MOST_PUBLISHED:
             yield from self._exchange(joined([warp, rank]), lane, rank.extent)
             return
-        yield from self._exchange(warp, lane, ONE, last=rank.extent is ONE)
+        yield from self._exchange(warp, lane, ONE, last=rank.extent * self._block.extent is ONE)
         yield from self._exchange(rank, joined([lane, warp]), rank.extent)
+
+    def _across_the_grid(self) -> Iterator[None]:
+        """Each block publishes its result, and merges all, or the earlier, in the same order."""
+        block, scans = self._block, isinstance(self._op, loop.ScanOp)
+        if block.extent is ONE and not scans:
+            return
+        slots, (lane, _, warp, _) = self._slots(block.extent, Space.GLOBAL), self._threads
+        first = (equal(joined([lane, warp]).at, 0),)
+        with self._each_element() as at:
+            slot = self._slot(slots, at, block.at)
+            self._store(self._load(self._state, at), slots, slot, first)
+        yield
+        with self._each_element() as at:
+            self._merge_slots(slots, self._state, at, block, "grid", earlier=scans)
 
     @contextmanager
     def _each_element(self) -> Iterator[Index]:
@@ -133,16 +156,23 @@ class _Expansion:
         own = self._threads.lane.at % lanes
         return self._shuffle(values, Shuffle.XOR, own * self._threads.stride)
 
-    def _slots(self, parts: Expr) -> State:
-        """Shared memory for `parts` results of each group. A loop's steps take turns with two."""
-        top = Builder(Block(), self._op.location)
-        shape = [const(2)] * len(self._parity()) + [n for _, n in self._elements]
-        shape += self._ordered(parts, self._threads.group.extent)
+    def _slots(self, parts: Expr, space: Space = Space.SHARED) -> State:
+        """Memory for `parts` results of each group. A loop's steps take turns with two."""
+        top, on_host = Builder(Block(), self._op.location), space is Space.GLOBAL
+        shape = [self._team.extent] * on_host + [const(2)] * len(self._parity())
+        shape += [
+            *(n for _, n in self._elements),
+            *self._ordered(parts, self._threads.group.extent),
+        ]
+        kind = host.AllocOp if on_host else loop.AllocOp
         slots = [
-            top.alloc(f"{part.name_hint or role}_parts", dtype_of(part), shape, Space.SHARED)
+            named(
+                top.add(kind, (), [buffer_type(dtype_of(part), shape, space)]).results[0],
+                f"{part.name_hint or role}_parts",
+            )
             for part, role in zip(self._state, self._combiner.state, strict=True)
         ]
-        first = self._kernel.block.first_op
+        first = self._kernel if on_host else self._kernel.block.first_op
         assert first is not None
         top.insert_before(first)
         return slots
@@ -155,10 +185,11 @@ class _Expansion:
 
     def _ordered(self, part: Expr, group: Expr) -> Index:
         """Whichever runs along `block.x` goes last, so that a warp meets no bank twice."""
-        return (group, part) if Binding.BLOCK_X in self._op.dimensions.data else (part, group)
+        return (group, part) if Binding.BLOCK_X in self._joined else (part, group)
 
-    def _slot(self, at: Index, part: Expr) -> Index:
-        return (*self._parity(), *at, *self._ordered(part, self._threads.group.at))
+    def _slot(self, slots: State, at: Index, part: Expr) -> Index:
+        team = [self._team.at] * (buffer_of(slots[0]).space is Space.GLOBAL)
+        return (*team, *self._parity(), *at, *self._ordered(part, self._threads.group.at))
 
     def _exchange(
         self, part: Digit, twin: Digit, peers: Expr, *, last: bool = True
@@ -175,17 +206,19 @@ class _Expansion:
             peer = turn * twin.extent + twin.at
             for value, slot in zip(self._load(self._state, at), slots, strict=True):
                 if peers is ONE:
-                    build.store(value, slot, self._slot(at, part.at), (equal(twin.at, 0),))
+                    build.store(value, slot, self._slot(slots, at, part.at), (equal(twin.at, 0),))
                 else:
                     build.store(
-                        value, slot, self._slot(at, part.at), (below(peer, peers),), peer=peer
+                        value,
+                        slot,
+                        self._slot(slots, at, part.at),
+                        (below(peer, peers),),
+                        peer=peer,
                     )
         yield
-        count, lane = part.extent.constant, self._threads.lane
-        few = count is None or (count <= _READ_IN_TURN and len(slots) == 1)
-        lanes = 1 if few or not count else min(lane.extent.offset, 1 << (count - 1).bit_length())
         outer, threads = build.block, self._threads
-        whole_warps = lanes == 1 or threads.stride * lane.extent.offset == WARP
+        alone = self._readers(part.extent) == 1
+        whole_warps = alone or threads.stride * threads.lane.extent.offset == WARP
         if (
             last
             and whole_warps
@@ -194,11 +227,25 @@ class _Expansion:
         ):
             build.block = build.add(loop.IfOp, guard=(equal(threads.warp.at, 0),)).then.block
         with self._each_element() as at:
-            self._gather(slots, self._state, at, lane.at % lanes, lanes, part.extent, part.extent)
-            self._butterfly(
-                self._combiner, self._state, at, lanes, "block" if peers is ONE else "cluster"
-            )
+            self._merge_slots(slots, self._state, at, part, "block" if peers is ONE else "cluster")
         build.block = outer
+
+    def _readers(self, parts: Expr, in_turn: int = _READ_IN_TURN) -> int:
+        """How many lanes share out the reading of so many slots."""
+        count = parts.constant
+        if not count or (count <= in_turn and len(self._state) == 1):
+            return 1
+        return min(self._threads.lane.extent.offset, 1 << (count - 1).bit_length())
+
+    def _merge_slots(
+        self, slots: State, into: State, at: Index, own: Digit, level: str, *, earlier: bool = False
+    ) -> None:
+        """Merge them all, or only those that are `earlier` than the thread's `own`."""
+        count = maximum(own.extent - 1, 1) if earlier else own.extent
+        lanes = self._readers(count, _SCANNED_IN_TURN if earlier else _READ_IN_TURN)
+        end = own.at if earlier else count
+        self._gather(slots, into, at, self._threads.lane.at % lanes, lanes, count, end)
+        self._butterfly(self._combiner, into, at, lanes, level)
 
     def _gather(
         self, slots: State, into: State, at: Index, first: Expr, step: int, count: Expr, end: Expr
@@ -208,7 +255,7 @@ class _Expansion:
 
         def read(part: Expr) -> State:
             guard = (below(part, end),)
-            values = [build.load(slot, self._slot(at, part), guard) for slot in slots]
+            values = [build.load(slot, self._slot(slots, at, part), guard) for slot in slots]
             return self._or_identity(values, guard, zeroed=True)
 
         self._store(read(first), into, at)
@@ -243,7 +290,10 @@ class _Expansion:
             inclusive = self._load(state, at)
             if slots:
                 self._store(
-                    inclusive, slots, self._slot(at, warp.at), (equal(lane.at, lane.extent - 1),)
+                    inclusive,
+                    slots,
+                    self._slot(slots, at, warp.at),
+                    (equal(lane.at, lane.extent - 1),),
                 )
             before = (
                 self._shuffle(inclusive, Shuffle.UP, const(stride))
@@ -259,7 +309,7 @@ class _Expansion:
                 build.alloc("earlier", dtype_of(v), shape_of(v), Space.REGISTER) for v in state
             ]
             with self._each_element() as at:
-                self._gather(slots, earlier, at, ZERO, 1, warp.extent - 1, warp.at)
+                self._merge_slots(slots, earlier, at, warp, "block", earlier=True)
                 self._store(merge(build, self._load(earlier, at), self._load(state, at)), state, at)
 
 
@@ -277,7 +327,7 @@ def _neighbours(ops: list[loop.Collective]) -> list[list[loop.Collective]]:
 class ExpandCollectives(LoopPass):
     """Replace each collective by shuffles within a warp and shared slots between warps and blocks.
 
-    It places no barrier: `insert-syncs` does.
+    The blocks of a cooperative grid meet in a workspace. It places no barrier: `insert-syncs` does.
     """
 
     name = "expand-collectives"

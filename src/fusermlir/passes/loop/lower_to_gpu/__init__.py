@@ -67,6 +67,17 @@ def _fold_tall_grid(kernel: loop.KernelOp, sizes: Sizes) -> None:
     kernel.set(launch=((GRID[0], product(extents)), *others))
 
 
+def _prove_resident(kernel: loop.KernelOp, sizes: Sizes) -> None:
+    """A block that can be launched at all fits a multiprocessor of its own."""
+    blocks, sms = product(map(kernel.extent, GRID)), host.program_of(kernel).target.data.sms
+    if sizes.at_least(blocks, sms + 1):
+        complaint = (
+            f"kernel {kernel.title.data} is cooperative, but its {sizes.peek(blocks)} blocks are "
+            f"more than the target's {sms} multiprocessors"
+        )
+        raise FusionError(describe(kernel, complaint))
+
+
 def _await_peers(kernel: gpu.KernelOp) -> None:
     """A block's shared memory exists only once it runs. The wait is late, to cost nothing."""
     for statement in kernel.block.ops:
@@ -97,7 +108,7 @@ def _lower(kernel: loop.KernelOp, sizes: Sizes) -> gpu.KernelOp:
             raise FusionError(
                 describe(op, f"lower-to-gpu cannot take this {op.name}: run {missing} first")
             )
-    _fold_tall_grid(kernel, sizes)
+    (_prove_resident if kernel.cooperative.data else _fold_tall_grid)(kernel, sizes)
     statements = list(indexing(kernel, sizes.facts))
     magnitudes = Magnitudes(sizes)
     for op, facts, lets in statements:
@@ -149,6 +160,6 @@ class LowerToGpu(ProgramPass):
         sizes = Sizes(program)
         for number, kernel in enumerate(kernels(program, loop.KernelOp)):
             lowered = _lower(kernel, sizes)
-            if number and program.target.data.overlaps_launches:
+            if number and program.target.data.overlaps_launches and not kernel.cooperative.data:
                 _prepend(gpu.AwaitPreviousOp, lowered)
             Rewriter.replace_op(kernel, lowered)
