@@ -24,11 +24,13 @@ from torch import Tensor
 from bench.measuring import OURS, cell, torch_backend
 from bench.timing import empty_caches, wall_time
 
-_COMPILERS = ("eager", OURS, "library", "inductor")  # "library" is ours, generating no product
+_COMPILERS = ("eager", OURS, "library", "inductor")  # "library" is ours, with no tensor cores
 _LLAMA, _GPT2 = (f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2"))
 _IMPORTS = {
     "llama": [_LLAMA],
     "gpt2": [_GPT2],
+    "t5": ["transformers.models.t5.modeling_t5"],
+    "gemma2": ["transformers.models.gemma2.modeling_gemma2"],
     "bert": ["transformers.models.bert.modeling_bert"],
     "optimizer": [_GPT2],
     **{name: ["timm"] for name in ("resnet50", "resnet50_nchw", "vit", "swin")},
@@ -103,6 +105,25 @@ def bert(compile: Compile) -> Training:
     return _training(model, lambda: compiled(ids, attention_mask=mask, labels=labels).loss)
 
 
+def t5(compile: Compile) -> Training:
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(num_layers=2, num_decoder_layers=2, decoder_start_token_id=0, use_cache=False)
+    with torch.device("cuda"):
+        return _language_model(T5ForConditionalGeneration(config), compile, 32, 512)
+
+
+def gemma2(compile: Compile) -> Training:
+    """Its attention is written out, for the sake of a soft cap."""
+    from transformers import Gemma2Config, Gemma2ForCausalLM
+
+    sizes = {"num_hidden_layers": 2, "hidden_size": 2048, "intermediate_size": 8192}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64}
+    config = Gemma2Config(**sizes, vocab_size=32000, use_cache=False, attn_implementation="eager")
+    with torch.device("cuda"):
+        return _language_model(Gemma2ForCausalLM(config), compile, 2, 2048)
+
+
 def resnet50(compile: Compile, layout: torch.memory_format = torch.channels_last) -> Training:
     import timm
 
@@ -173,7 +194,7 @@ def cross_entropy(compile: Compile) -> Training:
     return _training(model, lambda: compiled(model[0], labels))
 
 
-_ALL = (llama, gpt2, bert, resnet50, resnet50_nchw, vit, swin, cross_entropy, optimizer)
+_ALL = (llama, gpt2, bert, t5, gemma2, resnet50, resnet50_nchw, vit, swin, cross_entropy, optimizer)
 MODELS = {f.__name__: f for f in _ALL}
 
 
@@ -189,7 +210,8 @@ def _measure(model: str, compiler: str, arguments: argparse.Namespace) -> Iterat
         if compiler == "eager":
             return function
         if compiler == "library":
-            options = {"products": compiler, "cuda_graphs": arguments.mode != "default"}
+            options = dict.fromkeys(("products", "attention"), compiler)
+            options["cuda_graphs"] = arguments.mode != "default"
             return torch.compile(function, backend=backend, options=options)
         return torch.compile(function, backend=backend, mode=arguments.mode)
 

@@ -48,7 +48,6 @@ from fusermlir.passes.loop.lower_to_gpu import LowerToGpu
 from fusermlir.passes.loop.mask_thread_extents import MaskThreadExtents
 from fusermlir.passes.loop.pack_kernels import PackKernels
 from fusermlir.passes.loop.pipeline_loops import PipelineLoops
-from fusermlir.passes.loop.prefetch_epilogues import PrefetchEpilogues
 from fusermlir.passes.loop.registerize import Registerize
 from fusermlir.passes.loop.remove_dead_code import RemoveDeadCode
 from fusermlir.passes.loop.remove_redundant_syncs import RemoveRedundantSyncs
@@ -133,7 +132,6 @@ _PASSES: tuple[ProgramPass, ...] = (
     HoistLoads(),
     ReuseBuffers(),
     InsertSyncs(),
-    PrefetchEpilogues(),
     PipelineLoops(),
     SpecializeWarps(),
     Unswitch(),

@@ -59,6 +59,13 @@ def padded(q, k, v, lengths):
     return F.softmax(q @ k.mT * 0.2 + hidden, -1, dtype=torch.float32).to(q.dtype) @ v
 
 
+def least_float(q, k, v, lengths):
+    """A mask as transformers builds it. The first row is hidden whole."""
+    hidden = torch.where(_at(k) < lengths[:, None] // 4, 0, torch.finfo(torch.bfloat16).min)
+    scores = q @ k.mT * 0.2 + hidden.to(q.dtype)[None, None]
+    return F.softmax(scores, -1, dtype=torch.float32).to(q.dtype) @ v
+
+
 def sigmoid(q, k, v):
     return torch.sigmoid(q @ k.mT * 0.2 - 3) @ v
 
@@ -94,6 +101,18 @@ VARIANTS = {
     "biased": Variant(suite.biased_attention, lambda r, m, n: [r(m, n)], 70, heads=(2, 2)),
     "alibi": Variant(alibi, lambda r, m, n: [r(1).float().abs() / 8], width=80, skips=True),
     "documents": Variant(documents, lambda r, m, n: [_lengths(r, m, n)[0] // 90], width=96),
+    "long_documents": Variant(
+        documents, lambda r, m, n: [_lengths(r, m, 7 * n)[0] // 1300], 520, 520, 16, (2, 2), True
+    ),
+    "valid_length": Variant(
+        called_with_mask,
+        lambda r, m, n: [_lengths(r, n, 7 * n)[0][None] < 2000],
+        1,
+        520,
+        16,
+        (70, 70),
+        True,
+    ),
     "padded": Variant(padded, _lengths, 40, 270),
     "sigmoid": Variant(sigmoid, queries=40),
     "wide": Variant(plain, queries=24, keys=256, width=256),
@@ -104,6 +123,9 @@ VARIANTS = {
     "called": Variant(called, queries=130, heads=(2, 1), skips=True),
     "called_with_mask": Variant(called_with_mask, _seen, queries=20),
 }
+
+
+LEAST_FLOAT = Variant(least_float, _lengths, 512, 1024, 16, (2, 2))
 
 
 def flexed(device):

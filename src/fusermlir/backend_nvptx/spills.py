@@ -9,6 +9,7 @@ from fusermlir.backend_nvptx.nvrtc import Binary, compile_cuda
 from fusermlir.dialects.gpu import ForOp, KernelOp
 from fusermlir.dialects.host import program_of
 from fusermlir.dialects.target import WARP
+from fusermlir.dialects.tiles import KeepRegistersOp
 
 _FEW_BYTES = 64
 _MORE_REGISTERS = 16  # that a second try leaves room for
@@ -22,7 +23,9 @@ def assemble(
     target = program_of(kernel).target.data
     build = build or partial(compile_cuda, arch=target.arch, line_info=line_info)
     binary = build(cuda := emit_cuda(kernel, line_info=line_info))
-    while binary.spill_bytes and binary.spill_bytes > _tolerated_spill(kernel):
+    # Warpgroups that trade registers have counted on the kernel's own occupancy.
+    is_free = not any(isinstance(op, KeepRegistersOp) for op in kernel.body.walk())
+    while is_free and binary.spill_bytes and binary.spill_bytes > _tolerated_spill(kernel):
         # Left to itself, the assembler spills to fit one more block. Ask for one fewer.
         registers = max(most_threads(kernel), WARP) * (binary.registers + _MORE_REGISTERS)
         fewer = min(max(target.registers_per_sm // registers, 1), _MOST_BLOCKS)

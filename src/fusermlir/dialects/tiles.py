@@ -148,28 +148,6 @@ class AsyncFillOp(Op):
 
 
 @irdl_op_definition
-class PrefetchOp(Op):
-    """Has L2 fetch the memory around an element, if the guard holds. The offset is flat.
-
-    ```mlir
-    fuser.prefetch %x offset i*4 if (i*4 < n)
-    ```
-    """
-
-    name = "fuser.prefetch"
-    SYNTAX: ClassVar = " $source offset $start <<if $guard>>"
-    source = operand_def(BufferType)
-    start = prop_def(Value)
-    guard = prop_def(Conditions, default_value=Conditions(()))
-
-    def effects(self) -> Effects:
-        return Effects(signals=True)
-
-    def verify_(self) -> None:
-        self.expect(buffer_of(self.source).space is Space.GLOBAL, "fetches global memory")
-
-
-@irdl_op_definition
 class AsyncGroupOp(Op):
     """Groups the thread's copies since the last, and waits until only `leaving` groups go on.
 
@@ -443,7 +421,7 @@ class KeepRegistersOp(Op):
 
 
 OPS = (
-    *(TileCopyOp, AsyncFillOp, PrefetchOp, AsyncGroupOp, LoadMatricesOp, RoundPairsOp),
+    *(TileCopyOp, AsyncFillOp, AsyncGroupOp, LoadMatricesOp, RoundPairsOp),
     *(MmaOp, MmaBeginOp, MmaWaitOp),
     *(SignalInitOp, SignalOp, AwaitSignalOp, KeepRegistersOp),
 )

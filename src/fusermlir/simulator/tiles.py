@@ -86,7 +86,7 @@ class TileCompiler:
                 return self._tile_copy(op)
             case tiles.SignalStatement():
                 return self._signal(op)
-        return lambda mask: None  # registers are not scarce here, and there is no L2
+        return lambda mask: None  # registers are not scarce here
 
     def _wait(self, groups: list[_Group], leaving: int) -> None:
         while len(groups) > leaving:

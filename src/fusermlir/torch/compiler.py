@@ -34,6 +34,7 @@ from fusermlir.torch.rewrite.eager_strides import mark_in_place_ops, with_eager_
 from fusermlir.torch.rewrite.in_place import write_in_place
 from fusermlir.torch.rewrite.index_fill import respell_index_fills
 from fusermlir.torch.rewrite.joint import rewrite_joint_graph
+from fusermlir.torch.rewrite.large_masks import harden_masks
 from fusermlir.torch.rewrite.logits import cut_logits, mark_logits
 from fusermlir.torch.rewrite.nested_regions import inline_nested_regions, inline_regions_that_write
 from fusermlir.torch.rewrite.old_values import save_old_values, updated_inputs
@@ -135,6 +136,7 @@ class Tracer:
         rewrite_joint_graph(joint.graph)
         mark_logits(joint.graph, self._options)
         if self._options.settings.attention != "library":
+            harden_masks(joint.graph)
             recompute_scores(joint.graph)
         late = aot_metadata.updated_afterwards(joint.graph)
         # Torch takes parameters and buffers to cost nothing to save, but these need a copy.
@@ -152,6 +154,8 @@ class Tracer:
     def _forward(self, module: fx.GraphModule, kind: str) -> Code:
         metadata = self.metadata = cast(Any, TracingContext.get().fw_metadata)
         inline_nested_regions(module)
+        if kind == "inference" and self._options.settings.attention != "library":
+            harden_masks(module.graph)
         remade = aot_metadata.views_of_inputs(module.graph, metadata)
         graph = self._read(module, kind, remade)
         outputs: Any = module.graph.output_node().args[0]

@@ -208,16 +208,6 @@ fuser.program bad {
 fuser.program bad {
   floop.kernel k {
     %ring = floop.alloc at 0 : f32[2, 2048] shared
-    // expected-error @below {{fetches global memory}}
-    fuser.prefetch %ring offset 0
-  }
-}
-
-// -----
-
-fuser.program bad {
-  floop.kernel k {
-    %ring = floop.alloc at 0 : f32[2, 2048] shared
     %i = floop.alloc : i32[4] register
     // expected-error @below {{keeps the dtype}}
     fuser.load_matrices %ring[0, 0] to %i at 0

@@ -25,7 +25,6 @@ fuser.program stages {
 // CHECK-NEXT: fuser.signal %full at 1 peer 1
 // CHECK-NEXT: fuser.tile_copy %x[0, 64] to %ring[1, 0] rows 64 signals %full at 0 multicast if (tx == 0)
 // CHECK-NEXT: fuser.await_signal %full at 0 parity 1
-// CHECK-NEXT: fuser.prefetch %x offset tx*8 if (tx < 64)
 // CHECK-NEXT: fuser.async_fill %x offset tx*8 to %ring offset tx*8 count 5 if (tx < 64)
 // CHECK-NEXT: fuser.async_group leaving 1
 // CHECK-NEXT: fuser.load_matrices %ring[0, tx*8] to %held at 0 turned
@@ -46,7 +45,6 @@ fuser.program tiles {
     fuser.signal %full at 1 peer 1
     fuser.tile_copy %x[0, 64] to %ring[1, 0] rows 64 signals %full at 0 multicast if (tx == 0)
     fuser.await_signal %full at 0 parity 1
-    fuser.prefetch %x offset tx*8 if (tx < 64)
     fuser.async_fill %x offset tx*8 to %ring offset tx*8 count 5 if (tx < 64)
     fuser.async_group leaving 1
     fuser.load_matrices %ring[0, tx*8] to %held at 0 turned

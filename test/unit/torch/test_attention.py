@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.attention import (
+    LEAST_FLOAT,
     PATHS,
     VARIANTS,
     assert_near_float32,
@@ -45,3 +46,18 @@ def test_gradients(device, name, path):
 
 def test_flex_attention_is_another_spelling(device):
     _check(flexed(device), "warpgroups", device, grad=device == "cuda", attention="auto")
+
+
+def test_a_learned_mask_is_generated_and_a_chain_stores_its_gradient(device):
+    more = lambda r, m, n: [r(m, n).requires_grad_()]  # noqa: E731
+    variant = VARIANTS["called_with_mask"]._replace(more=more, heads=(2, 2))
+    run, seen = generated(variant.function, attention="auto")
+    assert_near_float32(run, variant.function, inputs_of(variant, device, grad=True))
+    assert len(seen.chains) == 3 and not library_calls()
+    assert seen.buffers.count([1, 2, variant.queries, variant.keys]) == 1
+
+
+def test_a_mask_of_the_least_float_skips_tiles_but_for_rows_that_it_hides_whole(device):
+    run, seen = generated(LEAST_FLOAT.function)
+    assert_near_float32(run, LEAST_FLOAT.function, inputs_of(LEAST_FLOAT, device, grad=True))
+    assert ["skipping" in reason for reason in seen.chains[1:]] == [True, True]

@@ -211,3 +211,9 @@ def test_logcumsumexp(randn, dim):
     x = randn(5, 70) * 100
     x[0, :3], x[1, 5:7], x[2, 6], x[3, 9] = -torch.inf, torch.inf, torch.nan, -torch.inf
     assert_like_eager(lambda x: x.logcumsumexp(dim), x)
+
+
+def test_a_small_embedding_that_many_ids_share_sums_its_gradient_in_copies(device, randn):
+    weight = randn(3, 4, grad=True)
+    ids = (torch.arange(3200, device=weight.device) ** 2 % 7).clamp(max=2).view(40, 80)
+    assert_like_eager(lambda w: F.embedding(ids, w, padding_idx=1), weight, tolerance=1e-3)

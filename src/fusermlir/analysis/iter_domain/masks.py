@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.types import dtype_of
-from fusermlir.index import Expr, Guard, at_least, conjoin, const
+from fusermlir.index import Condition, Expr, Guard, at_least, conjoin, const, var
 from fusermlir.scalars.dtypes import DType, Kind
 
 # For 0 or -inf, a guard outside which a value is that.
@@ -52,20 +52,9 @@ def _index(value: SSAValue) -> Expr | None:
     return _ARITHMETIC[function](*known) if whole else None
 
 
-def needed_for(test: SSAValue, truth: bool) -> Guard:
-    """What must hold wherever a bool is `truth`."""
-    op, (function, operands) = test.owner, _parts(test)
-    if isinstance(op, fiter.TestOp) and not op.lookups:
-        return op.guard.data if truth else ()
-    if function in ("logical_not", "bitwise_not", "cast") and dtype_of(operands[0]) is DType.BOOL:
-        return needed_for(operands[0], truth == (function == "cast"))
-    if isinstance(op, fiter.ConstantOp):
-        return () if bool(op.value.data) == truth else _NOWHERE
-    if function == "where":
-        sides = zip((True, False), operands[1:], strict=True)
-        return _either(*(_both(needed_for(operands[0], t), needed_for(x, truth)) for t, x in sides))
-    if function.rpartition("_")[2] == ("and" if truth else "or"):
-        return conjoin(*(needed_for(each, truth) for each in operands if each.type == test.type))
+def as_guard(test: SSAValue, truth: bool = True) -> Guard:
+    """What holds just where a comparison of indices is `truth`; nothing for any other value."""
+    function, operands = _parts(test)
     if function not in _ORDERS or (b := _index(operands[1])) is None:
         return ()
     sign, least = _ORDERS[function]
@@ -74,11 +63,6 @@ def needed_for(test: SSAValue, truth: bool) -> Guard:
     if inner == "abs" and sign < 0 and (a := _index(sources[0])) is not None:
         return at_least(b - a, least), at_least(b + a, least)
     return () if (a := _index(operands[0])) is None else (at_least((a - b) * sign, least),)
-
-
-def as_guard(test: SSAValue) -> Guard:
-    """That which a comparison of indices says; none for any other value."""
-    return needed_for(test, True) if _parts(test)[0] in _ORDERS else ()
 
 
 def _both(taken: Guard, own: Guard) -> Guard:
@@ -90,10 +74,14 @@ def _either(a: Guard, b: Guard) -> Guard:
 
 
 class Masks:
-    """Whatever meets a masked value is taken to be finite."""
+    """Whatever meets a masked value is taken to be finite.
+
+    A bool that is no arithmetic on indices has a condition that only stands for it, among `tests`.
+    """
 
     def __init__(self, stages: Sequence[fiter.Stage]) -> None:
         self._known: dict[SSAValue, Outside] = {}
+        self.tests: dict[tuple[SSAValue, bool], Condition] = {}
         for stage in stages:
             if isinstance(stage, fiter.MapOp):
                 self._known[stage.result] = self._of_map(stage.function.data, stage.inputs)
@@ -102,18 +90,36 @@ class Masks:
         number = _number(value)
         return self._known.get(value, {}) if number is None else {number: _NOWHERE}
 
+    def needed_for(self, test: SSAValue, truth: bool) -> Guard:
+        """What must hold wherever a bool is `truth`."""
+        op, (function, operands), needed = test.owner, _parts(test), self.needed_for
+        of_bools = all(dtype_of(operand) is DType.BOOL for operand in operands)
+        if isinstance(op, fiter.ConstantOp):
+            return () if bool(op.value.data) == truth else _NOWHERE
+        if isinstance(op, fiter.TestOp) and not op.lookups and truth:
+            return op.guard.data
+        if function in ("logical_not", "bitwise_not", "cast") and of_bools:
+            return needed(operands[0], truth == (function == "cast"))
+        if function == "where":
+            sides = zip((True, False), operands[1:], strict=True)
+            return _either(*(_both(needed(operands[0], t), needed(x, truth)) for t, x in sides))
+        if function.rpartition("_")[2] == ("and" if truth else "or") and of_bools:
+            return conjoin(*(needed(each, truth) for each in operands))
+        fresh = at_least(var(f"test.{len(self.tests)}"), 0)
+        return as_guard(test, truth) or (self.tests.setdefault((test, truth), fresh),)
+
     def _of_map(self, function: str, operands: Sequence[SSAValue]) -> Outside:
         known = [self[operand] for operand in operands]
         if function == "where":
             sides = [
-                (needed_for(operands[0], t), each)
+                (self.needed_for(operands[0], t), each)
                 for t, each in zip((True, False), known[1:], strict=True)
             ]
             numbers = (n for n in (0, _HIDDEN) if any(n in each for _, each in sides))
             return {n: _either(*(_both(g, each.get(n, ())) for g, each in sides)) for n in numbers}
         if function in ("cast", "round_to_bf16", "round_to_f16"):
             is_bool = dtype_of(operands[0]) is DType.BOOL
-            return {0: needed_for(operands[0], True)} if is_bool else known[0]
+            return {0: self.needed_for(operands[0], True)} if is_bool else known[0]
         if function in ("exp", "exp_approx", "exp_flush", "exp2", "sigmoid"):
             return {0: known[0].get(_HIDDEN, ())}
         if function in ("neg", "relu", "tanh", "tanh_approx"):

@@ -14,6 +14,7 @@ WIDEST_HEAD, FEWEST_KEYS = 256, 16
 LONG_CHAIN = 256  # keys. A shorter one is mostly its start, which only several blocks can hide.
 _LINE_ELEMENTS = LINE // 2
 _EASY_SUMS = 128  # registers, beside which the assembler still overlaps the arithmetic
+_FEW_SUMS = 64  # registers, that leave room for three or four warpgroups
 _MOST_STAGES = 4
 _START_STEPS = 2  # what a block's start and end cost
 
@@ -43,6 +44,7 @@ class Links(NamedTuple):
     resident: tuple[int, ...]  # one for each inner product
     streamed: tuple[int, ...]
     results: tuple[int, ...]
+    loads: int = 0  # besides the tiles, in each step
 
     def sums(self, keys: int) -> int:
         """The registers that a thread has them in."""
@@ -58,8 +60,13 @@ def _shapes(links: Links, atom: MatrixAtom) -> Iterator[tuple[int, int, int]]:
     if not atom.reads_tiles:
         yield from ((4, 64, blocks) for blocks in (2, 1))
         return
-    keys = 128 if links.sums(128) <= _EASY_SUMS else 64
-    if links.rows > atom.rows:
+    keys, is_tall = 128 if links.sums(128) <= _EASY_SUMS else 64, links.rows > atom.rows
+    if is_tall and max(links.streamed) <= _LINE_ELEMENTS:  # the atoms are short, so more must run
+        if links.sums(64) > _FEW_SUMS:
+            yield 4, 64, 2
+        else:
+            yield (8, 64, 2) if links.loads <= 1 else (4, 64, 3)
+    if is_tall:
         yield 8, keys, 1
     yield from ((4, each, 1) for each in (keys, 64))
     yield from ((8, 64, 1), (8, 64, 2), (4, keys, 2), (4, 64, 2), (4, 64, 3))

@@ -20,6 +20,7 @@ V = TypeVar("V", bound=Hashable)
 _LONGEST_EPILOGUE = 64  # values
 _LEAST_SHARE, _LEAST_GAIN = 0.04, 2.0  # µs. Less is within the model's error.
 _NARROW_STORE = 12  # instructions' time
+_FEWEST_WEIGHTS = 1 << 18  # that are worth a kernel's compile
 _STREAMED_SHARE = 0.9  # of a copy's rate, that we reach with few rows
 _LIBRARY_STREAMED_SHARE = 0.8
 
@@ -135,7 +136,9 @@ def judge(
     apart = 0.0
     if epilogue.is_needed:
         apart = floor(0, target) + streamed(size + epilogue.moved, epilogue.instructions, target)
-    if weight is not None and extents.rows <= FEW_ROWS:
+    streams = weight is not None and extents.rows <= FEW_ROWS
+    streams = streams and extents.columns * extents.depth >= _FEWEST_WEIGHTS
+    if streams and weight is not None:
         whole, stored = graph(weight).numel * itemsize, _stored_bytes(weight, graph)
         apart += floor(whole, target) / _LIBRARY_STREAMED_SHARE
         apart += floor(stored + whole, target) if stored < whole else 0
@@ -149,5 +152,5 @@ def judge(
         fused += floor(2 * packed, target) if packed else 0
     else:
         return Verdict(False, "nothing would fuse with it")
-    generates = apart - fused > max(_LEAST_SHARE * apart, _LEAST_GAIN)
+    generates = apart - fused > max(_LEAST_SHARE * apart, 0 if streams else _LEAST_GAIN)
     return Verdict(generates, f"about {fused:.0f} µs generated, and {apart:.0f} with a library")

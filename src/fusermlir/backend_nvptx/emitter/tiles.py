@@ -60,7 +60,6 @@ TILE_HELPERS = {
         '"n"(leaving)',
         template="int leaving",
     ),
-    "prefetch": _volatile("void prefetch(const void* at)", "prefetch.global.L2 [%0];", '"l"(at)'),
     **{
         f"round_pairs_{dtype}": device_function(
             f"void round_pairs_{dtype}(u32 (&pairs)[count], const float* floats)",
@@ -240,9 +239,6 @@ class Tiles:
                     self._address(op.source, op.start.data),
                 )
                 return f"async_fill({', '.join(ends)}, {size});"
-            case tiles.PrefetchOp():
-                address = self._address(op.source, op.start.data)
-                return self._guarded(op.guard.data, f"prefetch({address});")
             case tiles.RoundPairsOp():
                 return f"round_pairs_{dtype_of(op.target)}({names[op.target]}, {names[op.source]});"
             case tiles.AsyncGroupOp():

@@ -8,7 +8,7 @@ from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, var_operand_de
 
 from fusermlir.dialects.attributes import Conditions, Flag, Int, Name, Names, Values
 from fusermlir.dialects.iter_domain.axes import name_of
-from fusermlir.dialects.iter_domain.stages import PLACEMENT, Stage
+from fusermlir.dialects.iter_domain.stages import PLACEMENT, LookupOp, Stage
 from fusermlir.dialects.tiles import verify_atom
 from fusermlir.dialects.types import ScalarType, dtype_of
 
@@ -22,9 +22,9 @@ class ContractOp(Stage):
     lie as another's sums do. Or it is `streamed`: they are registers that hold the atom's rows and
     columns, in any one order of the summed axes.
 
-    If it `decays`, each step first multiplies the sums by its last operand. A step where the guard
-    fails adds nothing, so its whole loop skips it. `span` is how far along its columns a reader
-    may move.
+    If it `decays`, each step first multiplies the sums by its next operand. A step where the guard
+    fails adds nothing, so its whole loop skips it. The lookups that the guard uses come last.
+    `span` is how far along its columns a reader may move.
 
     ```mlir
     %sum = fiter.contract mma.tf32(%v, %e) over [col] in %all : f32
@@ -47,12 +47,16 @@ class ContractOp(Stage):
     outputs = var_result_def(ScalarType)
 
     @property
+    def lookups(self) -> Sequence[SSAValue]:
+        return [value for value in self.inputs if isinstance(value.owner, LookupOp)]
+
+    @property
     def factors(self) -> Sequence[SSAValue]:
-        return self.inputs[: len(self.inputs) - self.decays.data]
+        return self.inputs[: len(self.inputs) - len(self.lookups) - self.decays.data]
 
     @property
     def decay(self) -> SSAValue | None:
-        return self.inputs[-1] if self.decays.data else None
+        return self.inputs[len(self.factors)] if self.decays.data else None
 
     def verify_(self) -> None:
         self.verify_placement()

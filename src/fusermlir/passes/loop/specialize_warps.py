@@ -88,6 +88,7 @@ class _Roles:
         everyone = Scope.CLUSTER if self._cluster > 1 else Scope.BLOCK
         build.add(loop.BarrierOp, scope=everyone)
 
+        self._share_indices()
         top, roles = build.block, build.add(loop.IfOp, guard=(at_least(WARP_ID, self._warps),))
         self._share_registers(roles.then.block, roles.otherwise.block)
         build.block = roles.then.block
@@ -101,6 +102,15 @@ class _Roles:
         kernel.block.add_ops([top.detach_op(op) for op in list(top.ops)])
         launch = dict(kernel.launch.data) | {Binding.BLOCK_Z: const(self._warps + _GROUP)}
         kernel.set(launch=tuple(launch.items()))
+
+    def _share_indices(self) -> None:
+        """Both roles need the indices that bound the loop, also those that are read from memory."""
+        block, named_there = self._kernel.block, self._tiled.op.variables()
+        binds = (op for op in block.ops if isinstance(op, loop.BindOp))
+        ops: set[object] = {op for op in binds if op.variable.data in named_there}
+        for op in reversed(block.ops):
+            ops.update(operand.owner for operand in op.operands if op in ops)
+        self._build.block.add_ops([block.detach_op(op) for op in list(block.ops) if op in ops])
 
     def _make_signals(self, start: Expr) -> None:
         build, stages, readers = self._build, self._tiled.stages, self._warps // self._teams

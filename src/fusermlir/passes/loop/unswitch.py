@@ -52,6 +52,11 @@ def _bodies(block: Block, ranges: Ranges) -> Iterator[tuple[Block, Ranges]]:
             yield from _bodies(op.block, [*ranges, (op.variable.data, op.extent.data)])
 
 
+def _keeps_to_registers(op: Operation) -> bool:
+    """A load in a branch could not be issued ahead of it."""
+    return not _joins_threads(op) and not any(a.in_memory for a in effects_of(op).accesses)
+
+
 def _among_atoms(kernel: loop.KernelOp) -> Iterator[tuple[Operation, Ranges]]:
     """The nests that mask scores, in a loop whose threads do meet."""
     atoms = (op for op in kernel.body.walk() if isinstance(op, RoundPairsOp))
@@ -59,7 +64,7 @@ def _among_atoms(kernel: loop.KernelOp) -> Iterator[tuple[Operation, Ranges]]:
         if isinstance(steps, loop.ForOp):
             ranges = [*kernel.hardware_ranges(), (steps.variable.data, steps.extent.data)]
             nests = [op for op in steps.block.ops if isinstance(op, loop.ForOp)]
-            yield from ((op, ranges) for op in nests if not any(map(_joins_threads, op.walk())))
+            yield from ((op, ranges) for op in nests if all(map(_keeps_to_registers, op.walk())))
 
 
 def _sample_warps(ranges: Ranges, sizes: dict[str, int]) -> list[dict[str, Any]]:

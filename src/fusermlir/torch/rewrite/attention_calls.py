@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusermlir.analysis.products.chains import WIDEST_HEAD
 from fusermlir.torch.dynamo_graph import example_of
@@ -18,9 +19,10 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def write_out_attention(module: fx.GraphModule, choice: str) -> None:
-    """For one of Dynamo's graphs. Under "auto" a library's own call stays, as that is faster."""
+    """For one of Dynamo's graphs. Under "auto" a call stays where cuDNN is as fast."""
     for node in module.graph.nodes if choice != "library" else ():
-        if node.target is _attention and choice == "generate" and _is_generated(node, node):
+        is_wanted = node.target is _attention and (choice == "generate" or _is_slow_there(node))
+        if is_wanted and _is_generated(node, node):
             result = example_of(node)
             node.target = _scaled_dot_product
             node.args = (result.dtype, _order(result), *node.args)
@@ -29,6 +31,14 @@ def write_out_attention(module: fx.GraphModule, choice: str) -> None:
         else:
             continue
         module.recompile()
+
+
+def _is_slow_there(call: fx.Node) -> bool:
+    """It takes no mask with a gradient, and leaves most of the GPU idle in a step of decoding."""
+    mask = call.args[3] if call.args[3:] else call.kwargs.get("attn_mask")
+    result = example_of(call)
+    decodes = not result.requires_grad and statically_known_true(result.size(-2) == 1)
+    return decodes or (isinstance(mask, fx.Node) and bool(example_of(mask).requires_grad))
 
 
 def _is_generated(call: fx.Node, like: Any) -> bool:

@@ -214,7 +214,8 @@ class _Softmax:
         for old, new in copies.items():
             if _name(old) != "native_dropout":
                 old.replace_all_uses_with(new, _is_backward)
-        return [*made, *copies.values()]
+        powers = weights.args[0]  # the cut merges our copies with what they repeat
+        return [powers, powers.args[0], *made, *copies.values()]
 
     def _copy(self, node: Any, copies: dict[fx.Node, fx.Node]) -> fx.Node:
         if node.target is operator.getitem:

@@ -18,6 +18,8 @@ from fusermlir.torch.rewrite import indexed_ops
 
 aten = torch.ops.aten
 
+_CROWDED, _TURNS, _MOST_COPIES = 1024, 16, 512  # ids for a row, before and after it is copied
+
 _TORCHS_OWN = """
     _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data logsumexp
 
@@ -109,12 +111,25 @@ def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tens
     return (powers / powers.sum(dim, keepdim=True).masked_fill(is_masked, 1)).to(x.dtype)
 
 
+def _crowded_embedding_backward(grad: Tensor, ids: Tensor, rows: int, padding: int) -> Tensor:
+    """Atomic additions to one address take turns, so neighbouring ids add to different copies."""
+    count, width = ids.numel(), grad.shape[-1]
+    copies, ids = min(count // rows // _TURNS, _MOST_COPIES), ids.flatten().long()
+    places = ids + torch.arange(count, device=ids.device) % copies * rows
+    terms = grad.reshape(count, width).float().masked_fill((ids == padding)[:, None], 0)
+    sums = aten._unsafe_index_put(terms.new_zeros(copies * rows, width), [places], terms, True)
+    total: Tensor = sums.view(copies, rows, width).sum(0)
+    return total.to(grad.dtype)
+
+
 def _embedding_backward(
     grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> Any:
     """With far more rows than ids, only the rows that are used get float32 sums."""
     count = ids.numel()
     static = isinstance(count, int) and isinstance(rows, int)
+    if static and not by_frequency and count >= _CROWDED * rows > 0 and grad.dtype.itemsize <= 4:
+        return _crowded_embedding_backward(grad, ids, rows, padding)
     if by_frequency or not static or rows < 2 * count or grad.dtype.itemsize > 2:
         return embedding_dense_backward(grad, ids, rows, padding, by_frequency)
     ids = ids.flatten().long()

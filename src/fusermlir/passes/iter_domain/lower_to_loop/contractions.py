@@ -40,6 +40,8 @@ class ContractionLowering:
             raise refuse(stage, f"it has no schedule for its atom: run {missing} first")
         self._values.open(stage, stage.loops[: summed[-1] + 1 if summed else stage.position.data])
         if stage.guard.data:
+            with self._values.stack.ahead_of(stage.position.data):
+                self._values.bind_lookups(stage)
             self._note_steps(stage)
         if stage.streamed.data:
             _Streamed(self._values, stage).emit()

@@ -23,6 +23,7 @@ from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ONE, ZERO, Expr, Guard, Relation, at_least, below, equal
 from fusermlir.passes.iter_domain.schedule_chains.links import Chain, is_chained, summed_by
 from fusermlir.passes.iter_domain.schedule_chains.online import exponent_of, run_online
+from fusermlir.passes.iter_domain.schedule_chains.tables import Table
 from fusermlir.passes.iter_domain.schedule_products.axes import at
 from fusermlir.passes.iter_domain.schedule_products.matrices import Matrices, in_place, packed
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
@@ -30,7 +31,8 @@ from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmit
 from fusermlir.scalars.dtypes import DType
 
 _BAND = 8  # heads whose tiles run together, the longest first
-_THREAD_REGISTERS = 176  # for the sums, and the loads that are issued ahead of them
+# For the sums and the loads ahead of them: in a thread, and in a lane of all warps together.
+_THREAD_REGISTERS, _SHARED_REGISTERS = 176, 1408
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class ScheduleChains(Chooser[Stepping]):
 
     A block's `warps` take 16 rows each, and so many `keys` in a step, with the tiles of so many
     `stages` under way. So many `blocks` share a multiprocessor. A softmax runs along, and steps
-    that a mask of indices hides are skipped.
+    that a mask hides are skipped: by proof, or through a table that a kernel before fills.
     """
 
     name = "schedule-chains"
@@ -79,7 +81,12 @@ class _Writer:
     def write(self) -> bool:
         schedule, chain, stepping = self._schedule, self._chain, self._stepping
         split, bind, unmasked = schedule.split, schedule.bind, chain.unmasked()
-        room, rows = _THREAD_REGISTERS - chain.links().sums(stepping.keys), self._rows()
+        tests = [test for test, condition in chain.masks.tests.items() if condition in unmasked]
+        table = Table(self._structure, chain, tests, stepping.rows)
+        if has_table := table.pays():
+            table.make()
+        registers = min(_THREAD_REGISTERS, _SHARED_REGISTERS // (stepping.warps * stepping.blocks))
+        room, rows = registers - chain.links().sums(stepping.keys), self._rows()
         matrices = self._matrices(rows)
         self._hide_overhang()
         self._cheapen_masks()
@@ -112,10 +119,23 @@ class _Writer:
             first.operands = [*tiles, schedule.nest(scores)]
             first.set(over=(), within=(at(in_rows), at(in_keys)), limit=1)
         decay = [run_online(schedule, chain.softmax, step, scores[4])] if chain.softmax else []
+        bounds = table.look_up(schedule, block, at(row_tile), chain.firsts[0]) if has_table else []
+        if bounds:
+            first_key, end = map(at, bounds)
+            guard += (
+                below(first_key, self._first_key + stepping.keys),
+                below(self._first_key, end),
+            )
         for second in chain.seconds:
             columns, weights = (ZERO, chain.width([chain.column])), second.inputs[0]
             tile = self._tile(matrices[second, second.inputs[1]], second, columns, self._keys())
-            second.operands = [weights, tile, *decay, schedule.nest([*outer, step, *sums[2:]])]
+            second.operands = [
+                weights,
+                tile,
+                *decay,
+                *bounds,
+                schedule.nest([*outer, step, *sums[2:]]),
+            ]
             second.set(over=(name_of(step),), within=(at(in_rows), at(in_columns)))
             second.set(decays=bool(decay), guard=guard)
             for value in (weights, *decay):

@@ -53,6 +53,7 @@ class Chain:
         moving = varies_along(self.moving)
         self.rows = self._run([root for root in kept if root not in moving], staying)
         self.batch = tuple(root for root in kept if root not in self.rows)
+        self.masks = Masks(structure.stages)
         on_keys = (stage for stage in structure.reductions if set(stage.combined) == set(self.keys))
         self.softmax = next(on_keys, None)
 
@@ -80,11 +81,16 @@ class Chain:
         widths = zip(self.moving, (*depths, *[width] * len(self.seconds)), strict=True)
         read = {getattr(access_of(value, structure), "stage", value): n for value, n in widths}
         tiles = {getattr(stage, "buffer", stage): n for stage, n in read.items()}
-        return Links(rows, keys, depths, tuple(tiles.values()), (width,) * len(self.seconds))
+        loads = sum(a.loads and self.keys[-1] in a.strides for a in structure.accesses) - len(read)
+        results = (width,) * len(self.seconds)
+        return Links(rows, keys, depths, tuple(tiles.values()), results, loads)
 
     def unmasked(self) -> Guard:
-        """Where a point can add to the results."""
-        masks = Masks(self._structure.stages)
+        """Where a point can add to the results. Scores that are stored are all needed."""
+        masks = self.masks
+        stores = (stage for stage in self._structure.stages if isinstance(stage, fiter.StoreOp))
+        if any(self.keys[0] in store.axes for store in stores):
+            return ()
         if self.softmax is not None:
             return masks[self.softmax.inputs[0]].get(-math.inf, ())
         first, *others = (masks[each.inputs[0]].get(0, ()) for each in self.seconds)

@@ -45,6 +45,8 @@ class Product:
         """A hand schedule gives the `sides`. They may have the first operand along the columns."""
         self._structure, self.epilogue = structure, Epilogue(structure)
         products = self.epilogue.products
+        if len({each.inputs[0] for each in products}) > 1:
+            raise ScheduleRefused("the products of one kernel must share their first operand")
         self.atom = ATOMS[products[0].atom.data]
         self.operands = [products[0].inputs[0], *(v for each in products for v in each.inputs[1:])]
         given, sides = sides, sides_of(products, self.epilogue.last_column)

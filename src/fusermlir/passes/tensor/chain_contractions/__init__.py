@@ -18,6 +18,7 @@ from fusermlir.analysis.products.chains import (
     steppings,
 )
 from fusermlir.analysis.sizes import Sizes
+from fusermlir.analysis.tensor.matching import arguments_of
 from fusermlir.dialects import tensor
 from fusermlir.dialects.atoms import MatrixAtom, best_atom
 from fusermlir.dialects.host import ProgramOp
@@ -123,6 +124,7 @@ class _Chainer:
 
         if softmax is None:
             state = [placed(given), stored]
+            self._whole.computed |= scores.copies
             properties: dict[str, Any] = {
                 "combiner": "sum",
                 "axes": (len(order) - 1,),
@@ -256,12 +258,26 @@ class _Program:
         self.sizes, self.target, self.portable = Sizes(program), program.target.data, portable
         self._block, self._names = program.block, Names(self.sizes.symbols)
         self.cuts = Cuts()
+        self.computed: dict[SSAValue, SSAValue] = {}  # by chains without a softmax
         self._roots: dict[Expr, str] = {}
 
     def root_for(self, depth: Expr) -> str:
         if depth not in self._roots:
             self._roots[depth] = self._names.fresh("head")
         return self._roots[depth]
+
+    def store_what_is_read(self) -> None:
+        """A chain writes scores that have other readers, as a bias's gradient has."""
+        for old, new in self.computed.items():
+            readers = [use.operation for use in old.uses]
+            others = [op for op in readers if not op.results or op.results[0] not in self.computed]
+            if others:
+                build = Builder(others[0])
+                casts = others[0].results and arguments_of(others[0].results[0], "cast")
+                wanted = others[0].results[0] if casts and not others[1:] else old
+                stored = self.cuts.of(build.cast(new, dtype_of(wanted)), build)
+                wanted.replace_all_uses_with(stored)
+        put_in_order(self._block)
 
     def chain(self, op: Operation) -> bool:
         """Whether it was looked at, and so may have left ops that nothing uses."""
@@ -311,4 +327,6 @@ class ChainContractions(ProgramPass):
         if self.attention != "library" and products[1:] and not is_segmented(program):
             whole = _Program(program, self.portable)
             if [op for op in products if whole.chain(op)]:
+                erase_unused(program.block.ops)
+                whole.store_what_is_read()
                 erase_unused(program.block.ops)

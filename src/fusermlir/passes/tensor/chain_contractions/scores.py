@@ -134,9 +134,17 @@ class Scores:
         self._stored: dict[SSAValue, float] = {}
         self._products = {value.owner for value in dots}
 
+    @property
+    def copies(self) -> dict[SSAValue, SSAValue]:
+        """Of the values that follow from the first products."""
+        return {value: made for value, made in self._made.items() if self._follows(value)}
+
+    def _follows(self, value: SSAValue) -> bool:
+        return not self._products.isdisjoint(behind(value, is_pointwise))
+
     def copy(self, value: SSAValue) -> SSAValue:
         if value not in self._made:
-            follows = not self._products.isdisjoint(behind(value, is_pointwise))
+            follows = self._follows(value)
             self._made[value] = self._following(value) if follows else self._beside(value)
         return self._made[value]
 

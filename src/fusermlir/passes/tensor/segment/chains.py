@@ -1,4 +1,4 @@
-"""What may join the kernel of a chain: pointwise work on its results, or a twin of the chain."""
+"""What may join the kernel of a chain: pointwise work on its results or scores, or a twin."""
 
 from __future__ import annotations
 
@@ -42,6 +42,9 @@ def admit_to_chain(
         of_dots = all(isinstance(request.value.owner, DotOp) for request in reached)
         if not (narrow and alike and of_dots) or op.combiner.data != "sum" or group.anchors[1:]:
             raise Refused("a chain shares its kernel only with one that has its shape and scores")
+    elif origins[anchor.value].is_scores:
+        if placement.guard or first.combiner.data != "sum":
+            raise Refused("only a chain without a softmax writes its scores")
     elif not parts_of(first, lead.placement, group)[0].isdisjoint(
         mentioned(placement.at, group.roots)
     ):

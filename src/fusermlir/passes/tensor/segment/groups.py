@@ -129,10 +129,31 @@ class Grouper:
                 return int(anchor.combines in waits), 0
             return int(not self._runs_ahead(anchor.combines, largest)), 0
 
+        tables = self._tables_of_epilogues(anchors, waits)
         for anchor in sorted(anchors, key=rank):
+            while tables and anchor.combines in waits:
+                self._forced.add(table := tables.pop())
+                self._assign(self.wanted.get(table) or Anchor(table))
             self._assign(anchor)
         done, self._first_open = self.groups[self._first_open :], len(self.groups)
         return done
+
+    def _tables_of_epilogues(self, anchors: list[Anchor], waits: set[Operation]) -> list[SSAValue]:
+        """Costly values that many of a product's results share. Their kernels must come first."""
+        origins, found = self._origins, dict[SSAValue, None]()
+        for anchor in (each for each in anchors if each.value.owner in waits):
+            points, seen = origins.count(anchor.value), [anchor.value]
+            for value in seen if points >= _TABLE_POINTS else ():
+                op, origin = value.owner, origins[value]
+                if not origin.costly or origin.is_scores or value in self.in_memory:
+                    continue
+                is_small = op not in waits and _TABLE_USES * origins.count(value) <= points
+                if is_small and isinstance(op, _WORKED_OUT) and not _is_free(value):
+                    found[value] = None
+                    self.orders.setdefault(value, list(range(len(shape_of(value)))))
+                elif isinstance(op, Operation):
+                    seen += [operand for operand in op.operands if operand not in seen]
+        return [value for value in found if value not in self.writers]
 
     def _runs_ahead(self, op: CombiningOp, largest: int) -> bool:
         """Whether a small reduction can go first, so that the largest's kernel has its result."""
@@ -422,7 +443,7 @@ class Grouper:
         value, origin = request.value, self._origins[request.value]
         if not origin.costly or origin.reduction or not isinstance(value.owner, _WORKED_OUT):
             return False
-        if group.products or group.chains or origin.is_scores:  # its kernel would come too late
+        if group.products or group.chains or origin.is_scores:  # they have been found before
             return False
         if self._points(group) < max(_TABLE_POINTS, _TABLE_USES * self._origins.count(value)):
             return False

@@ -1,0 +1,72 @@
+"""Adds a mask of -inf to one of the least float, wherever that changes no weight.
+
+Only -inf lets attention skip a tile. The least float differs from it just in a row that it hides
+whole, where it leaves all keys their weight.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusermlir.torch.rewrite.fx_scores import (
+    Scores,
+    behind,
+    call,
+    example,
+    is_backward,
+    is_repeatable,
+    name_of,
+    uncast,
+)
+
+aten = torch.ops.aten
+
+_HIDDEN = -1e30  # so far below a row's greatest, a term leaves no weight beside any finite score
+_FEWEST_KEYS = 1024  # below which finding the tiles takes longer than skipping them saves
+
+
+def _is_mask(term: Any, scores: Any) -> bool:
+    """Shared by the heads, and either given or made from a number that large."""
+    own, whole = example(term), example(scores)
+    if not isinstance(own, torch.Tensor) or own.ndim != 4 or own.requires_grad:
+        return False
+    is_shared = statically_known_true(own.size(1) == 1) and whole.ndim == 4
+    if not is_shared or own.dtype not in (torch.bfloat16, torch.float32):
+        return False
+    made_from = behind([term], is_repeatable)
+    numbers = (x for node in made_from for x in node.args if isinstance(x, float))
+    is_given = all(n.op == "placeholder" or getattr(n.target, "is_view", False) for n in made_from)
+    return is_given or any(-math.inf < number < _HIDDEN for number in numbers)
+
+
+def _second_product(peak: fx.Node) -> fx.Node | None:
+    level = [peak]
+    while level and "bmm" not in map(name_of, level):
+        passing = (n for n in level if n is peak or is_repeatable(n))
+        level = list(dict.fromkeys(u for n in passing for u in n.users if not is_backward(u)))
+    return next((node for node in level if name_of(node) == "bmm"), None)
+
+
+def harden_masks(graph: fx.Graph) -> None:
+    for peak in graph.find_nodes(op="call_function", target=aten.amax.default):
+        scores: Any = peak.args[0]
+        summed, keys = uncast(scores), example(scores).shape[-1:]
+        along_rows = list(peak.args[1] if peak.args[1:] else ()) in ([-1], [3])
+        if not along_rows or name_of(summed) != "add" or summed.kwargs or is_backward(peak):
+            continue
+        mask = next((term for term in summed.args if _is_mask(term, scores)), None)
+        if mask is None or statically_known_true(keys[0] < _FEWEST_KEYS):
+            continue
+        second = _second_product(peak)
+        if second is not None and Scores(scores, second).are_generated:
+            readers = [user for user in scores.users if name_of(user) in ("amax", "sub")]
+            with graph.inserting_before(min(readers)):
+                greatest = call(peak, aten.amax.default, mask, [-1], True)
+                hidden = call(
+                    peak, aten.lt.Scalar, call(peak, aten.sub.Tensor, mask, greatest), _HIDDEN
+                )
+                masked = call(peak, aten.masked_fill.Scalar, scores, hidden, -math.inf)
+            scores.replace_all_uses_with(masked, readers.__contains__)
