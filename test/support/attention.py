@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support.torch_backend import compiled, relative_error, torch_device
@@ -139,6 +140,14 @@ def flexed(device):
         return flex_attention(q, k, v, lambda s, b, h, i, j: s + (j - i) * 0.01 * h, mask)
 
     return Variant(attend, queries=256, keys=256, heads=(2, 2), skips=True)
+
+
+def on_devices(cases, simulated):
+    """Parameters that begin with the device. The simulator is slow, so it gets only some."""
+    assert set(simulated) <= set(cases)
+    rows = [case if isinstance(case, tuple) else (case,) for case in (*simulated, *cases)]
+    on_gpu = (pytest.param("cuda", *row, marks=pytest.mark.gpu) for row in rows[len(simulated) :])
+    return [*(("sim", *row) for row in rows[: len(simulated)]), *on_gpu]
 
 
 def inputs_of(variant, device, *, grad=False):

@@ -1,5 +1,7 @@
 """Attention that is generated from what the user wrote, forward and backward."""
 
+from itertools import product
+
 import pytest
 import torch
 from support.attention import (
@@ -11,6 +13,7 @@ from support.attention import (
     generated,
     inputs_of,
     library_calls,
+    on_devices,
 )
 
 from fusermlir.torch import reports
@@ -29,8 +32,17 @@ def _check(variant, path, device, *, grad, **options):
     return seen
 
 
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("name", VARIANTS)
+FORWARD = on_devices(
+    list(product(VARIANTS, PATHS)),
+    [("window", "warps"), ("alibi", "warpgroups"), ("decoding", "warpgroups")],
+)
+BACKWARD = on_devices(
+    list(product([name for name, each in VARIANTS.items() if each.queries > 1], PATHS)),
+    [("called", "warpgroups"), ("padded", "warps")],
+)
+
+
+@pytest.mark.parametrize(("device", "name", "path"), FORWARD)
 def test_forward(device, name, path):
     variant = VARIANTS[name]
     (atom,) = _check(variant, path, device, grad=False).atoms
@@ -38,8 +50,7 @@ def test_forward(device, name, path):
     assert atom.startswith("wgmma") == (is_hopper and path == "warpgroups" and variant.keys > 255)
 
 
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("name", [name for name, each in VARIANTS.items() if each.queries > 1])
+@pytest.mark.parametrize(("device", "name", "path"), BACKWARD)
 def test_gradients(device, name, path):
     _check(VARIANTS[name], path, device, grad=True)
 

@@ -131,6 +131,8 @@ class _Reader:
                 node.layout = node.layout.dense_in(node.layout.order)
             if node.target is aten.lift_fresh_copy.default:
                 _read_literal(node, source)
+            elif node.target is aten._to_copy.default and not isinstance(node.args[0], Node):
+                _read_number(node, source)
             elif node.target is aten._efficientzerotensor.default:  # which has no memory
                 node.target = aten.zeros.default
             self._add(node)
@@ -182,6 +184,16 @@ def _read_literal(node: Node, source: fx.Node) -> None:
             node.target, node.args = aten.full.default, ([], constant.item())
         node.kwargs = {"dtype": constant.dtype, "device": device}
         node.layout = node.tensor._replace(device=device)
+
+
+def _read_number(node: Node, source: fx.Node) -> None:
+    """`vmap` casts the 0.5 of `integers * 0.5` as a host tensor. Make it where its users are."""
+    results = (user.meta.get("val") for user in source.users)
+    devices = {x.device for x in results if isinstance(x, torch.Tensor)}
+    if len(devices) == 1:
+        node.layout = node.tensor._replace(device=devices.pop())
+    node.target, node.args = aten.full.default, ([], node.args[0])
+    node.kwargs = {"dtype": node.tensor.dtype, "device": node.tensor.device}
 
 
 def _read_piece(node: Node, split: Node) -> None:

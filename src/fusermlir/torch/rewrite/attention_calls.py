@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusermlir.analysis.products.chains import WIDEST_HEAD
+from fusermlir.analysis.products.chains import FEWEST_KEYS, WIDEST_HEAD
 from fusermlir.torch.dynamo_graph import example_of
 from fusermlir.torch.graph import op_name
 
@@ -48,7 +49,9 @@ def _is_generated(call: fx.Node, like: Any) -> bool:
     return (
         plain
         and example_of(like).dtype in _HALVES
-        and all(x.size(-1) <= WIDEST_HEAD for x in operands)
+        # Products that stay apart would round the scores to 16 bits, which the call does not.
+        and all(1 < x.size(-1) <= WIDEST_HEAD for x in operands)
+        and operands[1].size(-2) >= FEWEST_KEYS
     )
 
 
@@ -94,8 +97,18 @@ def _scaled_dot_product(
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         scores = scores.masked_fill(~attn_mask, -math.inf)
     elif attn_mask is not None:
-        scores = scores + attn_mask.to(dtype)
+        is_cast = torch.is_autocast_enabled(query.device.type)
+        scores = scores + (attn_mask.to(dtype) if is_cast else attn_mask)
     return _laid_out(_weigh(scores, value, dropout_p), order)
+
+
+def _for_each(function: Callable[..., Tensor], scores: Tensor) -> Tensor:
+    """It takes one score and its indices. Broadcasting would misread `table[head][key]`."""
+    axes = range(scores.ndim)
+    for axis in reversed(axes):
+        function = torch.vmap(function, (0, *(0 if each == axis else None for each in axes)))
+    with TransformGetItemToIndex():
+        return function(scores, *(torch.arange(n, device=scores.device) for n in scores.shape))
 
 
 def _flex(
@@ -113,11 +126,11 @@ def _flex(
     """As in eager, the mask is its function, whatever blocks it lists."""
     key, value = (_repeated(x, query.size(1)) for x in (key, value))
     scores = (query @ key.mT).float() * scale
-    at = [
-        torch.arange(n, device=query.device).view(-1, *[1] * (3 - axis))
-        for axis, n in enumerate(scores.shape)
-    ]
-    changed = score_mod(scores, *at, *score_operands).float().expand_as(scores)
-    scores = changed.masked_fill(~block_mask[-1](*at, *mask_operands), -math.inf)
+
+    def change(score: Tensor, *at: Tensor) -> Tensor:
+        changed = score_mod(score, *at, *score_operands).float()
+        return torch.where(block_mask[-1](*at, *mask_operands), changed, -math.inf)
+
+    scores = _for_each(change, scores)
     statistics = scores.logsumexp(-1), scores.detach().amax(-1)
     return _laid_out(_weigh(scores, value), order), *(x / math.log(2) for x in statistics)

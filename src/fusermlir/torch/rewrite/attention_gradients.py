@@ -11,18 +11,21 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusermlir.analysis.products.chains import FEWEST_KEYS, WIDEST_HEAD
 from fusermlir.torch.graph import op_name
+from fusermlir.torch.partition.symbols import UnknownSize, hint
 
 aten = torch.ops.aten
 
 _PRODUCTS = ("bmm", "baddbmm", "mm", "addmm")
 _COPIES = ("_to_copy", "prims.convert_element_type", "clone", "view", "_unsafe_view", "expand")
 _LINEAR = (*_COPIES, "mul", "native_dropout", "native_dropout_backward", "getitem", "masked_fill")
+_REORDERS = ("permute", "transpose", "t", "unsqueeze", "squeeze")
 _MADE = ("arange", "prims.iota", "full", "ones", "zeros", "scalar_tensor", "tril", "triu")
 _MODEST = 1e4  # scores beside which a float32 still shows the logarithm of a row's sum
 
@@ -70,28 +73,43 @@ def _behind(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool]) -> lis
 
 
 def _is_narrow(size: Any) -> bool:
-    return isinstance(size, int) and size <= WIDEST_HEAD
+    """It needs no guard, as scores that are computed again are right at any size."""
+    try:
+        return bool(hint(size) <= WIDEST_HEAD)
+    except UnknownSize:
+        return False
+
+
+def _keeps_order(source: fx.Node, view: fx.Node) -> bool:
+    """An `einsum` moves axes about, and back."""
+    return view is source or all(is_contiguous_or_false(_example(x)) for x in (source, view))
 
 
 def _forward_path(weights: fx.Node) -> list[fx.Node] | None:
     """From a softmax to the product that alone reads it, that product last."""
-    path = [weights]
+    path, in_order = [weights], weights
     while _name(path[-1]) not in _PRODUCTS:
         readers = [user for user in path[-1].users if not _is_backward(user)]
         readers = [r for r in readers if r.op == "output" or r.users]
         readers = [r for r in readers if r.target is not operator.getitem or r.args[1] == 0]
         if len(readers) != 1:
             return None
-        if _name(readers[0]) not in ("bmm", "mm") and not _is_linear(readers[0], weights):
-            return None
-        path += readers
+        (reader,) = readers
+        if _name(reader) not in _REORDERS:
+            if not _keeps_order(in_order, path[-1]):
+                return None
+            if _name(reader) not in ("bmm", "mm") and not _is_linear(reader, weights):
+                return None
+            in_order = reader
+        path.append(reader)
     return path if path[-1].args[0] is path[-2] is not path[-1].args[1] else None
 
 
 def _result_gradient(grad: Any, weights: fx.Node) -> Any:
     """The second product's, if the weights' gradient comes from nothing else."""
-    while _is_linear(grad, weights):
-        sources = [x for x in grad.all_input_nodes if _is_backward(x) and _has_rows_of(x, weights)]
+    while _name(grad) in (*_LINEAR, *_REORDERS):
+        sources = list(filter(_is_backward, grad.all_input_nodes))
+        sources = [x for x in sources if len(sources) == 1 or _has_rows_of(x, weights)]
         if len(sources) != 1:
             return None
         (grad,) = sources
@@ -156,7 +174,9 @@ def recompute_scores(graph: fx.Graph) -> None:
             continue
         grad, weights = terms.args[0], _uncast(terms.args[1])
         along_rows = list(total.args[1]) in ([-1], [_example(terms).ndim - 1])
-        if along_rows and _name(weights) == "div" and _name(weights.args[0]) == "exp":
+        # The gradient of a factor of whole rows is such a sum too, but nothing is taken from it.
+        is_subtracted = along_rows and any(_name(user) == "sub" for user in terms.users)
+        if is_subtracted and _name(weights) == "div" and _name(weights.args[0]) == "exp":
             path, result_grad = _forward_path(weights), _result_gradient(grad, weights)
             if path and result_grad and _name(weights.args[0].args[0]) == "sub":
                 _Softmax(graph, path).rewrite(total, result_grad)

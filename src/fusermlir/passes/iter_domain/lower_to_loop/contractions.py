@@ -21,7 +21,7 @@ from fusermlir.dialects.hardware import BLOCK, Binding, Space
 from fusermlir.dialects.iter_domain import binding_of, name_of
 from fusermlir.dialects.target import WARP
 from fusermlir.dialects.types import buffer_of, dtype_of
-from fusermlir.index import ONE, ZERO, Expr, Index, const, delinearize, maximum, minimum, var
+from fusermlir.index import ONE, ZERO, Expr, Index, below, const, delinearize, maximum, minimum, var
 from fusermlir.passes.iter_domain.lower_to_loop.rings import Ring, Rings
 from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
 
@@ -54,6 +54,8 @@ class ContractionLowering:
         name, first, end = steps.variable.data, ZERO, steps.extent.data
         for condition in geometry.frame(stage).resolve_guard(stage.guard.data, stage):
             varying, rest = condition.expr.split_by({name})
+            if varying is ZERO and geometry.facts.prove(below(steps.extent.data, 2)):
+                varying = -var(name)  # the only step was simplified to 0
             pace = varying.substitute({name: ONE}).constant
             if not pace or varying is not var(name) * pace:
                 raise refuse(stage, f"its guard must be linear in {name}")

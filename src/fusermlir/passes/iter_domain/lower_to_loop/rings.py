@@ -59,7 +59,7 @@ class Rings:
     def __init__(self, values: StageValues) -> None:
         self._geometry, self._stack = values.geometry, values.stack
         self._taken = 0  # bytes of shared memory
-        self._filled: dict[tuple[_Copy, ...], SSAValue] = {}
+        self._filled: dict[tuple[object, ...], SSAValue] = {}
 
     def of(self, operands: Sequence[SSAValue], reader: fiter.Stage) -> Ring:
         """Tiles that lie as others do share their ring, whichever way they are read."""
@@ -84,7 +84,7 @@ class Rings:
                     origin = (*batch, row + deep, column + along)
                     copies.append(_Copy(load.buffer, origin, place + along * width, _TURNED_ROWS))
         step = var(name_of(first.loops[-1])) if first.loops else ZERO
-        slot, key = self._geometry.facts.simplify(step % stages), tuple(copies)
+        slot, key = self._geometry.facts.simplify(step % stages), (first.loops, stages, *copies)
         if key not in self._filled:
             self._filled[key] = self._fill(first, copies, slot, -(-depth // width) * layer)
         return Ring(self._filled[key], slot, turned, length, depth, layer)

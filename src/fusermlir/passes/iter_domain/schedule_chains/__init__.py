@@ -166,20 +166,24 @@ class _Writer:
 
     def _matrices(self, rows: Roots) -> dict[tuple[Stage, SSAValue], Matrices]:
         """Keys that both products read are seen as one buffer, so that they share their tiles."""
-        chain, structure, found = self._chain, self._structure, {}
-        views: dict[object, SSAValue] = {}
-        column: Roots = (chain.column,)
-        wanted = [(each, each.inputs[1], column, chain.keys) for each in chain.seconds]
+        chain, found = self._chain, {}
+        lenders = {second: chain.lender(second) for second in chain.seconds}
+
+        def read(value: SSAValue, side: Roots, summed: Roots, turns: bool) -> Matrices:
+            layout = value, chain.batch, side, summed, self._structure
+            return in_place(*layout, turns) or packed(*layout)
+
         for first, (staying, moving) in chain.sides.items():
-            depth = summed_by(first)
-            wanted += [(first, staying, rows, depth), (first, moving, chain.keys, depth)]
-        for reader, value, side, summed in wanted:
-            turns = summed is chain.keys or not chain.width(summed) % 64
-            layout = value, chain.batch, side, summed, structure
-            source = in_place(*layout, turns) or packed(*layout)
-            view = source.buffer.owner
-            key = (*view.operands, *view.properties.values(), source.buffer.type)  # type: ignore[union-attr]
-            found[reader, value] = source._replace(buffer=views.setdefault(key, source.buffer))
+            turns = not chain.width(depth := summed_by(first)) % 64
+            found[first, staying] = read(staying, rows, depth, turns)
+            turns = turns and first not in lenders.values()
+            found[first, moving] = read(moving, chain.keys, depth, turns)
+        for second, lender in lenders.items():
+            found[second, second.inputs[1]] = (
+                found[lender, chain.sides[lender][1]]._replace(turned=True)
+                if lender
+                else read(second.inputs[1], (chain.column,), chain.keys, True)
+            )
         return found  # type: ignore[return-value]
 
     def _hide_overhang(self) -> None:

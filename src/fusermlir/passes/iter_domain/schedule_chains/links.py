@@ -14,9 +14,9 @@ from fusermlir.analysis.products.chains import Links
 from fusermlir.analysis.products.sides import contractions, varies_along
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.atoms import ATOMS
-from fusermlir.dialects.iter_domain import name_of
+from fusermlir.dialects.iter_domain import extent_of, name_of
 from fusermlir.errors import ScheduleRefused
-from fusermlir.index import Guard
+from fusermlir.index import Guard, var
 from fusermlir.passes.iter_domain.schedule_products.matrices import access_of
 
 _ENOUGH_ROWS = 64  # that a tile need not take those of several heads
@@ -78,12 +78,25 @@ class Chain:
         lengths = (structure.extent(run) for run in (self.rows, self.keys))
         rows, keys = (structure.sizes.capped(n, 256) if n.terms else n.offset for n in lengths)
         depths = tuple(self.width(summed_by(each)) for each in self.firsts)
-        widths = zip(self.moving, (*depths, *[width] * len(self.seconds)), strict=True)
-        read = {getattr(access_of(value, structure), "stage", value): n for value, n in widths}
-        tiles = {getattr(stage, "buffer", stage): n for stage, n in read.items()}
-        loads = sum(a.loads and self.keys[-1] in a.strides for a in structure.accesses) - len(read)
+        own = [width for second in self.seconds if self.lender(second) is None]
+        loads = sum(a.loads and self.keys[-1] in a.strides for a in structure.accesses)
         results = (width,) * len(self.seconds)
-        return Links(rows, keys, depths, tuple(tiles.values()), results, loads)
+        return Links(rows, keys, depths, (*depths, *own), results, loads - len(set(self.moving)))
+
+    def lender(self, second: fiter.ContractOp) -> fiter.ContractOp | None:
+        """The first product whose moving tiles are also this one's, as in a backward.
+
+        Tiles lie alike only in steps of 64 keys, which a chain with several first products takes.
+        """
+        structure, ours = self._structure, access_of(second.inputs[1], self._structure)
+        for first in self.firsts if len(self.firsts) > 1 else ():
+            theirs, (depth, *more) = access_of(self.sides[first][1], structure), summed_by(first)
+            if ours and theirs and not more and ours.stage.buffer is theirs.stage.buffer:
+                offset = theirs.offset.substitute({name_of(depth): var(name_of(self.column))})
+                is_as_wide = structure.sizes.same(extent_of(depth), extent_of(self.column))
+                if is_as_wide and structure.sizes.facts.same(offset, ours.offset):
+                    return first
+        return None
 
     def unmasked(self) -> Guard:
         """Where a point can add to the results. Scores that are stored are all needed."""

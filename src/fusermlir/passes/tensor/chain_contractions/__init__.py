@@ -136,7 +136,7 @@ class _Chainer:
             weight = self._applied(function, weight, placed(place))
         state = [placed(given), stored, weight]
         sums, statistics, beside = in_parts(state, self._parts(stored), atom, build)
-        known = self._meanings(softmax, *beside)
+        known = self._meanings(softmax, *beside, divides=True)
         for function, factor in reversed(softmax.factors):
             sums = self._applied(function, sums, self._of_rows(factor, known))
         for old, new in self._meanings(softmax, *statistics).items():
@@ -201,7 +201,7 @@ class _Chainer:
         for extent in (*map(_depth, firsts), self._domain[-2]):  # its tiles are of a fixed width
             self._sizes.holds(at_least(-(-peek(extent) // 16) * 16, extent))
         read = {stored_base(v) for op in firsts for v in op.operands}
-        own = () if stored_base(values) in read else (width,)
+        own = () if len(firsts) > 1 and stored_base(values) in read else (width,)
         links = Links(1, 1, depths, (*depths, *own), (width,))
         if atom is None or not any(steppings(links, atom, target)):
             raise Unchained("shared memory cannot hold their tiles")
@@ -243,13 +243,17 @@ class _Chainer:
             raise Unchained("the second product's other operand follows from the softmax")
 
     def _meanings(
-        self, softmax: Softmax, peak: SSAValue, total: SSAValue
+        self, softmax: Softmax, peak: SSAValue, total: SSAValue, *, divides: bool = False
     ) -> dict[SSAValue, SSAValue]:
-        """What stands for each of the softmax's reductions. A row of -inf had a sum of NaN."""
-        build = self._build
-        if not softmax.is_guarded:
+        """What stands for each of the softmax's reductions. A row of -inf had a sum of NaN.
+
+        Where that `divides` the chain's sums, it must not bring back a NaN that was masked later.
+        """
+        build, is_hidden = self._build, divides and softmax.is_selected
+        if is_hidden or not softmax.is_guarded:
             is_masked = build("eq", peak, build.constant(-math.inf, peak))
-            total = build("where", is_masked, build.constant(math.nan, peak), total)
+            instead = build.constant(1 if is_hidden else math.nan, peak)
+            total = build("where", is_masked, instead, total)
         return {softmax.maximum.results[0]: peak} | {op.results[0]: total for op in softmax.totals}
 
 
@@ -260,6 +264,7 @@ class _Program:
         self.cuts = Cuts()
         self.computed: dict[SSAValue, SSAValue] = {}  # by chains without a softmax
         self._roots: dict[Expr, str] = {}
+        self.deferred: list[Operation] = []
 
     def root_for(self, depth: Expr) -> str:
         if depth not in self._roots:
@@ -296,7 +301,9 @@ class _Program:
             remark(op, "chained to the product before it, whose result is never stored")
             put_in_order(self._block)  # the readers of a softmax's statistics wait for it
             return True
-        if reasons:
+        if reasons and op not in self.deferred:  # a later chain may give the statistics it reads
+            self.deferred.append(op)
+        elif reasons:
             remark(op, f"not chained to the product before it: {reasons[0]}")
         return bool(reasons)
 
@@ -327,6 +334,8 @@ class ChainContractions(ProgramPass):
         if self.attention != "library" and products[1:] and not is_segmented(program):
             whole = _Program(program, self.portable)
             if [op for op in products if whole.chain(op)]:
+                for op in whole.deferred:
+                    whole.chain(op)
                 erase_unused(program.block.ops)
                 whole.store_what_is_read()
                 erase_unused(program.block.ops)

@@ -32,6 +32,7 @@ class Softmax:
     weights: list[tuple[str, Place]] = field(default_factory=list)
     factors: list[tuple[str, Place]] = field(default_factory=list)
     is_guarded: bool = False  # nothing is subtracted from a row of -inf
+    is_selected: bool = False  # some weights become 0 after the division, even if they were NaN
     scores: Place = field(init=False)
     maximum: tensor.ReduceOp = field(init=False)
     totals: list[tensor.ReduceOp] = field(init=False)
@@ -53,6 +54,8 @@ class Softmax:
             if function == "mul" or (function == "div" and carriers == [0]):
                 self._note(function, operands[0])
             elif function == "where" and carriers != [0] and constant_of(operands[1].value) == 0:
+                divides = any(each == "div" for each, _ in self.factors)
+                self.is_selected |= self._varies(operands[0]) and not divides
                 self._note("if" if carriers == [1] else "unless", operands[0])
             elif function not in ("view", "cast") and not function.startswith("round_to_"):
                 raise Unchained(f"{function} follows the softmax")

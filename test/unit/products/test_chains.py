@@ -1,0 +1,58 @@
+"""Attention through `FusionDefinition`, and for other GPUs."""
+
+import numpy as np
+import pytest
+
+from fusermlir import DataType, FusionDefinition
+from fusermlir.dialects.target import target_named
+
+
+def attention(ops, q, k, v):
+    weights = ops.softmax(ops.matmul(q, ops.permute(k, [1, 0])) * 0.25, -1)
+    return ops.matmul(ops.cast(weights, DataType.Half), v)
+
+
+def definition(function, *shapes):
+    with FusionDefinition() as fd:
+        inputs = (fd.define_tensor(s, dtype=DataType.Half, contiguity=True) for s in shapes)
+        fd.add_output(function(fd.ops, *inputs))
+    return fd
+
+
+def test_run_time_lengths(device):
+    fd, rng = definition(attention, *[[-1, 16]] * 3), np.random.default_rng(0)
+    for queries, keys, is_chained in ((20, 70, True), (30, 90, True), (20, 5, False)):
+        inputs = [rng.standard_normal((n, 16)).astype(np.float16) for n in (queries, keys, keys)]
+        q, k, v = (x.astype(np.float64) for x in inputs)
+        powers = np.exp(q @ k.T * 0.25)
+        (found,) = fd.execute(inputs, device=device)
+        np.testing.assert_allclose(found, powers / powers.sum(1, keepdims=True) @ v, atol=3e-3)
+        assert ([each.scheduler for each in fd.compile(inputs).kernels] == ["chains"]) == is_chained
+
+
+def packed(width):
+    spans = [([0, n * width], [256, (n + 1) * width]) for n in range(3)]
+    return lambda ops, x: attention(ops, *(ops.slice(x, *span) for span in spans)), 3 * width
+
+
+@pytest.mark.parametrize(
+    ("function", "columns", "target", "is_chained"),
+    [
+        (*packed(128), "sm_90", True),
+        (*packed(256), "sm_80", True),
+        (*packed(256), "sm_86", False),
+        (lambda ops, x: attention(ops, x, x, x), 80, "sm_90", True),
+    ],
+)
+def test_tiles_of_one_buffer_fit_in_shared_memory(function, columns, target, is_chained):
+    x = np.empty((256, columns), np.float16)
+    kernels = definition(function, x.shape).compile([x], target=target).kernels
+    assert any(kernel.scheduler == "chains" for kernel in kernels) == is_chained
+    assert max(kernel.shared_bytes for kernel in kernels) <= target_named(target).shared_per_block
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_120"])
+def test_other_architectures_assemble_a_chain(target):
+    x = np.empty((256, 32), np.float16)
+    (kernel,) = definition(attention, *[x.shape] * 3).compile([x] * 3, target=target).kernels
+    assert (kernel.scheduler, kernel.spill_bytes) == ("chains", 0)

@@ -1,0 +1,155 @@
+"""Attention as users spell it. Where its products stay apart, it must still be right."""
+
+import math
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.attention import assert_near_float32, generated, on_devices, plain, results
+from support.torch_backend import assert_like_eager, torch_device, unfused
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
+
+QKV = (2, 24, 32), (2, 40, 32), (2, 40, 32)
+HEADS = tuple((1, *shape) for shape in QKV)
+
+
+class Spelling(NamedTuple):
+    function: object
+    chains: int
+    shapes: tuple = QKV
+    learned: tuple = ()  # the inputs that need gradients
+    attention: str = "auto"
+
+
+def _inputs(shapes, device, learned=()):
+    torch.manual_seed(0)
+    made = (torch.randn(shape).to(torch_device(device), torch.bfloat16) for shape in shapes)
+    return [x.requires_grad_(n in learned) for n, x in enumerate(made)]
+
+
+def _scores(q, k):
+    return q @ k.mT * 0.2
+
+
+def _causal(q, k, v):
+    hidden = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).triu(1)
+    return _scores(q, k).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+
+def _einsum(q, k, v):
+    weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) * 0.2).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def _masked_twice(q, k, v):
+    """The first row is hidden whole, and its NaNs are then replaced."""
+    hidden = torch.arange(24, device=q.device)[:, None] <= torch.arange(40, device=q.device)
+    return _scores(q, k).masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0) @ v
+
+
+def _returned(q, k, v):
+    weights = _scores(q, k).softmax(-1)
+    return weights @ v, weights
+
+
+def _sinks(q, k, v, sinks):
+    return torch.cat([_scores(q, k), sinks], -1).softmax(-1)[..., :-1] @ v
+
+
+def _flex_with_table(q, k, v, table):
+    """Its function is of single numbers, and would mean something else for whole tensors."""
+
+    def biased(score, batch, head, query, key):
+        return score + table[head][key - query + 23] + (table.mT[key] * 0.5).sum() + key * 0.01
+
+    return flex_attention(q, k, v, biased)
+
+
+def _wide_mask(q, k, v, mask):
+    return F.scaled_dot_product_attention(q, k, v, mask.float() + 300)
+
+
+ALL = (0, 1, 2)
+SPELLINGS = {
+    "one_step": Spelling(_causal, 1),
+    "einsum": Spelling(_einsum, 3, ((2, 24, 2, 32), (2, 40, 2, 32), (2, 40, 2, 32)), ALL),
+    "gated_rows": Spelling(
+        lambda q, k, v, gate: (_scores(q, k).softmax(-1) * gate) @ v, 2, (*QKV, (2, 24, 1)), (0, 3)
+    ),
+    "masked_twice": Spelling(_masked_twice, 1),
+    "itself": Spelling(lambda x: plain(x, x, x), 1, ((2, 32, 32),)),
+    "flex_with_table": Spelling(_flex_with_table, 1, (*HEADS, (2, 64))),
+    "wide_mask": Spelling(_wide_mask, 1, (*QKV, (24, 40)), attention="generate"),
+    "few_keys": Spelling(
+        lambda q, k, v: F.scaled_dot_product_attention(q * 8, k, v),
+        0,
+        ((1, 2, 24, 32), (1, 2, 8, 32), (1, 2, 8, 32)),
+        attention="generate",
+    ),
+    "library": Spelling(plain, 0, attention="library"),
+    "packed": Spelling(lambda x: plain(*x.unbind(1)), 3, ((256, 3, 128),), (0,)),
+    "turned_keys": Spelling(
+        lambda q, k, v: plain(q, k.mT, v), 3, ((16, 64), (64, 256), (256, 64)), ALL
+    ),
+    "odd_heads": Spelling(plain, 4, ((2, 24, 20), (2, 40, 20), (2, 40, 7)), ALL),
+    "shared_keys": Spelling(plain, 4, ((2, 2, 24, 32), (40, 32), (2, 1, 40, 32)), ALL),
+    "bias": Spelling(
+        lambda q, k, v, bias: torch.baddbmm(bias, q, k.mT, alpha=0.2).softmax(-1) @ v,
+        3,
+        (*QKV, (24, 40)),
+        ALL,
+    ),
+    "only_keys": Spelling(plain, 2, learned=(1,)),
+    "linear": Spelling(lambda q, k, v: (q @ k.mT).tril() @ v, 4, learned=ALL),
+    "checkpoint": Spelling(lambda *x: checkpoint(plain, *x, use_reentrant=False), 4, learned=ALL),
+    "returned": Spelling(_returned, 0),
+    "sinks": Spelling(_sinks, 0, (*QKV, (2, 24, 1))),
+    "along_the_queries": Spelling(lambda q, k, v: _scores(q, k).softmax(-2) @ v, 0),
+}
+
+
+@pytest.mark.parametrize(("device", "name"), on_devices(SPELLINGS, list(SPELLINGS)[:9]))
+def test_spelling(device, name):
+    function, chains, shapes, learned, attention = SPELLINGS[name]
+    run, seen = generated(function, attention=attention)
+    assert_near_float32(run, function, _inputs(shapes, device, learned))
+    assert (len(seen.chains), unfused()) == (chains, [])
+
+
+def test_vmap_scales_integers(device):
+    x = torch.arange(6, device=torch_device(device))
+    assert_like_eager(lambda x: torch.vmap(lambda each: each * 0.5)(x), x)
+
+
+def test_dropout_drops_the_same_weights_in_the_backward(device):
+    """Values that are the identity show which."""
+    q, k = _inputs(((2, 24, 32), (2, 32, 32)), device, ALL)
+    v = torch.eye(32).to(q).repeat(2, 1, 1).requires_grad_()
+    run, seen = generated(lambda q, k, v: F.dropout(_scores(q, k).softmax(-1), 0.25) @ v)
+
+    def seeded(*inputs):
+        torch.manual_seed(1)
+        return run(*inputs)
+
+    kept = seeded(q, k, v) != 0
+    assert 0.7 < kept.float().mean() < 0.8
+    assert_near_float32(
+        seeded, lambda q, k, v: (_scores(q, k).softmax(-1) * kept / 0.75) @ v, [q, k, v]
+    )
+    assert len(seen.chains) == 3
+
+
+def test_run_time_sizes_save_no_scores_and_repeat_their_bits(device):
+    run, seen = generated(_causal, dynamic=True, attention="auto")
+    saved = []
+    for length in (70, 90):
+        inputs = _inputs([(length, 16)] * 3, device, ALL)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+            held = run(*inputs).grad_fn.saved_tensors
+        saved.append(sum(x.numel() for x in held) / length)
+        assert_near_float32(run, _causal, inputs)
+    assert saved[0] == saved[1] <= 4 * 16 + 2  # operands, result and statistics
+    assert all(map(torch.equal, results(run, inputs), results(run, inputs)))
+    assert (len(seen.chains), unfused()) == (4, [])  # each compiled once
