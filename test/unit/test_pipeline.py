@@ -77,6 +77,16 @@ def around_a_matmul(ops, a, b):
     return [ops.relu(ops.matmul(ops.exp(a), b))]
 
 
+def linear_relu(ops, x, weight):
+    return [ops.relu(ops.linear(*(ops.cast(each, DataType.Half) for each in (x, weight))))]
+
+
+def attention(ops, *tensors):
+    q, k, v = (ops.cast(each, DataType.Half) for each in tensors)
+    scores = ops.cast(ops.matmul(q, ops.permute(k, [0, 2, 1])), DataType.Float)
+    return [ops.matmul(ops.cast(ops.softmax(scores), DataType.Half), v)]
+
+
 # The scheduler that each must reach, and the shapes that take it there.
 FUSIONS = [
     ("pointwise", bias_gelu, [(4096, 1000), (1000,)]),
@@ -95,6 +105,9 @@ FUSIONS = [
     ("scan", row_scan, [(512, 3000)]),
     ("scan", column_scan, [(64, 1 << 16)]),
     ("tiles", nested_norms, [(256, 16, 128)]),
+    ("products", linear_relu, [(8192, 256), (2048, 256)]),
+    ("few_rows", linear_relu, [(8, 4096), (4096, 4096)]),
+    ("chains", attention, [(32, 1024, 64)] * 3),
 ]
 
 

@@ -226,8 +226,7 @@ def test_complex_functions_at_zeros_infinities_and_nan(dtype, device):
     parts = torch.tensor([0.0, -0.0, 1.0, -1.5, math.inf, -math.inf, math.nan])
     z = torch.complex(*torch.cartesian_prod(parts, parts).T).to(dtype)
     references = {name: getattr(torch, name) for name in ANALYTIC.split()}
-    # Here PyTorch gives NaN for a part that its `exp` and `log` keep.
-    references["expm1"] = lambda z: z.expm1().where(z.imag != 0, z.real.expm1().to(z.dtype))
+    # Here PyTorch gives NaN for a part that its `log` keeps.
     references["log1p"] = lambda z: torch.complex(z.real + 1, z.imag).log()
     fd, names = define(lambda ops, z: {name: getattr(ops, name)(z) for name in references}, [z])
     for name, output in zip(names, run(fd, [z], device), strict=True):

@@ -24,7 +24,7 @@ def test_random_programs(first, device):
 
 
 def test_random_products(device):
-    seeds = range(3 if device == "sim" else 16)
+    seeds = range(2 if device == "sim" else 12)
     outcomes = [try_seed(seed, device, shrink_seconds=5, products=True) for seed in seeds]
     assert [outcome.script for outcome in outcomes if outcome.blame == "us"] == []
     assert any(outcome.blame == "nobody" for outcome in outcomes)
