@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusermlir.torch.rewrite.fx_scores import (
+from fusermlir.torch.rewrite.attention_scores import (
     Scores,
     behind,
     call,

@@ -1,0 +1,125 @@
+"""The nodes around attention's scores, in torch's own graphs."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusermlir.analysis.products.chains import FEWEST_KEYS, WIDEST_HEAD
+from fusermlir.torch.graph import op_name
+from fusermlir.torch.partition.symbols import UnknownSize, hint
+
+PRODUCTS = ("bmm", "baddbmm", "mm", "addmm")
+COPIES = ("_to_copy", "prims.convert_element_type", "clone", "view", "_unsafe_view", "expand")
+_MADE = ("arange", "prims.iota", "full", "ones", "zeros", "scalar_tensor", "tril", "triu")
+_MODEST = 1e4  # scores beside which a float32 still shows the logarithm of a row's sum
+
+
+def name_of(node: Any) -> str:
+    return op_name(node.target) if isinstance(node, fx.Node) and node.op == "call_function" else ""
+
+
+def example(node: Any) -> Any:
+    found = node.meta.get("val")
+    return found[0] if isinstance(found, tuple | list) else found
+
+
+def is_backward(node: fx.Node) -> bool:
+    return str(node.meta.get("partitioner_tag")).endswith("backward")
+
+
+def has_rows_of(node: Any, scores: fx.Node) -> bool:
+    own, other = example(node), example(scores)
+    if not getattr(own, "ndim", 0):
+        return False
+    return statically_known_true(
+        sym_eq((own.numel(), own.size(-1)), (other.numel(), other.size(-1)))
+    )
+
+
+def is_repeatable(node: fx.Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    cheap = torch.Tag.pointwise in tags or getattr(node.target, "is_view", False)
+    listed = name_of(node) in (*COPIES, *_MADE, "masked_fill")
+    return (cheap or listed) and torch.Tag.nondeterministic_seeded not in tags
+
+
+def _only_moves(node: fx.Node) -> bool:
+    return name_of(node) in COPIES[2:] or getattr(node.target, "is_view", False)
+
+
+def behind(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool]) -> list[fx.Node]:
+    found = list(dict.fromkeys(nodes))
+    for node in found:
+        found += [x for x in node.all_input_nodes if through(node) and x not in found]
+    return found
+
+
+def _is_narrow(size: Any) -> bool:
+    """It needs no guard, as scores that are computed again are right at any size."""
+    try:
+        return bool(hint(size) <= WIDEST_HEAD)
+    except UnknownSize:
+        return False
+
+
+def uncast(node: Any) -> Any:
+    while name_of(node) in COPIES[:2]:
+        node = node.args[0]
+    return node
+
+
+def call(like: fx.Node, target: Any, *args: Any, **options: Any) -> fx.Node:
+    """A new node, of the same pass and source line as `like`."""
+    node = like.graph.call_function(target, args, options)
+    examples = pytree.tree_map_only(fx.Node, example, args)
+    with example(like).fake_mode:
+        node.meta = like.meta | {"val": target(*examples, **options)}
+    node.meta.pop("tensor_meta", None)
+    return node
+
+
+def _may_be_large(operand: Any) -> bool:
+    if name_of(operand) == "scalar_tensor":
+        operand = operand.args[0]
+    if isinstance(operand, fx.Node):
+        return getattr(example(operand), "dtype", None) is not torch.bool
+    return isinstance(operand, int | float) and _MODEST < abs(operand) < math.inf
+
+
+class Scores:
+    """The nodes from which a second product's operand, or its softmax's, can be computed again."""
+
+    def __init__(self, scores: Any, second: Any) -> None:
+        self.between, self._second = behind([scores], is_repeatable), second
+        products = (node for node in self.between if name_of(node) in PRODUCTS)
+        self.firsts: list[Any] = [node for node in products if has_rows_of(node, scores)]
+        operands = [*(example(node.args[-2]) for node in self.firsts), example(second)]
+        narrow = all(_is_narrow(x.size(-1)) for x in operands)
+        halves = {x.dtype for x in operands} in ({torch.float16}, {torch.bfloat16})
+        is_short = statically_known_true(example(scores).size(-1) < FEWEST_KEYS)
+        self.are_generated = bool(self.firsts) and narrow and halves and not is_short
+
+    def never_save(self, *more: fx.Node) -> None:
+        """Nor a copy of an operand, as a head that is repeated."""
+        operands = [self._second.args[1], *(x for node in self.firsts for x in node.args[-2:])]
+        moved = filter(_only_moves, behind(operands, _only_moves))
+        for node in (*filter(is_repeatable, self.between), *self.firsts, *moved, *more):
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            node.meta.setdefault("ac_graph_id", 0)
+
+    def is_modest(self) -> bool:
+        """Whether no mask of large numbers, other than -inf, can hide a whole row."""
+        follow = set(self.firsts)
+        for node in sorted(self.between):
+            if not follow.isdisjoint(node.all_input_nodes):
+                follow.add(node)
+                others = [] if _only_moves(node) else [x for x in node.args if x not in follow]
+                if any(map(_may_be_large, others)):
+                    return False
+        return all(len(first.args) == 2 for first in self.firsts)
