@@ -89,6 +89,7 @@ SPELLINGS = {
         attention="generate",
     ),
     "library": Spelling(plain, 0, attention="library"),
+    "all_hidden": Spelling(lambda q, k, v: (q @ k.mT).triu(200) @ v + q, 1),
     "packed": Spelling(lambda x: plain(*x.unbind(1)), 3, ((256, 3, 128),), (0,)),
     "turned_keys": Spelling(
         lambda q, k, v: plain(q, k.mT, v), 3, ((16, 64), (64, 256), (256, 64)), ALL
@@ -110,7 +111,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize(("device", "name"), on_devices(SPELLINGS, list(SPELLINGS)[:9]))
+@pytest.mark.parametrize(("device", "name"), on_devices(SPELLINGS, list(SPELLINGS)[:10]))
 def test_spelling(device, name):
     function, chains, shapes, learned, attention = SPELLINGS[name]
     run, seen = generated(function, attention=attention)

@@ -83,7 +83,7 @@ class Masks:
         self._known: dict[SSAValue, Outside] = {}
         self.tests: dict[tuple[SSAValue, bool], Condition] = {}
         for stage in stages:
-            if isinstance(stage, fiter.MapOp):
+            if isinstance(stage, fiter.MapOp) and dtype_of(stage.result).kind is Kind.FLOAT:
                 self._known[stage.result] = self._of_map(stage.function.data, stage.inputs)
 
     def __getitem__(self, value: SSAValue) -> Outside:

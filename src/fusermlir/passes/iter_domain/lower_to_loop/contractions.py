@@ -70,6 +70,9 @@ class ContractionLowering:
     def skip_steps(self) -> None:
         """Each loop then runs only where its contractions' guard holds, and still counts from 0."""
         for steps, (first, end) in self._steps.items():
+            if self._values.geometry.facts.prove(below(end - first, 1)):
+                # Its tiles' copies need a loop. One step that is masked whole adds nothing.
+                first, end = ZERO, minimum(steps.extent.data, 1)
             later = {steps.variable.data: var(steps.variable.data) + first}
             for op in steps.body.walk():
                 assert isinstance(op, Op)
