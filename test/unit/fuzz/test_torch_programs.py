@@ -30,6 +30,13 @@ def test_random_products(device):
     assert any(outcome.blame == "nobody" for outcome in outcomes)
 
 
+def test_random_attention(device):
+    seeds = range(2 if device == "sim" else 12)
+    outcomes = [try_seed(seed, device, shrink_seconds=5, attention=True) for seed in seeds]
+    assert [outcome.script for outcome in outcomes if outcome.blame == "us"] == []
+    assert any(outcome.blame == "nobody" for outcome in outcomes)
+
+
 def test_programs_follow_their_seeds_and_cover_the_ground():
     programs = [generate(seed) for seed in range(SEEDS)]
     assert generate(3) == programs[3]

@@ -28,14 +28,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     description = "Compares random programs under torch.compile with eager, and shrinks failures."
     parser = common_parser("fusermlir.fuzz.torch_programs", description, "program")
     parser.add_argument("--products", action="store_true", help="draw and generate products")
+    parser.add_argument("--attention", action="store_true", help="begin with attention")
     options = parser.parse_args(arguments)
+    draws = {"products": options.products, "attention": options.attention}
     if options.show:
-        programs = (generate(seed, products=options.products) for seed in timely_seeds(options))
+        programs = (generate(seed, **draws) for seed in timely_seeds(options))
         print("\n".join(program.script(options.device) for program in programs))
         return 0
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
-    task = partial(_try_in_worker, options.device, options.shrink_seconds, options.products)
+    task = partial(_try_in_worker, options.device, options.shrink_seconds, draws)
     patience = PATIENCE + options.shrink_seconds
     seeds: dict[str, dict[int, str]] = defaultdict(dict)  # with their aspects, by who is to blame
     for seed, outcome in in_workers(task, timely_seeds(options), options.jobs, patience):
@@ -58,8 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1 if seeds["us"] else 0
 
 
-def try_seed(seed: int, device: str, shrink_seconds: float, products: bool = False) -> Outcome:
-    program = generate(seed, products=products)
+def try_seed(seed: int, device: str, shrink_seconds: float, **draws: bool) -> Outcome:
+    program = generate(seed, **draws)
     verdict = _verdict(program, device)
     if verdict is None or verdict.fault is None:
         return Outcome("eager" if verdict is None else "nobody")
@@ -90,11 +92,11 @@ def _verdict(program: Program, device: str) -> Verdict | None:
 
 
 def _try_in_worker(
-    device: str, shrink_seconds: float, products: bool, seed: int
+    device: str, shrink_seconds: float, draws: dict[str, bool], seed: int
 ) -> tuple[Outcome, bool]:
     torch.set_num_threads(1)
     logging.disable(logging.ERROR)  # torch logs what it then raises
-    outcome = try_seed(seed, device, shrink_seconds, products)
+    outcome = try_seed(seed, device, shrink_seconds, **draws)
     try:
         if device == "cuda":
             torch.cuda.synchronize()

@@ -52,6 +52,8 @@ class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
         result = op(*args, **(kwargs or {}))
         if not op.is_view and "empty" not in op_name(op) and "pool" not in op_name(op):
             for x in _tensors(result):
+                if x.is_floating_point() and op_name(op) in ("masked_fill", "_to_copy"):
+                    x = x.masked_fill(x.isneginf(), 0)  # attention's mask
                 if x.dtype is not torch.bool and not (x.abs() <= _LARGEST).all():
                     raise Undefined(f"{op} gives a value that is too large")
         return result

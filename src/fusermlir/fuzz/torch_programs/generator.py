@@ -12,12 +12,13 @@ from fusermlir.fuzz.torch_programs.eager_modes import Defined, Undefined
 from fusermlir.fuzz.torch_programs.observation import Model, observe
 from fusermlir.fuzz.torch_programs.operands import Kind, Operand, make_arguments
 from fusermlir.fuzz.torch_programs.program import Program
-from fusermlir.fuzz.torch_programs.statements import FAMILIES, PRODUCTS, WORDS
+from fusermlir.fuzz.torch_programs.statements import ATTENTION, FAMILIES, PRODUCTS, WORDS
 
 Shapes = list[tuple[int, ...]]  # of one tensor, in each call
 
 _MOST_ELEMENTS, _MOST_IN_PRODUCTS = 2000, 40_000
 _MATRIX_EXTENTS = (4, 8, 20, 36, 40, 48, 64, 64, 72, 128)
+_KEY_COUNTS = (16, 21, 64, 72, 130, 256, 270)
 _ATTEMPTS = 12  # at one line
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, NameError, AssertionError, Undefined)
 _FLOATS = (*[torch.float32] * 6, torch.float64, torch.bfloat16, torch.float16)
@@ -25,11 +26,11 @@ _OTHERS = (torch.int64, torch.int32, torch.bool)
 _SLICES = (":", ":", "1:", ":-1", "::2", "1:3", "0", "-1")
 
 
-def generate(seed: int, *, products: bool = False) -> Program:
-    """With `products` it begins with a matrix product, and all its products are to be generated."""
-    rng = random.Random(seed)
+def generate(seed: int, *, products: bool = False, attention: bool = False) -> Program:
+    """It may begin with a matrix product or attention. All its products are then generated."""
+    rng, openings = random.Random(seed), ATTENTION if attention else PRODUCTS * products
     while True:
-        program = _Draft(rng, products).finished()
+        program = _Draft(rng, openings).finished()
         if program.lines and is_valid(program):
             return program
 
@@ -65,8 +66,8 @@ def values_of(program: Program) -> dict[str, list[Tensor]] | None:
 
 
 class _Draft:
-    def __init__(self, rng: random.Random, products: bool) -> None:
-        self.rng = rng
+    def __init__(self, rng: random.Random, openings: list[str]) -> None:
+        self.rng, self._openings = rng, openings
         self._calls = rng.choice((1, 1, 1, 2))
         self._trains = rng.random() < 0.55
         self._dtype = rng.choice(_FLOATS)
@@ -74,7 +75,7 @@ class _Draft:
         self.program = Program(dynamic=dynamic or None, as_if_large=rng.random() < 0.5)
         rank, varies = rng.choice((1, 2, 2, 3, 3, 4, 4, 4)), rng.random() < 0.5
         first = tuple(rng.choice((1, 2, 2, 3, 3, 4, 4, 5, 6)) for _ in range(rank))
-        if products:
+        if openings:
             self._dtype = rng.choice((torch.bfloat16, torch.float16))
             self.program = replace(self.program, products="generate")
             first = (*first[: rng.random() < 0.3], *rng.choices(_MATRIX_EXTENTS, k=2))
@@ -86,7 +87,7 @@ class _Draft:
         products = self.program.products != "auto"
         families, weights = zip(*FAMILIES, *[(PRODUCTS, 3)] * products, strict=True)
         for _ in range(_ATTEMPTS * products):
-            if self.values and self._add(self.rng.choice(PRODUCTS)):
+            if self.values and self._add(self.rng.choice(self._openings)):
                 break
         for _ in range(self.rng.randint(2, 7)):
             (family,) = self.rng.choices(families, weights)
@@ -173,6 +174,8 @@ class _Blanks(dict[str, str]):
         if blank in ("weight", "twin", "bias"):
             shapes = [(self._features, *x[-1:])[: 1 + (blank != "bias")] for x in self._shapes]
             return self._draft.new_input(shapes, dtype)
+        if blank in ("keys", "values", "pairs", "hidden", "apart"):
+            return self._of_attention(blank)
         if blank in ("old", "older"):
             return self._draft.new_input([x[1:2] for x in self._shapes], dtype, "buffer")
         if blank in ("same", "row", "channel"):
@@ -183,6 +186,25 @@ class _Blanks(dict[str, str]):
         shapes = [tuple(x[a] if kept[a] else 1 for a in range(first, len(x))) for x in self._shapes]
         dtype = torch.bool if blank == "mask" else self._draft.other_dtype(dtype)
         return self._tensor(shapes, dtype, _broadcasts_to)
+
+    def _of_attention(self, blank: str) -> str:
+        rng, x = self._rng, self["x"]
+        if blank == "apart":
+            keys, queries = (
+                f"torch.arange({each}.shape[-2], device={x}.device)" for each in (self["keys"], x)
+            )
+            return f"({keys} - {queries}[:, None])"
+        if blank == "keys":
+            count = rng.choice(_KEY_COUNTS)
+            self._counts = [count, count + rng.choice((0, 5))]
+        first = rng.choice((0, 0, max(self._rank - 2, 0)))  # or the batch shares it
+        width, by_query = rng.choice((None, None, *_MATRIX_EXTENTS[:5])), rng.random() < 0.7
+        shapes: Shapes = []
+        for shape, count in zip(self._shapes, self._counts, strict=False):
+            rows, depth = (1, 1, *shape)[-2:]
+            last = {"keys": (count, depth), "values": (count, width or depth)}
+            shapes.append((*shape[first:-2], *last.get(blank, (rows if by_query else 1, count))))
+        return self._draft.new_input(shapes, torch.bool if blank == "hidden" else self._dtype)
 
     def _tensor(
         self,

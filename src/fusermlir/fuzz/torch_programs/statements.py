@@ -5,6 +5,8 @@ are named for their shape: `{y}` and `{z}` broadcast with `{x}`, `{same}` has it
 last extent, `{channel}` its second, and `{mask}` is of booleans. `{any}` indexes axis `{d}`, and
 `{unique}` does without repeats. `{old}` and `{older}` are buffers with a number for each channel.
 `{weight}` and then its `{twin}` and `{bias}` are those of a linear layer that takes `{x}`.
+`{keys}` and then `{values}` are what the queries `{x}` attend to. `{pairs}` broadcasts with their
+scores, as do the booleans `{hidden}`, and `{apart}` is how far each key is ahead of each query.
 """
 
 _VIEWS = """
@@ -133,6 +135,31 @@ _PRODUCTS = """
     torch.einsum("...ik,...jk->ij", {x}, {same})
 """
 
+# Attention is one line of each of these. A `$` stands for the line before.
+_SCORES = """
+    {x} @ {keys}.mT * 0.125
+    ({x} * 0.125) @ {keys}.mT + {pairs}
+    ({keys} @ {x}.mT).mT / 8
+    (torch.einsum("...id,...jd->...ij", {x}, {keys}) / 16).tanh() * 4
+    ({x} @ {keys}.mT).float() * 0.125 - {apart}.abs() * 0.05
+"""
+_WEIGHTS = """
+    ($).softmax(-1)
+    ($).masked_fill({apart} > {reach}, -torch.inf).softmax(-1)
+    ($).masked_fill({apart}.abs() > {reach}, -torch.inf).softmax(-1, dtype=torch.float32)
+    ($).masked_fill({hidden}, -torch.inf).softmax(-1)
+    ($).softmax(-1) * {pairs}
+    ($).softmax(-1).masked_fill({hidden}, 0)
+    ($).softmax(-2)
+    ($).sigmoid() * ({apart} < -{reach})
+    ($).relu().tril({reach}) / 8
+"""
+_WEIGHED = """
+    ($).to({x}.dtype) @ {values}
+    ($).to({x}.dtype) @ {keys}
+    torch.einsum("...ij,...jd->...id", ($).to({x}.dtype), {values})
+"""
+
 _IMAGES = """
     F.max_pool2d({x}, 2, {step}, ceil_mode={flag})
     F.max_pool2d({x}, 3, {step}, 1)
@@ -196,8 +223,15 @@ FAMILIES = [
     (_lines(_UPDATES, prefix=""), 5),
 ]
 PRODUCTS = _lines(_PRODUCTS)
+ATTENTION = [
+    weighed.replace("$", weights.replace("$", scores))
+    for scores in _lines(_SCORES, prefix="")
+    for weights in _lines(_WEIGHTS, prefix="")
+    for weighed in _lines(_WEIGHED)
+]
 
 WORDS = {
+    "reach": "0 3 20 70",
     "unary": "abs neg sin cos tanh sigmoid exp erf relu sign floor square",
     "activation": "gelu silu elu leaky_relu softplus logsigmoid hardswish hardtanh mish",
     "positive": "log sqrt rsqrt reciprocal",
