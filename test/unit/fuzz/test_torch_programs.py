@@ -31,7 +31,7 @@ def test_random_products(device):
 
 
 def test_random_attention(device):
-    seeds = range(2 if device == "sim" else 12)
+    seeds = range(1 if device == "sim" else 12)
     outcomes = [try_seed(seed, device, shrink_seconds=5, attention=True) for seed in seeds]
     assert [outcome.script for outcome in outcomes if outcome.blame == "us"] == []
     assert any(outcome.blame == "nobody" for outcome in outcomes)

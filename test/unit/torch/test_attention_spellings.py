@@ -46,7 +46,8 @@ def _einsum(q, k, v):
 def _masked_twice(q, k, v):
     """The first row is hidden whole, and its NaNs are then replaced."""
     hidden = torch.arange(24, device=q.device)[:, None] <= torch.arange(40, device=q.device)
-    return _scores(q, k).masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0) @ v
+    weights = _scores(q, k).masked_fill(hidden, -math.inf).softmax(-1)
+    return (weights * 2).masked_fill(hidden, 0) @ v
 
 
 def _returned(q, k, v):
@@ -71,6 +72,16 @@ def _wide_mask(q, k, v, mask):
     return F.scaled_dot_product_attention(q, k, v, mask.float() + 300)
 
 
+class _Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, grad):
+        return grad * -2
+
+
 ALL = (0, 1, 2)
 SPELLINGS = {
     "one_step": Spelling(_causal, 1),
@@ -90,6 +101,14 @@ SPELLINGS = {
     ),
     "library": Spelling(plain, 0, attention="library"),
     "all_hidden": Spelling(lambda q, k, v: (q @ k.mT).triu(200) @ v + q, 1),
+    "one_odd_query": Spelling(plain, 1, ((2, 1, 20), (2, 40, 20), (2, 40, 20))),
+    "reversed_gradient": Spelling(
+        lambda q, k, v: _Reversed.apply(_scores(q, k).softmax(-1)) @ v, 0, learned=(0,)
+    ),
+    "quantised": Spelling(
+        lambda q, k, v: _scores(q, k).softmax(-1).to(torch.float8_e5m2).to(v.dtype) @ v, 0
+    ),
+    "pooled": Spelling(lambda q, k, v: plain(q, k, v).sum(1), 3, learned=ALL),
     "packed": Spelling(lambda x: plain(*x.unbind(1)), 3, ((256, 3, 128),), (0,)),
     "turned_keys": Spelling(
         lambda q, k, v: plain(q, k.mT, v), 3, ((16, 64), (64, 256), (256, 64)), ALL
@@ -111,7 +130,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize(("device", "name"), on_devices(SPELLINGS, list(SPELLINGS)[:10]))
+@pytest.mark.parametrize(("device", "name"), on_devices(SPELLINGS, list(SPELLINGS)[:13]))
 def test_spelling(device, name):
     function, chains, shapes, learned, attention = SPELLINGS[name]
     run, seen = generated(function, attention=attention)

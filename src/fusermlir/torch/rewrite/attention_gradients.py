@@ -5,6 +5,7 @@ before any of their gradients. That sum is also `result * its gradient`, summed 
 """
 
 import operator
+from collections import Counter
 from typing import Any
 
 import torch
@@ -32,7 +33,9 @@ _REORDERS = ("permute", "transpose", "t", "unsqueeze", "squeeze")
 def _is_linear(node: fx.Node, scores: fx.Node) -> bool:
     name = name_of(node)
     keeps_zeros = name != "masked_fill" or bool(node.args[2] == 0)
-    return name in _LINEAR and keeps_zeros and has_rows_of(node, scores)
+    if not (name in _LINEAR and keeps_zeros and has_rows_of(node, scores)):
+        return False
+    return bool(example(node).is_floating_point() and example(node).itemsize > 1)
 
 
 def _keeps_order(source: fx.Node, view: fx.Node) -> bool:
@@ -60,15 +63,26 @@ def _forward_path(weights: fx.Node) -> list[fx.Node] | None:
     return path if path[-1].args[0] is path[-2] is not path[-1].args[1] else None
 
 
-def _result_gradient(grad: Any, weights: fx.Node) -> Any:
-    """The second product's, if the weights' gradient comes from nothing else."""
+def _factors(path: list[Any]) -> Counter[Any]:
+    """What scales or masks the weights, or their gradient, along a path."""
+    scaling = (node for node in path if name_of(node) in ("mul", "masked_fill"))
+    return Counter(uncast(x) for node in scaling for x in node.args if x not in path)
+
+
+def _result_gradient(grad: Any, path: list[Any]) -> Any:
+    """The second product's, if the weights' gradient comes from it by that path reversed.
+
+    A hook or a custom function may scale it otherwise.
+    """
+    weights, back = path[0], [grad]
     while name_of(grad) in (*_LINEAR, *_REORDERS):
         sources = list(filter(is_backward, grad.all_input_nodes))
         sources = [x for x in sources if len(sources) == 1 or has_rows_of(x, weights)]
         if len(sources) != 1:
             return None
-        (grad,) = sources
-    return grad.args[0] if name_of(grad) in ("bmm", "mm") else None
+        back.append(grad := sources[0])
+    is_reversed = name_of(grad) in ("bmm", "mm") and _factors(back) == _factors(path)
+    return grad.args[0] if is_reversed else None
 
 
 def recompute_scores(graph: fx.Graph) -> None:
@@ -85,7 +99,8 @@ def recompute_scores(graph: fx.Graph) -> None:
         # The gradient of a factor of whole rows is such a sum too, but nothing is taken from it.
         is_subtracted = along_rows and any(name_of(user) == "sub" for user in terms.users)
         if is_subtracted and name_of(weights) == "div" and name_of(weights.args[0]) == "exp":
-            path, result_grad = _forward_path(weights), _result_gradient(grad, weights)
+            path = _forward_path(weights)
+            result_grad = _result_gradient(grad, path) if path else None
             if path and result_grad and name_of(weights.args[0].args[0]) == "sub":
                 _Softmax(graph, path).rewrite(total, result_grad)
 

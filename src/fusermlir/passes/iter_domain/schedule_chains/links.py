@@ -42,10 +42,7 @@ class Chain:
         self.seconds = [each for each in products if is_chained(each)]
         self.firsts = [each for each in products if not is_chained(each)]
         self.atom, self.keys = ATOMS[products[0].atom.data], summed_by(self.seconds[0])
-        self.sides = {
-            each: sorted(each.inputs, key=lambda v: not varies_along([v]).isdisjoint(self.keys))
-            for each in self.firsts
-        }
+        self.sides = {each: sorted(each.inputs, key=self._motion) for each in self.firsts}
         staying = [operands[0] for operands in self.sides.values()]
         if not self.firsts or not varies_along(staying).isdisjoint(self.keys):
             raise ScheduleRefused("a chain needs a first product with an operand that stays")
@@ -56,6 +53,11 @@ class Chain:
         self.masks = Masks(structure.stages)
         on_keys = (stage for stage in structure.reductions if set(stage.combined) == set(self.keys))
         self.softmax = next(on_keys, None)
+
+    def _motion(self, operand: SSAValue) -> tuple[bool, int]:
+        """One that is broadcast along the keys, as the gradient of a mean is, has fewer axes."""
+        roots = varies_along([operand])
+        return not roots.isdisjoint(self.keys), -len(roots)
 
     @property
     def moving(self) -> list[SSAValue]:

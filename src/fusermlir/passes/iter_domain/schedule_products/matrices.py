@@ -115,7 +115,8 @@ def packed(
     kernel.parent.insert_op_before(packing, kernel)
     for store in [stage for stage in packing.stages() if isinstance(stage, fiter.StoreOp)]:
         Rewriter.erase_op(store)
-    spanned = (copies[root] for root in structure.roots if root in (*batch, *side, *summed))
+    roots = dict.fromkeys([*structure.roots, *side])  # a scheduler may have added the side
+    spanned = (copies[root] for root in roots if root in (*batch, *side, *summed))
     nest = Schedule(packing, structure.sizes).nest(spanned)
     index = tuple(map(_position, runs))
     store = fiter.StoreOp.make([copies[operand], view, nest], location=kernel.location, index=index)

@@ -23,6 +23,11 @@ def is_normalised(value: SSAValue) -> bool:
     return any(isinstance(op, products) for op in earlier)
 
 
+def _is_zero(value: SSAValue) -> bool:
+    sources = arguments_of(value, "cast")
+    return _is_zero(sources[0]) if sources else constant_of(value) == 0
+
+
 @dataclass
 class Softmax:
     """Weights and factors come with the function that applies them. `keys` is the summed axis."""
@@ -50,14 +55,16 @@ class Softmax:
             carriers = [n for n, operand in enumerate(operands) if self._carries(operand)]
             if len(carriers) != 1 or dtype_of(place.value).kind is not Kind.FLOAT:
                 raise Unchained("more than a factor follows the softmax")
+            if dtype_of(place.value).itemsize == 1:
+                raise Unchained("the softmax is quantised")
             place = operands.pop(carriers[0])
             if function == "mul" or (function == "div" and carriers == [0]):
                 self._note(function, operands[0])
-            elif function == "where" and carriers != [0] and constant_of(operands[1].value) == 0:
+            elif function == "where" and carriers != [0] and _is_zero(operands[1].value):
                 divides = any(each == "div" for each, _ in self.factors)
                 self.is_selected |= self._varies(operands[0]) and not divides
                 self._note("if" if carriers == [1] else "unless", operands[0])
-            elif function not in ("view", "cast") and not function.startswith("round_to_"):
+            elif function not in ("view", "cast", "round_to_bf16", "round_to_f16"):
                 raise Unchained(f"{function} follows the softmax")
         self._match_exponential(place)
 
