@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -26,6 +27,7 @@ Launch: TypeAlias = Callable[[Any, int, int], tuple[int]]
 _SHARED_WITHOUT_OPT_IN = 48 << 10
 _PORTABLE_CLUSTER = 8
 _OLDEST_DRIVER = 12000
+_CUDA_AHEAD_OF_PTX = 4  # in major versions
 _STREAMS_REMEMBERED = 256
 # The driver tells the largest cluster only for a kernel. As PTX, this one needs no NVRTC.
 _EMPTY_KERNEL = (
@@ -125,6 +127,17 @@ def _call(name: str, *arguments: Any) -> Any:
     status, *results = getattr(_cuda(), name)(*arguments)
     check(status, name)
     return results[0] if results else None
+
+
+def _module(image: bytes) -> Any:
+    status, module = _cuda().cuModuleLoadData(image)
+    if status and status.name == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION":
+        # NVRTC states its own version whatever the code needs. The driver checks each instruction.
+        known = b".version %d.0" % (major_versions()[1] - _CUDA_AHEAD_OF_PTX)
+        failed, module = _cuda().cuModuleLoadData(re.sub(rb"(?m)^\.version \S+", known, image))
+        status = failed and status
+    check(status, "cuModuleLoadData")
+    return module
 
 
 def device_count() -> int:
@@ -237,8 +250,7 @@ class Device:
     def load(self, image: bytes, name: str, cluster: int = 1) -> Function:
         """Modules stay loaded, since a CUDA graph may have captured any, but none loads twice."""
         if (image, name) not in self._functions:
-            module = _call("cuModuleLoadData", image)
-            function = Function(_call("cuModuleGetFunction", module, name.encode()), self)
+            function = Function(_call("cuModuleGetFunction", _module(image), name.encode()), self)
             if cluster > _PORTABLE_CLUSTER:
                 function.allow("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
             self._functions.setdefault((image, name), function)

@@ -26,6 +26,7 @@ ULPS = {
     **dict.fromkeys(("tan", "sinh", "asinh", "acosh", "atanh", "atan2", "hypot", "pow"), 5),
     **dict.fromkeys(("exp_approx", "exp_flush", "sigmoid", "silu", "gelu", "gelu_tanh"), 5),
     **dict.fromkeys(("erfc", "erfinv", "erfcinv", "lgamma"), 12),
+    "logistic_approx": 8,  # an exponential, a reciprocal and two products
     "tanh_approx": 64,  # near 1/16, where its series and its quotient meet
 }
 FLOORS = {"lgamma": 1, "gelu": 1}  # near a root, the error is absolute

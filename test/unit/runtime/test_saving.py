@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from support.saving import forbid_compiling, rewritten, with_manifest
 
 import fusermlir
 from fusermlir import DataType, FusionDefinition, FusionError, load
+from fusermlir.backend_nvptx import driver
 from fusermlir.scalars.functions import FUNCTIONS
 
 # Format 1, for sm_80. It is never written again: files like it must open for ever.
@@ -89,6 +91,20 @@ def test_a_later_gpu_gets_the_ptx(negate, fake):
     fake.figures["COMPUTE_CAPABILITY_MAJOR"] = 10
     assert load(negate).execute([X])[0].tolist() == (-X).tolist()
     assert fake.loaded == [load(negate).kernels[0].ptx.encode() + b"\0"]
+
+
+def test_a_driver_older_than_the_ptx_gets_a_version_that_it_knows(negate, fake):
+    def load_data(image):
+        if not re.search(rb"(?m)^\.version 8\.0$", image) and b".entry empty" not in image:
+            return fake.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION, None
+        return fake.CUresult.CUDA_SUCCESS, *fake._cuModuleLoadData(image)
+
+    fake.figures["COMPUTE_CAPABILITY_MAJOR"] = 10
+    fake.cuModuleLoadData = load_data
+    rewritten(negate, "code/0.ptx", lambda ptx: re.sub(rb"\.version \S+", b".version 9.9", ptx))
+    with mock.patch.object(driver, "major_versions", lambda: (12, 12)):
+        assert load(negate).execute([X])[0].tolist() == (-X).tolist()
+    assert len(fake.loaded) == 1
 
 
 def test_a_gpu_that_cannot_run_it_is_refused(negate, fake):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.attention import assert_near_float32, generated, on_devices, plain, results
-from support.torch_backend import assert_like_eager, torch_device, unfused
+from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -173,3 +173,15 @@ def test_run_time_sizes_save_no_scores_and_repeat_their_bits(device):
     assert saved[0] == saved[1] <= 4 * 16 + 2  # operands, result and statistics
     assert all(map(torch.equal, results(run, inputs), results(run, inputs)))
     assert (len(seen.chains), unfused()) == (4, [])  # each compiled once
+
+
+def test_products_may_name_the_dtype_of_their_results(device):
+    def attend(q, k, v):
+        weights = (torch.bmm(q, k.mT, out_dtype=torch.float32) * 0.2).softmax(-1)
+        return torch.bmm(weights.bfloat16(), v, out_dtype=torch.float32)
+
+    q, k, v = inputs = _inputs(QKV, device)
+    found = compiled(attend, options={"attention": "generate"})(*inputs)
+    expected = _scores(q.float(), k.float()).softmax(-1) @ v.float()
+    torch.testing.assert_close(found, expected, atol=1e-2, rtol=0)
+    assert not unfused()

@@ -17,6 +17,11 @@ from fusermlir.torch.lower.values import Operand, Result, Value, wrap
 PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "_int_mm", "_scaled_mm")
 
 
+def factors_of(product: Any) -> Any:
+    """Of a node, ours or torch's. A bias may stand before them, and a dtype or scales after."""
+    return product.args[1:3] if "add" in str(product.target) else product.args[:2]
+
+
 def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 

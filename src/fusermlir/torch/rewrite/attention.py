@@ -8,16 +8,17 @@ import torch
 
 from fusermlir.analysis.products.chains import FEWEST_KEYS, WIDEST_HEAD
 from fusermlir.torch.graph import Graph, Node, Role, nodes_in
+from fusermlir.torch.lower.products import factors_of
+from fusermlir.torch.rewrite.attention_scores import PRODUCTS
 
-_PRODUCTS = ("bmm", "baddbmm", "mm", "addmm")
 _BETWEEN = ("amax", "sum", "native_dropout")
 _LONGEST = 200  # nodes between the products
 
 
 def _is_product(node: Node) -> bool:
-    if not node.is_fused or node.op not in _PRODUCTS:
+    if not node.is_fused or node.op not in PRODUCTS:
         return False
-    return node.args[-1].tensor.dtype in (torch.float16, torch.bfloat16)
+    return factors_of(node)[1].tensor.dtype in (torch.float16, torch.bfloat16)
 
 
 def _size(node: Node) -> int:
@@ -36,13 +37,13 @@ def _leading_to(scores: Node) -> Iterator[Node]:
 
 def _firsts(second: Node, side: int, kept: set[Node]) -> list[Node]:
     """The products from which one operand of `second` can be computed on its way."""
-    scores, values = second.args[-2:][:: 1 - 2 * side]
+    scores, values = factors_of(second)[:: 1 - 2 * side]
     keys, columns = values.tensor.sizes[-2:][:: 1 - 2 * side]
     if keys < FEWEST_KEYS or not 1 < columns <= WIDEST_HEAD:
         return []
     between = list(_leading_to(scores))
     firsts = [node for node in between if _is_product(node) and _size(node) == _size(scores)]
-    firsts = [node for node in firsts if node.args[-2].tensor.sizes[-1] <= WIDEST_HEAD]
+    firsts = [node for node in firsts if factors_of(node)[0].tensor.sizes[-1] <= WIDEST_HEAD]
     follow = {node for node in between if not set(firsts).isdisjoint(_leading_to(node))}
     ops = {node.op for node in follow}
     stored = (node for node in follow & kept if node.layout and _size(node) == _size(scores))

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusermlir.analysis.products.chains import FEWEST_KEYS, WIDEST_HEAD
 from fusermlir.torch.graph import op_name
+from fusermlir.torch.lower.products import factors_of
 from fusermlir.torch.partition.symbols import UnknownSize, hint
 
 PRODUCTS = ("bmm", "baddbmm", "mm", "addmm")
@@ -99,7 +100,7 @@ class Scores:
         self.between, self._second = behind([scores], is_repeatable), second
         products = (node for node in self.between if name_of(node) in PRODUCTS)
         self.firsts: list[Any] = [node for node in products if has_rows_of(node, scores)]
-        operands = [*(example(node.args[-2]) for node in self.firsts), example(second)]
+        operands = [*(example(factors_of(node)[0]) for node in self.firsts), example(second)]
         narrow = all(_is_narrow(x.size(-1)) for x in operands)
         halves = {x.dtype for x in operands} in ({torch.float16}, {torch.bfloat16})
         is_short = statically_known_true(example(scores).size(-1) < FEWEST_KEYS)
@@ -107,7 +108,7 @@ class Scores:
 
     def never_save(self, *more: fx.Node) -> None:
         """Nor a copy of an operand, as a head that is repeated."""
-        operands = [self._second.args[1], *(x for node in self.firsts for x in node.args[-2:])]
+        operands = [self._second.args[1], *(x for node in self.firsts for x in factors_of(node))]
         moved = filter(_only_moves, behind(operands, _only_moves))
         for node in (*filter(is_repeatable, self.between), *self.firsts, *moved, *more):
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE

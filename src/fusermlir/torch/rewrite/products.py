@@ -16,7 +16,7 @@ from fusermlir.scalars.effort import instructions_of
 from fusermlir.scalars.functions import FUNCTIONS
 from fusermlir.torch.graph import Graph, Layout, Node, Role, nodes_in
 from fusermlir.torch.lower.conversion import LIBRARY
-from fusermlir.torch.lower.products import PRODUCTS, allows_tf32
+from fusermlir.torch.lower.products import PRODUCTS, allows_tf32, factors_of
 from fusermlir.torch.lower.values import element_type
 
 _MOVES = ("_to_copy", "prims.convert_element_type", "clone", "cat", "constant_pad_nd")
@@ -68,7 +68,7 @@ def choose_products(graph: Graph, choice: str) -> None:
         )
 
     def verdict(node: Node) -> Verdict:
-        a, b = node.args[1:3] if "add" in node.op else node.args[:2]
+        a, b = factors_of(node)
         device, sizes = node.tensor.device, b.tensor.sizes
         if len(sizes) < 2:
             return Verdict(False, "one side is a vector")
