@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from support.attention import assert_near_float32, generated, on_devices, plain, results
 from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -69,7 +70,8 @@ def _flex_with_table(q, k, v, table):
 
 
 def _wide_mask(q, k, v, mask):
-    return F.scaled_dot_product_attention(q, k, v, mask.float() + 300)
+    with sdpa_kernel(SDPBackend.MATH):  # a GPU's other kernels want the queries' dtype
+        return F.scaled_dot_product_attention(q, k, v, mask.float() + 300)
 
 
 class _Reversed(torch.autograd.Function):
