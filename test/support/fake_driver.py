@@ -97,7 +97,7 @@ class FakeDriver:
         if name in self.failing:
             return lambda *_: (
                 self.failing[name],
-                *([None] * (name in ("cuMemAlloc", "cuDriverGetVersion"))),
+                *([None] * (name in ("cuMemAlloc", "cuDriverGetVersion", "cuModuleLoadData"))),
             )
         function = object.__getattribute__(self, f"_{name}")
         return lambda *arguments: (OK, *(function(*arguments) or ()))

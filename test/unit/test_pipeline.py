@@ -96,7 +96,7 @@ FUSIONS = [
     ("persistent", layer_norm, [(4096, 768)]),
     ("persistent", softmax, [(256, 50257)]),
     ("odd_rows", softmax, [(65536, 49)]),
-    ("reduction", softmax, [(4, 1 << 22)]),
+    ("reduction", softmax, [(4, 1 << 25)]),
     ("reduction", row_sum, [(4096, 4096)]),
     ("reduction", column_sum, [(16384, 1024)]),
     ("reduction", total, [(4096, 4096)]),

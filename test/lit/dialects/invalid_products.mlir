@@ -360,3 +360,48 @@ fuser.program bad {
     fuser.keep_registers 100
   }
 }
+
+// -----
+
+fuser.program bad {
+  %a = ftensor.input 0 : f16[16, 1, 64]
+  %b = ftensor.input 1 : f16[1, 16, 64]
+  // expected-error @below {{has the dtypes of mma.bf16}}
+  %s = ftensor.dot mma.bf16(%a, %b) along depth : f32[16, 16]
+}
+
+// -----
+
+fuser.program bad {
+  %s = ftensor.input 0 : f32[16, 1, 32]
+  %v = ftensor.input 1 : bf16[1, 64, 32]
+  // expected-error @below {{is a sum, or a weighted softmax}}
+  %o = ftensor.chain max(%s, %v) axes [2] atom mma.bf16 : f32[16, 64]
+}
+
+// -----
+
+fuser.program bad {
+  %s = ftensor.input 0 : f32[16, 1, 32]
+  %v = ftensor.input 1 : f16[1, 64, 32]
+  // expected-error @below {{mma.bf16 cannot take its values}}
+  %o = ftensor.chain sum(%s, %v) axes [2] atom mma.bf16 : f32[16, 64]
+}
+
+// -----
+
+fuser.program bad {
+  %s = ftensor.input 0 : bf16[16, 1, 32]
+  %v = ftensor.input 1 : bf16[1, 64, 32]
+  // expected-error @below {{all but its values are f32}}
+  %o = ftensor.chain sum(%s, %v) axes [2] atom mma.bf16 : f32[16, 64]
+}
+
+// -----
+
+fuser.program bad {
+  %s = ftensor.input 0 : f32[16, 1, 32]
+  %v = ftensor.input 1 : bf16[1, 64, 32]
+  // expected-error @below {{sums its last axis}}
+  %o = ftensor.chain sum(%s, %v) axes [1] atom mma.bf16 : f32[16, 32]
+}
