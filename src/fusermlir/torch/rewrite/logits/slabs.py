@@ -20,8 +20,8 @@ from fusermlir.torch.rewrite.logits.columns import (
     example,
     factor_axes,
     operand_axes,
-    puts_one_a_row,
     reduced_axes,
+    same,
     sums_exponentials,
 )
 from fusermlir.torch.rewrite.logits.shifts import following, shift_of
@@ -29,6 +29,7 @@ from fusermlir.torch.rewrite.logits.writing import Writer, restore_order
 
 _UNIT = 64  # columns
 _ALIGNED = 8  # elements
+_FEW = range(1, 5)  # places in a row that are selected, as a scatter would need a slab of its own
 
 
 def bounds_of(classes: int, count: int) -> list[int]:
@@ -81,16 +82,20 @@ class _Slab:
 
     def _scatter(self, node: Any, axis: int) -> Any:
         write, base, (index, source) = self.write, self.of(node.args[0], axis), node.args[2:]
-        if not puts_one_a_row(node):
+        count = next((n for n in _FEW if same(example(index).shape[axis], n)), None)
+        if count is None:
             nearest, inside = self.within(index)
             outside = write(aten.bitwise_not.default, inside)
             terms = write(aten.masked_fill.Scalar, source, outside, 0)
             return write(node.target, base, axis, nearest, terms)
         shape = [self.width, *[1] * (example(node).ndim - axis - 1)]
-        hit = write(aten.eq.Tensor, write(aten.view.default, self._numbers, shape), index)
-        if node.target is aten.scatter_add.default:
-            source = write(aten.add.Tensor, base, source)
-        return write(aten.where.self, hit, source, base)
+        numbers = write(aten.view.default, self._numbers, shape)
+        for n in range(count):
+            place, term = (write(aten.slice.Tensor, x, axis, n, n + 1) for x in (index, source))
+            if node.target is aten.scatter_add.default:
+                term = write(aten.add.Tensor, base, term)
+            base = write(aten.where.self, write(aten.eq.Tensor, numbers, place), term, base)
+        return base
 
 
 class _Sink(ABC):
