@@ -30,9 +30,9 @@ fuser.program few_rows {
 // -----
 
 // CHECK-LABEL: fuser.program few_tiles
-// CHECK:         %[[PARTS:.*]] = ftensor.contract sum(%{{.*}}) axes [3] atom {{.*}} : f32[64, 64, {{[0-9]+}}]
+// CHECK:         %[[PARTS:.*]] = ftensor.contract sum(%{{.*}}) axes [3] atom {{.*}} : f32[{{[0-9]+}}, 64, 64]
 // CHECK:         %[[STORED:.*]] = ftensor.cut %[[PARTS]]
-// CHECK:         ftensor.reduce sum(%[[STORED]]) axes [2] : f32[64, 64]
+// CHECK:         ftensor.reduce sum(%[[STORED]]) axes [0] : f32[64, 64]
 fuser.program few_tiles {
   %a = ftensor.input 0 : f16[64, 1, 65536]
   %b = ftensor.input 1 : f16[1, 64, 65536]

@@ -126,13 +126,16 @@ class _Chooser:
             return build.contract(first, second, op.axes.data, dtype, atom=atom.name)
         remark(op, f"in tiles, by {atom.name}, and in {parts} parts: it has too few tiles")
         cut = const(parts), sizes.facts.simplify(length // parts)
+        # The parts go outermost, so that a tile's rows are stored whole.
+        order = sorted(range(len(op.domain) + 1), key=lambda a: a != axis)
         first, second = (
-            build.make(ReshapeOp, [x], with_axis(shape_of(x), axis, *cut)) for x in (first, second)
+            build.permute(build.make(ReshapeOp, [x], with_axis(shape_of(x), axis, *cut)), order)
+            for x in (first, second)
         )
-        summed = [a + (a >= axis) for a in op.axes.data]
+        summed = [a + 1 for a in op.axes.data]
         partial = build.contract(first, second, summed, atom.sums, atom=atom.name)
         stored = build.make(CutOp, [partial], shape_of(partial))
-        total = build.reduce("sum", [stored], [axis - sum(a < axis for a in op.axes.data)])[0]
+        total = build.reduce("sum", [stored], [0])[0]
         return build.cast(total, dtype_of(op.results[0]))
 
 
