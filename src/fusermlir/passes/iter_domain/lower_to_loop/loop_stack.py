@@ -26,11 +26,15 @@ class Level:
     op: Operation | None = None
     known: dict[Any, SSAValue] = field(default_factory=dict)  # values already read or bound here
     collectives: list[tuple[Operation, Level | None]] = field(default_factory=list)
+    is_open: bool = True
 
     def flush(self) -> None:
-        """Collectives wait until one is needed, so that neighbours share a barrier."""
-        self.block.add_ops(op for op, _ in self.collectives)
-        self.collectives.clear()
+        """Collectives wait until one is needed, so that neighbours share a barrier.
+
+        One whose own loop is still open waits on: it would land ahead of its terms.
+        """
+        self.block.add_ops(op for op, own in self.collectives if not (own and own.is_open))
+        self.collectives = [(op, own) for op, own in self.collectives if own and own.is_open]
 
 
 class LoopStack:
@@ -61,6 +65,7 @@ class LoopStack:
     def close_to(self, depth: int) -> None:
         while self.depth > depth:
             level = self.levels.pop()
+            level.is_open = False
             level.flush()
             assert level.op is not None
             self.levels[-1].block.add_op(level.op)
@@ -88,7 +93,7 @@ class LoopStack:
         self.build.block = block
         yield
         self.close_to(depth + 1)
-        self.levels.pop()
+        self.levels.pop().is_open = False
         self.build.block = self.levels[-1].block
 
     @contextmanager

@@ -214,7 +214,7 @@ class StageValues:
         position, levels = producer.position.data, self.stack.levels
         for op, own_loop in levels[position].collectives:
             if self._buffers[value] in op.operands:
-                if any(level is own_loop for level in levels):
+                if own_loop and own_loop.is_open:
                     raise refuse(
                         reader, "it reads a reduction across threads before that is complete"
                     )
