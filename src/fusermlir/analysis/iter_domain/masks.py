@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.geometry import NEVER
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.types import dtype_of
 from fusermlir.index import Condition, Expr, Guard, at_least, conjoin, const, var
@@ -24,7 +25,6 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
 # The sign of `a - b`, and the least that it then is.
 _ORDERS = {"ge": (1, 0), "gt": (1, 1), "le": (-1, 0), "lt": (-1, 1)}
 _HIDDEN = -math.inf
-_NOWHERE: Guard = (at_least(-1, 0),)
 
 
 def _parts(value: SSAValue) -> tuple[str, Sequence[SSAValue]]:
@@ -66,11 +66,11 @@ def as_guard(test: SSAValue, truth: bool = True) -> Guard:
 
 
 def _both(taken: Guard, own: Guard) -> Guard:
-    return own if own == _NOWHERE else conjoin(taken, own)
+    return own if own == NEVER else conjoin(taken, own)
 
 
 def _either(a: Guard, b: Guard) -> Guard:
-    return b if a == _NOWHERE else a if b == _NOWHERE else tuple(c for c in a if c in b)
+    return b if a == NEVER else a if b == NEVER else tuple(c for c in a if c in b)
 
 
 class Masks:
@@ -88,14 +88,14 @@ class Masks:
 
     def __getitem__(self, value: SSAValue) -> Outside:
         number = _number(value)
-        return self._known.get(value, {}) if number is None else {number: _NOWHERE}
+        return self._known.get(value, {}) if number is None else {number: NEVER}
 
     def needed_for(self, test: SSAValue, truth: bool) -> Guard:
         """What must hold wherever a bool is `truth`."""
         op, (function, operands), needed = test.owner, _parts(test), self.needed_for
         of_bools = all(dtype_of(operand) is DType.BOOL for operand in operands)
         if isinstance(op, fiter.ConstantOp):
-            return () if bool(op.value.data) == truth else _NOWHERE
+            return () if bool(op.value.data) == truth else NEVER
         if isinstance(op, fiter.TestOp) and not op.lookups and truth:
             return op.guard.data
         if function in ("logical_not", "bitwise_not", "cast") and of_bools:

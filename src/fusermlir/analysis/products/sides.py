@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.geometry import kept_axes
-from fusermlir.analysis.iter_domain.structure import Roots, Structure
+from fusermlir.analysis.iter_domain.structure import Roots
 from fusermlir.dialects import iter_domain as fiter
 
 
@@ -51,10 +51,13 @@ def sides_of(products: Sequence[fiter.ContractOp], last_column: SSAValue | None 
     return Sides(batch, tuple(rows), tuple(columns), tuple(a for a in first.axes if a not in kept))
 
 
-def feeding(products: Sequence[fiter.ContractOp], structure: Structure) -> set[fiter.Stage]:
-    """The stages that the operands are computed by."""
-    found: set[fiter.Stage] = set(products)
-    for stage in reversed(structure.stages):
-        if stage in found:
-            found.update(v.owner for v in stage.reads if isinstance(v.owner, fiter.Stage))
-    return found - set(products)
+def summed_by(stage: fiter.ContractOp) -> Roots:
+    return tuple(axis for axis in stage.axes if fiter.name_of(axis) in stage.over.data)
+
+
+def leading_to(values: Iterable[SSAValue], stages: Sequence[fiter.Stage]) -> list[fiter.Stage]:
+    """Those of `stages` that the values are computed by."""
+    found = {value.owner for value in values}
+    for stage in reversed(stages):
+        found.update(value.owner for value in stage.reads if stage in found)
+    return [stage for stage in stages if stage in found]

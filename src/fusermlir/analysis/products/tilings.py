@@ -14,6 +14,7 @@ from fusermlir.index import Expr
 
 FEW_ROWS = 32  # up to here a product only streams its other operand
 PIECE = 64  # columns that a warp finishes at a time, unless its epilogue needs more
+LOCAL_EXTENTS = (PIECE, 2 * PIECE)  # of a row that one warp holds whole, as a head of attention
 PADDING = 8  # elements after each row of a piece, which spread the rows over the banks
 SIGNAL_BYTES = 256
 _ENOUGH_STAGES, _MOST_STAGES = 4, 8

@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.geometry import kept_axes
 from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
-from fusermlir.analysis.products.sides import contractions, sides_of
+from fusermlir.analysis.products.sides import contractions, leading_to, sides_of
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.atoms import ATOMS, WARP_ROWS
 from fusermlir.dialects.base import named
@@ -42,18 +42,11 @@ class Streaming:
     unroll: int
 
 
-def _upstream(values: list[SSAValue], stages: list[Stage]) -> list[Stage]:
-    found = {value.owner for value in values}
-    for stage in reversed(stages):
-        found.update(value.owner for value in stage.reads if stage in found)
-    return [stage for stage in stages if stage in found]
-
-
 def _own_copies(schedule: Schedule, products: list[fiter.ContractOp], number: int) -> list[Stage]:
     """The stages behind each product's operand of this number, which no other stage then reads."""
     copies: dict[SSAValue, SSAValue] = {}
     renamed, made = {}, []
-    for stage in _upstream([each.inputs[number] for each in products], schedule.kernel.stages()):
+    for stage in leading_to([each.inputs[number] for each in products], schedule.kernel.stages()):
         made.append(own := stage.clone(copies))
         schedule.kernel.block.insert_op_after(own, stage)
         if isinstance(own, fiter.LookupOp):
@@ -71,7 +64,7 @@ class _Weights:
     def __init__(self, structure: Structure) -> None:
         self.products = contractions(structure.kernel)
         self.sides = sides_of(self.products)
-        behind = _upstream([each.inputs[1] for each in self.products], structure.stages)
+        behind = leading_to([each.inputs[1] for each in self.products], structure.stages)
         loads: list[Access] = [access for access in structure.accesses if access.stage in behind]
         main = max(loads, key=lambda access: access.count * access.itemsize, default=None)
         self.is_computed = len(behind) > len(loads)

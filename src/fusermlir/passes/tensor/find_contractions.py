@@ -110,7 +110,8 @@ class _Finder:
         summed = len(shape_of(b)) - 1 - (op.function.data != "linear")
         batch, columns = peek(product(shape_of(b)[:-2])), peek(shape_of(result)[-1])
         rows = peek(tensor_of(result).numel) // max(batch * columns, 1)
-        along = Layouts(self._program.block.ops, self._sizes).order(b)[-1] == summed
+        ops = self._program.block.ops  # their layouts matter only with few rows
+        along = rows <= FEW_ROWS and Layouts(ops, self._sizes).order(b)[-1] == summed
         extents = Extents(batch, rows, columns, peek(shape_of(b)[summed]))
         graph = partial(_facts, self._sizes)
         verdict = judge(result, b if along else None, graph, extents, atom, self._target)

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from fusermlir.analysis.iter_domain.masks import as_guard
 from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.analysis.products.chains import Stepping, steppings
-from fusermlir.analysis.products.sides import contractions
+from fusermlir.analysis.products.sides import contractions, summed_by
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.atoms import WARP_ROWS, WORD
 from fusermlir.dialects.base import named
@@ -21,7 +21,7 @@ from fusermlir.dialects.target import Target
 from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ONE, ZERO, Expr, Guard, Relation, at_least, below, equal
-from fusermlir.passes.iter_domain.schedule_chains.links import Chain, is_chained, summed_by
+from fusermlir.passes.iter_domain.schedule_chains.links import Chain, is_chained
 from fusermlir.passes.iter_domain.schedule_chains.online import exponent_of, run_online
 from fusermlir.passes.iter_domain.schedule_chains.tables import Table
 from fusermlir.passes.iter_domain.schedule_products.axes import at

@@ -11,7 +11,7 @@ from fusermlir.analysis.iter_domain.geometry import kept_axes
 from fusermlir.analysis.iter_domain.masks import Masks
 from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.analysis.products.chains import Links
-from fusermlir.analysis.products.sides import contractions, varies_along
+from fusermlir.analysis.products.sides import contractions, summed_by, varies_along
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.atoms import ATOMS
 from fusermlir.dialects.iter_domain import extent_of, name_of
@@ -25,10 +25,6 @@ _ENOUGH_ROWS = 64  # that a tile need not take those of several heads
 def is_chained(stage: fiter.ContractOp) -> bool:
     """Whether its first operand is another's sums, or follows from them."""
     return stage.inputs[0].type == stage.outputs[0].type != stage.inputs[1].type
-
-
-def summed_by(stage: fiter.ContractOp) -> Roots:
-    return tuple(axis for axis in stage.axes if name_of(axis) in stage.over.data)
 
 
 class Chain:

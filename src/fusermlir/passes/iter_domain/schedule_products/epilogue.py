@@ -10,8 +10,8 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.structure import Structure
-from fusermlir.analysis.products.sides import Sides, contractions, feeding
-from fusermlir.analysis.products.tilings import PIECE
+from fusermlir.analysis.products.sides import Sides, contractions, leading_to, summed_by
+from fusermlir.analysis.products.tilings import LOCAL_EXTENTS, PIECE
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import Binding, Space
@@ -26,7 +26,6 @@ from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.effort import instructions_of, merge_instructions
 
 _MOST_LANES = 8
-_LOCAL_EXTENTS = (PIECE, 2 * PIECE)
 
 
 def _bytes(values: Sequence[SSAValue]) -> int:
@@ -52,8 +51,9 @@ class Epilogue:
         self._structure = structure
         self.products = contractions(structure.kernel)
         first = self.products[0]
-        summed = {axis for axis in first.axes if name_of(axis) in first.over.data}
-        operands = feeding(self.products, structure)
+        summed = set(summed_by(first))
+        read = (value for each in self.products for value in each.reads)
+        operands = set(leading_to(read, structure.stages)).difference(self.products)
         self.stages = [
             stage
             for stage in structure.stages
@@ -67,7 +67,7 @@ class Epilogue:
         self.span = first.span.data if first.span else 1
         self.reduced = set(structure.directions[0]) if structure.directions else set()
         inner = [root for root in structure.roots if root not in summed][-1]
-        self.is_local = self.reduced == {inner} and extent_of(inner).constant in _LOCAL_EXTENTS
+        self.is_local = self.reduced == {inner} and extent_of(inner).constant in LOCAL_EXTENTS
         self.is_local &= not any(inner in getattr(v.owner, "axes", ()) for v in first.inputs[:1])
         self.last_column = inner if self.is_local or self.moves else None
         self.piece = max(PIECE, self.span, extent_of(inner).offset * self.is_local)
@@ -136,7 +136,7 @@ class Epilogue:
             self._skip_rounding()
         parts = None if self.is_local or not reductions else self._in_parts(schedule, axes, sides)
         stages = [stage for stage in self.stages if stage.parent is not None]
-        early = self._leading_to(turned)
+        early = set(leading_to(turned, self.stages))
         if self._turns_last:
             early = set(stages) - {access.stage for access in self.heavy}
         schedule.place([*axes.outer, axes.part, *axes.fragments], (s for s in stages if s in early))
@@ -161,12 +161,6 @@ class Epilogue:
             if (narrow := _rounded(sums)) is not sums:
                 for wide in _casts(narrow, (dtype_of(sums),)):
                     wide.replace_all_uses_with(sums)
-
-    def _leading_to(self, values: list[SSAValue]) -> set[Stage]:
-        found = {value.owner for value in values}
-        for stage in reversed(self.stages):
-            found.update(value.owner for value in stage.reads if stage in found)
-        return {stage for stage in self.stages if stage in found}
 
     def _turn(
         self,

@@ -152,8 +152,7 @@ class Columns:
         rows, width = slab.threads * self.lanes // self.size, slab.groups * self.size
 
         def merged(axes: Sequence[SSAValue], name: str, extent: int = 0) -> SSAValue:
-            axis = schedule.merge(axes, name)
-            assert axis is not None
+            axis = schedule.join(axes, name)
             return schedule.padded(axis, extent) if extent else axis
 
         def bound(axis: SSAValue, count: int, *parts: tuple[Binding, str]) -> Roots:
@@ -187,7 +186,7 @@ class Columns:
         each, merger = bound(
             parts, slab.threads, (Binding.UNROLL, "j"), (Binding.BLOCK_X, "merger")
         )
-        (owner,) = present(schedule.bind(group, Binding.BLOCK_Y, "owner"))
+        owner = schedule.bind(group, Binding.BLOCK_Y, "owner")
 
         aside = _set_aside(schedule, structure)
         home = [stage for stage in schedule.kernel.stages() if stage not in aside]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.products.tilings import LOCAL_EXTENTS
 from fusermlir.analysis.tensor.index_walk import IndexWalk, Request
 from fusermlir.analysis.tensor.layouts import too_long
 from fusermlir.dialects.tensor import BroadcastOp, ContractOp, ReduceOp
@@ -19,7 +20,6 @@ from fusermlir.passes.tensor.segment.directions import Directions, parts_of
 from fusermlir.passes.tensor.segment.origins import Origins
 from fusermlir.passes.tensor.segment.placement import Embedding, mentioned
 
-LOCAL_EXTENTS = (64, 128)  # of a row that one warp holds whole, as a head of attention
 _MOST_REDUCTIONS = 4
 _MOST_READS = 4  # of one value, at different places
 _MOST_TRIED = 1 << 20  # columns
@@ -85,8 +85,6 @@ class Epilogues:
 
     def _admit_twin(self, op: ContractOp, placement: Embedding, group: Group) -> int:
         lead, *others = group.anchors
-        if not group.products:
-            raise Refused("a product comes first in its kernel")
         first = group.products[0]
         alike = not others and placement == lead.placement and first.properties == op.properties
         alike = alike and shape_of(first.operands[1]) == shape_of(op.operands[1])
