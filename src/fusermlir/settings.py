@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from fusermlir.analysis.products import MAKERS
 from fusermlir.errors import FusionError, SettingError
 from fusermlir.forking import collector_paused
 
@@ -36,8 +37,8 @@ class Settings:
 
     passes: Pipeline | None = None  # None: the default passes
     tune: bool = _one_of(False, True)
-    products: str = _one_of("auto", "generate", "library")
-    attention: str = _one_of("auto", "generate", "library")
+    products: str = _one_of(*MAKERS)
+    attention: str = _one_of(*MAKERS)
 
     def updated(self, given: Mapping[str, Any], module: ModuleOp | None = None) -> Settings:
         """With the user's keywords, checked. `None` keeps a setting as it is.

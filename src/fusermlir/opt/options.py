@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import NoReturn
 
+from fusermlir.analysis.products import MAKERS
 from fusermlir.dialects.target import Target, target_named
 from fusermlir.errors import FusionError
 from fusermlir.opt.source import SEPARATOR
@@ -45,10 +46,9 @@ def _add_compiling(parser: argparse.ArgumentParser) -> None:
         help=f"go on with the pipeline as far as one of {', '.join(LEVELS)}")
     add("--tune", action="store_true",
         help="time the schedulers' best candidates on the GPU, and take the fastest")
-    add("--products", choices=("auto", "generate", "library"),
+    add("--products", choices=MAKERS,
         help="generate matrix products, or call a library (default: ask the cost model)")
-    add("--attention", choices=("auto", "generate", "library"),
-        help="the same, for attention")
+    add("--attention", choices=MAKERS, help="the same, for attention")
     add("--emit", dest="target", choices=OUTPUTS, default="ir", help="what to write (default: ir)")
     add("--target", dest="gpu", type=_target, metavar="sm_N",
         help="compile for this GPU, not the file's")

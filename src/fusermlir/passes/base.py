@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import ClassVar, TypeVar
 
 from xdsl.context import Context
@@ -59,6 +59,15 @@ class ProgramPass(ModulePass):
 
     @abstractmethod
     def run(self, program: ProgramOp) -> None: ...
+
+    def expect(self, holds: bool, option: str, demand: str) -> None:
+        """Refuse the value of an option."""
+        if not holds:
+            given = getattr(self, option)
+            raise FusionError(f"{self.name}: {option} must be {demand}, got {given!r}")
+
+    def expect_among(self, option: str, choices: Collection[str]) -> None:
+        self.expect(getattr(self, option) in choices, option, f"one of {', '.join(choices)}")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for first in upstream_ops(op)[:1]:

@@ -11,7 +11,6 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import CacheHint
 from fusermlir.dialects.host import ProgramOp, storage_of
 from fusermlir.dialects.iter_domain import name_of
-from fusermlir.errors import FusionError
 from fusermlir.passes.base import ProgramPass, kernels
 
 
@@ -42,11 +41,8 @@ class ChooseCacheHints(ProgramPass):
     stores: str = "last_use"
 
     def __post_init__(self) -> None:
-        for hint in (self.loads, self.stores):
-            if hint not in list(CacheHint):
-                raise FusionError(
-                    f"{self.name}: a hint is one of {', '.join(CacheHint)}, got {hint!r}"
-                )
+        self.expect_among("loads", list(CacheHint))
+        self.expect_among("stores", list(CacheHint))
 
     def run(self, program: ProgramOp) -> None:
         loaded: set[SSAValue] = set()

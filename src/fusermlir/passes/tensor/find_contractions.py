@@ -7,6 +7,7 @@ from functools import partial
 
 from xdsl.ir import OpResult, SSAValue
 
+from fusermlir.analysis.products import MAKERS
 from fusermlir.analysis.products.gain import Facts, Nature, judge
 from fusermlir.analysis.products.tilings import FEW_ROWS, Extents
 from fusermlir.analysis.sizes import Sizes
@@ -18,15 +19,12 @@ from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.tensor.contraction import summed_in
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of, tensor_type
-from fusermlir.errors import SettingError
 from fusermlir.index import ONE, product
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep, view_base
 from fusermlir.passes.remarks import remark
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.effort import instructions_of
-
-CHOICES = ("auto", "generate", "library")
 
 
 def _facts(sizes: Sizes, value: SSAValue) -> Facts[SSAValue]:
@@ -184,12 +182,10 @@ class FindContractions(ProgramPass):
 
     name = "find-contractions"
     level = "tensor"
-    products: str = CHOICES[0]
+    products: str = MAKERS[0]
 
     def __post_init__(self) -> None:
-        if self.products not in CHOICES:
-            choices = ", ".join(CHOICES)
-            raise SettingError(f"{self.name}: products is one of {choices}, got {self.products!r}")
+        self.expect_among("products", MAKERS)
 
     def run(self, program: ProgramOp) -> None:
         if self.products != "library" and not is_segmented(program):

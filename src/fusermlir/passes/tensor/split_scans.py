@@ -13,7 +13,6 @@ from fusermlir.dialects.target import SECTOR, WARP
 from fusermlir.dialects.tensor import PadOp, ReshapeOp, ScanOp, coordinate
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, with_axis
-from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Expr, Index, ceil_div, const, equal, product
 from fusermlir.passes.editing.rules import Replacement, Rules, TensorPass, sweep
 from fusermlir.scalars.combiners import COMBINERS
@@ -81,8 +80,7 @@ class SplitScans(TensorPass):
     innermost: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.chunk < 2:
-            raise FusionError(f"{self.name}: chunk must be at least 2, got {self.chunk}")
+        self.expect(self.chunk >= 2, "chunk", "at least 2")
 
     def run_on(self, program: ProgramOp) -> None:
         if any(isinstance(op, ScanOp) for op in program.block.ops):

@@ -31,7 +31,6 @@ from fusermlir.dialects.tensor import (
 )
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
-from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, const
 from fusermlir.passes.editing.rules import Replacement, Rule, Rules, TensorPass, sweep
 from fusermlir.scalars.combiners import COMBINERS
@@ -164,8 +163,7 @@ class UnrollReductions(TensorPass):
     longest: int = 32
 
     def __post_init__(self) -> None:
-        if self.longest < 1:
-            raise FusionError(f"{self.name}: longest must be at least 1, got {self.longest}")
+        self.expect(self.longest >= 1, "longest", "at least 1")
 
     def run_on(self, program: ProgramOp) -> None:
         if any(isinstance(op, ReduceOp | ScanOp) for op in program.block.ops):

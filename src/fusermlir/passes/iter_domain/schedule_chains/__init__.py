@@ -24,7 +24,7 @@ from fusermlir.index import ONE, ZERO, Expr, Guard, Relation, at_least, below, e
 from fusermlir.passes.iter_domain.schedule_chains.links import Chain, is_chained
 from fusermlir.passes.iter_domain.schedule_chains.online import exponent_of, run_online
 from fusermlir.passes.iter_domain.schedule_chains.tables import Table
-from fusermlir.passes.iter_domain.schedule_products.axes import at
+from fusermlir.passes.iter_domain.schedule_products.axes import at, fragments
 from fusermlir.passes.iter_domain.schedule_products.matrices import Matrices, in_place, packed
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter, prune
@@ -103,8 +103,9 @@ class _Writer:
         block = bind(self._blocks(row_tile, guard), Binding.GRID_X, "block")
         self._outer = outer = [block, bind(warp, Binding.BLOCK_Z, "warp")]
         row = bind(groups, Binding.BLOCK_Y, "group"), bind(halves, Binding.UNROLL, "half")
-        scores = [*outer, step, *self._fragments(in_keys, *row)]
-        sums = [*outer, bind(once, Binding.GRID_Y, "columns"), *self._fragments(in_columns, *row)]
+        scores = [*outer, step, *fragments(schedule, in_keys, *row)]
+        once = bind(once, Binding.GRID_Y, "columns")
+        sums = [*outer, once, *fragments(schedule, in_columns, *row)]
 
         products = (*chain.firsts, *chain.seconds)
         for stage in (each for each in schedule.kernel.stages() if each not in products):
@@ -212,13 +213,6 @@ class _Writer:
                 stage.result.replace_all_uses_with(test.result)
             elif isinstance(stage, fiter.MapOp) and stage.function.data == "where":
                 stage.set(function="select" if dtype_of(stage.result) is DType.F32 else "where")
-
-    def _fragments(self, columns: SSAValue, group: SSAValue, half: SSAValue) -> list[SSAValue]:
-        split, bind = self._schedule.split, self._schedule.bind
-        atoms, eight = split(columns, 8, ("eights", "eight"))
-        quads, pairs = split(eight, 2, ("quads", "pairs"))
-        quad, atom = bind(quads, Binding.BLOCK_X, "quad"), bind(atoms, Binding.UNROLL, "atom")
-        return [group, quad, atom, half, bind(pairs, Binding.LANES, "pair")]
 
     def _of_tiles(self, unmasked: Guard, rows: Roots) -> Guard:
         """Each linear condition, at the corner of a tile where it holds best."""

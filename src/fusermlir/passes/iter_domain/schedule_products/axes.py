@@ -25,6 +25,17 @@ def at(axis: SSAValue | None) -> Expr:
     return ZERO if axis is None else var(name_of(axis))
 
 
+def fragments(
+    schedule: Schedule, columns: SSAValue, group: SSAValue, half: SSAValue
+) -> list[SSAValue]:
+    """The leaves of an atom's sums, given the two bound parts of its 16 rows."""
+    split, bind = schedule.split, schedule.bind
+    atoms, eight = split(columns, 8, ("eights", "eight"))
+    quads, pairs = split(eight, 2, ("quads", "pairs"))
+    quad, atom = bind(quads, Binding.BLOCK_X, "quad"), bind(atoms, Binding.UNROLL, "atom")
+    return [group, quad, atom, half, bind(pairs, Binding.LANES, "pair")]
+
+
 class TileAxes:
     """A warp finishes its sums in *parts*: a *slab* of 16 rows by a *piece* of the columns.
 
@@ -81,15 +92,9 @@ class TileAxes:
         )
 
         half, group = split(self._row, 8, ("halves", "groups"))
-        eights, eight = split(self.column, 8, ("eights", "eight"))
-        quad, pair = split(eight, 2, ("quads", "pairs"))
-        self.fragments = [
-            schedule.bind(group, Binding.BLOCK_Y, "group"),
-            schedule.bind(quad, Binding.BLOCK_X, "quad"),
-            schedule.bind(eights, Binding.UNROLL, "atom"),
-            schedule.bind(half, Binding.UNROLL, "half"),
-            schedule.bind(pair, Binding.LANES, "pair"),
-        ]
+        group = schedule.bind(group, Binding.BLOCK_Y, "group")
+        half = schedule.bind(half, Binding.UNROLL, "half")
+        self.fragments = fragments(schedule, self.column, group, half)
         self.first_row = at(row_tile) * tiling.rows * tiling.cluster + at(rank) * tiling.rows
         self.first_column = at(column_tile) * columns
         self.within = at(in_rows), at(in_pieces) * piece + at(self.column)

@@ -11,7 +11,6 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.target import Target
-from fusermlir.errors import FusionError
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
@@ -42,12 +41,6 @@ class Scheduler(ProgramPass):
             if type(option.default) is int:
                 least = min(option.default, 1)
                 self.expect(getattr(self, option.name) >= least, option.name, f"at least {least}")
-
-    def expect(self, holds: bool, option: str, demand: str) -> None:
-        """Refuse the value of an option."""
-        if not holds:
-            given = getattr(self, option)
-            raise FusionError(f"{self.name}: {option} must be {demand}, got {given!r}")
 
     @abstractmethod
     def wants(self, kernel: fiter.KernelOp) -> bool:

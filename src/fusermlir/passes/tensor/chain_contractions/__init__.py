@@ -9,6 +9,7 @@ from typing import Any
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.names import Names
+from fusermlir.analysis.products import MAKERS
 from fusermlir.analysis.products.chains import (
     FEWEST_KEYS,
     LONG_CHAIN,
@@ -25,7 +26,6 @@ from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import ChainOp, ContractOp, coordinate
 from fusermlir.dialects.tensor.builder import Builder, joint_shape
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
-from fusermlir.errors import SettingError
 from fusermlir.index import ONE, ZERO, Expr, Index, at_least, dense_strides, dot, product
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.editing.ordering import put_in_order
@@ -42,7 +42,6 @@ from fusermlir.passes.tensor.chain_contractions.scores import (
     stored_base,
 )
 from fusermlir.passes.tensor.chain_contractions.softmax import Softmax, is_normalised
-from fusermlir.passes.tensor.find_contractions import CHOICES
 from fusermlir.scalars.dtypes import DType
 
 _MOST_DOTS = 3
@@ -319,15 +318,11 @@ class ChainContractions(ProgramPass):
 
     name = "chain-contractions"
     level = "tensor"
-    attention: str = CHOICES[0]
+    attention: str = MAKERS[0]
     portable: bool = False
 
     def __post_init__(self) -> None:
-        if self.attention not in CHOICES:
-            choices = ", ".join(CHOICES)
-            raise SettingError(
-                f"{self.name}: attention is one of {choices}, got {self.attention!r}"
-            )
+        self.expect_among("attention", MAKERS)
 
     def run(self, program: ProgramOp) -> None:
         products = list(filter(_is_product, program.block.ops))
