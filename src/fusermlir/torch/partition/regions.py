@@ -31,6 +31,8 @@ class _Partition:
         for node in graph.nodes:
             if node.is_fused_write:
                 self._want(node)
+        batches = self._timeline.batches.values()
+        self._batched = {node for found in batches for batch in found for node in batch}
         self._repeatable = self._find_repeatable(graph)
 
     def _want(self, node: Node) -> None:
@@ -64,7 +66,10 @@ class _Partition:
             # An input changes in the last region that reads it, or just after torch has.
             read = [used.base for used in torch_steps[gap - 1].inputs] if gap else []
             updates = [self._updates.pop(x) for x in (*due[gap], *read) if x in self._updates]
-            steps += self._regions(gap, [*self._wanted[gap], *updates])
+            wanted = [node for node in self._wanted[gap] if node not in self._batched]
+            steps += self._regions(gap, [*wanted, *updates])
+            for batch in self._timeline.batches[gap]:
+                steps += self._regions(gap, batch)
             steps += torch_steps[gap - 1 : gap] if gap else []
         return steps[::-1]
 
@@ -96,6 +101,8 @@ class _Partition:
         return Region(device, list(ordered), nodes, outputs)
 
     def _is_member(self, node: Node, gap: int) -> bool:
+        if node in self._batched:
+            return False
         if node.role is Role.VIEW or (node.is_fused and self._timeline.ready(node) == gap):
             return True
         return node in self._repeatable and self._timeline.may_repeat(node, gap)

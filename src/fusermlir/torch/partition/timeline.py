@@ -7,8 +7,10 @@ a bias gradient joins the kernel that makes the gradient, which then need not be
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from fusermlir.torch.graph import Graph, Node, Role, nodes_in
+from fusermlir.torch.partition.batches import Movable, batches
 
 _LARGEST_CONE = 64  # ops that move together; it bounds the work for each op
 _NEAR = 4  # gaps by which a result's life may grow, to save reading its inputs twice
@@ -52,6 +54,9 @@ class Timeline:
             self._place_late(teams)
         self._busy = Counter(self.gaps.values())
         self._place_early()
+        # Each is a region of its own, which runs first in its gap.
+        self.batches: dict[int, list[list[Node]]] = defaultdict(list)
+        self._gather_lone_ops(graph)
 
     def _find_barriers(self, graph: Graph) -> None:
         floor, since = 0, list[Node]()
@@ -167,6 +172,35 @@ class Timeline:
         if best is not None:
             self.gaps.update(dict.fromkeys(cone, best))
             self._busy[best] += 1
+
+    def _gather_lone_ops(self, graph: Graph) -> None:
+        for batch in batches(self._lone_ops(graph)):
+            members = [op.node for op in batch]
+            if any(self._users[node] for node in members):
+                gap = min(op.due for op in batch)
+            else:
+                gap = max(op.ready for op in batch)
+            self.gaps.update(dict.fromkeys(members, gap))
+            self.batches[gap].append(members)
+
+    def _lone_ops(self, graph: Graph) -> Iterator[Movable]:
+        """Those that have a kernel to themselves: they alone read a tensor, and are stored."""
+        writes = (n for n in graph.nodes if n.role is Role.UPDATE or n.is_fused_write)
+        changing = {node.args[0].owner for node in writes} | self._new_values
+        for node in self._fused:
+            if node.role is not Role.CHEAP or not node.layout or len(self._reads[node]) != 1:
+                continue
+            (source,), users = self._reads[node], self._users[node]
+            stored = node in self._kept or any(user in self._times for user in users)
+            alone = not source.is_fused and self._users[source] == [node]
+            if not (stored and alone and source.layout) or changing & {source.owner, node}:
+                continue
+            end = self._ceilings.get(node, len(self.steps))
+            due = min([end, *(self._times.get(user, self.gaps.get(user, end)) for user in users)])
+            ready = max(self._floors[node], self.ready(source))
+            held = node.nbytes if users else source.nbytes
+            kind = (node.target, node.layout, source.layout)
+            yield Movable(node, kind, self.gaps[node], ready, due, held)
 
     def _leaves_users(self, cone: set[Node]) -> bool:
         gap = self.gaps[next(iter(cone))]
