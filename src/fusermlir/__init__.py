@@ -3,26 +3,29 @@
 import importlib
 from typing import Any
 
-from fusermlir import pytorch_utils
-from fusermlir.errors import FusionError
-from fusermlir.frontend.data_types import DataType
-from fusermlir.frontend.definition import FusionDefinition
-from fusermlir.frontend.functions import define_function
-from fusermlir.frontend.handles import Scalar, Tensor, Vector
-from fusermlir.frontend.nvfuser.axes import IterDomain, Merge, Split
-from fusermlir.frontend.nvfuser.caches import FusionCache, LRUCache, LruFusionCache
-from fusermlir.frontend.nvfuser.descriptors import compute_contiguity, compute_tensor_descriptor
-from fusermlir.frontend.nvfuser.methods import Fusion, FusionExecutorCache, KernelExecutor
-from fusermlir.frontend.nvfuser.modules import install_as_nvfuser, version
-from fusermlir.frontend.nvfuser.profiler import PythonProfiler
-from fusermlir.frontend.scheduling.enums import (
-    CacheOp,
-    LoadStoreOpType,
-    MemoryType,
-    ParallelType,
-    SchedulerType,
-)
-from fusermlir.runtime import load
+from fusermlir.forking import collector_paused as _collector_paused
+
+with _collector_paused():  # importing makes no garbage, and yet sets off full collections
+    from fusermlir import pytorch_utils
+    from fusermlir.errors import FusionError
+    from fusermlir.frontend.data_types import DataType
+    from fusermlir.frontend.definition import FusionDefinition
+    from fusermlir.frontend.functions import define_function
+    from fusermlir.frontend.handles import Scalar, Tensor, Vector
+    from fusermlir.frontend.nvfuser.axes import IterDomain, Merge, Split
+    from fusermlir.frontend.nvfuser.caches import FusionCache, LRUCache, LruFusionCache
+    from fusermlir.frontend.nvfuser.descriptors import compute_contiguity, compute_tensor_descriptor
+    from fusermlir.frontend.nvfuser.methods import Fusion, FusionExecutorCache, KernelExecutor
+    from fusermlir.frontend.nvfuser.modules import install_as_nvfuser, version
+    from fusermlir.frontend.nvfuser.profiler import PythonProfiler
+    from fusermlir.frontend.scheduling.enums import (
+        CacheOp,
+        LoadStoreOpType,
+        MemoryType,
+        ParallelType,
+        SchedulerType,
+    )
+    from fusermlir.runtime import load
 
 TensorView, Val = Tensor, Scalar  # as `nvfuser_direct` calls them
 

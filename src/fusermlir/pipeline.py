@@ -17,7 +17,6 @@ from fusermlir.passes.base import LEVELS, ProgramPass, level_of
 from fusermlir.passes.convert_linalg_to_ftensor import ConvertLinalgToFtensor
 from fusermlir.passes.gpu.check_accesses import CheckAccesses
 from fusermlir.passes.iter_domain.analyze_vectorization import AnalyzeVectorization
-from fusermlir.passes.iter_domain.apply_hand_schedule import ApplyHandSchedule
 from fusermlir.passes.iter_domain.choose_cache_hints import ChooseCacheHints
 from fusermlir.passes.iter_domain.cut_directions import CutDirections
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
@@ -59,7 +58,6 @@ from fusermlir.passes.loop.widen_floats import WidenFloats
 from fusermlir.passes.loop.widen_gathers import WidenGathers
 from fusermlir.passes.tensor.chain_contractions import ChainContractions
 from fusermlir.passes.tensor.choose_atoms import ChooseAtoms
-from fusermlir.passes.tensor.choose_hand_atoms import ChooseHandAtoms
 from fusermlir.passes.tensor.concretize_broadcasts import ConcretizeBroadcasts
 from fusermlir.passes.tensor.find_contractions import FindContractions
 from fusermlir.passes.tensor.generate_sorts import GenerateSorts
@@ -169,6 +167,9 @@ def fit_to_schedule(passes: list[ModulePass], module: ModuleOp) -> list[ModulePa
         return passes
     if False in scheduled:
         raise FusionError("only some of these programs have a schedule: compile them apart")
+    from fusermlir.passes.iter_domain.apply_hand_schedule import ApplyHandSchedule
+    from fusermlir.passes.tensor.choose_hand_atoms import ChooseHandAtoms
+
     # Our other tensor passes replace and merge the tensors that a schedule names.
     kept = (ConcretizeBroadcasts, RemoveEmpty, SplitComplex, Segment, LowerToIter)
     dropped = {step.name for step in _PASSES if step.level == "tensor" and type(step) not in kept}

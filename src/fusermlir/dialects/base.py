@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import FileLineColLoc, LocationAttr
-from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import OptionalDef
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -15,7 +15,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from fusermlir.dialects import syntax
 from fusermlir.dialects.attributes import Plain
-from fusermlir.dialects.quick import QuickBlock, QuickOperation
+from fusermlir.dialects.quick import QuickOperation, QuickRegion
 from fusermlir.index import Expr
 
 _OUR_DIALECTS = frozenset({"builtin", "fuser", "ftensor", "fschedule", "fiter", "floop", "fgpu"})
@@ -45,14 +45,12 @@ class Op(QuickOperation):
         **properties: Any,
     ) -> Self:
         """Build the op, with empty regions. Properties are given as plain values."""
-        classes, regions = _property_classes(cls), cls.get_irdl_definition().regions
+        classes, regions = _property_classes(cls), _needed_regions(cls)
         return cls.create(
             operands=operands,
             result_types=cls.implied_types(operands) if types is None else types,
             properties={k: classes[k](v) for k, v in properties.items() if v is not None},
-            regions=[
-                Region(QuickBlock()) for _, kind in regions if not isinstance(kind, OptionalDef)
-            ],
+            regions=[QuickRegion() for _ in regions] if regions else (),
             location=location,
         )
 
@@ -77,7 +75,7 @@ class Op(QuickOperation):
                 yield from attribute.mentions()
 
     def variables(self) -> frozenset[str]:
-        return frozenset().union(*(expr.variables for expr in self.expressions()))
+        return frozenset().union(*[expr.variables for expr in self.expressions()])
 
     def rewrite_expressions(self, rewrite: Callable[[Expr], Expr]) -> None:
         """Apply `rewrite` to each index expression in the op's properties."""
@@ -119,12 +117,18 @@ def _property_classes(op: type[Op]) -> dict[str, type[Plain[Any]]]:
 
 
 @cache
+def _needed_regions(op: type[Op]) -> list[str]:
+    regions = op.get_irdl_definition().regions
+    return [name for name, kind in regions if not isinstance(kind, OptionalDef)]
+
+
+@cache
 def _indexing_properties(op: type[Op]) -> list[str]:
     classes = _property_classes(op)
     return sorted(name for name, kind in classes.items() if kind.mentions is not Plain.mentions)
 
 
-def is_foreign(op: Operation) -> bool:
+def is_foreign(op: Operation | type[Operation]) -> bool:
     """Whether `op` is of another package's dialect. It may stand anywhere until it is lowered."""
     return _is_foreign(op.name)
 

@@ -1,6 +1,7 @@
 """Names for the parts of a GPU that loops, buffers and barriers refer to."""
 
 import enum
+from functools import cached_property
 
 
 class Binding(enum.StrEnum):
@@ -17,11 +18,11 @@ class Binding(enum.StrEnum):
     BLOCK_Y = "block.y"
     BLOCK_Z = "block.z"
 
-    @property
+    @cached_property
     def is_hardware(self) -> bool:
         return self in HARDWARE_IDS
 
-    @property
+    @cached_property
     def is_unrolled(self) -> bool:
         return self is Binding.UNROLL or self is Binding.LANES
 
@@ -55,19 +56,22 @@ class Scope(enum.StrEnum):
     CLUSTER = "cluster"
     GRID = "grid"  # of a cooperative kernel
 
-    @property
+    @cached_property
     def dimensions(self) -> tuple[Binding, ...]:
         """Along which the blocks of a cluster or grid differ, or else the threads."""
         return {Scope.CLUSTER: (Binding.CLUSTER_X,), Scope.GRID: GRID}.get(self, BLOCK)
 
-    @property
+    @cached_property
     def spanned(self) -> tuple[Binding, ...]:
         """All along which its threads differ."""
         included = filter(self.includes, Scope)
         return tuple(dict.fromkeys(d for scope in included for d in scope.dimensions))
 
     def includes(self, other: "Scope") -> bool:
-        return list(Scope).index(self) >= list(Scope).index(other)
+        return _SCOPES.index(self) >= _SCOPES.index(other)
+
+
+_SCOPES = list(Scope)
 
 
 class CacheHint(enum.StrEnum):

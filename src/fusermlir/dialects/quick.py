@@ -1,20 +1,21 @@
 """Shorter ways through xDSL for what a compile does tens of thousands of times.
 
-They are subclasses that change no meaning, so xDSL's own classes may stand beside them. They read
-its private fields, which is one reason why its version is pinned.
+They are subclasses, and xDSL's own classes may stand beside them. They differ in two ways: an op's
+`operands` are those of the moment, and a slice of values is a plain tuple. They read xDSL's private
+fields, which is one reason why its version is pinned.
 """
 
 from __future__ import annotations
 
 from abc import ABCMeta
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
-from xdsl.ir.core import BlockOps, IRWithName, OpOperands
+from xdsl.ir.core import BlockOps, IRWithName
 from xdsl.irdl import IRDLOperation, OptionalDef, VarIRConstruct
 from xdsl.irdl.operations import (
     BeforeVariadicSingleAccessor,
@@ -23,11 +24,10 @@ from xdsl.irdl.operations import (
 )
 
 _NOWHERE = UnknownLoc()
-_item: Any = tuple.__getitem__  # `SSAValues` overrides it in Python
 _GETTERS = {
-    VarIRConstruct.OPERAND: lambda number: lambda op: _item(op._operands, number),
-    VarIRConstruct.RESULT: lambda number: lambda op: _item(op.results, number),
-    VarIRConstruct.REGION: lambda number: lambda op: op.regions[number],
+    VarIRConstruct.OPERAND: lambda place: lambda op: op._operands[place],
+    VarIRConstruct.RESULT: lambda place: lambda op: op.results[place],
+    VarIRConstruct.REGION: lambda place: lambda op: op.regions[place],
 }
 
 
@@ -40,6 +40,8 @@ class QuickClass(ABCMeta):
         """`irdl_op_definition` installs accessors that take six calls to find an operand."""
         if type(value) is BeforeVariadicSingleAccessor:
             value = property(_GETTERS[value.construct](value.idx))
+        elif getattr(value, "construct", None) in (VarIRConstruct.OPERAND, VarIRConstruct.RESULT):
+            value = property(partial(_several, value))
         elif type(value) is PropertyAccessor:
             key = value.property_name
             value = property(lambda op: op.properties[key], value.__set__)
@@ -57,16 +59,46 @@ class _Result(OpResult[Any]):
     extract_valid_name: Any = staticmethod(lru_cache(1 << 10)(OpResult.extract_valid_name))
 
 
-class _Operands(OpOperands):
-    def __getitem__(self, place: Any) -> Any:
-        found = _item(self._op._operands, place)
-        return SSAValues(found) if type(place) is slice else found
+class _Values(SSAValues[Any]):
+    __getitem__: Any = tuple.__getitem__  # `SSAValues` overrides it in Python
+
+
+def _several(accessor: Any, op: Operation) -> Any:
+    """A variadic operand or result is a slice, of which xDSL asks the `types`."""
+    found = accessor.__get__(op)
+    return _Values(found) if type(found) is tuple else found
+
+
+class _Operands(_Values):
+    """Read as fast as a tuple. Assigning to one changes the op."""
+
+    op: Operation
+
+    def __setitem__(self, place: int, value: SSAValue) -> None:
+        operands, use = list(self.op._operands), self.op._operand_uses[place]
+        operands[place].remove_use(use)
+        value.add_use(use)
+        operands[place] = value
+        self.op._operands = changed = _Operands(operands)
+        changed.op = self.op
 
 
 class QuickOperation(IRDLOperation, metaclass=QuickClass):
     __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def _use(self, values: Sequence[SSAValue]) -> None:
+        operands, uses = _Operands(values), []
+        for old, use in (
+            zip(self._operands, self._operand_uses, strict=True) if self._operand_uses else ()
+        ):
+            old.remove_use(use)
+        for number, operand in enumerate(operands):
+            operand.add_use(use := Use(self, number))
+            uses.append(use)
+        operands.op, self._operands, self._operand_uses = self, operands, tuple(uses)
+
     if not TYPE_CHECKING:
-        operands = property(_Operands, Operation.operands.fset)
+        operands = property(attrgetter("_operands"), _use)
 
     @classmethod
     def create(
@@ -81,14 +113,11 @@ class QuickOperation(IRDLOperation, metaclass=QuickClass):
         regions: Sequence[Region] = (),
     ) -> Self:
         op = cls.__new__(cls)
-        op._operands = SSAValues(operands)
-        uses: list[Use] = []
-        for number, operand in enumerate(op._operands):
-            operand.add_use(use := Use(op, number))
-            uses.append(use)
-        op._operand_uses = tuple(uses)
-        op.results = SSAValues([_Result(kind, op, n) for n, kind in enumerate(result_types)])
+        op._use(operands)
+        op.results = _Values([_Result(kind, op, n) for n, kind in enumerate(result_types)])
         op.properties = dict(properties)
+        op.parent = op._next_op = op._prev_op = None  # or each read would search the classes
+        op.regions = ()
         op.attributes, op.location = dict(attributes), _NOWHERE if location is None else location
         if successors:
             op.successors = successors
@@ -98,17 +127,34 @@ class QuickOperation(IRDLOperation, metaclass=QuickClass):
         return op
 
     def __post_init__(self) -> None:
-        for name, default in _default_properties(type(self)):
+        defaults, has_attributes = _defaults(type(self))
+        for name, default in defaults:
             self.properties.setdefault(name, default)
-        if self.get_irdl_definition().attributes:
+        if has_attributes:
             super().__post_init__()  # type: ignore[no-untyped-call]
 
     def clone(self, *args: Any, **options: Any) -> Self:
         op = super().clone(*args, **options)
-        for region in op.regions:
-            for block in region.blocks:
-                block.__class__ = QuickBlock  # which adds no state
+        for region in op.regions:  # neither class adds state
+            if (block := region._first_block) is not None and block is region._last_block:
+                region.__class__, block.__class__ = QuickRegion, QuickBlock
         return op
+
+    def become(self, kind: type[QuickOperation]) -> None:
+        """Turn into an op of another class with the same operands, results and properties."""
+        self.__class__ = kind
+
+    def erase(self, safe_erase: bool = True, drop_references: bool = True) -> None:
+        """xDSL makes a placeholder for each result, even if nothing is left to use it."""
+        is_plain = drop_references and self.parent is None
+        if is_plain and all(result.first_use is None for result in self.results):
+            self.drop_all_references()
+        else:
+            super().erase(safe_erase, drop_references)
+
+    def parent_op(self) -> Operation | None:
+        region = None if self.parent is None else self.parent.parent
+        return None if region is None else region.parent
 
     @classmethod
     @cache
@@ -128,9 +174,28 @@ class _Ops(BlockOps):
             following = op._next_op
             yield op
 
+    def __len__(self) -> int:
+        """`list` asks for it."""
+        count, op = 0, self.block._first_op
+        while op is not None:
+            count, op = count + 1, op._next_op
+        return count
+
 
 class QuickBlock(Block):
-    ops: Any = property(_Ops)
+    ops: Any = cached_property(_Ops)
+
+    def add_op(self, operation: Operation) -> None:
+        if (last := self._last_op) is None or operation.parent is not None or operation.regions:
+            return super().add_op(operation)
+        operation.parent, operation._prev_op, operation._next_op = self, last, None
+        last._next_op = self._last_op = operation
+
+    def _attach_op(self, operation: Operation) -> None:
+        """Only an op with regions could hold this block."""
+        if operation.parent is not None or operation.regions:
+            return super()._attach_op(operation)
+        operation.parent = self
 
     def walk(self, *, reverse: bool = False, region_first: bool = False) -> Any:
         if reverse or region_first:
@@ -138,13 +203,31 @@ class QuickBlock(Block):
         return _walk(self._first_op, alone=False)
 
 
+class QuickRegion(Region):
+    """Of a single block."""
+
+    block: Any = property(attrgetter("_first_block"))
+
+    def __init__(self) -> None:
+        self._first_block = self._last_block = block = QuickBlock()
+        block.parent = self
+
+    def walk(self, *, reverse: bool = False, region_first: bool = False) -> Any:
+        if (block := self._first_block) is None or block is not self._last_block:
+            return super().walk(reverse=reverse, region_first=region_first)
+        return block.walk(reverse=reverse, region_first=region_first)
+
+
 @cache
-def _default_properties(kind: type[IRDLOperation]) -> list[tuple[str, Attribute]]:
-    return [
-        (name, definition.default_value)
-        for name, definition in kind.get_irdl_definition().properties.items()
-        if definition.default_value is not None and not isinstance(definition, OptionalDef)
+def _defaults(kind: type[IRDLOperation]) -> tuple[list[tuple[str, Attribute]], bool]:
+    """Those of its properties, and whether it has attributes, which may have some too."""
+    definition = kind.get_irdl_definition()
+    defaults = [
+        (name, each.default_value)
+        for name, each in definition.properties.items()
+        if each.default_value is not None and not isinstance(each, OptionalDef)
     ]
+    return defaults, bool(definition.attributes)
 
 
 def _walk(first: Operation | None, *, alone: bool) -> Iterator[Operation]:

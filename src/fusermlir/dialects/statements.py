@@ -8,7 +8,7 @@ object that passes compare by identity. No name may hide another.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.irdl import (
@@ -223,7 +223,11 @@ class MemoryOp(Op):
         raise NotImplementedError
 
     def effects(self) -> Effects:
-        return Effects(self.accesses())
+        """Most passes ask, so the answer is kept while the operands and properties stay."""
+        known: tuple[Any, Any, Effects] | None = getattr(self, "_known", None)
+        if known is None or known[0] is not self.operands or known[1] != self.properties:
+            known = self._known = self.operands, dict(self.properties), Effects(self.accesses())
+        return known[2]
 
     def verify_accesses(self) -> None:
         for access in self.accesses():

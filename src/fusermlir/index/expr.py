@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
+from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -27,7 +28,7 @@ _exprs: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 _interning = Lock()
 # Most expressions are built again and again, and would be collected in between.
 _remembered = lru_cache(maxsize=1 << 12)
-_text_of = attrgetter("text")
+_text_of, _variables_of, _args_of = map(attrgetter, ("text", "variables", "args"))
 
 
 class Atom:
@@ -60,14 +61,14 @@ class Atom:
 class Expr:
     """A polynomial over atoms. `//` and `%` round towards minus infinity, as Python's do."""
 
-    __slots__ = ("__weakref__", "_text", "offset", "terms", "variables")
+    __slots__ = ("__weakref__", "_text", "has_calls", "offset", "terms", "variables")
 
     def __init__(self, terms: Terms, offset: int) -> None:
         self.terms = terms
         self.offset = offset
-        self.variables: frozenset[str] = frozenset().union(
-            *[atom.variables for monomial, _ in terms for atom in monomial]
-        )
+        atoms = [atom for monomial, _ in terms for atom in monomial]
+        self.variables: frozenset[str] = frozenset().union(*map(_variables_of, atoms))
+        self.has_calls = any(map(_args_of, atoms))
         self._text: str | None = None
 
     @property
@@ -92,7 +93,7 @@ class Expr:
 
     def atoms(self) -> list[Atom]:
         """The distinct atoms of the terms, without those inside calls."""
-        return list(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+        return list(dict.fromkeys([atom for monomial, _ in self.terms for atom in monomial]))
 
     def partition(self, keep: Callable[[Monomial, int], bool]) -> tuple[Expr, Expr]:
         """The terms that `keep` accepts, and the other terms plus the constant."""
@@ -104,7 +105,7 @@ class Expr:
 
     def split_by(self, names: frozenset[str] | set[str]) -> tuple[Expr, Expr]:
         """The terms that mention any of `names`, and the rest."""
-        return self.partition(lambda atoms, _: any(a.variables & names for a in atoms))
+        return _split_by(self, self.variables.intersection(names))
 
     def map_atoms(self, replace: Callable[[Atom], Expr | None]) -> Expr:
         """Replace each atom of the terms; `None` keeps it."""
@@ -156,11 +157,9 @@ class Expr:
 
     def __mul__(self, other: ExprLike) -> Expr:
         if not isinstance(other, int):
-            if not self.terms:
-                return other * self.offset
-            if other.terms:
+            if self.terms and other.terms:
                 return _multiply(self, other)
-            other = other.offset
+            self, other = (self, other.offset) if self.terms else (other, self.offset)
         if other == 1:
             return self
         if other == 0:
@@ -249,6 +248,11 @@ def _multiply(a: Expr, b: Expr) -> Expr:
 
 
 @_remembered
+def _split_by(expr: Expr, names: frozenset[str]) -> tuple[Expr, Expr]:
+    return expr.partition(lambda atoms, _: any(a.variables & names for a in atoms))
+
+
+@_remembered
 def _with_factors(expr: Expr, factors: tuple[Expr | None, ...]) -> Expr:
     """`factors` has an entry for each atom of each term in turn."""
     remaining = iter(factors)
@@ -287,7 +291,7 @@ def total(parts: Iterable[ExprLike]) -> Expr:
                 sums.append(part.terms)
     if len(sums) <= 1:
         return _intern(sums[0] if sums else (), offset)
-    return from_terms((term for terms in sums for term in terms), offset)
+    return from_terms(chain.from_iterable(sums), offset)
 
 
 def product(factors: Iterable[ExprLike]) -> Expr:

@@ -32,7 +32,8 @@ class Facts(Ranges):
         child = Facts()
         child.extents, child.multiples = self.extents, self.multiples
         child.relations, child._related = self.relations, self._related
-        child._intervals, child.witnesses = self._intervals, self.witnesses
+        child._intervals = self._intervals
+        child._witnesses, child._unwitnessed = self._witnesses, self._unwitnessed
         return child
 
     def afresh(self) -> Facts:
@@ -48,7 +49,7 @@ class Facts(Ranges):
         if key not in self._children:
             child = self._children[key] = self._copy()
             child.extents = self.extents | dict(key)
-            child.witnesses = [w for point in self.witnesses for w in point.within(key)]
+            child._unwitnessed += key
         return self._children[key]
 
     def assume(self, *conditions: Condition) -> Facts:
@@ -61,7 +62,8 @@ class Facts(Ranges):
             child.relations, child._related = dict(self.relations), dict(self._related)
             for condition in conditions:
                 child._learn(condition)
-            child.witnesses = [w for w in self.witnesses if all(map(w.satisfies, conditions))]
+            child._witnesses = [w for w in self.witnesses if all(map(w.satisfies, conditions))]
+            child._unwitnessed = ()
         return self._children[conditions]
 
     def divisor(self, expr: Expr) -> int:
@@ -69,7 +71,7 @@ class Facts(Ranges):
         return self._simplifier.divisor(expr)
 
     def simplify(self, expr: Expr) -> Expr:
-        return self._simplifier.simplify(expr)
+        return self._simplifier.simplify(expr) if expr.terms else expr
 
     def extreme(self, expr: Expr, *, upper: bool) -> Expr | None:
         """An upper or lower bound of `expr` that mentions only sizes."""

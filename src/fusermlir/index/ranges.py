@@ -24,13 +24,22 @@ class Ranges:
     """The part of `Facts` that needs no proof. The prover and the simplifier build on it."""
 
     def __init__(self, example: Mapping[str, int] | None = None) -> None:
-        self.witnesses = [Witness(example or {})]
+        self._witnesses = [Witness(example or {})]
+        self._unwitnessed: tuple[tuple[str, Expr], ...] = ()  # ranges that those have no value in
         self.extents: dict[str, Expr] = {}
         self.multiples: dict[str, int] = {}
         self.relations: dict[Condition, None] = {}
         self._related: dict[str, tuple[Condition, ...]] = {}  # the relations, by variable
         self._intervals: dict[Atom, Interval] = {}
         self._bounds: dict[Expr | Atom, Interval] = {}
+
+    @property
+    def witnesses(self) -> list[Witness]:
+        """Found when first asked for, as intervals settle most questions."""
+        if ranges := self._unwitnessed:
+            self._witnesses = [each for point in self._witnesses for each in point.within(ranges)]
+            self._unwitnessed = ()
+        return self._witnesses
 
     def _learn(self, condition: Condition) -> None:
         expr, relation = condition

@@ -151,7 +151,7 @@ class Simplifier:
             return const(int(low))
         if not atom.args:
             step = ranges.multiples.get(atom.name, 1)
-            return var(atom.name) // step * step
+            return var(atom.name) // step * step if step > 1 else var(atom.name)
         if self._is_exact_quotient(atom) or atom.name == "sealed":
             return atom.expr
         args = [self._normalize(arg) for arg in atom.args]
@@ -262,7 +262,7 @@ class Simplifier:
 
     def _recombine(self, expr: Expr) -> Expr:
         """Undo splits: `(x div d)*d + x mod d` is `x`, and `x - x mod d` is `(x div d)*d`."""
-        if len(expr.terms) < 2:
+        if len(expr.terms) < 2 or not expr.has_calls:
             return expr
         for monomial, coefficient in expr.terms:
             for atom in monomial:

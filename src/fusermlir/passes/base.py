@@ -32,7 +32,7 @@ LEVELS = {"tensor": "ftensor", "iter": "fiter", "loop": "floop", "gpu": "fgpu"}
 
 def level_of(program: ProgramOp) -> str | None:
     """The highest level of any op in `program`; None if it only makes views and calls."""
-    present = {op.dialect_name() for op in program.block.ops}
+    present = {kind.dialect_name() for kind in {type(op) for op in program.block.ops}}
     if program.schedule is not None:  # even with no kernel, it has yet to be applied or refused
         return "tensor"
     return next((level for level, dialect in LEVELS.items() if dialect in present), None)
@@ -44,7 +44,8 @@ def kernels(program: ProgramOp, kind: type[K]) -> Iterator[K]:
 
 def refuse_foreign(ops: Iterable[Operation], taker: str) -> None:
     """Raise if a plugin's op is among `ops`, which `taker` is about to work on."""
-    for op in filter(is_foreign, ops):
+    ops = list(ops)
+    for op in filter(is_foreign, ops) if any(map(is_foreign, set(map(type, ops)))) else ():
         name = op.op_name.data if isinstance(op, UnregisteredOp) else op.name
         complaint = f"{taker} cannot take {name}: run the pass that lowers it first"
         raise FusionError(describe(op, complaint))

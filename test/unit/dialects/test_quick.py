@@ -6,7 +6,8 @@ import pytest
 from xdsl.ir import Block, Operation, Region
 
 from fusermlir.dialects import loop, scalar
-from fusermlir.dialects.attributes import Value
+from fusermlir.dialects.attributes import Value, Values
+from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.types import scalar_type
 from fusermlir.index import const
@@ -84,3 +85,45 @@ def test_properties_and_names_can_be_assigned():
     assert op.result.name_hint == "row"
     with pytest.raises(ValueError, match="Invalid"):
         op.result.name_hint = "a row"
+
+
+def test_assigning_to_operands_moves_their_uses():
+    build = Builder(Block())
+    a, b = build.index(const(1)), build.index(const(2))
+    op = build("add", a, a).owner
+    before = op.operands
+    before[-1] = b
+    before[0] = b
+    assert (tuple(before), tuple(op.operands)) == ((a, a), (b, b))
+    assert (a.uses.get_length(), sorted(use.index for use in b.uses)) == (0, [0, 1])
+    op.operands = [a]
+    assert (a.get_user_of_unique_use(), b.first_use) == (op, None)
+    assert op.inputs.types == (a.type,)
+
+
+def test_what_xdsl_refuses_is_still_refused():
+    outer, branch = nest()
+    with pytest.raises(ValueError, match="already attached"):
+        outer.block.add_op(branch.then.block.last_op)
+    with pytest.raises(ValueError, match="contained in the operation"):
+        branch.then.block.add_op(outer)
+    build = Builder(outer.block)
+    build("neg", used := build.index(const(1)))
+    with pytest.raises(ValueError, match="still has uses"):
+        outer.block.erase_op(used.owner)
+
+
+def test_effects_follow_an_ops_operands_and_properties():
+    build = Builder(Block())
+    a, b = (build.alloc(None, DType.F32, [const(4)], Space.SHARED) for _ in range(2))
+    load = build.load(a, (const(0),)).owner
+
+    def place():
+        (access,) = load.effects().accesses
+        return access.buffer, access.offset.constant
+
+    assert place() == (a, 0)
+    load.operands[0] = b
+    assert place() == (b, 0)
+    load.properties["index"] = Values((const(3),))
+    assert place() == (b, 3)

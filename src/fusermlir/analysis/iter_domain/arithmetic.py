@@ -32,7 +32,7 @@ _TEST, _SHIFT, _CALL, _ADDRESS, _LOOKUP = 2, 2, 6, 2, 10  # instructions
 
 
 def _calls(expr: Expr) -> Iterator[Atom]:
-    for atom in expr.atoms():
+    for atom in expr.atoms() if expr.has_calls else ():
         if atom.args:
             yield atom
             for argument in atom.args:

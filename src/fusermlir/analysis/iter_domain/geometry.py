@@ -47,6 +47,7 @@ class Geometry:
         ops = list(kernel.block.ops)
         self.transforms = [op for op in ops if isinstance(op, fiter.Transform)]
         self.axes = {name_of(axis): axis for op in self.transforms for axis in op.results}
+        self.names = {op: list(map(name_of, op.results)) for op in self.transforms}
         self.extents = {name: facts.simplify(extent_of(axis)) for name, axis in self.axes.items()}
         lookups = [
             (name_of(op.result), op.extent.data) for op in ops if isinstance(op, fiter.LookupOp)
@@ -118,8 +119,8 @@ class Frame:
         }
         undone: list[fiter.Transform] = []
         for op in reversed(geometry.transforms):
-            if op.operands and all(name_of(axis) in self.values for axis in op.results):
-                indices = op.backward(tuple(self.values[name_of(axis)] for axis in op.results))
+            if op.operands and self.values.keys() >= set(made := geometry.names[op]):
+                indices = op.backward(tuple([self.values[name] for name in made]))
                 for axis, index in zip(op.operands, indices, strict=True):
                     if name_of(axis) in self.values:
                         raise refuse(stage, f"its nest runs through axis {name_of(axis)} twice")
@@ -151,7 +152,7 @@ class Frame:
     def resolve(self, expr: Expr, stage: fiter.Stage) -> Expr:
         """`expr`, which may mention any axis, in terms of the nest's own."""
         geometry = self._geometry
-        for _ in geometry.transforms:
+        for _ in () if expr.variables <= self._leaves else geometry.transforms:
             others = sorted((expr.variables & geometry.axes.keys()) - self._leaves)
             if not others:
                 break

@@ -45,7 +45,7 @@ class VectorWidths:
     def __init__(self, kernel: fiter.KernelOp, facts: Facts) -> None:
         self._kernel, self.geometry = kernel, Geometry(kernel, facts)
         self._target = program_of(kernel).target.data
-        self.widest = cache(self._widest)
+        self.widest, self.memory = cache(self._widest), cache(self._memory)
 
     def _widest(self, stage: fiter.AccessStage) -> Width:
         lanes, memory = lanes_of(stage), self.memory(stage)
@@ -125,7 +125,7 @@ class VectorWidths:
         found = windows_of(filter(is_awkward, loads), self.geometry, position)
         return [window for window in found if window.count < sum(map(accesses, window.picks))]
 
-    def memory(self, stage: fiter.AccessStage) -> _Memory | None:
+    def _memory(self, stage: fiter.AccessStage) -> _Memory | None:
         """None for a stage that can have no wide access at all."""
         geometry = self.geometry
         if isinstance(stage, fiter.LoadOp | fiter.StoreOp):

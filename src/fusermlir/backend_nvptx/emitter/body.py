@@ -17,6 +17,7 @@ from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.errors import FusionError
 
 _LONGEST_FOLDED = 48  # characters
+_NUMBERING = re.compile(r"(_\d+)+$")
 _RESULTS = {
     **{"add": "total", "sub": "difference", "mul": "product", "div": "ratio", "fma": "total"},
     **{"where": "chosen", "maximum": "larger", "minimum": "smaller"},
@@ -47,7 +48,7 @@ class Line(NamedTuple):
 
 def hint_of(value: SSAValue, default: str) -> str:
     # The IR's printer numbers equal hints, and its parser strips the numbers again.
-    return re.sub(r"(_\d+)+$", "", value.name_hint or "") or default
+    return (value.name_hint and _NUMBERING.sub("", value.name_hint)) or default
 
 
 class Body:

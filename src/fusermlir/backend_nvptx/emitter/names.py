@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 from fusermlir.errors import FusionError
 from fusermlir.scalars.cuda_helpers import HELPERS
@@ -88,6 +89,7 @@ class Names:
             self._taken.remove(name)
 
 
+@lru_cache(maxsize=1 << 10)
 def _stem(hint: str) -> str:
     # Lower case and no underscore in front keep clear of the compiler's macros and built-ins.
     stem = re.sub(r"[^a-z0-9]+", "_", hint.lower()).strip("_")

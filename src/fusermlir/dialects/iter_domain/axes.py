@@ -63,12 +63,12 @@ def lineage(axis: SSAValue) -> Iterator[OpResult]:
             assert isinstance(axis, OpResult)
             seen.add(axis)
             yield axis
-            waiting += axis.op._operands[::-1]
+            waiting += axis.op.operands[::-1]
 
 
 def roots_of(axis: SSAValue) -> list[SSAValue]:
     """The root axes that `axis` was made from."""
-    return [source for source in lineage(axis) if not source.op._operands]
+    return [source for source in lineage(axis) if not source.op.operands]
 
 
 class Transform(Op):
@@ -77,7 +77,7 @@ class Transform(Op):
         return [_AXIS] * len(cls.get_irdl_definition().results)
 
     def extents(self) -> Index:
-        return (extent_of(self._operands[0]),)
+        return (extent_of(self.operands[0]),)
 
     def backward(self, index: Index) -> Index:
         """The operands' indices, given the results'."""
@@ -133,7 +133,7 @@ class SplitOp(Transform):
 
     def extents(self) -> Index:
         factor = self.factor.data
-        count = ceil_div(extent_of(self._operands[0]), factor)
+        count = ceil_div(extent_of(self.operands[0]), factor)
         return (factor, count) if self.fixes_outer.data else (count, factor)
 
     def backward(self, index: Index) -> Index:
@@ -144,7 +144,7 @@ class SplitOp(Transform):
         return index[0] // inner, index[0] % inner
 
     def validity(self, index: Index) -> Guard:
-        return (below(index[0], extent_of(self._operands[0])),)
+        return (below(index[0], extent_of(self.operands[0])),)
 
     def verify_(self) -> None:
         factor = self.factor.data
@@ -167,14 +167,14 @@ class MergeOp(Transform):
     result = result_def(AxisType)
 
     def extents(self) -> Index:
-        return (extent_of(self._operands[0]) * extent_of(self._operands[1]),)
+        return (extent_of(self.operands[0]) * extent_of(self._operands[1]),)
 
     def backward(self, index: Index) -> Index:
-        inner = extent_of(self._operands[1])
+        inner = extent_of(self.operands[1])
         return index[0] // inner, index[0] % inner
 
     def forward(self, index: Index) -> Index:
-        return (index[0] * extent_of(self._operands[1]) + index[1],)
+        return (index[0] * extent_of(self.operands[1]) + index[1],)
 
     def verify_(self) -> None:
         self.expect(self.outer is not self.inner, "merges an axis with itself")
@@ -208,7 +208,7 @@ class ResizeOp(Transform):
         return (index[0] + self.left.data,)
 
     def validity(self, index: Index) -> Guard:
-        return within(index[0], extent_of(self._operands[0]))
+        return within(index[0], extent_of(self.operands[0]))
 
 
 @irdl_op_definition

@@ -8,7 +8,7 @@ position that `max-inline-position` may give it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
@@ -110,9 +110,8 @@ class Stage(Op):
 
     @property
     def axes(self) -> tuple[SSAValue, ...]:
-        nest = self.operands[-1].owner
-        assert isinstance(nest, Op)
-        return tuple(nest._operands)
+        nest: Any = self.operands[-1].owner
+        return tuple(nest.operands)
 
     @property
     def loops(self) -> tuple[SSAValue, ...]:
@@ -121,10 +120,10 @@ class Stage(Op):
     @property
     def reads(self) -> list[SSAValue]:
         """The operands that are values of other stages."""
-        return [value for value in self._operands if isinstance(value.type, ScalarType)]
+        return [value for value in self.operands if isinstance(value.type, ScalarType)]
 
     def move_to(self, nest: SSAValue) -> None:
-        self.operands[len(self._operands) - 1] = nest  # xDSL's setter mistakes an index of -1
+        self.operands[-1] = nest
 
     def verify_placement(self) -> None:
         position, loops = self.position.data, len(self.loops)

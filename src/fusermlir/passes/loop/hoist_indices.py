@@ -88,7 +88,7 @@ class _Hoister:
         return level
 
     def _rewrite(self, expr: Expr, treat: Callable[[Expr, int], Expr]) -> Expr:
-        if not expr.terms or expr.name:
+        if len(expr.terms) < 2 and not expr.has_calls:
             return expr
 
         def rewrite_call(atom: Atom) -> Expr | None:
@@ -99,7 +99,8 @@ class _Hoister:
         by_level: dict[int, Expr] = {}
         for term in _summands(expr):
             level = self._level(term.variables)
-            by_level[level] = term.map_atoms(rewrite_call) + by_level.get(level, 0)
+            term = term.map_atoms(rewrite_call) if term.has_calls else term
+            by_level[level] = term + by_level[level] if level in by_level else term
         outer = ZERO
         for level in sorted(by_level.keys() - {-1}):
             outer += by_level[level]

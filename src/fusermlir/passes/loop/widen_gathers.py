@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache, partial
+
 from xdsl.ir import Block, SSAValue
 
 from fusermlir.analysis.loop.scopes import scoped
@@ -48,7 +50,7 @@ def _window(load: loop.LoadOp, lanes: loop.ForOp, facts: Facts) -> tuple[Expr, i
 
 
 def _widen(kernel: loop.KernelOp, facts: Facts) -> None:
-    written = written_storages(kernel)
+    written = cache(partial(written_storages, kernel))
     windows: dict[object, SSAValue] = {}
     for load, known in scoped(kernel, facts):
         lanes = load.parent_op()
@@ -57,8 +59,8 @@ def _widen(kernel: loop.KernelOp, facts: Facts) -> None:
         source, buffer = load.buffer, buffer_of(load.buffer)
         if lanes.binding.data is not Binding.LANES or buffer.space is not Space.GLOBAL:
             continue
-        found = None if storage_of(source) in written else _window(load, lanes, known)
-        if found is None or lanes.parent is None:
+        found = _window(load, lanes, known)
+        if found is None or lanes.parent is None or storage_of(source) in written():
             continue
         (start, width, count), inner = found, bound_names([lanes])
         guard = tuple(c for c in load.guard.data if c.variables.isdisjoint(inner))

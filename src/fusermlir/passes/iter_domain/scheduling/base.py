@@ -11,7 +11,7 @@ from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.target import Target
-from fusermlir.passes.base import ProgramPass
+from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 # A run-time length is rounded up to one of these times a power of two: by a quarter at most.
@@ -50,6 +50,8 @@ class Scheduler(ProgramPass):
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None: ...
 
     def run(self, program: ProgramOp) -> None:
+        if all(kernel.scheduler is not None for kernel in kernels(program, fiter.KernelOp)):
+            return
         sizes = Sizes(program)
         op = program.block.first_op
         while op is not None:

@@ -121,18 +121,10 @@ def _lower(kernel: loop.KernelOp, sizes: Sizes) -> gpu.KernelOp:
     for op, facts, lets in statements:
         op.rewrite_expressions(lambda expr: indices.rewrite(expr, facts, lets))  # noqa: B023
     for op in ops:
-        if (kind := _COUNTERPARTS.get(type(op))) is not None:
+        if isinstance(op, Op) and (kind := _COUNTERPARTS.get(type(op))) is not None:
             if isinstance(op, MemoryOp):
                 op.set(flat=False)  # it goes without saying there
-            regions = [op.detach_region(region) for region in op.regions]
-            made = kind.create(
-                operands=op.operands,
-                result_types=op.result_types,
-                properties=op.properties,
-                regions=regions,
-                location=op.location,
-            )
-            Rewriter.replace_op(op, made)
+            op.become(kind)
     lowered = gpu.KernelOp.make(
         location=kernel.location,
         launch=kernel.launch.data,

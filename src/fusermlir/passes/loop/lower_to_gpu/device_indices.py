@@ -19,21 +19,17 @@ class Magnitudes:
 
     def __init__(self, sizes: Sizes) -> None:
         self._sizes = sizes
-        self._bounds: dict[Expr, None] = {}
-        self._seen: set[tuple[Expr, Facts]] = set()
+        self._seen: dict[tuple[Expr, Facts], Expr] = {}
         self._lets: dict[str, Expr] = {}
 
     def note(self, expr: Expr, facts: Facts, lets: dict[str, Expr]) -> None:
-        if (expr, facts) not in self._seen:
-            self._seen.add((expr, facts))
-            self._lets = lets
-            self._of_sum(expr, facts)
+        self._lets = lets
+        self._of_sum(expr, facts)
 
     def fit_32_bits(self) -> bool:
         sizes = self._sizes
-        bounds = sorted(
-            {sizes.facts.simplify(b) for b in self._bounds}, key=lambda b: (-sizes.peek(b), repr(b))
-        )
+        found = set(map(sizes.facts.simplify, dict.fromkeys(self._seen.values())))
+        bounds = sorted(found, key=lambda bound: (-sizes.peek(bound), repr(bound)))
         # One short condition on the sizes, where that will do, reads better than one for each.
         names = sorted(frozenset[str]().union(*(bound.variables for bound in bounds)))
         free = [name for name in names if sizes.facts.bounds(var(name))[1] > _SMALL]
@@ -46,12 +42,12 @@ class Magnitudes:
         return all(sizes.holds(below(bound, _LIMIT)) for bound in bounds)
 
     def _of_sum(self, expr: Expr, facts: Facts) -> Expr:
-        terms = (
-            product(self._of_atom(a, facts) for a in atoms) * abs(c) for atoms, c in expr.terms
-        )
-        bound = total(terms) + abs(expr.offset)
-        self._bounds[bound] = None
-        return bound
+        if (expr, facts) not in self._seen:
+            terms = (
+                product(self._of_atom(a, facts) for a in atoms) * abs(c) for atoms, c in expr.terms
+            )
+            self._seen[expr, facts] = total(terms) + abs(expr.offset)
+        return self._seen[expr, facts]
 
     def _of_atom(self, atom: Atom, facts: Facts) -> Expr:
         if atom.variables <= self._sizes.symbols:
@@ -87,7 +83,7 @@ class DeviceIndices:
         return tuple((str(name), value) for value, name in self._arguments.items())
 
     def rewrite(self, expr: Expr, facts: Facts, lets: dict[str, Expr]) -> Expr:
-        if expr.variables.isdisjoint(self._symbols) and not any(atom.args for atom in expr.atoms()):
+        if expr.variables.isdisjoint(self._symbols) and not expr.has_calls:
             return expr
         scales: dict[Monomial, Expr] = {}
         for monomial, coefficient in expr.terms:
