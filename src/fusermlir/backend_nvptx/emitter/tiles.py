@@ -7,16 +7,16 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.backend_nvptx.emitter.buffers import Buffers
-from fusermlir.backend_nvptx.emitter.elements import c_type
+from fusermlir.backend_nvptx.emitter.elements import c_type, tight
 from fusermlir.backend_nvptx.emitter.indices import Indices
 from fusermlir.dialects import tiles
 from fusermlir.dialects.atoms import ATOMS, MatrixAtom
 from fusermlir.dialects.base import describe
-from fusermlir.dialects.gpu import KernelOp
+from fusermlir.dialects.gpu import ForOp, KernelOp
 from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.errors import FusionError
-from fusermlir.index import Expr, Guard, Index, dot
+from fusermlir.index import ZERO, Expr, Guard, Index, dot
 from fusermlir.scalars.cuda_helpers import device_function
 from fusermlir.scalars.dtypes import DType
 
@@ -203,6 +203,8 @@ class Tiles:
     def __init__(self, kernel: KernelOp, maps: str, indices: Indices, buffers: Buffers) -> None:
         self._maps, self._indices, self._buffers = tiles.tensor_maps(kernel), indices, buffers
         self._maps_name, self._cluster = maps, kernel.extent(Binding.CLUSTER_X).offset
+        loops = (op for op in kernel.body.walk() if isinstance(op, ForOp))
+        self._unrolled = {op.variable.data for op in loops if op.binding.data.is_unrolled}
 
     def parameters(self) -> list[str]:
         count = len(self._maps)
@@ -210,6 +212,13 @@ class Tiles:
 
     def _address(self, buffer: SSAValue, offset: Expr) -> str:
         return f"&{self._buffers.identifiers[buffer]}[{self._indices.text(offset)}]"
+
+    def _stepped(self, buffer: SSAValue, offset: Expr) -> str:
+        """An address whose constant part stands apart, so that the instruction can hold it."""
+        varying, constant = offset.split_by(offset.variables - self._unrolled)
+        if constant is ZERO or varying is ZERO:
+            return self._address(buffer, offset)
+        return f"{self._address(buffer, varying)} + {tight(self._indices.text(constant))}"
 
     def _in_ring(self, ring: SSAValue, place: Index) -> str:
         return self._address(ring, dot(place, buffer_of(ring).strides))
@@ -228,15 +237,16 @@ class Tiles:
                 name = "load_turned_matrices" if op.turned.data else "load_matrices"
                 words = self._buffers.word(op.target, op.start.data)
                 cast = "(u32*)" * (dtype_of(op.target).itemsize == 4)
-                return f"{name}({cast}&{words}, {self._in_ring(op.ring, op.place.data)});"
+                row = self._stepped(op.ring, dot(op.place.data, buffer_of(op.ring).strides))
+                return f"{name}({cast}&{words}, {row});"
             case tiles.AsyncFillOp():
                 size = text(op.count.data * dtype_of(op.source).itemsize)
                 size = (
                     f"{self._indices.guard(op.guard.data)} ? {size} : 0" if op.guard.data else size
                 )
                 ends = (
-                    self._address(op.target, op.place.data),
-                    self._address(op.source, op.start.data),
+                    self._stepped(op.target, op.place.data),
+                    self._stepped(op.source, op.start.data),
                 )
                 return f"async_fill({', '.join(ends)}, {size});"
             case tiles.RoundPairsOp():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 from xdsl.ir import Block
 from xdsl.rewriter import Rewriter
@@ -14,7 +16,7 @@ from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.target import WARP, WIDEST_ACCESS
 from fusermlir.dialects.types import buffer_of
-from fusermlir.index import ZERO, Expr, Facts, below, const, dot, minimum, var
+from fusermlir.index import ZERO, Expr, Facts, below, const, dot, equal, minimum, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.editing.rings import (
     LANE,
@@ -24,6 +26,8 @@ from fusermlir.passes.editing.rings import (
     tiled_loops,
 )
 from fusermlir.passes.remarks import remark
+
+_Sweep = tuple[tiles.TileCopyOp, int]  # as many of a copy's rows as the block takes at once
 
 
 class _Pipeline:
@@ -37,14 +41,14 @@ class _Pipeline:
         tiled, ahead = self._tiled, self._tiled.stages - 1
         build = Builder(Block(), tiled.op.location)
         for copy in tiled.resident:
-            self._fill(build, [copy], None)
+            self._fill(build, self._sweeps([copy]), None)
             build.insert_before(copy)
         if isinstance(tiled.op.parent_op(), loop.ForOp):  # the last tile's readers come first
             build.add(tiles.AsyncGroupOp, leaving=0)
             build.add(loop.BarrierOp)
         with build.unrolled(self._names.fresh("ahead"), ahead) as step:
             build.add(tiles.AsyncGroupOp, leaving=tiled.stages)
-            self._fill(build, tiled.copies, step)
+            self._fill(build, self._sweeps(tiled.copies), step)
         build.insert_before(tiled.op)
         # One barrier shows all threads this step's tiles, and frees the slot of the step before.
         build.add(tiles.AsyncGroupOp, leaving=ahead - 1)
@@ -58,38 +62,33 @@ class _Pipeline:
 
     def _fill_among_atoms(self, build: Builder, step: Expr) -> None:
         """After a barrier the tensor cores are idle, so the atoms' operands go first."""
-        tiled = self._tiled
+        tiled, sweeps = self._tiled, self._sweeps(self._tiled.copies)
         loops = [op for op in tiled.op.block.ops if isinstance(op, loop.ForOp) and op.counts]
-        if (
-            len(loops) == 1
-            and loops[0].binding.data.is_unrolled
-            and (last := loops[0].block.last_op)
-        ):
-            part, parts = var(loops[0].variable.data), loops[0].extent.data.offset
-            self._fill(build, tiled.copies, step, part, parts)
-            build.insert_before(last)
-        else:
-            self._fill(build, tiled.copies, step)
+        if len(loops) != 1 or not loops[0].binding.data.is_unrolled:
+            self._fill(build, sweeps, step)
             build.insert_before(tiled.copies[0])
+            return
+        (parts,), outer = loops, build.block
+        each = -(-len(sweeps) // parts.extent.data.offset)
+        for part, first in enumerate(range(0, len(sweeps), each)):
+            due = equal(var(parts.variable.data), part)
+            build.block = build.add(loop.IfOp, guard=(due,)).then.block
+            self._fill(build, sweeps[first : first + each], step)
+            build.block = outer
+        assert parts.block.last_op is not None
+        build.insert_before(parts.block.last_op)
 
-    def _fill(
-        self,
-        build: Builder,
-        copies: list[tiles.TileCopyOp],
-        step: Expr | None,
-        part: Expr = ZERO,
-        parts: int = 1,
-    ) -> None:
-        """One of so many `parts` of each copy. Past the last step it reads nothing."""
-        for copy in copies:
-            sweeps = -(-copy.rows.data // (self._rows_at_once * parts))
-            with build.unrolled(self._sweep, sweeps) as sweep:
-                ranges = (
-                    (str(i), const(n)) for i, n in ((sweep, sweeps), (part, parts)) if i.terms
-                )
-                self._share(
-                    build, copy, step, part * sweeps + sweep, self._facts.with_ranges(ranges)
-                )
+    def _sweeps(self, copies: list[tiles.TileCopyOp]) -> list[_Sweep]:
+        counts = {copy: -(-copy.rows.data // self._rows_at_once) for copy in copies}
+        return [(copy, sweep) for copy in copies for sweep in range(counts[copy])]
+
+    def _fill(self, build: Builder, sweeps: list[_Sweep], step: Expr | None) -> None:
+        """Past the last step it reads nothing."""
+        for copy, own in groupby(sweeps, key=itemgetter(0)):
+            (_, first), *more = own
+            with build.unrolled(self._sweep, 1 + len(more)) as sweep:
+                facts = self._facts.with_range(self._sweep, 1 + len(more))
+                self._share(build, copy, step, first + sweep, facts)
 
     def _share(
         self, build: Builder, copy: tiles.TileCopyOp, step: Expr | None, sweep: Expr, facts: Facts
