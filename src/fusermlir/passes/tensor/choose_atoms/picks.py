@@ -1,19 +1,28 @@
 """Picks one element from each row of a product by a mask, so that the product need not be stored.
 
-That is how a cross entropy takes its label's logit.
+That is how a cross entropy takes its label's logit. A product that is an output is read back instead.
 """
 
 from __future__ import annotations
 
 from functools import cache
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import BroadcastOp, ContractOp, GatherOp, MapOp, ViewOp, coordinate
+from fusermlir.dialects.tensor import (
+    BroadcastOp,
+    ContractOp,
+    CutOp,
+    GatherOp,
+    MapOp,
+    OutputOp,
+    ViewOp,
+    coordinate,
+)
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.tensor.compute import CombiningOp
-from fusermlir.dialects.types import dtype_of, shape_of, with_axis
+from fusermlir.dialects.types import dtype_of, shape_of, tensor_of, with_axis
 from fusermlir.index import ONE
 from fusermlir.passes.editing.rules import Replacement, Rules, sweep
 from fusermlir.scalars.dtypes import DType, Kind
@@ -34,6 +43,30 @@ def _behind(value: SSAValue, depth: int = _DEEPEST) -> set[object]:
 
 def _is_tiled(op: object) -> bool:
     return isinstance(op, ContractOp) and not op.streamed.data
+
+
+def _restates(op: object) -> bool:
+    return isinstance(op, ViewOp) or (isinstance(op, MapOp) and op.function.data == "cast")
+
+
+def _leaves(value: SSAValue) -> bool:
+    """Whether all of it is an output."""
+    for user in (use.operation for use in value.uses):
+        same = _restates(user) and tensor_of(user.results[0]).numel is tensor_of(value).numel
+        same = same and dtype_of(user.results[0]) is dtype_of(value)
+        if isinstance(user, OutputOp) or (same and _leaves(user.results[0])):
+            return True
+    return False
+
+
+def _read_back(value: SSAValue, build: Builder) -> SSAValue | None:
+    """`value` from memory, if it only restates an output."""
+    if _leaves(value):
+        return build.make(CutOp, [value], shape_of(value))
+    op = value.owner
+    if isinstance(op, Operation) and _restates(op) and (read := _read_back(op.operands[0], build)):
+        return build.insert(op.clone({op.operands[0]: read})).results[0]
+    return None
 
 
 def _pick(op: GatherOp, build: Builder) -> Replacement:
@@ -70,6 +103,8 @@ def _pick(op: GatherOp, build: Builder) -> Replacement:
         if isinstance(owner, MapOp) and not all(map(_is_tiled, behind)):
             operands = list(map(picked, owner.operands))
             return build.make(MapOp, operands, domain, dtype, function=owner.function.data)
+        if stored := _read_back(value, build):
+            return gathered(stored)
         if dtype.kind is not Kind.FLOAT:
             return gathered(value)
         wide = build.cast(value, dtype.widened)
