@@ -80,6 +80,12 @@ def test_batch_norm_of_a_transposed_input(normal, training):
     assert compiled(norm)(x).stride() == norm(x).stride()
 
 
+@pytest.mark.parametrize("kind", ["plain", "learned"])
+def test_one_image_that_is_a_view_of_tokens(device, kind):
+    tokens = Operand(0, (1, 4, 6), kind=kind, order=(0, 2, 1))
+    check(lambda x: [F.max_pool2d(x.unflatten(2, (2, -1)), 3, 1, 1)], [[tokens]], device=device)
+
+
 def test_operands_whose_layouts_disagree(normal):
     def f(x, y):
         return x.copysign(y), y.copysign(x), x.xlogy(y.abs()), torch.where(y > 0, x, y), 2**x - y

@@ -8,7 +8,7 @@ because what `reshape` and `contiguous` become, and what `as_strided` sees, depe
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -46,7 +46,8 @@ def mark_in_place_ops(module: fx.GraphModule) -> None:
 def with_eager_strides(decompositions: Mapping[Any, Decomposition]) -> dict[Any, Decomposition]:
     """`decompositions`, with an entry also for each op that has a lowering."""
     ops = filter(_chooses_strides, {*decompositions, *lowered_overloads()})
-    return {**decompositions, **{op: partial(_trace, op, decompositions.get(op)) for op in ops}}
+    traced = {op: partial(_trace, op, decompositions.get(op)) for op in ops}
+    return {**decompositions, **traced, torch.ops.aten.view.default: _view}
 
 
 @cache
@@ -76,6 +77,30 @@ def _trace(op: Any, decompose: Decomposition | None, *args: Any, **kwargs: Any) 
             orders = _eager_orders(op, args, kwargs, results)
             results = [_laid_out(*pair) for pair in zip(results, orders, strict=True)]
         return pytree.tree_unflatten(results, tree)
+    finally:
+        _within_op.reset(token)
+
+
+def _view(x: Tensor, shape: Sequence[Any]) -> Any:
+    """A trace keeps the stride of an axis of extent 1, where eager takes it from the next axis.
+
+    That decides whether a batch of one image counts as channels last.
+    """
+    source = _layout(x)
+    if _within_op.get() or len(shape) < 4 or source is None or _is_row_major(x):
+        return NotImplemented
+    token = _within_op.set(True)
+    try:
+        result = torch.ops.aten.view.default(x, shape)
+        if not (layout := _layout(result)) or 1 not in layout.sizes:
+            return result
+        with _disable_current_modes(), no_python_dispatcher():
+            blank = torch.empty_strided(source.sizes, source.strides, device="meta")
+            eager = layout._replace(strides=blank.view(layout.sizes).stride())
+        if _format_of(eager) is not _format_of(layout):
+            units = [axis for axis, size in enumerate(layout.sizes) if size == 1]
+            result = reduce(torch.unsqueeze, units, result.squeeze(units))
+        return result
     finally:
         _within_op.reset(token)
 
