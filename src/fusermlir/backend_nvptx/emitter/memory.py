@@ -34,6 +34,12 @@ asm volatile("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
 return x;
 """,
 }
+# Spelled so, the assembler converts both halves of a word in one instruction.
+_PACKING = """
+unsigned short halves[] = {(unsigned short)r[at / 2], (unsigned short)(r[at / 2] >> 16)};
+asm("cvt.rn.DTYPE.f32 %0, %1;" : "=h"(halves[at % 2]) : "f"(value));
+r[at / 2] = halves[0] | (u32)halves[1] << 16;
+"""
 
 
 class Transfer(NamedTuple):
@@ -250,4 +256,6 @@ class PackedElement(NamedTuple):
             return device_function(f"{value} {self.name}(const u32* r, int at, int site = 0)", body)
         kept = f"{word} & ~({(1 << bits) - 1:#x}u << {shift})"
         body = f"{word} = ({kept}) | {to_bits('value', self.dtype)} << {shift};"
+        if self.dtype in _UNPACKING:
+            body = _PACKING.replace("DTYPE", self.dtype.text)
         return device_function(f"void {self.name}(u32* r, int at, {value} value)", body)
