@@ -384,3 +384,17 @@ def test_a_factor_of_rank_0_is_not_rounded_where_others_are_not(place):
         return x / 3 - y * (x / 3)
 
     assert not compiled(f)(place(1.0, torch.bfloat16), place(1.0, torch.bfloat16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gelu_of_every_16_bit_float(normal, dtype):
+    def gelu_and_slope(x):
+        return F.gelu(x), torch.ops.aten.gelu_backward(torch.ones_like(x), x)
+
+    x = torch.arange(1 << 16, device=normal(1).device).short().view(dtype)
+    x = x[~(x.abs() > 1e19) | x.isinf()]  # beyond that the slope's square overflows float32
+    for found, exact in zip(compiled(gelu_and_slope)(x), gelu_and_slope(x.double()), strict=True):
+        half_a_step = torch.finfo(dtype).eps * 0.51
+        torch.testing.assert_close(
+            found.double(), exact, rtol=half_a_step, atol=1e-6, equal_nan=True
+        )

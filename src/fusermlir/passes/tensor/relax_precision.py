@@ -7,7 +7,7 @@ sole reader. So no value comes to have two: `x*s - max(x*s)` stays exactly 0 at 
 """
 
 import enum
-from functools import partial
+from functools import partial, reduce
 from itertools import permutations
 
 from xdsl.ir import Operation, SSAValue
@@ -68,6 +68,9 @@ _APPROXIMATE = {
     "div": ("div_approx", _Slack.NARROWED),
     "tanh": ("tanh_approx", _Slack.NARROWED),
 }
+# A minimax fit of log(erfc(x)) / x from 0 on, highest power first. It falls without end, so the tail
+# reaches 0.
+_LOG_ERFC = (-1e-5, 2.5444792e-4, -3.18859e-3, 2.2547684e-2, -0.10467139, -0.63611154, -1.1284255)
 
 Loose = dict[SSAValue, _Slack]
 
@@ -143,20 +146,33 @@ def _contract(op: MapOp, build: Builder) -> SSAValue | None:
     return None
 
 
-def _exponent(divisor: SSAValue) -> SSAValue | None:
-    """The `x` of `1 + exp(x)`."""
-    for one, power in permutations(arguments_of(divisor, "add") or (), 2):
-        if constant_of(one) == 1 and (exponent := arguments_of(power, "exp_approx")):
-            return exponent[0]
+def _one_plus(function: str, total: SSAValue) -> SSAValue | None:
+    """The `x` of `1 + function(x)`."""
+    for one, term in permutations(arguments_of(total, "add") or (), 2):
+        if constant_of(one) == 1 and (arguments := arguments_of(term, function)):
+            return arguments[0]
     return None
+
+
+def _one_plus_erf(x: SSAValue, build: Builder) -> SSAValue:
+    """From the tail, `erfc(|x|)`, in half the instructions of the library's `erf`."""
+    size = build("abs", x)
+    terms = (build.constant(coefficient, x) for coefficient in _LOG_ERFC)
+    slope = reduce(lambda higher, lower: build("fma", higher, size, lower), terms)
+    tail = build("exp_flush", build("mul", slope, size))
+    is_negative = build("lt", x, build.constant(0, x))
+    return build("where", is_negative, tail, build("sub", build.constant(2, x), tail))
 
 
 def _relax(loose: Loose, op: MapOp, build: Builder) -> Replacement:
     function, result = op.function.data, op.results[0]
     if result not in loose:
         return None
-    if function == "div" and loose[result] is _Slack.NARROWED and (x := _exponent(op.operands[1])):
-        return build.stretch(build("logistic_approx", op.operands[0], x), shape_of(result))
+    if loose[result] is _Slack.NARROWED:
+        if function == "div" and (x := _one_plus("exp_approx", op.operands[1])):
+            return build.stretch(build("logistic_approx", op.operands[0], x), shape_of(result))
+        if x := _one_plus("erf", result):
+            return build.stretch(_one_plus_erf(x, build), shape_of(result))
     if function in _APPROXIMATE:
         cheaper, needs = _APPROXIMATE[function]
         if loose[result] >= needs:

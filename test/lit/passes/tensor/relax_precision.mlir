@@ -86,3 +86,16 @@ fuser.program sum_that_is_narrowed {
   %half = ftensor.map cast(%total) : bf16[]
   ftensor.output %half
 }
+
+// CHECK-LABEL: fuser.program gaussian_gate
+// CHECK: ftensor.map exp_flush(
+// CHECK: %kept = ftensor.map gelu(%y)
+fuser.program gaussian_gate {
+  %x = ftensor.input 0 : f32[4]
+  %y = ftensor.input 1 : f32[4]
+  %gate = ftensor.map gelu(%x) : f32[4]
+  %half = ftensor.map cast(%gate) : f16[4]
+  %kept = ftensor.map gelu(%y) : f32[4]
+  ftensor.output %half
+  ftensor.output %kept
+}
