@@ -43,6 +43,11 @@ def _logits_and_loss(x, weight, bias):
     return logits, logits.float().logsumexp(1)
 
 
+def _logits_and_labels(x, weight, labels):
+    logits = F.linear(x, weight)
+    return logits, F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="none")
+
+
 def _mirrored(x, weight):
     return (y := F.linear(x, weight)) + y.flip(1)
 
@@ -103,6 +108,9 @@ TILED = {
         suite.linear_cross_entropy, lambda r: [r(72, 64), r(600, 64), _whole(r, 0, 600, 72)], 2
     ),
     "odd_logits": Case(_logits_and_loss, lambda r: [r(72, 64), r(333, 64), r(333)], 2),
+    "stored_logits": Case(
+        _logits_and_labels, lambda r: [r(2, 36, 64), r(328, 64), _whole(r, 0, 328, 72)], 3
+    ),
     "nearest": Case(suite.nearest_code, lambda r: [r(72, 64), r(328, 64)], 3),
     "mirrored": Case(_mirrored, lambda r: [r(40, 32), r(64, 32)]),
     "three": Case(_three, lambda r: [r(40, 32), *(r(72, 32) for _ in range(3))], 2),

@@ -68,8 +68,8 @@ _APPROXIMATE = {
     "div": ("div_approx", _Slack.NARROWED),
     "tanh": ("tanh_approx", _Slack.NARROWED),
 }
-# A minimax fit of log(erfc(x)) / x from 0 on, highest power first. It falls without end, so the tail
-# reaches 0.
+# A minimax fit of log(erfc(x)) / x from 0 on, highest power first. It falls without end, so the
+# tail reaches 0.
 _LOG_ERFC = (-1e-5, 2.5444792e-4, -3.18859e-3, 2.2547684e-2, -0.10467139, -0.63611154, -1.1284255)
 
 Loose = dict[SSAValue, _Slack]

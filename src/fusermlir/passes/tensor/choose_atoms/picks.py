@@ -1,6 +1,6 @@
 """Picks one element from each row of a product by a mask, so that the product need not be stored.
 
-That is how a cross entropy takes its label's logit. A product that is an output is read back instead.
+That is how a cross entropy takes its label's logit. One that is an output is read back.
 """
 
 from __future__ import annotations
