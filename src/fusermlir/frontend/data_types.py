@@ -38,24 +38,7 @@ class DataType(enum.Enum):
         return f"DataType.{self.name}"
 
 
-DATA_TYPES = {
-    DType.BOOL: DataType.Bool,
-    DType.I8: DataType.Int8,
-    DType.U8: DataType.UInt8,
-    DType.I16: DataType.Int16,
-    DType.I32: DataType.Int32,
-    DType.I64: DataType.Int,
-    DType.U64: DataType.UInt64,
-    DType.F8E4M3: DataType.Float8_e4m3fn,
-    DType.F8E5M2: DataType.Float8_e5m2,
-    DType.F8E8M0: DataType.Float8_e8m0fnu,
-    DType.F16: DataType.Half,
-    DType.BF16: DataType.BFloat16,
-    DType.F32: DataType.Float,
-    DType.F64: DataType.Double,
-    DType.C64: DataType.ComplexFloat,
-    DType.C128: DataType.ComplexDouble,
-}
+DATA_TYPES = {dtype: DataType(dtype.long_name) for dtype in DType}
 _ELEMENT_TYPES = {public: dtype for dtype, public in DATA_TYPES.items()} | {
     DataType.Index: DType.I64
 }

@@ -13,27 +13,10 @@ from fusermlir.scalars.dtypes import DType, Kind
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+_BITS = {dtype: f"uint{8 * dtype.itemsize}" for dtype in DType if dtype.is_narrow}
 _STORAGE: dict[DType, np.dtype[Any]] = {
-    dtype: np.dtype(name)
-    for dtype, name in {
-        DType.BOOL: "bool",
-        DType.I8: "int8",
-        DType.U8: "uint8",
-        DType.I16: "int16",
-        DType.I32: "int32",
-        DType.I64: "int64",
-        DType.U64: "uint64",
-        DType.F8E4M3: "uint8",
-        DType.F8E5M2: "uint8",
-        DType.F8E8M0: "uint8",
-        DType.F16: "float16",
-        DType.BF16: "uint16",
-        DType.F32: "float32",
-        DType.F64: "float64",
-        DType.C64: "complex64",
-        DType.C128: "complex128",
-    }.items()
-}
+    dtype: np.dtype(_BITS.get(dtype, dtype.long_name)) for dtype in DType
+} | {DType.F16: np.dtype("float16")}
 
 
 def storage(dtype: DType) -> np.dtype[Any]:

@@ -16,7 +16,7 @@ from fusermlir.frontend.functions import DefinedFunction
 from fusermlir.frontend.handles import Handle, Scalar, Tensor
 from fusermlir.frontend.recording import Call
 from fusermlir.runtime import arrays
-from fusermlir.runtime.arrays.base import DTYPE_NAMES, HOST, row_major
+from fusermlir.runtime.arrays.base import HOST, row_major
 from fusermlir.scalars.dtypes import DType, Kind, Number
 from fusermlir.scalars.functions import FUNCTIONS
 
@@ -111,7 +111,7 @@ def _input_source(value: Any) -> str:
     argument = arrays.describe(value)
     dtype, shape, strides = argument.layout
     device = "cpu" if argument.device == HOST else f"cuda:{argument.device}"
-    where = f"dtype=torch.{DTYPE_NAMES[dtype]}, device='{device}'"
+    where = f"dtype=torch.{dtype.long_name}, device='{device}'"
     # Code is compiled for the alignment too.
     offset = argument.align // dtype.itemsize if argument.align < WIDEST_ACCESS and shape else 0
     # `make_tensor` lacks these types.

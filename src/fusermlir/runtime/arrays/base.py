@@ -20,26 +20,7 @@ Run: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 HOST = -1  # as a device index
 LEGACY_STREAM = 1
 
-# As NumPy, ml_dtypes and torch all spell them.
-DTYPE_NAMES = {
-    DType.BOOL: "bool",
-    DType.I8: "int8",
-    DType.U8: "uint8",
-    DType.I16: "int16",
-    DType.I32: "int32",
-    DType.I64: "int64",
-    DType.U64: "uint64",
-    DType.F8E4M3: "float8_e4m3fn",
-    DType.F8E5M2: "float8_e5m2",
-    DType.F8E8M0: "float8_e8m0fnu",
-    DType.F16: "float16",
-    DType.BF16: "bfloat16",
-    DType.F32: "float32",
-    DType.F64: "float64",
-    DType.C64: "complex64",
-    DType.C128: "complex128",
-}
-_BY_NAME = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_BY_NAME = {dtype.long_name: dtype for dtype in DType}
 
 
 def dtype_named(name: str) -> DType:

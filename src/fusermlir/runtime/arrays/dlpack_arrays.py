@@ -18,7 +18,6 @@ from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.errors import FusionError
 from fusermlir.runtime.arrays import dlpack
 from fusermlir.runtime.arrays.base import (
-    DTYPE_NAMES,
     LEGACY_STREAM,
     Allocator,
     Argument,
@@ -46,7 +45,7 @@ class DLPack(Library):
         return Argument(value, self, device, layout, address, writable, capsule=capsule)
 
     def dtype(self, dtype: DType) -> Any:
-        name = DTYPE_NAMES[dtype]
+        name = dtype.long_name
         if not hasattr(self.xp, name):
             raise FusionError(f"{self.name} has no {name}: cast the result to another dtype")
         return getattr(self.xp, name)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from fusermlir.errors import FusionError
-from fusermlir.runtime.arrays.base import DTYPE_NAMES, Argument
+from fusermlir.runtime.arrays.base import Argument
 from fusermlir.runtime.arrays.dlpack_arrays import DLPack
 from fusermlir.scalars.dtypes import DType, Kind
 
@@ -32,7 +32,7 @@ class Jax(DLPack):
         return context
 
     def standing_for(self, value: Any, dtype: DType) -> Any:
-        name = DTYPE_NAMES[dtype]
+        name = dtype.long_name
         if (
             dtype.kind is Kind.INTEGER
             and value.dtype == jax.dtypes.canonicalize_dtype(name) != name

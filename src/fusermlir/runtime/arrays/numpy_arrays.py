@@ -9,7 +9,6 @@ import numpy as np
 from fusermlir.backend_nvptx.driver import Device
 from fusermlir.errors import FusionError
 from fusermlir.runtime.arrays.base import (
-    DTYPE_NAMES,
     HOST,
     Allocator,
     Argument,
@@ -26,10 +25,10 @@ from fusermlir.scalars.numpy_types import Array, storage
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     try:
-        return np.dtype(DTYPE_NAMES[dtype])
+        return np.dtype(dtype.long_name)
     except TypeError:
         raise FusionError(
-            f"NumPy has no {DTYPE_NAMES[dtype]}: cast the result to another dtype, pass torch"
+            f"NumPy has no {dtype.long_name}: cast the result to another dtype, pass torch"
             " tensors, or import ml_dtypes, which adds it"
         ) from None
 

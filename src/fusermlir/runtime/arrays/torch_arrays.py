@@ -14,7 +14,6 @@ from fusermlir.backend_nvptx.driver import Device, device_count
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.errors import FusionError
 from fusermlir.runtime.arrays.base import (
-    DTYPE_NAMES,
     HOST,
     Allocator,
     Argument,
@@ -28,7 +27,7 @@ from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import Array
 
 _C: Any = torch._C
-_DTYPES = {d: getattr(torch, name) for d, name in DTYPE_NAMES.items() if hasattr(torch, name)}
+_DTYPES = {d: getattr(torch, d.long_name) for d in DType if hasattr(torch, d.long_name)}
 _OURS = {theirs: ours for ours, theirs in _DTYPES.items()}
 
 

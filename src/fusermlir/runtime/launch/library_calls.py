@@ -9,7 +9,7 @@ import numpy as np
 
 from fusermlir.errors import FusionError
 from fusermlir.runtime import arrays
-from fusermlir.runtime.arrays.base import DTYPE_NAMES, Argument, Ints, Library
+from fusermlir.runtime.arrays.base import Argument, Ints, Library
 from fusermlir.scalars.dtypes import DType, Number
 
 
@@ -34,4 +34,4 @@ def call(
 
 
 def _text(results: Sequence[tuple[Ints, DType]]) -> str:
-    return ", ".join(f"{DTYPE_NAMES[dtype]}{list(shape)}" for shape, dtype in results)
+    return ", ".join(f"{dtype.long_name}{list(shape)}" for shape, dtype in results)

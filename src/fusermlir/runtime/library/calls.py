@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusermlir.errors import FusionError
-from fusermlir.runtime.arrays.base import DTYPE_NAMES, Namespace
+from fusermlir.runtime.arrays.base import Namespace
 from fusermlir.scalars.dtypes import DType
 
 Array = Any
@@ -40,7 +40,7 @@ class Calls:
         """Raises if `function` cannot be called now."""
 
     def cast(self, array: Array, dtype: DType) -> Array:
-        return self.xp.asarray(array).astype(DTYPE_NAMES[dtype], copy=False)
+        return self.xp.asarray(array).astype(dtype.long_name, copy=False)
 
     def placed(self, array: Array) -> Array:
         """A NumPy array or a number, as one of the library's."""
@@ -52,7 +52,7 @@ class Calls:
         return elements
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
-        return self.xp.zeros(shape, dtype=getattr(self.xp, DTYPE_NAMES[dtype]), **self._where)
+        return self.xp.zeros(shape, dtype=getattr(self.xp, dtype.long_name), **self._where)
 
     def arange(self, count: int) -> Array:
         return self.xp.arange(count, **self._where)

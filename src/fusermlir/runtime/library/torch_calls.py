@@ -7,7 +7,6 @@ import torch
 
 from fusermlir.errors import FusionError
 from fusermlir.forking import Lock
-from fusermlir.runtime.arrays.base import DTYPE_NAMES
 from fusermlir.runtime.library.calls import Array, Calls, attention_scale
 from fusermlir.scalars.dtypes import DType, Kind
 
@@ -47,7 +46,7 @@ def _is_gemm_layout(x: Array, unit_axis: int) -> bool:
 
 class TorchCalls(Calls):
     def cast(self, array: Array, dtype: DType) -> Array:
-        return self.placed(array).to(getattr(torch, DTYPE_NAMES[dtype]))
+        return self.placed(array).to(getattr(torch, dtype.long_name))
 
     def placed(self, array: Array) -> Array:
         if isinstance(array, torch.Tensor):

@@ -16,7 +16,7 @@ from fusermlir.errors import FusionError
 from fusermlir.index import Condition, Expr, Guard, Index
 from fusermlir.index.floats import to_index
 from fusermlir.runtime import arrays
-from fusermlir.runtime.arrays.base import DTYPE_NAMES, HOST, Argument
+from fusermlir.runtime.arrays.base import HOST, Argument
 from fusermlir.runtime.arrays.host_memory import on_host
 from fusermlir.scalars.dtypes import DType, Kind, Number
 from fusermlir.scalars.numpy_types import decode
@@ -53,9 +53,7 @@ class Parameter(NamedTuple):
         argument = arrays.describe(value, self.dtype)
         dtype, shape, _ = argument.layout
         if dtype is not self.dtype:
-            raise FusionError(
-                f"must have dtype {DTYPE_NAMES[self.dtype]}, got {DTYPE_NAMES[dtype]}"
-            )
+            raise FusionError(f"must have dtype {self.dtype.long_name}, got {dtype.long_name}")
         if len(shape) != len(self.shape):
             raise FusionError(
                 f"must have rank {len(self.shape)}, got rank {len(shape)} with shape {list(shape)}"
@@ -66,7 +64,7 @@ class Parameter(NamedTuple):
         if type(value) not in _NUMBERS.values():
             value = _number_in(value)
         kind = next(kind for kind, cls in _NUMBERS.items() if isinstance(value, cls))
-        wanted = DTYPE_NAMES[self.dtype]
+        wanted = self.dtype.long_name
         if kind > self.dtype.kind:
             raise FusionError(
                 f"must be a scalar of dtype {wanted}, got the {kind.name.lower()} {value}"
