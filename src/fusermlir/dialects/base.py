@@ -90,6 +90,10 @@ class Op(QuickOperation):
         if not holds:
             raise BrokenRule(self, complaint)
 
+    def verify_axes(self, axes: Sequence[int], rank: int) -> None:
+        distinct = len(set(axes)) == len(axes) and all(0 <= axis < rank for axis in axes)
+        self.expect(distinct, f"expected distinct axes below {rank}, got {list(axes)}")
+
     def print(self, printer: Printer) -> None:
         syntax.print_op(self, self.SYNTAX, printer)
 

@@ -48,11 +48,7 @@ class ScheduleOp(Op):
             is_root = isinstance(op, fiter.AxisOp) and op.extent.data is UNKNOWN
             self.expect(is_root, "pairs a tensor's axes with roots, each a `fiter.axis ?`")
 
-    def verify_numbers(self, numbers: Sequence[int], count: int) -> None:
-        distinct = len(set(numbers)) == len(numbers) and all(0 <= n < count for n in numbers)
-        self.expect(distinct, f"expected distinct axes below {count}, got {list(numbers)}")
-
-    def verify_axes(self, axes: Sequence[SSAValue]) -> None:
+    def verify_leaves(self, axes: Sequence[SSAValue]) -> None:
         for axis in axes:
             ops = [source.owner for source in lineage(axis)]
             late = any(isinstance(op, fiter.ParallelizeOp) for op in ops[1:])
@@ -87,7 +83,7 @@ class MatchOp(ScheduleOp):
 
     def verify_(self) -> None:
         self.verify_roots(self.roots)
-        self.verify_numbers(self.reducing.data, len(self.roots))
+        self.verify_axes(self.reducing.data, len(self.roots))
 
 
 @irdl_op_definition
@@ -180,9 +176,9 @@ class PlaceOp(ScheduleOp):
     tma = prop_def(Ints, default_value=Ints(()))
 
     def verify_(self) -> None:
-        self.verify_axes(self.axes)
-        self.verify_numbers(self.reducing.data, len(self.axes))
-        self.verify_numbers(whole := (*self.mma.data, *self.tma.data), len(self.axes))
+        self.verify_leaves(self.axes)
+        self.verify_axes(self.reducing.data, len(self.axes))
+        self.verify_axes(whole := (*self.mma.data, *self.tma.data), len(self.axes))
         for number in whole:
             self.expect(
                 binding_of(self.axes[number]) is Binding.SERIAL, f"binds axis {number} twice"
@@ -277,11 +273,11 @@ class LayoutOp(ScheduleOp):
         return list(zip(self.swizzling.data[::2], self.swizzling.data[1::2], strict=True))
 
     def verify_(self) -> None:
-        self.verify_axes(self.axes)
+        self.verify_leaves(self.axes)
         self.expect(len(self.swizzling.data) % 2 == 0, "swizzling takes pairs of axes")
-        self.verify_numbers([moved for _, moved in self.pairs()], len(self.axes))
+        self.verify_axes([moved for _, moved in self.pairs()], len(self.axes))
         for key, _ in self.pairs():
-            self.verify_numbers([key, *(moved for _, moved in self.pairs())], len(self.axes))
+            self.verify_axes([key, *(moved for _, moved in self.pairs())], len(self.axes))
 
 
 @irdl_op_definition

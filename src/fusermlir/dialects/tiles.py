@@ -335,7 +335,7 @@ class SignalStatement(Op):
     def effects(self) -> Effects:
         return Effects(joins=True, signals=True)
 
-    def verify_signals(self) -> None:
+    def verify_(self) -> None:
         dtype, _, _, space, _ = buffer_of(self.signals)
         listed = len(shape_of(self.signals)) == 1
         self.expect((dtype, space) == (DType.U64, Space.SHARED) and listed, "takes shared u64s")
@@ -356,7 +356,7 @@ class SignalInitOp(SignalStatement):
     count = prop_def(Int)
 
     def verify_(self) -> None:
-        self.verify_signals()
+        super().verify_()
         self.expect(0 < self.count.data < 1 << 20, "expects from 1 to a million arrivals")
 
 
@@ -377,7 +377,7 @@ class SignalOp(SignalStatement):
     guard = prop_def(Conditions, default_value=Conditions(()))
 
     def verify_(self) -> None:
-        self.verify_signals()
+        super().verify_()
         self.expect(self.peer is None or not self.expects.data, "expects bytes only in its block")
 
 
@@ -394,9 +394,6 @@ class AwaitSignalOp(SignalStatement):
     name = "fuser.await_signal"
     SYNTAX: ClassVar = " $signals at $index parity $parity"
     parity = prop_def(Value)
-
-    def verify_(self) -> None:
-        self.verify_signals()
 
 
 @irdl_op_definition

@@ -59,7 +59,7 @@ class ContractOp(Stage):
         return self.inputs[len(self.factors)] if self.decays.data else None
 
     def verify_(self) -> None:
-        self.verify_placement()
+        super().verify_()
         atom, count = verify_atom(self, self.atom.data), len(self.outputs)
         dtypes = [dtype_of(value) for value in self.factors]
         taken = dtypes in ([a, *[atom.b] * count] for a in (atom.a, atom.a.widened))

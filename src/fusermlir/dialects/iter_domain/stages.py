@@ -125,7 +125,7 @@ class Stage(Op):
     def move_to(self, nest: SSAValue) -> None:
         self.operands[-1] = nest
 
-    def verify_placement(self) -> None:
+    def verify_(self) -> None:
         position, loops = self.position.data, len(self.loops)
         self.expect(0 <= position <= loops, f"position {position} is not among its {loops} loops")
         self.expect(self.space.data is not Space.PARAM, "a stage cannot be a param")
@@ -167,7 +167,7 @@ class IndexOp(Stage):
     result = result_def(ScalarType)
 
     def verify_(self) -> None:
-        self.verify_placement()
+        super().verify_()
         self.expect(dtype_of(self.result) in (DType.I32, DType.I64), "gives i32 or i64")
 
 
@@ -189,9 +189,6 @@ class TestOp(Stage):
     @classmethod
     def implied_types(cls, operands: Sequence[SSAValue]) -> Sequence[Attribute]:
         return [scalar_type(DType.BOOL)]
-
-    def verify_(self) -> None:
-        self.verify_placement()
 
 
 @irdl_op_definition
@@ -219,7 +216,7 @@ class LookupOp(Stage):
         return [scalar_type(DType.I64)]
 
     def verify_(self) -> None:
-        self.verify_placement()
+        super().verify_()
         self.expect(dtype_of(self.source).kind is Kind.INTEGER, "looks up an integer")
 
 
@@ -239,7 +236,7 @@ class MapOp(Stage):
     result = result_def(ScalarType)
 
     def verify_(self) -> None:
-        self.verify_placement()
+        super().verify_()
         operands = [dtype_of(value) for value in self.inputs]
         verify_function(self, self.function.data, operands, dtype_of(self.result))
 
@@ -254,8 +251,8 @@ class AccessStage(Stage):
     ragged = prop_def(Flag, default_value=Flag(False))
     hint = prop_def(HintAttr, default_value=HintAttr(CacheHint.NONE))
 
-    def verify_width(self) -> None:
-        self.verify_placement()
+    def verify_(self) -> None:
+        super().verify_()
         width = self.width.data
         self.expect(width > 0 and not width & (width - 1), f"width {width} is no power of two")
 
@@ -303,7 +300,7 @@ class LoadOp(AccessStage):
         return [scalar_type(dtype_of(operands[0]) if known else DType.F32)]
 
     def verify_(self) -> None:
-        self.verify_width()
+        super().verify_()
         rank = len(shape_of(self.buffer))
         self.expect(len(self.index.data) == rank, f"expected {rank} indices")
         self.expect(self.box is None or len(self.box.data) == 2, "a box has two sides")
@@ -341,7 +338,7 @@ class StoreOp(AccessStage):
     by = opt_prop_def(Name)
 
     def verify_(self) -> None:
-        self.verify_width()
+        super().verify_()
         rank, held = len(shape_of(self.buffer)), dtype_of(self.buffer)
         self.expect(len(self.index.data) == rank, f"expected {rank} indices")
         self.expect(dtype_of(self.value) is held, f"the buffer holds {held}")
@@ -368,9 +365,6 @@ class CopyOp(AccessStage):
     def implied_types(cls, operands: Sequence[SSAValue]) -> Sequence[Attribute]:
         return [operands[0].type]
 
-    def verify_(self) -> None:
-        self.verify_width()
-
 
 class CombiningStage(Stage):
     """Merges a tuple of state `over` some of its axes: first loops, then hardware dimensions.
@@ -391,8 +385,8 @@ class CombiningStage(Stage):
     def combined(self) -> tuple[SSAValue, ...]:
         return tuple(axis for axis in self.axes if name_of(axis) in self.over.data)
 
-    def verify_state(self) -> None:
-        self.verify_placement()
+    def verify_(self) -> None:
+        super().verify_()
         verify_combiner(self, self.combiner.data, [dtype_of(value) for value in self.inputs])
         for name in self.over.data:
             self.expect(name in map(name_of, self.axes), f"{name} is not in its nest")
@@ -412,7 +406,7 @@ class ReduceOp(CombiningStage):
     SYNTAX: ClassVar = f" $combiner($inputs) over $over {PLACEMENT}"
 
     def verify_(self) -> None:
-        self.verify_state()
+        super().verify_()
         for axis in self.loops[: self.position.data]:
             shared = name_of(axis) in self.over.data
             self.expect(not shared, f"its readers cannot share {name_of(axis)}, which it reduces")
@@ -435,7 +429,7 @@ class SortOp(AlongStage):
     SYNTAX: ClassVar = f" $combiner($inputs) over $over {PLACEMENT}"
 
     def verify_(self) -> None:
-        self.verify_state()
+        super().verify_()
         verify_keys(self, self.combiner.data, dtype_of(self.inputs[0]))
 
 
@@ -453,7 +447,7 @@ class ScanOp(AlongStage):
     exclusive = prop_def(Flag, default_value=Flag(False))
 
     def verify_(self) -> None:
-        self.verify_state()
+        super().verify_()
         if any(binding_of(axis).is_hardware for axis in self.combined):
             alone = len(self.combined) == 1 and self.exclusive.data
             self.expect(alone, "across threads it is exclusive and over one axis")

@@ -37,10 +37,6 @@ class TensorOp(Op):
             if not condition.variables and not any(figure.terms for figure in figures):
                 self.expect(condition.evaluate({}), complaint.format(*figures))
 
-    def verify_axes(self, axes: Sequence[int], rank: int) -> None:
-        distinct = len(set(axes)) == len(axes) and all(0 <= axis < rank for axis in axes)
-        self.expect(distinct, f"expected distinct axes below {rank}, got {list(axes)}")
-
     def verify_rank(self, value: SSAValue, rank: int, what: str) -> None:
         found = len(shape_of(value))
         self.expect(found == rank, f"{what} must have rank {rank}, got {found}")

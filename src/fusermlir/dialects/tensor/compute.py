@@ -117,18 +117,19 @@ class CombiningOp(TensorOp):
     at = opt_prop_def(Values)
     inputs = var_operand_def(TensorType)
     outputs = var_result_def(TensorType)
+    traits = traits_def(Pure())
 
     @property
     def domain(self) -> Index:
         return shape_of(self.operands[0])
 
     def result_shape(self) -> Index:
-        return self.domain
+        return tuple(n for axis, n in enumerate(self.domain) if axis not in self.axes.data)
 
     def stretches(self) -> Iterable[tuple[Expr, Expr]]:
         return stretched(self.operands[1:], self.domain)
 
-    def verify_state(self) -> None:
+    def verify_(self) -> None:
         dtypes = [dtype_of(value) for value in self.inputs]
         verify_combiner(self, self.combiner.data, dtypes)
         self.verify_axes(self.axes.data, len(self.domain))
@@ -152,17 +153,13 @@ class ReduceOp(CombiningOp):
     """
 
     name = "ftensor.reduce"
-    traits = traits_def(Pure())
-
-    def result_shape(self) -> Index:
-        return tuple(n for axis, n in enumerate(self.domain) if axis not in self.axes.data)
-
-    def verify_(self) -> None:
-        self.verify_state()
 
 
 class AlongOp(CombiningOp):
     """Its results have the input's shape, and each element depends on a whole line of it."""
+
+    def result_shape(self) -> Index:
+        return self.domain
 
 
 @irdl_op_definition
@@ -175,7 +172,6 @@ class SortOp(AlongOp):
     """
 
     name = "ftensor.sort"
-    traits = traits_def(Pure())
 
     def requirements(self) -> Iterable[Requirement]:
         length = self.domain[self.axes.data[0]]
@@ -183,7 +179,7 @@ class SortOp(AlongOp):
 
     def verify_(self) -> None:
         self.expect(len(self.axes.data) == 1, "sorts one axis")
-        self.verify_state()
+        super().verify_()
         verify_keys(self, self.combiner.data, dtype_of(self.inputs[0]))
 
 
@@ -197,11 +193,10 @@ class ScanOp(AlongOp):
     """
 
     name = "ftensor.scan"
-    traits = traits_def(Pure())
 
     def verify_(self) -> None:
         self.expect(len(self.axes.data) == 1, "scans one axis")
-        self.verify_state()
+        super().verify_()
 
 
 class IndexingOp(TensorOp):

@@ -27,8 +27,20 @@ def summed_in(a: DType, b: DType) -> DType:
     return DType.I32 if {a, b} <= {DType.I8, DType.U8} else a.widened
 
 
+class _Product(CombiningOp):
+    """Its first two operands stretch to each other."""
+
+    @property
+    def domain(self) -> Index:
+        a, b = map(shape_of, self.operands[:2])
+        return tuple(second if first is ONE else first for first, second in zip(a, b, strict=True))
+
+    def stretches(self) -> Iterable[tuple[Expr, Expr]]:
+        return stretched(self.operands, self.domain)
+
+
 @irdl_op_definition
-class ContractOp(CombiningOp):
+class ContractOp(_Product):
     """The sum along `axes` of the products of two tensors, whose axes of extent 1 stretch.
 
     Narrow floats are summed as f32, and may be rounded once at the end. Bytes are summed as i32. A
@@ -53,18 +65,6 @@ class ContractOp(CombiningOp):
     atom = opt_prop_def(Name)
     streamed = prop_def(Flag, default_value=Flag(False))
     span = opt_prop_def(Int)
-    traits = traits_def(Pure())
-
-    @property
-    def domain(self) -> Index:
-        a, b = map(shape_of, self.operands)
-        return tuple(second if first is ONE else first for first, second in zip(a, b, strict=True))
-
-    def result_shape(self) -> Index:
-        return tuple(n for axis, n in enumerate(self.domain) if axis not in self.axes.data)
-
-    def stretches(self) -> Iterable[tuple[Expr, Expr]]:
-        return stretched(self.operands, self.domain)
 
     def verify_(self) -> None:
         counted = (len(self.inputs), len(self.outputs)) == (2, 1)
@@ -121,7 +121,7 @@ class DotOp(TensorOp):
 
 
 @irdl_op_definition
-class ChainOp(CombiningOp):
+class ChainOp(_Product):
     """Contracts its last axis of *scores*, which are computed from `dot`s, with *values*.
 
     Only the values vary along the axis before that. With `sum` the scores, in f32, are rounded to
@@ -139,15 +139,6 @@ class ChainOp(CombiningOp):
     name = "ftensor.chain"
     SYNTAX: ClassVar = " $combiner($inputs) axes $axes atom $atom <<at $at>> : $types"
     atom = prop_def(Name)
-    traits = traits_def(Pure())
-
-    @property
-    def domain(self) -> Index:
-        scores, values = map(shape_of, self.operands[:2])
-        return tuple(b if a is ONE else a for a, b in zip(scores, values, strict=True))
-
-    def stretches(self) -> Iterable[tuple[Expr, Expr]]:
-        return stretched(self.operands, self.domain)
 
     def verify_(self) -> None:
         atom, count = verify_atom(self, self.atom.data), len(self.inputs)
@@ -161,7 +152,7 @@ class ChainOp(CombiningOp):
         rank = len(shape_of(self.inputs[0]))
         self.verify_stretchable(self.inputs, rank)
         self.expect(rank > 1 and self.axes.data == (rank - 1,), "sums its last axis")
-        self.verify_shape(self.outputs[0], self.domain[:-1])
+        self.verify_shape(self.outputs[0], self.result_shape())
         for statistic in self.outputs[1:]:
             self.verify_shape(statistic, (*self.domain[:-2], ONE))
         self.verify_sizes()

@@ -43,6 +43,7 @@ class ViewOp(TensorOp):
 
     source = operand_def(TensorType)
     result = result_def(TensorType)
+    traits = traits_def(Pure())
 
     def source_index(self, index: Index) -> Index:
         raise NotImplementedError
@@ -66,7 +67,6 @@ class BroadcastOp(ViewOp):
     name = "ftensor.broadcast"
     SYNTAX: ClassVar = " $source axes $axes : $types"
     axes = prop_def(Ints)
-    traits = traits_def(Pure())
 
     def source_index(self, index: Index) -> Index:
         pairs = zip(self.axes.data, shape_of(self.source), strict=True)
@@ -99,7 +99,6 @@ class SqueezeOp(ViewOp):
     name = "ftensor.squeeze"
     SYNTAX: ClassVar = " $source axes $axes : $types"
     axes = prop_def(Ints)
-    traits = traits_def(Pure())
 
     def source_index(self, index: Index) -> Index:
         kept = iter(index)
@@ -147,7 +146,6 @@ class ReshapeOp(ViewOp):
 
     name = "ftensor.reshape"
     SYNTAX: ClassVar = " $source : $types"
-    traits = traits_def(Pure())
 
     def source_index(self, index: Index) -> Index:
         return regroup(index, shape_of(self.result), shape_of(self.source))
@@ -176,7 +174,6 @@ class PermuteOp(ViewOp):
     name = "ftensor.permute"
     SYNTAX: ClassVar = " $source axes $axes : $types"
     axes = prop_def(Ints)
-    traits = traits_def(Pure())
 
     def source_index(self, index: Index) -> Index:
         return tuple(index[self.axes.data.index(axis)] for axis in range(len(index)))
@@ -201,7 +198,6 @@ class SliceOp(ViewOp):
     SYNTAX: ClassVar = " $source start $start step $step : $types"
     start = prop_def(Values)
     step = prop_def(Values)
-    traits = traits_def(Pure())
 
     def source_index(self, index: Index) -> Index:
         axes = zip(index, self.start.data, self.step.data, strict=True)
@@ -242,7 +238,6 @@ class RemapOp(ViewOp):
     name = "ftensor.remap"
     SYNTAX: ClassVar = " $source$index : $types"
     index = prop_def(Values)
-    traits = traits_def(Pure())
 
     @property
     def own_variables(self) -> list[str]:
