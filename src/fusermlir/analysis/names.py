@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from xdsl.ir import Operation
 
 from fusermlir.dialects.hardware import HARDWARE_IDS
-from fusermlir.dialects.host import program_of
+from fusermlir.dialects.host import kernel_of, program_of
 from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
 from fusermlir.index.functions import FUNCTIONS
 
@@ -33,9 +33,7 @@ def bound_names(ops: Iterable[Operation]) -> set[str]:
 
 def names_in_use(op: Operation) -> set[str]:
     """Every index variable of the kernel around `op`, and the sizes."""
-    kernel: Operation | None = op
-    while not isinstance(kernel, KernelOp):
-        assert kernel is not None
-        kernel = kernel.parent_op()
+    kernel = kernel_of(op)
+    assert isinstance(kernel, KernelOp)
     ids = [name for name, _ in kernel.hardware_ranges()]
     return {*bound_names([kernel]), *ids, *program_of(kernel).example()}

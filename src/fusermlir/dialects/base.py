@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, Self
 
@@ -84,6 +84,18 @@ class Op(QuickOperation):
                 data = attribute.rewritten(rewrite)
                 if data is not attribute.data and data != attribute.data:
                     self.properties[name] = type(attribute)(data)
+
+    def substitute(self, values: Mapping[str, Expr]) -> None:
+        """Replace index variables, here and in the ops inside."""
+        for op in self.walk():
+            if isinstance(op, Op):
+                op.rewrite_expressions(lambda expr: expr.substitute(values))
+
+    def put_before(self, anchor: Operation) -> Self:
+        """Insert the op there, or move it."""
+        assert anchor.parent is not None
+        anchor.parent.insert_op_before(self.parent.detach_op(self) if self.parent else self, anchor)
+        return self
 
     def expect(self, holds: object, complaint: str) -> None:
         """For verifiers."""

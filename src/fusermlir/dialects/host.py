@@ -160,12 +160,19 @@ def programs(module: ModuleOp) -> Iterator[ProgramOp]:
     return (op for op in module.ops if isinstance(op, ProgramOp))
 
 
+def _around(op: Operation | None, kind: type[T]) -> T:
+    while not isinstance(op, kind):
+        assert op is not None
+        op = op.parent_op()
+    return op
+
+
 def program_of(op: Operation) -> ProgramOp:
-    parent: Operation | None = op
-    while not isinstance(parent, ProgramOp):
-        assert parent is not None
-        parent = parent.parent_op()
-    return parent
+    return _around(op, ProgramOp)
+
+
+def kernel_of(op: Operation) -> Kernel:
+    return _around(op, Kernel)
 
 
 @irdl_op_definition

@@ -1,10 +1,10 @@
-"""Appends `floop` ops to a block."""
+"""Builds `floop` ops at the end of a block, or in front of an op."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from xdsl.dialects.builtin import LocationAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -23,9 +23,10 @@ T = TypeVar("T", bound=Op)
 class Builder:
     """It is also an `Emit`, so a combiner can build its merge with it."""
 
-    def __init__(self, block: Block, location: LocationAttr | None = None) -> None:
-        self.block = block
-        self.location: LocationAttr = location or UnknownLoc()
+    def __init__(self, place: Block | Operation, location: LocationAttr | None = None) -> None:
+        self._anchor = None if isinstance(place, Block) else place
+        self.block = place if isinstance(place, Block) else cast("Block", place.parent)
+        self.location: LocationAttr = location or getattr(place, "location", UnknownLoc())
 
     def add(
         self,
@@ -35,6 +36,8 @@ class Builder:
         **properties: Any,
     ) -> T:
         op = kind.make(operands, types, location=self.location, **properties)
+        if self._anchor is not None and self._anchor.parent is self.block:
+            return op.put_before(self._anchor)
         self.block.add_op(op)
         return op
 
@@ -66,13 +69,18 @@ class Builder:
     ) -> SSAValue:
         return named(self.add(loop.AllocOp, (), [buffer_type(dtype, shape, space)]).result, name)
 
-    def load(self, buffer: SSAValue, index: Index, guard: Guard = ()) -> SSAValue:
-        return self.add(loop.LoadOp, [buffer], index=index, guard=guard).result
+    def load(self, buffer: SSAValue, index: Index, guard: Guard = (), **more: Any) -> SSAValue:
+        return self.add(loop.LoadOp, [buffer], index=index, guard=guard, **more).result
 
     def store(
         self, value: SSAValue, buffer: SSAValue, index: Index, guard: Guard = (), **more: Any
     ) -> None:
         self.add(loop.StoreOp, [value, buffer], index=index, guard=guard, **more)
+
+    def copy(self, source: SSAValue, start: Expr, target: SSAValue, to: Expr, **more: Any) -> None:
+        """A wide access, at flat offsets."""
+        ends = {"source_index": (start,), "target_index": (to,), "flat": True}
+        self.add(loop.CopyOp, [source, target], **(ends | more))
 
     @contextmanager
     def unrolled(self, name: str, extent: ExprLike) -> Iterator[Expr]:

@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from fusermlir.analysis.loop.consumers import consumers
 from fusermlir.analysis.loop.divergence import varies
 from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.loop.scopes import around
 from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import BLOCK, Space
 from fusermlir.dialects.loop import AllocOp, Collective, ForOp, IfOp, KernelOp
@@ -24,23 +25,18 @@ class Carried(NamedTuple):
     store: Operation
 
 
-def _around(op: Operation) -> Iterator[ForOp | IfOp]:
-    while isinstance(outer := op.parent_op(), ForOp | IfOp):
-        yield (op := outer)
-
-
 def _filled_apart(buffer: SSAValue, shape: LaunchShape) -> Iterator[ForOp]:
     """The hardware loops whose indices each have their own `buffer`, and fill it differently."""
     in_registers = buffer_of(buffer).space is Space.REGISTER
     for writer in (use.operation for use in buffer.uses):
-        for loop in _around(writer):
+        for loop in around(writer):
             if loop.is_ancestor(buffer.owner):
                 break
             if isinstance(loop, ForOp) and shape.ids(dimension := [loop.binding.data]):
                 accesses = effects_of(writer).accesses
                 own = (a for a in accesses if a.writes and a.buffer is buffer and a.peer is None)
                 if (in_registers or dimension[0] not in BLOCK) and any(own):
-                    branches = (outer for outer in _around(writer) if isinstance(outer, IfOp))
+                    branches = (outer for outer in around(writer) if isinstance(outer, IfOp))
                     if any(varies(op, dimension, shape) for op in (writer, *branches)):
                         yield loop
 
@@ -48,7 +44,7 @@ def _filled_apart(buffer: SSAValue, shape: LaunchShape) -> Iterator[ForOp]:
 def carried_out(kernel: KernelOp, shape: LaunchShape) -> Carried | None:
     allocs = [op for op in kernel.body.walk() if isinstance(op, AllocOp)]
     for alloc in allocs:
-        bound = {outer.binding.data for outer in _around(alloc) if isinstance(outer, ForOp)}
+        bound = {outer.binding.data for outer in around(alloc) if isinstance(outer, ForOp)}
         for loop in () if bound >= shape.extents.keys() else _filled_apart(alloc.result, shape):
             if (store := _store_outside(alloc.result, loop, kernel)) is not None:
                 return Carried(alloc.result, loop, store)
@@ -62,7 +58,7 @@ def _store_outside(buffer: SSAValue, loop: ForOp, kernel: KernelOp) -> Operation
     for op, write in sorted(consumers([buffer], later.__contains__), key=lambda c: ops.index(c[0])):
         if isinstance(op, Collective) and dimension in op.dimensions.data:
             return None
-        inside = any(isinstance(o, ForOp) and o.binding.data is dimension for o in _around(op))
+        inside = any(isinstance(o, ForOp) and o.binding.data is dimension for o in around(op))
         if write is not None and not inside and (dimension in BLOCK or write.space is Space.GLOBAL):
             return op
     return None

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from xdsl.ir import Operation
 
 from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.loop.scopes import around
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Scope, Space
@@ -16,11 +17,7 @@ from fusermlir.dialects.types import ScalarType
 
 def divergent_ancestors(op: Operation, scope: Scope, shape: LaunchShape) -> Iterator[ForOp | IfOp]:
     """The loops and branches around `op` that not all threads of `scope` pass alike."""
-    outer = op.parent_op()
-    while isinstance(outer, ForOp | IfOp):
-        if diverges(outer, scope, shape):
-            yield outer
-        outer = outer.parent_op()
+    return (outer for outer in around(op) if diverges(outer, scope, shape))
 
 
 def diverges(control: ForOp | IfOp, scope: Scope, shape: LaunchShape) -> bool:

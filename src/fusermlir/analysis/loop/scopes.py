@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from xdsl.ir import Block
+from xdsl.ir import Block, Operation
 
 from fusermlir.dialects.base import Op
-from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
+from fusermlir.dialects.loop import BindOp, ForOp, IfOp, KernelOp, LetOp
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.index import Expr, Facts
+
+
+def around(op: Operation) -> Iterator[ForOp | IfOp]:
+    """The loops and branches that `op` lies in, innermost first."""
+    while isinstance(outer := op.parent_op(), ForOp | IfOp):
+        yield (op := outer)
 
 
 def scoped(kernel: KernelOp, facts: Facts) -> Iterator[tuple[Op, Facts]]:

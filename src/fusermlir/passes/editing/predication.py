@@ -27,10 +27,8 @@ def restrict(op: Operation, guard: Guard) -> None:
         op.set(guard=conjoin(op.guard.data, guard))
     elif isinstance(op, BindOp):
         # What the other threads computed from zeros may lie outside the promised range.
-        build = Builder(Block(), op.location)
-        chosen = build("where", build.test(guard), op.source, build.constant(0, op.source))
-        build.insert_before(op)
-        op.operands = [chosen]
+        build = Builder(op)
+        op.operands = [build("where", build.test(guard), op.source, build.constant(0, op.source))]
     elif not (does := effects_of(op)).joins and (does.accesses or does.signals or does.unknown):
         _enclose(op, guard)
 
@@ -40,10 +38,9 @@ def _enclose(op: Operation, guard: Guard) -> None:
     if not all(isinstance(kind, ScalarType) for kind in op.result_types):
         complaint = f"only some threads may run {op.name}, but all would need its result"
         raise FusionError(describe(op, complaint))
-    branch = IfOp.make((), op.result_types, location=op.location, guard=guard)
-    assert op.parent is not None
-    op.parent.insert_op_before(branch, op)
-    branch.then.block.add_op(op.parent.detach_op(op))
+    branch = Builder(op).add(IfOp, (), op.result_types, guard=guard)
+    op.detach()
+    branch.then.block.add_op(op)
     for old, new in zip(op.results, branch.results, strict=True):
         old.replace_all_uses_with(new)
     if op.results:
@@ -82,9 +79,9 @@ def _rename(definition: LetOp | BindOp, scope: list[Operation]) -> None:
     name = Names(names_in_use(definition)).fresh(definition.variable.data)
     renaming = {definition.variable.data: var(name)}
     definition.set(variable=name)
-    for op in (inner for statement in scope for inner in statement.walk()):
+    for op in scope:
         if isinstance(op, Op):
-            op.rewrite_expressions(lambda expr: expr.substitute(renaming))
+            op.substitute(renaming)
 
 
 def inline_region(region: Region, branch: IfOp) -> Sequence[SSAValue]:
@@ -100,7 +97,5 @@ def dissolve(branch: IfOp) -> list[SSAValue]:
         for op in list(region.walk()):
             restrict_registers(op, conditions)
         yielded.append(inline_region(region, branch))
-    build = Builder(Block(), branch.location)
-    chosen = [build("where", build.test(guard), *pair) for pair in zip(*yielded, strict=True)]
-    build.insert_before(branch)
-    return chosen
+    build = Builder(branch)
+    return [build("where", build.test(guard), *pair) for pair in zip(*yielded, strict=True)]

@@ -39,12 +39,11 @@ def _downstream(load: fiter.Stage) -> list[fiter.Stage]:
     return list(found)
 
 
-def _leave_to_the_writer(stages: list[fiter.Stage], idle: list[SSAValue]) -> None:
+def _leave_to_the_writer(
+    kernel: fiter.KernelOp, stages: list[fiter.Stage], idle: list[SSAValue]
+) -> None:
     """Run `stages`, which share one nest, in the first thread along the `idle` axes only."""
-    old = stages[0].nest.owner
-    assert isinstance(old, fiter.NestOp) and old.parent is not None
-    nest = fiter.NestOp.make([*idle, *stages[0].axes])
-    old.parent.insert_op_before(nest, next(o for o in old.parent.ops if isinstance(o, fiter.Stage)))
+    nest = fiter.NestOp.make([*idle, *stages[0].axes]).put_before(kernel.stages()[0])
     first = tuple(equal(var(name_of(axis)), 0) for axis in idle)
     for stage in stages:
         stage.move_to(named(nest.result, "nest"))
@@ -78,7 +77,7 @@ def _keep_in_place(store: fiter.StoreOp, kernel: fiter.KernelOp) -> bool:
     private = fiter.LoadOp | fiter.MapOp | fiter.StoreOp
     if not all(isinstance(stage, private) and stage.axes == store.axes for stage in users):
         return False
-    _leave_to_the_writer(users, idle)
+    _leave_to_the_writer(kernel, users, idle)
     return True
 
 
@@ -130,8 +129,7 @@ class ProtectInputs(ProgramPass):
                 target = store.buffer
                 updates = isinstance(host.storage_of(target).owner, host.InputOp)
                 if updates and not _keep_in_place(store, kernel):
-                    workspace = _workspace_like(store, Sizes(program))
-                    program.block.insert_op_before(workspace, kernel)
+                    workspace = _workspace_like(store, Sizes(program)).put_before(kernel)
                     store.operands[1] = named(workspace.result, "updated")
                     copies.append(_copy_kernel(workspace.result, target, program, store))
         for copy in copies:

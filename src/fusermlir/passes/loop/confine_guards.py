@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from xdsl.ir import Operation
 
-from fusermlir.analysis.loop.scopes import indexing
+from fusermlir.analysis.loop.scopes import around, indexing
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.loop import ForOp, IfOp, KernelOp
 from fusermlir.dialects.statements import MemoryOp
@@ -14,12 +12,9 @@ from fusermlir.index import Condition, Expr, Facts, Relation, const, maximum, va
 from fusermlir.passes.base import LoopPass
 
 
-def _unrolled_loops(op: Operation) -> Iterator[ForOp]:
+def _unrolled_loops(op: Operation) -> list[ForOp]:
     """Those around `op`, innermost first, but not the lanes."""
-    while isinstance(outer := op.parent_op(), ForOp | IfOp):
-        if isinstance(outer, ForOp) and outer.binding.data is Binding.UNROLL:
-            yield outer
-        op = outer
+    return [o for o in around(op) if isinstance(o, ForOp) and o.binding.data is Binding.UNROLL]
 
 
 def _safe_steps(expr: Expr, loop: ForOp, facts: Facts) -> Expr | None:
@@ -47,7 +42,7 @@ class ConfineGuards(LoopPass):
     def run_on(self, kernel: KernelOp, facts: Facts) -> None:
         for op, known, lets in indexing(kernel, facts):
             if isinstance(op, MemoryOp | IfOp) and op.guard.data:
-                loops = list(_unrolled_loops(op))
+                loops = _unrolled_loops(op)
                 op.set(guard=tuple(_confined(c, loops, known, lets) for c in op.guard.data))
 
 

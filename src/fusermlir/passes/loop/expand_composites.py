@@ -1,40 +1,29 @@
 """Replaces each composite function by the primitives that define it."""
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.scalar import ApplyOp, ConstantOp
-from fusermlir.dialects.types import dtype_of, scalar_type
+from fusermlir.dialects.loop_builder import Builder
+from fusermlir.dialects.scalar import ApplyOp
+from fusermlir.dialects.types import dtype_of
 from fusermlir.passes.base import ProgramPass
 from fusermlir.scalars.dtypes import Kind, Number
 from fusermlir.scalars.functions import FUNCTIONS
 
 
-class _Expansion:
-    """An `Emit` that builds in front of one op, and expands composites at every depth."""
-
-    def __init__(self, site: Operation) -> None:
-        self._site = site
+class _Expansion(Builder):
+    """Expands composites at every depth."""
 
     def __call__(self, function: str, *operands: SSAValue) -> SSAValue:
-        row = FUNCTIONS[function]
-        if row.expand is not None:
-            expanded: SSAValue = row.expand(self, *operands)
-            return expanded
-        result = scalar_type(row.result_dtype([dtype_of(operand) for operand in operands]))
-        return self._insert(ApplyOp.make(operands, [result], function=function))
+        if (expand := FUNCTIONS[function].expand) is None:
+            return super().__call__(function, *operands)
+        expanded: SSAValue = expand(self, *operands)
+        return expanded
 
     def constant(self, value: Number, like: SSAValue) -> SSAValue:
-        if dtype_of(like).kind is Kind.FLOAT:
-            value = float(value.real)
-        return self._insert(ConstantOp.make((), [like.type], value=value))
-
-    def _insert(self, op: Operation) -> SSAValue:
-        assert self._site.parent is not None
-        op.location = self._site.location
-        self._site.parent.insert_op_before(op, self._site)
-        return op.results[0]
+        is_float = dtype_of(like).kind is Kind.FLOAT
+        return super().constant(float(value.real) if is_float else value, like)
 
 
 class ExpandComposites(ProgramPass):
@@ -48,5 +37,4 @@ class ExpandComposites(ProgramPass):
             if isinstance(op, ApplyOp) and FUNCTIONS[op.function.data].expand is not None:
                 value = _Expansion(op)(op.function.data, *op.operands)
                 value.name_hint = op.result.name_hint
-                op.result.replace_all_uses_with(value)
-                Rewriter.erase_op(op)
+                Rewriter.replace_op(op, (), [value])

@@ -64,7 +64,7 @@ def _fold(block: Block, outer: Known) -> None:
             for region in op.regions:
                 _fold(region.block, known)
         elif op.regions:
-            build = Builder(Block(), op.location)
+            build = Builder(op)
             for register in dict.fromkeys(
                 o.buffer for o in op.walk() if isinstance(o, loop.StoreOp)
             ):
@@ -76,7 +76,6 @@ def _fold(block: Block, outer: Known) -> None:
                         (ZERO,),
                         flat=True,
                     )
-            build.insert_before(op)
             block.erase_op(op)
 
 

@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation
 from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.loop import BindOp, ForOp, KernelOp, LetOp
+from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.target import WARP
 from fusermlir.index import ZERO, Atom, Expr, Facts, call, var
@@ -126,10 +127,8 @@ class _Hoister:
                 return part
             stem = _KNOWN.get(part) or _STEMS.get(part.atom.name if part.atom else "", "index")
             name = var(self._names.fresh(stem))
-            before = scope.statement
-            assert before is not None and before.parent is not None
-            let = LetOp.make(location=before.location, variable=str(name), value=part)
-            before.parent.insert_op_before(let, before)
+            assert scope.statement is not None
+            Builder(scope.statement).add(LetOp, variable=str(name), value=part)
             scope.named[part] = name
         return scope.named[part]
 

@@ -14,7 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from fusermlir.dialects.base import Op
 from fusermlir.dialects.effects import Effects, effects_of
 from fusermlir.dialects.hardware import Space
-from fusermlir.dialects.host import storage_of
+from fusermlir.dialects.host import kernel_of, storage_of
 from fusermlir.dialects.loop import AllocOp, BindOp, ForOp, IfOp, KernelOp, LetOp
 from fusermlir.dialects.scalar import ConstantOp
 from fusermlir.dialects.types import buffer_of
@@ -104,10 +104,6 @@ def _only_loads(effects: _Summary) -> bool:
     return effects.fetched > 0 and not effects.works
 
 
-def _cooperates(op: Operation | None) -> bool:
-    return op.cooperative.data if isinstance(op, KernelOp) else _cooperates(op and op.parent_op())
-
-
 class _Hoister:
     """Positions count the block's statements; a moved one is half a step before its successor."""
 
@@ -140,7 +136,7 @@ class _Hoister:
     def _last_dependence(self, statement: Operation, effects: _Summary) -> float:
         # A barrier for the grid may come before it, which should serve later stores too.
         written = (buffer_of(s).space for s in effects.reads & self._last_write.keys())
-        if Space.GLOBAL in written and _cooperates(statement):
+        if Space.GLOBAL in written and kernel_of(statement).cooperative.data:
             return len(self._ops)
         found = [self._last_write.get(storage, -1) for storage in effects.reads | effects.writes]
         found += [self._last_read.get(storage, -1) for storage in effects.writes]

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
 
 from fusermlir.analysis.loop.carried import carried_out
 from fusermlir.analysis.loop.consumers import only_needed_where
@@ -20,9 +21,10 @@ from fusermlir.dialects.base import Op, describe
 from fusermlir.dialects.effects import Access, Effects, effects_of
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.host import program_of
-from fusermlir.dialects.loop import BindOp, Collective, ForOp, KernelOp, LetOp, StoreOp
+from fusermlir.dialects.loop import BindOp, Collective, ForOp, KernelOp, LetOp
+from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
-from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type, shape_of
+from fusermlir.dialects.types import buffer_of, dtype_of, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.index import Condition, Expr, Facts, Guard, conjoin, var
 from fusermlir.passes.base import LoopPass
@@ -88,9 +90,8 @@ class _Masker:
             names = {**names, name: var(HARDWARE_IDS[dimension])}
         mask = (*masks.get(dimension, ()), *self._shape.inside(dimension, loop.extent.data))
         self._mask_block(loop.block, names, {**masks, dimension: mask})
-        assert loop.parent is not None
         inline_before(loop.block, loop)
-        loop.parent.erase_op(loop)
+        Rewriter.erase_op(loop)
 
     def _avoid_ids(self, binder: ForOp | LetOp | BindOp) -> dict[str, Expr]:
         name = binder.variable.data
@@ -137,21 +138,15 @@ class _Masker:
         beyond = [c.negated() for d in op.dimensions.data for c in masks.get(d, ())]
         if not beyond:
             return
-        assert op.parent is not None
+        build = Builder(op)
         identity = COMBINERS[op.combiner.data].identity(dtype_of(op.state[0]))
         element = Names(names_in_use(op)).fresh("element")
         for part, value in zip(op.state, identity, strict=True):
-            at = op.location
-            count = buffer_of(part).numel
-            neutral = ConstantOp.make((), [scalar_type(dtype_of(part))], location=at, value=value)
-            fill = ForOp.make(location=at, variable=element, extent=count, binding=Binding.UNROLL)
+            neutral, count = build.constant(value, part), buffer_of(part).numel
+            fill = build.add(ForOp, variable=element, extent=count, binding=Binding.UNROLL)
+            inner, flat = Builder(fill.block, op.location), len(shape_of(part)) != 1
             for condition in beyond:
-                store = StoreOp.make(
-                    (neutral.result, part), location=at, index=(var(element),), guard=(condition,)
-                )
-                store.set(flat=len(shape_of(part)) != 1)
-                fill.block.add_op(store)
-            op.parent.insert_ops_before([neutral, fill], op)
+                inner.store(neutral, part, (var(element),), (condition,), flat=flat)
 
 
 def _refuse_carried_values(kernel: KernelOp, shape: LaunchShape) -> None:

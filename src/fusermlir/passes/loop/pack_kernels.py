@@ -89,15 +89,13 @@ def _launches(program: host.ProgramOp) -> Iterator[_Launch]:
                 home.written |= new.written
 
 
-def _hoist(op: Operation, before: Operation, earlier: set[Operation]) -> None:
+def _hoist(op: object, before: Operation, earlier: set[Operation]) -> None:
     """Move `op`, and the buffers that it needs, ahead of `before`."""
+    assert isinstance(op, Op)
     if op not in earlier:
-        for owner in (operand.owner for operand in op.operands):
-            assert isinstance(owner, Operation)
-            _hoist(owner, before, earlier)
-        block = op.parent
-        assert block is not None
-        block.insert_op_before(block.detach_op(op), before)
+        for operand in op.operands:
+            _hoist(operand.owner, before, earlier)
+        op.put_before(before)
         earlier.add(op)
 
 
@@ -112,9 +110,7 @@ def _dispatch(block: Block, kernels: Sequence[loop.KernelOp], starts: Sequence[E
     (kernel,), name = kernels, Names(names_in_use(kernels[0])).fresh("block")
     number = build.index(var(_BLOCK_ID) - starts[0], DType.I32)
     build.add(loop.BindOp, [number], variable=name, extent=kernel.extent(Binding.GRID_X))
-    for op in kernel.body.walk():
-        if isinstance(op, Op):
-            op.rewrite_expressions(lambda expr: expr.substitute({_BLOCK_ID: var(name)}))
+    kernel.substitute({_BLOCK_ID: var(name)})
     block.add_ops([kernel.block.detach_op(op) for op in list(kernel.block.ops)])
 
 
@@ -124,7 +120,6 @@ def _pack(kernels: Sequence[loop.KernelOp], block: Block) -> None:
     for buffer in (
         buffer for kernel in kernels for buffer in (*kernel.captured(), *kernel.private)
     ):
-        assert isinstance(buffer.owner, Operation)
         _hoist(buffer.owner, first, earlier)
     starts = list(accumulate((kernel.extent(Binding.GRID_X) for kernel in kernels), initial=ZERO))
     threads = [pair for pair in first.launch.data if pair[0] in BLOCK]

@@ -11,13 +11,14 @@ from xdsl.ir import Operation
 
 from fusermlir.analysis.loop.divergence import diverges
 from fusermlir.analysis.loop.launch_shape import LaunchShape
+from fusermlir.analysis.loop.scopes import around
 from fusermlir.analysis.loop.storage import bytes_spanned
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import Scope, Space
 from fusermlir.dialects.host import program_of
-from fusermlir.dialects.loop import AllocOp, ForOp, IfOp, KernelOp
+from fusermlir.dialects.loop import AllocOp, ForOp, KernelOp
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.tiles import TileCopyOp
 from fusermlir.dialects.types import buffer_of
@@ -67,14 +68,13 @@ class _Lifetimes:
 
     def _outermost(self, user: Operation, alloc: AllocOp) -> Operation:
         """The statement throughout which the buffer is alive on account of `user`."""
-        statement, outer = user, user.parent_op()
-        while isinstance(outer, ForOp | IfOp):
+        statement = user
+        for outer in around(user):
             repeats = isinstance(outer, ForOp) and not outer.binding.data.is_hardware
             # What one iteration writes the next may read; and no barrier can stand in divergence.
             carried = repeats and not outer.is_ancestor(alloc)
             if carried or diverges(outer, Scope.BLOCK, self._shape):
                 statement = outer
-            outer = outer.parent_op()
         return statement
 
 

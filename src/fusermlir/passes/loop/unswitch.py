@@ -15,6 +15,7 @@ from fusermlir.dialects import loop
 from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.host import ProgramOp, program_of
+from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import TestOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.target import WARP
@@ -125,14 +126,12 @@ def _unswitch(body: list[Operation], ranges: Ranges, program: ProgramOp, among_a
                 usual[condition], warps = test, passing
     if costly.isdisjoint(usual):
         return
-    branch = loop.IfOp.make(location=ops[0].location, guard=conjoin(usual.values()))
+    branch = Builder(body[0]).add(loop.IfOp, guard=conjoin(usual.values()))
     copies: dict[SSAValue, SSAValue] = {}
-    block = body[0].parent
-    assert block is not None
-    block.insert_op_before(branch, body[0])
     for op in body:
         branch.then.block.add_op(op.clone(copies))
-        branch.otherwise.block.add_op(block.detach_op(op))
+        op.detach()
+        branch.otherwise.block.add_op(op)
     for op in reversed(list(branch.then.walk())):
         if isinstance(op, _GUARDED):
             set_guard(op, tuple(c for c in op.guard.data if c not in usual))

@@ -9,6 +9,7 @@ from xdsl.rewriter import Rewriter
 
 from fusermlir.dialects import loop
 from fusermlir.dialects.hardware import Space
+from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import ApplyOp, ConstantOp
 from fusermlir.dialects.tiles import MmaOp
 from fusermlir.dialects.types import BufferType, ScalarType, buffer_of, dtype_of, scalar_type
@@ -28,16 +29,7 @@ def _function(op: Operation) -> str:
 
 
 def _replace(op: Operation, value: SSAValue) -> None:
-    value.name_hint = value.name_hint or op.results[0].name_hint
-    op.results[0].replace_all_uses_with(value)
-    Rewriter.erase_op(op)
-
-
-def _apply(function: str, value: SSAValue, before: Operation) -> SSAValue:
-    assert before.parent is not None
-    op = ApplyOp.make([value], [_F32], location=before.location, function=function)
-    before.parent.insert_op_before(op, before)
-    return op.result
+    Rewriter.replace_op(op, (), [value])
 
 
 def _widen_buffer(buffer: SSAValue) -> SSAValue:
@@ -99,9 +91,9 @@ class _Values:
 
     def _rounded(self, value: SSAValue, narrow: DType, before: Operation) -> SSAValue:
         if dtype_of(value) is not DType.F32:
-            value = _apply("cast", value, before)
+            value = Builder(before).apply("cast", [value], DType.F32)
         if not self._holds(narrow, value):
-            value = _apply(f"round_to_{narrow}", value, before)
+            value = Builder(before).apply(f"round_to_{narrow}", [value], DType.F32)
             self._exact[value] = narrow
         return value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache, partial
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import SSAValue
 
 from fusermlir.analysis.loop.scopes import scoped
 from fusermlir.analysis.loop.storage import written_storages
@@ -66,22 +66,15 @@ def _widen(kernel: loop.KernelOp, facts: Facts) -> None:
         guard = tuple(c for c in load.guard.data if c.variables.isdisjoint(inner))
         key = (lanes.parent, source, *found, guard)
         if key not in windows:
-            build = Builder(Block(), load.location)
+            build = Builder(lanes, load.location)
             window = windows[key] = build.alloc(
                 "window", buffer.dtype, [const(width * count)], Space.REGISTER
             )
             for at in range(0, width * count, width):
                 inside = (*guard, at_least(start + at, 0), below(start + at, buffer.numel))
-                build.add(
-                    loop.CopyOp,
-                    [source, window],
-                    source_index=(start + at,),
-                    target_index=(const(at),),
-                    width=width,
-                    flat=True,
-                    guard=inside if (simple := known.simplify_guard(inside)) is None else simple,
-                )
-            build.insert_before(lanes)
+                simple = known.simplify_guard(inside)
+                inside = inside if simple is None else simple
+                build.copy(source, start + at, window, const(at), width=width, guard=inside)
         index = (load.accesses()[0].offset - start,)
         load.operands[0] = windows[key]
         load.set(index=index, flat=True, guard=tuple(c for c in load.guard.data if c not in guard))

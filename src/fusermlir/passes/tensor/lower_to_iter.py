@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.rewriter import Rewriter
 
 from fusermlir.analysis.names import Names
 from fusermlir.analysis.tensor.index_walk import IndexWalk, Request, stretch
@@ -54,6 +55,12 @@ class SegmentLowering:
         self._made: dict[object, Op] = {}
         self._nests: dict[frozenset[str], SSAValue] = {}
         self._stages: list[Operation] = []
+
+    def replace(self) -> fiter.KernelOp:
+        """Lower the segment, and put the kernel in its place."""
+        self.run()
+        Rewriter.replace_op(self._segment, self.kernel)
+        return self.kernel
 
     def run(self) -> None:
         writes = [op for op in self._segment.block.ops if isinstance(op, tensor.WriteOp)]
@@ -351,7 +358,4 @@ class LowerToIter(ProgramPass):
         if program.schedule is not None:
             raise FusionError("lower-to-iter would ignore the schedule: run apply-hand-schedule")
         for segment in kernels(program, tensor.SegmentOp):
-            lowering = SegmentLowering(segment, program)
-            lowering.run()
-            program.block.insert_op_before(lowering.kernel, segment)
-            program.block.erase_op(segment)
+            SegmentLowering(segment, program).replace()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
 
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.analysis.tensor.families import Families
@@ -37,11 +38,7 @@ def _split(op: ReduceOp, first: frozenset[int]) -> None:
     left = [axis for axis in range(len(op.domain)) if axis not in first]
     partial = build.reduce(combiner, op.operands, first)
     merged = build.reduce(combiner, partial, (left.index(a) for a in op.axes.data if a in left))
-    for old, new in zip(op.results, merged, strict=True):
-        new.name_hint = old.name_hint
-        old.replace_all_uses_with(new)
-    assert op.parent is not None
-    op.parent.erase_op(op)
+    Rewriter.replace_op(op, (), merged)
 
 
 class NestReductions(TensorPass):

@@ -45,10 +45,7 @@ class ApplyHandSchedule(ProgramPass):
                 schedule_product(segment, program, chains, sizes)
                 continue
             lowering = LoweringByHandle(segment, program, chains)
-            lowering.run()
-            program.block.insert_op_before(lowering.kernel, segment)
-            program.block.erase_op(segment)
-            schedule = Schedule(lowering.kernel, sizes)
+            schedule = Schedule(lowering.replace(), sizes)
             placer = StagePlacer(lowering, schedule, program.target.data)
             inline(lowering.kernel, placed := placer.run(), sizes.facts)
             for stage in (stage for stage in placed if stage in placer.layouts):

@@ -167,7 +167,7 @@ class StagePlacer:
             elif result.name_hint is None:
                 result.name_hint = f"{step.name}_part"
         for stage in (*own, reader) if renamed else ():
-            stage.rewrite_expressions(lambda expr: expr.substitute(renamed))
+            stage.substitute(renamed)
         return own
 
     def _dissolve(self, copy: fiter.CopyOp) -> None:

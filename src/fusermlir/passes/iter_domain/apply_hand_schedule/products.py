@@ -39,12 +39,8 @@ def schedule_product(
     tile, target = Tile(products[0]), program.target.data
     _check_others(segment, chains, products, tile)
     indexed = _indexed(ops[0], products[0])
-    lowering = SegmentLowering(segment, program)
-    lowering.run()
-    program.block.insert_op_before(lowering.kernel, segment)
-    program.block.erase_op(segment)
-
-    structure, schedule = Structure(lowering.kernel, sizes), Schedule(lowering.kernel, sizes)
+    kernel = SegmentLowering(segment, program).replace()
+    structure, schedule = Structure(kernel, sizes), Schedule(kernel, sizes)
     maker = LoopMaker(schedule, [indexed])
     product = Product(structure, _sides(tile, maker, Epilogue(structure)))
     tiling = _tiling(tile, product, target)

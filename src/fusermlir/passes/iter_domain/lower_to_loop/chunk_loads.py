@@ -6,7 +6,6 @@ A row of odd length then needs no load of single elements, which would hold up t
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -58,13 +57,9 @@ def load_chunks(
     first = offset // width * width if load.skewed.data else offset
     starts = [first, first + width] if load.skewed.data else [first]
 
-    def copy(source: SSAValue, start: Expr, into: SSAValue, to: Expr, **more: Any) -> None:
-        ends: dict[str, Any] = {"source_index": (start,), "target_index": (to,)}
-        build.add(loop.CopyOp, [source, into], width=width, flat=True, **ends, **more)
-
     def chunk(start: Expr, into: SSAValue, to: Expr) -> None:
         inside = (*guard, at_least(start, 0), below(start + width - 1, count))
-        copy(load.buffer, start, into, to, hint=load.hint.data, guard=inside)
+        build.copy(load.buffer, start, into, to, width=width, hint=load.hint.data, guard=inside)
 
     def wide() -> None:
         if not load.skewed.data:
@@ -72,7 +67,7 @@ def load_chunks(
         window = build.alloc("window", dtype_of(target), [const(2 * width)], Space.REGISTER)
         for start in starts:
             chunk(start, window, start - first)
-        copy(window, offset % width, target, place)
+        build.copy(window, offset % width, target, place, width=width)
 
     if facts.simplify(count % width) is ZERO:
         return wide()
@@ -84,8 +79,8 @@ def load_chunks(
     with stack.within(branch.otherwise.block), stack.loops([(name, const(width), Binding.UNROLL)]):
         index = offset + var(name)
         valid = (*guard, at_least(index, 0), below(index, count))
-        element = build.add(loop.LoadOp, [load.buffer], index=(index,), flat=True, guard=valid)
-        build.store(element.result, target, (place + var(name),), flat=True)
+        element = build.load(load.buffer, (index,), valid, flat=True)
+        build.store(element, target, (place + var(name),), flat=True)
 
 
 def load_window(values: StageValues, window: Window) -> SSAValue:
@@ -100,11 +95,9 @@ def load_window(values: StageValues, window: Window) -> SSAValue:
             start, slot = window.start + row * window.pitch + column, row * window.columns + column
             guard = (*window.guard, *within(start, buffer_of(source).numel))
             if window.width == 1:
-                element = build.add(loop.LoadOp, [source], index=(start,), flat=True, guard=guard)
-                build.store(element.result, held, (slot,), flat=True)
-                continue
-            ends: dict[str, Any] = {"source_index": (start,), "target_index": (slot,)}
-            build.add(
-                loop.CopyOp, [source, held], width=window.width, flat=True, guard=guard, **ends
-            )
+                build.store(
+                    build.load(source, (start,), guard, flat=True), held, (slot,), flat=True
+                )
+            else:
+                build.copy(source, start, held, slot, width=window.width, guard=guard)
     return held

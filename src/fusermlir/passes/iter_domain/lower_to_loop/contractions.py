@@ -16,7 +16,6 @@ from fusermlir.analysis.iter_domain.geometry import kept_axes, refuse
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects import loop, tiles
 from fusermlir.dialects.atoms import ATOMS, WARP_ROWS
-from fusermlir.dialects.base import Op
 from fusermlir.dialects.hardware import BLOCK, Binding, Space
 from fusermlir.dialects.iter_domain import binding_of, name_of
 from fusermlir.dialects.target import WARP
@@ -73,10 +72,7 @@ class ContractionLowering:
             if self._values.geometry.facts.prove(below(end - first, 1)):
                 # Its tiles' copies need a loop. One step that is masked whole adds nothing.
                 first, end = ZERO, minimum(steps.extent.data, 1)
-            later = {steps.variable.data: var(steps.variable.data) + first}
-            for op in steps.body.walk():
-                assert isinstance(op, Op)
-                op.rewrite_expressions(lambda expr, later=later: expr.substitute(later))  # type: ignore[misc]
+            steps.substitute({steps.variable.data: var(steps.variable.data) + first})
             steps.set(extent=self._values.geometry.facts.simplify(maximum(end - first, 0)))
 
 

@@ -61,9 +61,7 @@ def access_of(operand: SSAValue, structure: Structure) -> Access | None:
 
 
 def _before(kernel: fiter.KernelOp, op: host.AllocOp | host.ViewOp, name: str | None) -> SSAValue:
-    assert kernel.parent is not None
-    kernel.parent.insert_op_before(op, kernel)
-    return named(op.result, name)
+    return named(op.put_before(kernel).result, name)
 
 
 def _position(roots: Roots) -> Expr:
@@ -111,8 +109,7 @@ def packed(
 
     copies: dict[SSAValue, SSAValue] = {}
     packing = kernel.clone(copies)
-    assert kernel.parent is not None
-    kernel.parent.insert_op_before(packing, kernel)
+    packing.put_before(kernel)
     for store in [stage for stage in packing.stages() if isinstance(stage, fiter.StoreOp)]:
         Rewriter.erase_op(store)
     roots = dict.fromkeys([*structure.roots, *side])  # a scheduler may have added the side

@@ -38,9 +38,7 @@ def _divide(
 def _workspace(schedule: Schedule, like: SSAValue, shape: Sequence[Expr], name: str) -> SSAValue:
     kernel = schedule.kernel
     alloc = host.AllocOp.make((), [buffer_type(dtype_of(like), shape)], location=kernel.location)
-    assert kernel.parent is not None
-    kernel.parent.insert_op_before(alloc, kernel)
-    return named(alloc.result, name)
+    return named(alloc.put_before(kernel).result, name)
 
 
 def _index(axes: Sequence[SSAValue]) -> Index:

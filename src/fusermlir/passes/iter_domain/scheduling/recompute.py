@@ -73,7 +73,7 @@ def recompute(schedule: Schedule, passes: list[list[Stage]]) -> None:
                     renamed[name_of(stage.results[0])] = var(name_of(own.result))
             else:
                 own.operands = [copies.get(operand, operand) for operand in own.operands]
-            own.rewrite_expressions(lambda expr: expr.substitute(renamed))  # noqa: B023
+            own.substitute(renamed)
         taken.update(stages)
 
 

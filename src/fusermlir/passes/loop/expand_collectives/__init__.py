@@ -11,7 +11,9 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain, zip_longest
 
 from xdsl.ir import Block, SSAValue
+from xdsl.rewriter import Rewriter
 
+from fusermlir.analysis.loop.scopes import around
 from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.dialects import host, loop
 from fusermlir.dialects.base import describe, named
@@ -158,30 +160,26 @@ class _Expansion:
 
     def _slots(self, parts: Expr, space: Space = Space.SHARED) -> State:
         """Memory for `parts` results of each group. A loop's steps take turns with two."""
-        top, on_host = Builder(Block(), self._op.location), space is Space.GLOBAL
+        on_host = space is Space.GLOBAL
+        first = self._kernel if on_host else next(iter(self._kernel.block.ops))
+        top = Builder(first, self._op.location)
         shape = [self._team.extent] * on_host + [const(2)] * len(self._parity())
         shape += [
             *(n for _, n in self._elements),
             *self._ordered(parts, self._threads.group.extent),
         ]
         kind = host.AllocOp if on_host else loop.AllocOp
-        slots = [
+        return [
             named(
                 top.add(kind, (), [buffer_type(dtype_of(part), shape, space)]).results[0],
                 f"{part.name_hint or role}_parts",
             )
             for part, role in zip(self._state, self._combiner.state, strict=True)
         ]
-        first = self._kernel if on_host else self._kernel.block.first_op
-        assert first is not None
-        top.insert_before(first)
-        return slots
 
     def _parity(self) -> Index:
-        outer = self._op.parent_op()
-        while isinstance(outer, loop.IfOp):
-            outer = outer.parent_op()
-        return (var(outer.variable.data) % 2,) if isinstance(outer, loop.ForOp) else ()
+        loops = [outer for outer in around(self._op) if isinstance(outer, loop.ForOp)]
+        return tuple(var(outer.variable.data) % 2 for outer in loops[:1])
 
     def _ordered(self, part: Expr, group: Expr) -> Index:
         """Whichever runs along `block.x` goes last, so that a warp meets no bank twice."""
@@ -342,9 +340,8 @@ class ExpandCollectives(LoopPass):
             raise FusionError(describe(kernel, complaint))
         facts = facts.with_ranges(kernel.hardware_ranges())
         for run in _neighbours(collectives):
-            code, block = Block(), run[0].parent
-            assert block is not None
+            code = Block()
             list(zip_longest(*(_Expansion(op, kernel, facts, code).steps() for op in run)))
             Builder(code).insert_before(run[0])
             for op in run:
-                block.erase_op(op)
+                Rewriter.erase_op(op)

@@ -7,9 +7,7 @@ highest down. The lower position always keeps the lesser key.
 
 from __future__ import annotations
 
-from typing import cast
-
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from fusermlir.analysis.names import Names
 from fusermlir.dialects import loop
@@ -55,7 +53,7 @@ class _Network:
                 self._within(call("pow2", bits - 1 - level))
 
     def _load(self, buffer: SSAValue, at: Expr) -> SSAValue:
-        return self._build.add(loop.LoadOp, [buffer], index=(at,), flat=True).result
+        return self._build.load(buffer, (at,), flat=True)
 
     def _store(self, value: SSAValue, buffer: SSAValue, at: Expr) -> None:
         self._build.store(value, buffer, (at,), flat=True)
@@ -93,9 +91,8 @@ class _Network:
     def _slots(self) -> SSAValue:
         if self._shared is None:
             size = self._count * self._group.extent * self._thread.extent
-            top = Builder(Block(), self._build.location)
+            top = Builder(self._keys.owner, self._build.location)
             self._shared = top.alloc("exchange", dtype_of(self._keys), [size], Space.SHARED)
-            top.insert_before(cast("Operation", self._keys.owner))
         return self._shared
 
     def _slot(self, element: ExprLike, thread: Expr) -> Expr:

@@ -59,10 +59,7 @@ def _fold_tall_grid(kernel: loop.KernelOp, sizes: Sizes) -> None:
         return
     extents = [kernel.extent(dimension) for dimension in reversed(GRID)]
     names = [HARDWARE_IDS[dimension] for dimension in reversed(GRID)]
-    ids = dict(zip(names, delinearize(var(names[-1]), extents), strict=True))
-    for op in kernel.body.walk():
-        assert isinstance(op, Op)
-        op.rewrite_expressions(lambda expr: expr.substitute(ids))
+    kernel.substitute(dict(zip(names, delinearize(var(names[-1]), extents), strict=True)))
     others = [pair for pair in kernel.launch.data if pair[0] not in GRID]
     kernel.set(launch=((GRID[0], product(extents)), *others))
 
@@ -88,9 +85,7 @@ def _await_peers(kernel: gpu.KernelOp) -> None:
             or (isinstance(op, gpu.BarrierOp) and op.scope.data is Scope.CLUSTER)
             for op in statement.walk()
         ):
-            kernel.block.insert_op_before(
-                gpu.ClusterWaitOp.make(location=statement.location), statement
-            )
+            gpu.ClusterWaitOp.make(location=statement.location).put_before(statement)
             _prepend(gpu.ClusterArriveOp, kernel)
             return
 

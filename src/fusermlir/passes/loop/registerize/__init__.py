@@ -9,17 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.loop.hazards import Hazards
 from fusermlir.analysis.loop.memory_sites import Site, all_touches
-from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import HARDWARE_IDS, Binding, Space
 from fusermlir.dialects.host import InputOp, storage_of
-from fusermlir.dialects.loop import AllocOp, ForOp, KernelOp, LoadOp, StoreOp
-from fusermlir.dialects.types import buffer_type, dtype_of
+from fusermlir.dialects.loop import ForOp, KernelOp, LoadOp, StoreOp
+from fusermlir.dialects.loop_builder import Builder
+from fusermlir.dialects.types import dtype_of
 from fusermlir.index import ONE, ZERO, Expr, Facts, Guard
 from fusermlir.passes.base import LoopPass
 from fusermlir.passes.loop.registerize.element_uses import ElementUse, Statement, statements_of
@@ -172,23 +172,17 @@ def _inside(op: Operation, place: _Place) -> _Place:
 
 
 def _replace(run: _Run) -> None:
-    block, model = run.first.parent, run.uses[0]
-    assert block is not None
-    memory, at = model.access.buffer, model.op.location
-    where = {"index": model.access.index, "flat": model.access.flat, "guard": run.guard}
-    kind = buffer_type(dtype_of(memory), (ONE,), Space.REGISTER)
-    alloc = AllocOp.make((), [kind], location=at)
-    register = named(alloc.result, f"{memory.name_hint or 'memory'}_element")
-    before: list[Operation] = [alloc]
-    slot: dict[str, Any] = {"index": (ZERO,), "flat": where["flat"]}
+    model = run.uses[0]
+    memory, index, flat = model.access.buffer, model.access.index, model.access.flat
+    assert index is not None
+    build, name = Builder(run.first, model.op.location), f"{memory.name_hint or 'memory'}_element"
+    register = build.alloc(name, dtype_of(memory), (ONE,), Space.REGISTER)
     if run.preload:
-        load = LoadOp.make([memory], None, location=at, **where)
-        before += [load, StoreOp.make([load.result, register], location=at, **slot)]
-    block.insert_ops_before(before, run.first)
+        build.store(build.load(memory, index, run.guard, flat=flat), register, (ZERO,), flat=flat)
     if any(use.access.writes for use in run.uses):
-        final = LoadOp.make([register], location=at, guard=run.guard, **slot)
-        store = StoreOp.make([final.result, memory], None, location=at, **where)
-        block.insert_ops_after([final, store], run.last)
+        build = Builder(run.last.next_op or build.block, build.location)
+        final = build.load(register, (ZERO,), run.guard, flat=flat)
+        build.store(final, memory, index, run.guard, flat=flat)
     for use in run.uses:
         assert isinstance(use.op, LoadOp | StoreOp)
         use.op.operands[use.access.writes] = register
