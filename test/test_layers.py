@@ -14,7 +14,7 @@ import fusermlir
 ROOT = Path(fusermlir.__file__).parent
 # Each may import only from the rows above its own.
 LAYERS = [
-    {"errors", "forking"},
+    {"errors", "forking", "graphs"},
     {"scalars"},
     {"index"},
     {"dialects"},

@@ -79,7 +79,7 @@ class Builder:
 
     def copy(self, source: SSAValue, start: Expr, target: SSAValue, to: Expr, **more: Any) -> None:
         """A wide access, at flat offsets."""
-        ends = {"source_index": (start,), "target_index": (to,), "flat": True}
+        ends: dict[str, Any] = {"source_index": (start,), "target_index": (to,), "flat": True}
         self.add(loop.CopyOp, [source, target], **(ends | more))
 
     @contextmanager

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from fusermlir.index.expr import Expr, ExprLike, const, from_terms, maximum, minimum
+from fusermlir.index.expr import Expr, ExprLike, const, maximum, minimum
 
 
 class Relation(enum.Enum):
@@ -66,17 +65,14 @@ Guard: TypeAlias = tuple[Condition, ...]
 
 @lru_cache(maxsize=1 << 12)
 def _normalized(expr: Expr, relation: Relation) -> Condition:
-    factor = math.gcd(*(coefficient for _, coefficient in expr.terms))
-    if not factor:
+    if not (factor := expr.content):
         return Condition(expr, relation)
     if relation is not Relation.GE:
         if expr.offset % factor:
             return Condition(const(1), relation)
         if expr.terms[0][1] < 0:
             factor = -factor
-    if factor != 1:
-        expr = from_terms(((m, c // factor) for m, c in expr.terms), expr.offset // factor)
-    return Condition(expr, relation)
+    return Condition(expr.scaled_down(factor), relation)
 
 
 def at_least(a: ExprLike, b: ExprLike) -> Condition:

@@ -8,6 +8,7 @@ same expression prints the same in every process.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import chain
@@ -90,6 +91,15 @@ class Expr:
         """The variable's name, if this expression is a variable."""
         atom = self.atom
         return atom.name if atom is not None and not atom.args else None
+
+    @property
+    def content(self) -> int:
+        """The greatest common divisor of the terms' coefficients; 0 for a number."""
+        return math.gcd(*[coefficient for _, coefficient in self.terms])
+
+    def scaled_down(self, factor: int) -> Expr:
+        """Divided by a `factor` of its `content`. The constant is rounded down."""
+        return _intern(tuple([(m, c // factor) for m, c in self.terms]), self.offset // factor)
 
     def atoms(self) -> list[Atom]:
         """The distinct atoms of the terms, without those inside calls."""
@@ -182,7 +192,7 @@ class Expr:
 
     def __repr__(self) -> str:
         if self._text is None:
-            self._text = _sum_text(self)
+            self._text = sum_text(self, _factor_text, "*")
         return self._text
 
 
@@ -365,21 +375,23 @@ def _call_text(name: str, args: tuple[Expr, ...]) -> str:
     return f"{left} {name} {right}"
 
 
-def _sum_text(expr: Expr) -> str:
+def _factor_text(atom: Atom, alone: bool) -> str:
+    return f"({atom.text})" if atom.is_call("div", "mod") and not alone else atom.text
+
+
+def sum_text(expr: Expr, spell: Callable[[Atom, bool], str], times: str) -> str:
+    """`spell` is told whether an atom stands alone between the signs."""
     text = ""
     # Large strides first and subtractions last, as people write offsets.
     for monomial, coefficient in sorted(
         expr.terms, key=lambda t: (t[1] < 0, -len(t[0]), -abs(t[1]))
     ):
         alone = len(monomial) == 1 and abs(coefficient) == 1 and (coefficient > 0 or bool(text))
-        factors = [
-            f"({atom.text})" if atom.is_call("div", "mod") and not alone else atom.text
-            for atom in monomial
-        ]
+        factors = [spell(atom, alone) for atom in monomial]
         if abs(coefficient) != 1:
             factors.append(str(abs(coefficient)))
         sign = ("-" if coefficient < 0 else "") if not text else " - " if coefficient < 0 else " + "
-        text += sign + "*".join(factors)
+        text += sign + times.join(factors)
     if not text:
         return str(expr.offset)
     if expr.offset:

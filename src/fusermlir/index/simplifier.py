@@ -207,7 +207,7 @@ class Simplifier:
 
     def _factors(self, x: Expr, d: Expr) -> list[Expr]:
         """Proper factors that `d` shares with a term of `x`, the largest first."""
-        scale = math.gcd(d.offset, *(coefficient for _, coefficient in d.terms))
+        scale = math.gcd(d.offset, d.content)
         atoms = d.terms[0][0] if len(d.terms) == 1 and not d.offset else ()
         found: dict[tuple[Monomial, int], None] = {}
         for monomial, coefficient in x.terms:

@@ -29,13 +29,9 @@ def readers_in(kernel: fiter.KernelOp) -> dict[Stage, list[Stage]]:
     """Each stage, and those that read it, in the kernel's order."""
     readers: dict[Stage, list[Stage]] = {stage: [] for stage in kernel.stages()}
     for stage in readers:
-        for producer in _producers(stage):
+        for producer in stage.producers:
             readers[producer].append(stage)
     return readers
-
-
-def _producers(stage: Stage) -> list[Stage]:
-    return list(dict.fromkeys(v.owner for v in stage.reads if isinstance(v.owner, Stage)))
 
 
 def _exchanged(stages: list[Stage]) -> set[Stage]:
@@ -76,7 +72,7 @@ class Inlining:
         self._exchanges: dict[Stage, int] = {}  # how many between threads lead up to it
         exchanged = _exchanged(stages)
         for stage in stages:
-            behind = (self._exchanges[p] + (p in exchanged) for p in _producers(stage))
+            behind = (self._exchanges[p] + (p in exchanged) for p in stage.producers)
             self._exchanges[stage] = max(behind, default=0)
         self.positions = dict.fromkeys(stages, 0)
         self.obstacles: dict[Stage, str] = {}

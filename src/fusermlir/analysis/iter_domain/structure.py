@@ -69,8 +69,8 @@ def depths(stages: Sequence[Stage]) -> dict[Stage, int]:
     """For each stage, how many reductions lie one behind another on the way to it."""
     depth: dict[Stage, int] = {}
     for stage in stages:
-        producers = (v.owner for v in stage.reads if isinstance(v.owner, Stage))
-        depth[stage] = max((depth[p] + isinstance(p, fiter.ReduceOp) for p in producers), default=0)
+        behind = (depth[p] + isinstance(p, fiter.ReduceOp) for p in stage.producers)
+        depth[stage] = max(behind, default=0)
     return depth
 
 
@@ -98,7 +98,7 @@ class Structure:
         self.depth = depths(self.stages)
         self.behind: dict[Stage, frozenset[fiter.ReduceOp]] = {}
         for stage in self.stages:
-            producers = [v.owner for v in stage.reads if isinstance(v.owner, Stage)]
+            producers = stage.producers
             direct = [p for p in producers if isinstance(p, fiter.ReduceOp)]
             self.behind[stage] = frozenset(direct).union(*(self.behind[p] for p in producers))
         self.accesses = [

@@ -40,8 +40,10 @@ def _solve(a: Site, b: Site, facts: Facts, common: Collection[str]) -> Callable[
     ranges_of_a = [(n, e) for n, e in (*facts.extents.items(), *a.ranges) if n not in common]
     primes = {name: var(name + "'") for name, _ in ranges_of_a}
     shared_conditions = [c for c in a.guard if c.relation is Relation.EQ and c in b.guard]
-    unit = math.gcd(a.size, b.size, _content(a.start), _content(b.start))
-    gap = _divide_exactly(a.start.substitute(primes) - b.start, unit)
+    unit = math.gcd(
+        a.size, b.size, a.start.content, a.start.offset, b.start.content, b.start.offset
+    )
+    gap = (a.start.substitute(primes) - b.start).scaled_down(unit)
     ranges = [(name + "'", extent.substitute(primes)) for name, extent in ranges_of_a]
     for name, size, sign in (("@a", a.size, 1), ("@b", b.size, -1)):
         if size > unit:
@@ -64,14 +66,6 @@ def _solve(a: Site, b: Site, facts: Facts, common: Collection[str]) -> Callable[
                 tied.append(agreed)
                 equations += [x.substitute(primes) - x for x in _recombined(agreed, tied)]
     return lambda name: var(name) in tied or both.bounds(primes[name] - var(name)) == (0, 0)
-
-
-def _content(expr: Expr) -> int:
-    return math.gcd(expr.offset, *(coefficient for _, coefficient in expr.terms))
-
-
-def _divide_exactly(expr: Expr, unit: int) -> Expr:
-    return from_terms(((m, c // unit) for m, c in expr.terms), expr.offset // unit)
 
 
 def _digits(equation: Expr, facts: Facts) -> Iterator[Expr]:

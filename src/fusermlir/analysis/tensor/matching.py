@@ -1,5 +1,7 @@
 """Questions that rules ask about how a tensor was made."""
 
+from typing import TypeGuard
+
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects.tensor import (
@@ -63,16 +65,16 @@ def only_adds_unit_axes(op: BroadcastOp) -> bool:
     return len(old) - old.count(ONE) == len(new) - new.count(ONE)
 
 
+def is_unit_view(op: object) -> TypeGuard[SqueezeOp | BroadcastOp]:
+    """Whether it only drops or adds axes of extent 1."""
+    return isinstance(op, SqueezeOp) or (isinstance(op, BroadcastOp) and only_adds_unit_axes(op))
+
+
 def without_unit_views(value: SSAValue) -> SSAValue:
     """`value` before axes of extent 1 were added or dropped."""
-    while True:
-        owner = value.owner
-        if isinstance(owner, SqueezeOp) or (
-            isinstance(owner, BroadcastOp) and only_adds_unit_axes(owner)
-        ):
-            value = owner.operands[0]
-        else:
-            return value
+    while is_unit_view(owner := value.owner):
+        value = owner.source
+    return value
 
 
 def is_per_row(value: SSAValue, reduction: ReduceOp) -> bool:

@@ -24,7 +24,6 @@ from fusermlir.index import (
     equal,
     var,
 )
-from fusermlir.index.expr import from_terms
 
 # No size is this large, though "to the end" is often spelled so.
 _UNREACHABLE = 2**62
@@ -295,10 +294,8 @@ def _as_divisibility(condition: Condition) -> Condition:
         if atom.is_call("div") and (divisor := atom.args[1].constant) and divisor > 0:
             whole = atom.args[0]
             if equal(whole, atom.expr * divisor) == condition:
-                shared = math.gcd(divisor, whole.offset, *(c for _, c in whole.terms))
-                terms = ((monomial, c // shared) for monomial, c in whole.terms)
-                smaller = from_terms(terms, whole.offset // shared)
-                return equal(smaller % (divisor // shared), 0)
+                shared = math.gcd(divisor, whole.offset, whole.content)
+                return equal(whole.scaled_down(shared) % (divisor // shared), 0)
     return condition
 
 

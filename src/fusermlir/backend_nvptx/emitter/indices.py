@@ -3,6 +3,7 @@
 from fusermlir.backend_nvptx.emitter.elements import c_type, integer_literal, tight
 from fusermlir.errors import FusionError
 from fusermlir.index import Atom, Condition, Expr, Guard, Relation, at_least
+from fusermlir.index.expr import sum_text
 from fusermlir.scalars.cuda_helpers import device_function
 from fusermlir.scalars.dtypes import DType
 
@@ -29,18 +30,9 @@ class Indices:
         self.mentioned: set[str] = set()
 
     def text(self, expr: Expr) -> str:
-        text = ""
-        # Large strides first and subtractions last, as people write offsets.
-        for atoms, scale in sorted(expr.terms, key=lambda t: (t[1] < 0, -len(t[0]), -abs(t[1]))):
-            factors = [self._atom(atom) for atom in atoms]
-            if expr.atom is not None:
-                return factors[0]
-            factors = [tight(factor) for factor in factors] + [str(abs(scale))] * (abs(scale) != 1)
-            text += (" - " if scale < 0 else " + ") if text else "-" * (scale < 0)
-            text += " * ".join(factors)
-        if text and expr.offset:
-            text += f" {'-' if expr.offset < 0 else '+'} {abs(expr.offset)}"
-        return text or str(expr.offset)
+        if (atom := expr.atom) is not None:
+            return self._atom(atom)
+        return sum_text(expr, lambda factor, _: tight(self._atom(factor)), " * ")
 
     def guard(self, guard: Guard) -> str:
         return " && ".join(map(self._condition, guard)) or "true"

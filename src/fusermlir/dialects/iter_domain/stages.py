@@ -122,6 +122,11 @@ class Stage(Op):
         """The operands that are values of other stages."""
         return [value for value in self.operands if isinstance(value.type, ScalarType)]
 
+    @property
+    def producers(self) -> list[Stage]:
+        """The stages that it reads, each once."""
+        return list(dict.fromkeys([v.owner for v in self.operands if isinstance(v.owner, Stage)]))
+
     def move_to(self, nest: SSAValue) -> None:
         self.operands[-1] = nest
 

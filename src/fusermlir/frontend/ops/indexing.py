@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from fusermlir.dialects import tensor as ft
-from fusermlir.dialects.types import dtype_of
+from fusermlir.dialects.types import dtype_of, with_axis
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import label
 from fusermlir.frontend.graph import meet
@@ -20,10 +20,6 @@ from fusermlir.scalars.dtypes import DType, Kind
 def _along(axis: int, rank: int) -> tuple[int, ...]:
     """The pairing in which `axis` is indexed, and every other follows the domain."""
     return tuple(-1 if other == axis else other for other in range(rank))
-
-
-def _replaced(shape: Index, axis: int, extents: Index) -> Index:
-    return (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
 def _holds_integers(value: SSAValue) -> bool:
@@ -66,7 +62,7 @@ class IndexingOps(ReductionOps):
             positions, count = graph.unsqueeze(at._value, [axis], x.ndim), at._shape[0]
         else:
             positions, count = at._value, ONE
-        shape = _replaced(x._shape, axis, (count,))
+        shape = with_axis(x._shape, axis, count)
         return self._gather(x._value, positions, _along(axis, x.ndim), shape)
 
     @recorded
@@ -75,7 +71,7 @@ class IndexingOps(ReductionOps):
         x, at, graph = self._tensor(arg), self._scalar(index), self._graph
         expect_kind("the index", at._dtype, Kind.INTEGER)
         axis = axis_of(dim, x.ndim)
-        extent, shape = x._shape[axis], _replaced(x._shape, axis, ())
+        extent, shape = x._shape[axis], with_axis(x._shape, axis)
         if at._expr is None:
             axes = (*range(axis), -1, *range(axis, len(shape)))
             return self._gather(x._value, at._as(at._dtype), axes, shape)
@@ -102,9 +98,9 @@ class IndexingOps(ReductionOps):
         expect_rank("the index", at, x.ndim)
         axis = axis_of(dim, x.ndim)
         others = tuple(meet(pair) for pair in zip(x._shape, at._shape, strict=True))
-        stretched = _replaced(others, axis, (x._shape[axis],))
+        stretched = with_axis(others, axis, x._shape[axis])
         source = self._graph.broadcast(x._value, range(x.ndim), stretched)
-        shape = _replaced(others, axis, (at._shape[axis],))
+        shape = with_axis(others, axis, at._shape[axis])
         return self._gather(source, at._value, _along(axis, x.ndim), shape)
 
     @recorded

@@ -21,6 +21,7 @@ from fusermlir.errors import ScheduleRefused
 from fusermlir.frontend.scheduling.enums import LoadStoreOpType, MemoryType, ParallelType
 from fusermlir.frontend.scheduling.loops import Loops
 from fusermlir.frontend.scheduling.roots import Roots
+from fusermlir.graphs import reachable
 from fusermlir.index import ONE
 from fusermlir.passes.iter_domain.apply_hand_schedule.chains import Chain, ScheduleWriter, Step
 from fusermlir.scalars.dtypes import Kind
@@ -259,19 +260,14 @@ class Tensors:
 
 def _combining_within(value: SSAValue, seen: Iterable[SSAValue]) -> CombiningOp | None:
     """The reduction or scan of which `value` is the result, or just a cast or a quotient of it."""
-    found: set[Operation] = set()
-    waiting, visited = [value], {value}
-    while waiting:
-        reached = waiting.pop()
-        assert isinstance(reached, OpResult)
-        if isinstance(reached.op, CombiningOp):
-            found.add(reached.op)
-        elif isinstance(reached.op, ft.MapOp | ft.BroadcastOp):
-            hidden = {v for v in reached.op.operands if v not in seen} - visited
-            visited |= hidden
-            waiting += hidden
-    op = found.pop() if len(found) == 1 else None
-    if not isinstance(op, CombiningOp):
+
+    def hidden(reached: SSAValue) -> list[SSAValue]:
+        operands = op.operands if isinstance(op := reached.owner, ft.MapOp | ft.BroadcastOp) else ()
+        return [operand for operand in operands if operand not in seen]
+
+    found = {v.owner for v in reachable([value], hidden) if isinstance(v.owner, CombiningOp)}
+    if len(found) != 1:
         return None
+    (op,) = found
     keepdim = tuple(ONE if axis in op.axes.data else n for axis, n in enumerate(op.domain))
     return op if shape_of(value) in (op.result_shape(), keepdim) else None

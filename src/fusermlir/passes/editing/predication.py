@@ -38,9 +38,8 @@ def _enclose(op: Operation, guard: Guard) -> None:
     if not all(isinstance(kind, ScalarType) for kind in op.result_types):
         complaint = f"only some threads may run {op.name}, but all would need its result"
         raise FusionError(describe(op, complaint))
-    branch = Builder(op).add(IfOp, (), op.result_types, guard=guard)
-    op.detach()
-    branch.then.block.add_op(op)
+    branch = (build := Builder(op)).add(IfOp, (), op.result_types, guard=guard)
+    branch.then.block.add_op(build.block.detach_op(op))
     for old, new in zip(op.results, branch.results, strict=True):
         old.replace_all_uses_with(new)
     if op.results:

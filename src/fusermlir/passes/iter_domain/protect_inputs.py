@@ -12,6 +12,7 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.base import named
 from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.types import buffer_of, buffer_type
+from fusermlir.graphs import reachable
 from fusermlir.index import ONE, ZERO, dense_strides, equal, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.passes.iter_domain.max_inline_position import inline_most
@@ -28,15 +29,9 @@ def _readers(buffer: SSAValue) -> list[Operation]:
     return found
 
 
-def _downstream(load: fiter.Stage) -> list[fiter.Stage]:
-    """`load` and every stage that depends on it."""
-    found, waiting = {load: None}, [load]
-    while waiting:
-        for use in (use for result in waiting.pop().results for use in result.uses):
-            if isinstance(use.operation, fiter.Stage) and use.operation not in found:
-                found[use.operation] = None
-                waiting.append(use.operation)
-    return list(found)
+def _users(stage: fiter.Stage) -> list[fiter.Stage]:
+    users = (use.operation for result in stage.results for use in result.uses)
+    return [user for user in users if isinstance(user, fiter.Stage)]
 
 
 def _leave_to_the_writer(
@@ -73,7 +68,7 @@ def _keep_in_place(store: fiter.StoreOp, kernel: fiter.KernelOp) -> bool:
     idle = idle_axes(store, kernel)
     if not loads or not idle:
         return True
-    users = list(dict.fromkeys(stage for load in loads for stage in _downstream(load)))
+    users = list(reachable(list[fiter.Stage](loads), _users))
     private = fiter.LoadOp | fiter.MapOp | fiter.StoreOp
     if not all(isinstance(stage, private) and stage.axes == store.axes for stage in users):
         return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -43,9 +42,9 @@ def _summands(expr: Expr) -> tuple[Expr, ...]:
 @lru_cache(maxsize=1 << 8)
 def _factored(expr: Expr) -> tuple[Expr, int]:
     """Without its common factor, an offset and the guard on it are one sum."""
-    factor = math.gcd(*(c for _, c in expr.terms))
+    factor = expr.content
     factor *= -1 if max(expr.terms, key=lambda term: abs(term[1]))[1] < 0 else 1
-    return from_terms((m, c // factor) for m, c in expr.terms), factor
+    return expr.scaled_down(factor), factor
 
 
 class _Hoister:

@@ -126,12 +126,11 @@ def _unswitch(body: list[Operation], ranges: Ranges, program: ProgramOp, among_a
                 usual[condition], warps = test, passing
     if costly.isdisjoint(usual):
         return
-    branch = Builder(body[0]).add(loop.IfOp, guard=conjoin(usual.values()))
+    branch = (build := Builder(body[0])).add(loop.IfOp, guard=conjoin(usual.values()))
     copies: dict[SSAValue, SSAValue] = {}
     for op in body:
         branch.then.block.add_op(op.clone(copies))
-        op.detach()
-        branch.otherwise.block.add_op(op)
+        branch.otherwise.block.add_op(build.block.detach_op(op))
     for op in reversed(list(branch.then.walk())):
         if isinstance(op, _GUARDED):
             set_guard(op, tuple(c for c in op.guard.data if c not in usual))

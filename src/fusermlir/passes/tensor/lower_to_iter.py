@@ -56,7 +56,7 @@ class SegmentLowering:
         self._nests: dict[frozenset[str], SSAValue] = {}
         self._stages: list[Operation] = []
 
-    def replace(self) -> fiter.KernelOp:
+    def replace(self) -> iter_domain.KernelOp:
         """Lower the segment, and put the kernel in its place."""
         self.run()
         Rewriter.replace_op(self._segment, self.kernel)

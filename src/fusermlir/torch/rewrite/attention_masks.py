@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusermlir.graphs import reachable
 from fusermlir.torch.dynamo_graph import example_of, may_change, memory_of
 from fusermlir.torch.graph import op_name
 from fusermlir.torch.lower import built_in_lowering
@@ -73,11 +74,7 @@ class _OnlyRepeatable(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 def _evaluate(module: fx.GraphModule, mask: fx.Node) -> Tensor | None:
-    needed, pending = {mask}, [mask]
-    while pending:
-        fresh = set(pending.pop().all_input_nodes) - needed
-        needed |= fresh
-        pending += fresh
+    needed = set(reachable([mask], lambda node: node.all_input_nodes))
     interpreter = fx.Interpreter(module)
     with unset_fake_temporarily(), torch.no_grad(), _OnlyRepeatable():  # type: ignore[no-untyped-call]
         for node in filter(needed.__contains__, module.graph.nodes):

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusermlir.analysis.products.chains import FEWEST_KEYS, WIDEST_HEAD
+from fusermlir.graphs import reachable
 from fusermlir.torch.graph import op_name
 from fusermlir.torch.lower.products import factors_of
 from fusermlir.torch.partition.symbols import UnknownSize, hint
@@ -55,10 +56,7 @@ def _only_moves(node: fx.Node) -> bool:
 
 
 def behind(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool]) -> list[fx.Node]:
-    found = list(dict.fromkeys(nodes))
-    for node in found:
-        found += [x for x in node.all_input_nodes if through(node) and x not in found]
-    return found
+    return list(reachable(nodes, lambda node: node.all_input_nodes if through(node) else ()))
 
 
 def _is_narrow(size: Any) -> bool:

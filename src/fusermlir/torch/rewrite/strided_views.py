@@ -7,6 +7,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusermlir.graphs import reachable
+
 aten = torch.ops.aten
 
 _BY_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy, aten.sym_stride)
@@ -31,14 +33,8 @@ def counts_from_storage(node: fx.Node) -> bool:
 
 def shows_strides(node: fx.Node) -> bool:
     """Whether the caller, or an op, could tell the tensor from a dense copy of it."""
-    pending = list(node.users)
-    while pending:
-        user = pending.pop()
-        if user.op == "output" or counts_from_storage(user):
-            return True
-        if is_view(user):
-            pending += user.users
-    return False
+    users = reachable(node.users, lambda user: user.users if is_view(user) else ())
+    return any(user.op == "output" or counts_from_storage(user) for user in users)
 
 
 def rewrite_strided_views(graph: fx.Graph) -> None:

@@ -15,6 +15,7 @@ from fusermlir.dialects.hardware import GRID, Binding, Space
 from fusermlir.dialects.iter_domain import Stage, name_of, roots_of
 from fusermlir.dialects.target import Target
 from fusermlir.dialects.types import buffer_of
+from fusermlir.graphs import reachable
 from fusermlir.index import Expr, var
 from fusermlir.passes.iter_domain.apply_hand_schedule.chains import Step
 from fusermlir.passes.iter_domain.apply_hand_schedule.grid_reductions import cut_at_grid
@@ -146,14 +147,12 @@ class StagePlacer:
 
     def _own_parts(self, reader: Stage, step: Step) -> list[Stage]:
         """Give `reader` its own copy of the unplanned stages that lead to it."""
-        parts: set[Stage] = set()
-        waiting = [reader]
-        while waiting:
-            for producer in (value.owner for value in waiting.pop().reads):
-                shared = producer in self._planned or isinstance(producer, fiter.CombiningStage)
-                if isinstance(producer, Stage) and not shared and producer not in parts:
-                    parts.add(producer)
-                    waiting.append(producer)
+
+        def unshared(stage: Stage) -> list[Stage]:
+            stages = (p for p in stage.producers if not isinstance(p, fiter.CombiningStage))
+            return [producer for producer in stages if producer not in self._planned]
+
+        _, *parts = reachable([reader], unshared)
         copies: dict[SSAValue, SSAValue] = {}
         renamed: dict[str, Expr] = {}
         own = [part.clone(copies) for part in sorted(parts, key=self._order.__getitem__)]

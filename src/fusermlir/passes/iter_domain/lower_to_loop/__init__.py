@@ -58,11 +58,8 @@ class _KernelLowering:
         self._contractions = ContractionLowering(self._values)
 
     def run(self) -> None:
-        unread: Counter[Stage] = Counter()
         stages = self._source.stages()
-        unread.update(
-            v.owner for stage in stages for v in stage.reads if isinstance(v.owner, Stage)
-        )
+        unread = Counter(producer for stage in stages for producer in stage.producers)
         waiting: Counter[int] = Counter()  # the positions of stages with readers to come
         for op in self._source.block.ops:
             if isinstance(op, fiter.ConstantOp):
@@ -72,10 +69,9 @@ class _KernelLowering:
             self._build.location = stage.location
             self._emit(stage)
             waiting[stage.position.data] += bool(unread[stage])
-            for value in stage.reads:
-                if isinstance(value.owner, Stage):
-                    unread[value.owner] -= 1
-                    waiting[value.owner.position.data] -= not unread[value.owner]
+            for producer in stage.producers:
+                unread[producer] -= 1
+                waiting[producer.position.data] -= not unread[producer]
             self._stack.close_to(max((p for p, count in waiting.items() if count), default=0))
         self._stack.levels[0].flush()
         self._contractions.skip_steps()

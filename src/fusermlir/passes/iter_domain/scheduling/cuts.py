@@ -125,11 +125,8 @@ def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots)
 
     staying: dict[Stage, bool] = {}
     for stage in structure.stages:
-        staying[stage] = stays(stage) and all(
-            staying[v.owner] or not structure.behind[v.owner]
-            for v in stage.reads
-            if isinstance(v.owner, Stage)
-        )
+        ready = all(staying[p] or not structure.behind[p] for p in stage.producers)
+        staying[stage] = stays(stage) and ready
     passed = dict.fromkeys(
         value
         for stage in structure.stages

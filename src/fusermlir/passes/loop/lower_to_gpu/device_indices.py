@@ -101,10 +101,8 @@ class DeviceIndices:
     def _argument(self, value: Expr, stem: str) -> Expr:
         if not value.terms:
             return value
-        factor = math.gcd(value.offset, *(c for _, c in value.terms)) * (
-            1 if value.terms[0][1] > 0 else -1
-        )
-        value = from_terms(((m, c // factor) for m, c in value.terms), value.offset // factor)
+        factor = math.gcd(value.offset, value.content) * (1 if value.terms[0][1] > 0 else -1)
+        value = value.scaled_down(factor)
         if value not in self._arguments:
             self._arguments[value] = var(value.name or self._names.fresh(stem))
         return self._arguments[value] * factor

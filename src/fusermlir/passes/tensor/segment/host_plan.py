@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
@@ -13,6 +14,7 @@ from fusermlir.dialects.base import named
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
 from fusermlir.dialects.types import buffer_of, buffer_type, dtype_of, shape_of, tensor_of
+from fusermlir.graphs import reachable
 from fusermlir.index import ONE, Expr, Guard, Index, const, dense_strides, dot
 from fusermlir.passes.tensor.segment.anchors import Anchor, Group
 from fusermlir.passes.tensor.segment.roots import refine
@@ -153,15 +155,9 @@ class HostPlan:
 
     def needed(self, group: Group, writes: list[Anchor]) -> list[OpResult]:
         """The values that a kernel computes or reads for these writes, producers first."""
-        found: dict[OpResult, None] = {}
-        waiting = [sink.value for anchor in writes for sink in anchor.sinks(anchor.placement)]
-        while waiting:
-            value = waiting.pop()
-            assert isinstance(value, OpResult)
-            if value not in found:
-                found[value] = None
-                if value in group.has and value not in group.reads:
-                    waiting.extend(value.op.operands)
+        sinks: Any = (sink.value for anchor in writes for sink in anchor.sinks(anchor.placement))
+        computed = group.has.keys() - group.reads
+        found = reachable(sinks, lambda value: value.op.operands if value in computed else ())
         return sorted(found, key=lambda value: (self._order[value.op], value.index))
 
     def _roots(

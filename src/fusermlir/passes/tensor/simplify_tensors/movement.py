@@ -4,7 +4,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.tensor.index_values import index_value
 from fusermlir.analysis.tensor.index_walk import Request, stretch
-from fusermlir.analysis.tensor.matching import constant_of, only_adds_unit_axes
+from fusermlir.analysis.tensor.matching import constant_of, is_unit_view
 from fusermlir.dialects.tensor import (
     BroadcastOp,
     CatOp,
@@ -85,9 +85,7 @@ def _squeeze_of_view(op: SqueezeOp, build: Builder) -> Replacement:
 
 def _reshape_of_reshape(op: ReshapeOp, build: Builder) -> Replacement:
     inner = op.operands[0].owner
-    if isinstance(inner, ReshapeOp | SqueezeOp) or (
-        isinstance(inner, BroadcastOp) and only_adds_unit_axes(inner)
-    ):
+    if isinstance(inner, ReshapeOp) or is_unit_view(inner):
         return build.make(ReshapeOp, [inner.source], shape_of(op.result))
     return None
 

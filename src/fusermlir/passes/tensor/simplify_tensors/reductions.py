@@ -4,16 +4,18 @@ from collections.abc import Sequence
 
 from xdsl.ir import Operation, SSAValue
 
-from fusermlir.analysis.tensor.matching import only_adds_unit_axes, scatters_in_place, varying_axes
+from fusermlir.analysis.tensor.matching import (
+    is_unit_view,
+    scatters_in_place,
+    varying_axes,
+)
 from fusermlir.dialects.tensor import (
-    BroadcastOp,
     GatherOp,
     PermuteOp,
     ReduceOp,
     ReshapeOp,
     ScanOp,
     ScatterOp,
-    SqueezeOp,
     coordinate,
 )
 from fusermlir.dialects.tensor.builder import Builder
@@ -93,10 +95,9 @@ def _merge_reductions(op: ReduceOp, build: Builder) -> Replacement:
     outer = [axis for axis, n in enumerate(op.domain) if n is not ONE]
     everything = all(axis in op.axes.data for axis in outer)
     while value.has_one_use() and not isinstance(inner := value.owner, ReduceOp):
-        keeps_order = isinstance(inner, SqueezeOp) or (
-            isinstance(inner, BroadcastOp) and only_adds_unit_axes(inner)
-        )
-        if not keeps_order and not (everything and isinstance(inner, ReshapeOp | PermuteOp)):
+        if not is_unit_view(inner) and not (
+            everything and isinstance(inner, ReshapeOp | PermuteOp)
+        ):
             return None
         assert isinstance(inner, Operation)
         value = inner.operands[0]

@@ -15,6 +15,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusermlir.graphs import reachable
 from fusermlir.torch.dynamo_graph import user_line
 from fusermlir.torch.graph import op_name
 from fusermlir.torch.options import Options
@@ -44,13 +45,9 @@ def _heads(graph: fx.Graph) -> Iterator[Logits]:
     logs = graph.find_nodes(op="call_function", target=aten.log.default)
     totals = (total for log in logs for total in log.all_input_nodes if sums_exponentials(total))
     found: list[Any] = [(total.args[0], *reduced_axes(total)) for total in totals]
-    seen = set()
-    for node, axis in found:
-        if (node, axis) not in seen:
-            seen.add((node, axis))
-            if node.target in PRODUCTS:
-                yield Logits(node, axis)
-            found += (operand_axes(node, axis) or {}).items()
+    for node, axis in reachable(found, lambda pair: (operand_axes(*pair) or {}).items()):
+        if node.target in PRODUCTS:
+            yield Logits(node, axis)
 
 
 def _obstacle(logits: Logits, taken: set[fx.Node]) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from fusermlir.graphs import reachable
 from fusermlir.torch.rewrite.logits.columns import (
     CASTS,
     MOVES,
@@ -22,12 +23,7 @@ from fusermlir.torch.rewrite.logits.writing import Writer
 
 def following(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     """These, and all that is computed from them."""
-    found, waiting = set(nodes), list(nodes)
-    while waiting:
-        users = waiting.pop().users.keys() - found
-        found |= users
-        waiting += users
-    return found
+    return set(reachable(nodes, lambda node: node.users))
 
 
 def shift_of(node: Any, logits: Logits) -> tuple[Any, Any] | None:
