@@ -157,7 +157,7 @@ class ProgramOp(Op):
 
 
 def programs(module: ModuleOp) -> Iterator[ProgramOp]:
-    return (op for op in module.ops if isinstance(op, ProgramOp))
+    return (op for op in module.regions[0].block.ops if isinstance(op, ProgramOp))
 
 
 def _around(op: Operation | None, kind: type[T]) -> T:

@@ -30,7 +30,8 @@ _BANKS, _BANK = 32, 4
 def _distinct(values: Array) -> float:
     """Along the last axis, on average."""
     ordered = np.sort(values, axis=-1)
-    return 1 + float(np.mean(np.count_nonzero(np.diff(ordered), axis=-1)))
+    changes = int(np.count_nonzero(ordered[..., 1:] != ordered[..., :-1]))
+    return 1 + changes / math.prod(values.shape[:-1])
 
 
 class Traffic:

@@ -41,6 +41,6 @@ def upstream_ops(module: ModuleOp) -> list[Operation]:
     """The ops at the top of `module` that are upstream MLIR, or a module that holds some."""
     return [
         op
-        for op in module.regions[0].block.ops  # each pass asks, and `module.ops` is slow
+        for op in module.regions[0].block.ops
         if op.dialect_name() in _DIALECTS or (isinstance(op, ModuleOp) and upstream_ops(op))
     ]
