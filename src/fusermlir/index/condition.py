@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, TypeAlias
 
@@ -89,6 +89,12 @@ def equal(a: ExprLike, b: ExprLike) -> Condition:
 
 def differ(a: ExprLike, b: ExprLike) -> Condition:
     return _normalized(const(a) - b, Relation.NE)
+
+
+COMPARISONS: dict[str, Callable[[Expr, Expr], Condition]] = {
+    **{"eq": equal, "ne": differ, "ge": at_least, "lt": below},
+    **{"le": lambda a, b: at_least(b, a), "gt": lambda a, b: below(b, a)},
+}
 
 
 def within(index: ExprLike, extent: ExprLike) -> Guard:

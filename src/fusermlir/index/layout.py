@@ -25,6 +25,14 @@ def _dot(index: Index, strides: Index) -> Expr:
     return total(coordinate * stride for coordinate, stride in zip(index, strides, strict=True))
 
 
+def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """The least offset of an element, and one more than the greatest."""
+    if min(shape, default=1) < 1:
+        return 0, 0
+    ends = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
+
+
 def delinearize(offset: Expr, shape: Sequence[Expr]) -> Index:
     """The coordinates of a row-major offset. The outermost is not wrapped."""
     strides = dense_strides(shape)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fusermlir.dialects.types import Buffer
+from fusermlir.index.layout import reach
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import Array
@@ -30,11 +31,7 @@ class Layout(NamedTuple):
         return cls(buffer.dtype, shape, strides, buffer.align)
 
     def reach(self) -> tuple[int, int]:
-        """The least offset of an element, and one more than the greatest."""
-        if 0 in self.shape:
-            return 0, 0
-        ends = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
+        return reach(self.shape, self.strides)
 
     def is_dense(self) -> bool:
         step = 1

@@ -22,7 +22,7 @@ from xdsl.rewriter import Rewriter
 from fusermlir.dialects.base import describe
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.target import Target, target_named
-from fusermlir.dialects.tensor import InputOp, MapOp, OutputOp, ViewOp
+from fusermlir.dialects.tensor import InputOp, OutputOp, ViewOp
 from fusermlir.dialects.text import verify_module
 from fusermlir.dialects.upstream import CONSTANTS, SIZES, TARGET, upstream_ops
 from fusermlir.errors import FusionError
@@ -162,7 +162,7 @@ def _return(scope: Scope, results: Sequence[Value]) -> None:
         while isinstance(base.owner, ViewOp):
             base = base.owner.source
         if isinstance(base.owner, InputOp) or base in bases:
-            tensor = build.make(MapOp, [tensor], result.shape, function="cast")
+            tensor = build.copy(tensor)
         bases.add(base)
         order = tuple(range(len(result.shape)))
         build.insert(OutputOp.make([tensor], order=order or None))

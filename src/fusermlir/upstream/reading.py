@@ -15,7 +15,7 @@ from xdsl.ir.affine import (
     AffineSymExpr,
 )
 
-from fusermlir.dialects.tensor import GatherOp, PermuteOp, coordinate
+from fusermlir.dialects.tensor import GatherOp, coordinate
 from fusermlir.dialects.tensor.builder import Builder, joint_shape
 from fusermlir.dialects.types import shape_of
 from fusermlir.index import ONE, ZERO, Expr
@@ -80,9 +80,7 @@ def _line(scope: Scope, size: Expr | None) -> _Line | None:
 
 
 def permuted(build: Builder, value: SSAValue, order: Sequence[int]) -> SSAValue:
-    if list(order) == sorted(order):
-        return value
-    return build.make(PermuteOp, [value], (shape_of(value)[a] for a in order), axes=tuple(order))
+    return value if list(order) == sorted(order) else build.permute(value, order)
 
 
 _OPS = {

@@ -13,15 +13,12 @@ from fusermlir.index import (
     Expr,
     Facts,
     Relation,
-    at_least,
-    below,
     ceil_div,
     const,
-    differ,
-    equal,
     maximum,
     minimum,
 )
+from fusermlir.index.condition import COMPARISONS
 from fusermlir.scalars.dtypes import DType, Kind
 
 # These keep an index affine, so they alone are followed through the coordinates of loops.
@@ -49,16 +46,12 @@ _LOGIC = _rows(
     extui=const, extsi=operator.neg,
 )
 # fmt: on
-_COMPARISONS: dict[str, Callable[[Expr, Expr], Condition]] = {
-    **{"eq": equal, "ne": differ, "ge": at_least, "lt": below},
-    **{"le": lambda a, b: at_least(b, a), "gt": lambda a, b: below(b, a)},
-}
 
 
 def comparison(predicate: str, operands: Sequence[Expr], facts: Facts) -> Condition | None:
     if predicate[0] == "u" and not all(map(facts.nonnegative, operands)):
         return None
-    return _COMPARISONS[predicate[-2:]](*operands)
+    return COMPARISONS[predicate[-2:]](*operands)
 
 
 def truth(condition: Condition, facts: Facts) -> Expr:

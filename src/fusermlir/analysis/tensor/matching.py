@@ -1,8 +1,9 @@
 """Questions that rules ask about how a tensor was made."""
 
-from typing import TypeGuard
+from collections.abc import Callable
+from typing import Any, TypeGuard
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from fusermlir.dialects.tensor import (
     BroadcastOp,
@@ -14,6 +15,7 @@ from fusermlir.dialects.tensor import (
     UpdateOp,
 )
 from fusermlir.dialects.types import shape_of
+from fusermlir.graphs import reachable
 from fusermlir.index import ONE
 from fusermlir.scalars.dtypes import Number
 
@@ -30,6 +32,12 @@ def arguments_of(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
     if isinstance(owner, MapOp) and owner.function.data == function:
         return tuple(owner.operands)
     return ()
+
+
+def behind(value: SSAValue, through: Callable[[Operation], bool]) -> list[Operation]:
+    """The ops that lead to `value`, as far back as the first that it does not go `through`."""
+    last: Any = value.owner
+    return list(reachable([last], lambda op: [v.owner for v in op.operands] if through(op) else ()))
 
 
 def scatters_in_place(value: SSAValue) -> bool:

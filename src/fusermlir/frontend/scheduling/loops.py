@@ -86,9 +86,7 @@ class Loops(Step):
             raise self.refusal(a, "it cannot be merged with itself")
         if self.is_reduced(self.axes[a]) != self.is_reduced(self.axes[b]):
             raise self.refusal(a, f"only one of it and axis {b} is reduced")
-        merged = self.roots.writer.axes.merge([self.axes[a], self.axes[b]])
-        assert merged is not None
-        self.axes[min(a, b)] = merged
+        self.axes[min(a, b)] = self.roots.writer.axes.join([self.axes[a], self.axes[b]], "merged")
         del self.axes[max(a, b)]
 
     def reorder(self, old2new: Mapping[int, int]) -> None:

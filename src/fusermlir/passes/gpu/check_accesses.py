@@ -15,7 +15,7 @@ from fusermlir.dialects.effects import Access, effects_of
 from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.types import buffer_of
 from fusermlir.errors import FusionError
-from fusermlir.index import Guard
+from fusermlir.index import Guard, layout
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.scalars.numpy_types import Array
 
@@ -31,12 +31,8 @@ def _name(buffer: SSAValue) -> str:
 
 def _reach(buffer: SSAValue, sizes: Mapping[str, int]) -> range:
     """The offsets from its lowest element to its highest."""
-    _, shape, strides, *_ = buffer_of(buffer)
-    ends = [(n.evaluate(sizes) - 1, s.evaluate(sizes)) for n, s in zip(shape, strides, strict=True)]
-    if any(last < 0 for last, _ in ends):
-        return range(0)
-    spans = [last * stride for last, stride in ends]
-    return range(sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + 1)
+    shape, strides = ([n.evaluate(sizes) for n in part] for part in buffer_of(buffer)[1:3])
+    return range(*layout.reach(shape, strides))
 
 
 class _Trial:

@@ -104,14 +104,10 @@ class ScheduleOddRows(Chooser[Batch]):
         threads, unroll, slots, repeat = astuple(configuration)
         (kept, reduced), lanes = _kept_and_reduced(structure), structure.lanes()
         flat_accesses = _flat_accesses(structure)
-        rows, column = schedule.merge(kept, "point"), schedule.merge(reduced, "run")
-        assert rows is not None and column is not None
+        rows, column = schedule.join(kept, "point"), schedule.join(reduced, "run")
         blocks, local = schedule.split(rows, slots * repeat, ("rest", "local"))
-        block, flat = (
-            schedule.bind(blocks, Binding.GRID_X, "block"),
-            schedule.merge([local, column], "flat"),
-        )
-        assert flat is not None
+        block = schedule.bind(blocks, Binding.GRID_X, "block")
+        flat = schedule.join([local, column], "flat")
         moving = [
             stage
             for a in flat_accesses

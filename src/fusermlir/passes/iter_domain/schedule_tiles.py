@@ -182,8 +182,7 @@ class ScheduleTiles(Chooser[Spread]):
         outside: list[SSAValue | None] = [
             r for r in sides.order if r not in sides.across + sides.down
         ]
-        down, across = schedule.merge(sides.down, "down"), schedule.merge(sides.across, "across")
-        assert down is not None and across is not None
+        down, across = schedule.join(sides.down, "down"), schedule.join(sides.across, "across")
         if sides.is_cut:
             tiles, down = schedule.split(down, height, ("tiles", "within"))
             outside.append(tiles)

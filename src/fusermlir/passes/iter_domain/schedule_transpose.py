@@ -112,8 +112,7 @@ def _edges(structure: Structure, home: _Side, away: _Side) -> tuple[int, int]:
 
 
 def _cut(schedule: Schedule, side: _Side, edge: int) -> tuple[SSAValue | None, SSAValue]:
-    run = schedule.merge(side.run, "run")
-    assert run is not None
+    run = schedule.join(side.run, "run")
     if fiter.extent_of(run).constant == edge:
         return None, run
     return schedule.split(run, edge, ("tiles", "within"))

@@ -6,6 +6,7 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from fusermlir.analysis.sizes import Sizes
+from fusermlir.analysis.tensor.matching import behind
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.tensor import BroadcastOp, MapOp, PadOp, ReduceOp, SliceOp
 from fusermlir.dialects.tensor.builder import Builder
@@ -20,13 +21,7 @@ _WORTH_IT = 1 << 16  # elements; a smaller input is read again from cache
 
 def _norms_behind(pad: PadOp) -> list[ReduceOp]:
     """The reductions over the source's own shape that it is made from, point by point."""
-    reached: list[object] = [pad.source.owner]
-    seen = set(reached)
-    for op in reached:
-        if isinstance(op, MapOp | BroadcastOp | ReduceOp):
-            new = [value.owner for value in op.operands if value.owner not in seen]
-            seen.update(new)
-            reached += dict.fromkeys(new)
+    reached = behind(pad.source, lambda op: isinstance(op, MapOp | BroadcastOp | ReduceOp))
     return [op for op in reached if isinstance(op, ReduceOp) and op.domain == shape_of(pad.source)]
 
 

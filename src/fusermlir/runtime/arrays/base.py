@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from fusermlir.backend_nvptx.driver import Device
 from fusermlir.dialects.target import WIDEST_ACCESS
 from fusermlir.errors import FusionError
+from fusermlir.index.layout import reach
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import Array
 
@@ -36,10 +37,7 @@ class Layout(NamedTuple):
 
     def span(self) -> tuple[int, int]:
         """The bytes that the elements lie in, as offsets from the first element's address."""
-        if 0 in self.shape:
-            return 0, 0
-        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
+        low, high = reach(self.shape, self.strides)
         return low * self.dtype.itemsize, high * self.dtype.itemsize
 
     def has_strides(self, strides: Sequence[int]) -> bool:

@@ -84,8 +84,7 @@ class LoopMaker:
         found = {}
         for names, (outermost, *inner) in runs:
             ordered = sorted(names, key=lambda name: (-self._stride(offset, name), name))
-            rest = self._schedule.merge(map(self._kernel_roots.get, ordered))
-            assert rest is not None
+            rest = self._schedule.join(map(self._kernel_roots.get, ordered), "merged")
             for number in reversed(inner):
                 rest, found[number] = self._schedule.split(rest, tensor.shape[number])
             found[outermost] = rest

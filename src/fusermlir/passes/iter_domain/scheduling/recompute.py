@@ -24,8 +24,8 @@ def _passes(
 ) -> list[list[Stage]]:
     """For each pass over the reduced roots, the stages along them that it computes, in order."""
 
-    def runs_along(stage: object) -> bool:
-        return isinstance(stage, Stage) and not set(direction).isdisjoint(stage.axes)
+    def runs_along(stage: Stage) -> bool:
+        return not set(direction).isdisjoint(stage.axes)
 
     sinks = [s for s in stages if isinstance(s, fiter.ReduceOp | fiter.StoreOp) and runs_along(s)]
     depth_of = depths(stages)
@@ -34,11 +34,10 @@ def _passes(
     for depth in sorted({depth_of[sink] for sink in sinks}):
         needed: set[Stage] = {sink for sink in sinks if depth_of[sink] == depth}
         for stage in reversed(stages):
-            for producer in (value.owner for value in stage.reads) if stage in needed else ():
-                if runs_along(producer) and not isinstance(producer, fiter.ReduceOp):
-                    assert isinstance(producer, Stage)
-                    if producer not in earlier or not keep(producer):
-                        needed.add(producer)
+            for producer in stage.producers if stage in needed else ():
+                follows = runs_along(producer) and not isinstance(producer, fiter.ReduceOp)
+                if follows and (producer not in earlier or not keep(producer)):
+                    needed.add(producer)
         passes.append([stage for stage in stages if stage in needed])
         earlier |= needed
     return passes

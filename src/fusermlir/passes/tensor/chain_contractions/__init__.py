@@ -19,7 +19,7 @@ from fusermlir.analysis.products.chains import (
     steppings,
 )
 from fusermlir.analysis.sizes import Sizes
-from fusermlir.analysis.tensor.matching import arguments_of
+from fusermlir.analysis.tensor.matching import arguments_of, behind
 from fusermlir.dialects import tensor
 from fusermlir.dialects.atoms import MatrixAtom, best_atom
 from fusermlir.dialects.host import ProgramOp
@@ -37,7 +37,6 @@ from fusermlir.passes.tensor.chain_contractions.scores import (
     Place,
     Scores,
     Unchained,
-    behind,
     is_pointwise,
     stored_base,
 )

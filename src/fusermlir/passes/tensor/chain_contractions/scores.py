@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.analysis.tensor.index_walk import Request, stretch
-from fusermlir.analysis.tensor.matching import arguments_of
+from fusermlir.analysis.tensor.matching import arguments_of, behind
 from fusermlir.dialects import tensor
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
@@ -64,18 +64,6 @@ class Place(NamedTuple):
 
     def has(self, name: str) -> bool:
         return any(name in i.variables for i in self.at)
-
-
-def behind(value: SSAValue, through: Callable[[Operation], bool]) -> set[Operation]:
-    """The ops that lead to `value`, as far back as the first that it does not go `through`."""
-    found: set[Operation] = set()
-    waiting = [value]
-    while waiting:
-        op = waiting.pop().owner
-        if isinstance(op, Operation) and op not in found:
-            found.add(op)
-            waiting += op.operands if through(op) else ()
-    return found
 
 
 def is_pointwise(op: Operation) -> bool:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import SSAValue
 
-from fusermlir.analysis.tensor.matching import arguments_of, constant_of, without_unit_views
+from fusermlir.analysis.tensor.matching import arguments_of, behind, constant_of, without_unit_views
 from fusermlir.dialects import tensor
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.index import ONE, Facts, var
-from fusermlir.passes.tensor.chain_contractions.scores import Place, Unchained, behind, is_pointwise
+from fusermlir.passes.tensor.chain_contractions.scores import Place, Unchained, is_pointwise
 from fusermlir.scalars.dtypes import DType, Kind
 
 

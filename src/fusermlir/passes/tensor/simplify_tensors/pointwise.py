@@ -1,7 +1,7 @@
 """Rules for maps. Their normal form stretches operands implicitly, and is as small as can be."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -15,7 +15,8 @@ from fusermlir.analysis.tensor.matching import (
 from fusermlir.dialects.tensor import BroadcastOp, ConstantOp, IndexOp, MapOp
 from fusermlir.dialects.tensor.builder import Builder, joint_shape
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
-from fusermlir.index import ONE, Condition, Expr, at_least, below, const, differ, equal
+from fusermlir.index import ONE, Expr, const
+from fusermlir.index.condition import COMPARISONS
 from fusermlir.passes.editing.rules import Replacement, Rule, RuleBuilder
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType, Kind
@@ -26,14 +27,6 @@ _DIGITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
 _HOLDS = {
     DType.F16: (DType.F8E4M3, DType.F8E5M2),
     DType.BF16: (DType.F8E4M3, DType.F8E5M2),
-}
-_COMPARISONS: dict[str, Callable[[Expr, Expr], Condition]] = {
-    "eq": equal,
-    "ne": differ,
-    "lt": below,
-    "ge": at_least,
-    "gt": lambda a, b: below(b, a),
-    "le": lambda a, b: at_least(b, a),
 }
 
 
@@ -177,7 +170,7 @@ def _size_of(value: SSAValue) -> Expr | None:
 
 def _compare_sizes(op: MapOp, build: RuleBuilder) -> Replacement:
     """What the program assumes may settle a test such as `n == 0`."""
-    compare = _COMPARISONS.get(op.function.data)
+    compare = COMPARISONS.get(op.function.data)
     if compare is None or dtype_of(op.operands[0]) is not DType.I64:
         return None
     a, b = map(_size_of, op.operands)
