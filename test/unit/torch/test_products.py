@@ -148,3 +148,15 @@ def test_the_disk_cache_keeps_the_choices_apart(graph_cache):
         assert len(report.unfused) == (products == "library")
         served.append(report.cache is not None)
     assert served == [False, False, True, True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_outer_product_is_pointwise_work(randn, dtype):
+    def f(a, b, bias):
+        return a @ b, torch.addmm(bias, a[0], b[0]).cos()
+
+    inputs = [randn(*shape, dtype=dtype) for shape in ((2, 5, 1), (2, 1, 7), (7,))]
+    assert_like_eager(f, *inputs, tolerance=None if dtype is torch.float32 else 2e-2)
+    assert [len(graph.regions) for graph in reports() if not graph.unfused] == [1]
+    inputs[0].fill_(-1), inputs[1].zero_()
+    assert not compiled(f)(*inputs)[0].signbit().any()

@@ -8,7 +8,7 @@ import torch
 
 from fusermlir.dialects.tensor.contraction import summed_in
 from fusermlir.errors import FusionError
-from fusermlir.index import ONE
+from fusermlir.index import ONE, Index
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.torch.graph import Role
 from fusermlir.torch.lower.table import lowers
@@ -26,11 +26,18 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+def is_outer(a: Index, b: Index, dtype: DType) -> bool:
+    return a[-1] is ONE and len(b) > 1 and dtype.kind is Kind.FLOAT and dtype.itemsize > 1
+
+
 def _product(out: Result, a: Value, b: Value, *, rounds: bool, rough: bool = False) -> Value:
     a, b = a.rounded(), b.rounded()
     if a.dtype.kind in (Kind.BOOL, Kind.COMPLEX) or a.dtype.itemsize != b.dtype.itemsize:
         raise FusionError(f"a product of {a.dtype} is not fused")
     dtype = out.dtype if rounds and out.dtype.is_narrow else summed_in(a.dtype, b.dtype)
+    if is_outer(a.shape, b.shape, a.dtype):
+        terms = a.widened().expand(out.shape) * b.widened().expand(out.shape)
+        return (terms + 0.0).to(dtype)  # a sum starts at +0
     rough |= a.dtype is DType.F32 and out.on_gpu and allows_tf32()
     return wrap(out.builder, out.builder.matmul(a.ssa, b.ssa, dtype, rough=rough))
 

@@ -16,7 +16,7 @@ from fusermlir.scalars.effort import instructions_of
 from fusermlir.scalars.functions import FUNCTIONS
 from fusermlir.torch.graph import Graph, Layout, Node, Role, nodes_in
 from fusermlir.torch.lower.conversion import LIBRARY
-from fusermlir.torch.lower.products import PRODUCTS, allows_tf32, factors_of
+from fusermlir.torch.lower.products import PRODUCTS, allows_tf32, factors_of, is_outer
 from fusermlir.torch.lower.values import element_type
 
 _MOVES = ("_to_copy", "prims.convert_element_type", "clone", "cat", "constant_pad_nd")
@@ -72,6 +72,8 @@ def choose_products(graph: Graph, choice: str) -> None:
         device, sizes = node.tensor.device, b.tensor.sizes
         if len(sizes) < 2:
             return Verdict(False, "one side is a vector")
+        if is_outer(a.tensor.shape, b.tensor.shape, element_type(a.tensor.dtype)):
+            return Verdict(True, "it is an outer product, and sums nothing")
         if not all(_is_aligned(operand.tensor) for operand in (a, b)):
             return Verdict(False, "an operand's rows are not aligned")
         target = driver.target_of(device.index or 0) if device.type == "cuda" else DEFAULT_TARGET
