@@ -23,6 +23,11 @@ class SavedExecutor(Executor):
         super().__init__(module, **vars(settings))
         self._saved, self._parsed = saved, dict[int, SavedCompilation]()
 
+    def parsed(self, number: int) -> SavedCompilation:
+        if number not in self._parsed:
+            self._parsed[number] = SavedCompilation(self._saved[number])
+        return self._parsed[number]
+
     def _select(
         self, arguments: Sequence[Any], device: Device
     ) -> tuple[Compilation, Mapping[str, int]]:
@@ -31,8 +36,7 @@ class SavedExecutor(Executor):
             known = (each for each in saved.assumed if each.expr.variables <= sizes.keys())
             if not all(condition.evaluate(sizes) for condition in known):
                 continue
-            if number not in self._parsed:
-                self._parsed[number] = SavedCompilation(saved)
+            compilation = self.parsed(number)
             with suppress(FusionError):
-                return self._parsed[number], self._parsed[number].sizes_of(arguments)
+                return compilation, compilation.sizes_of(arguments)
         return super()._select(arguments, device)

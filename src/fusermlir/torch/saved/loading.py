@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fusermlir.forking import collector_paused
 from fusermlir.runtime.saved.archive import FilePath, Reader, reading
 from fusermlir.runtime.saved.code import SavedCode, SavedText
 from fusermlir.runtime.saved.executor import SavedExecutor
@@ -14,6 +15,7 @@ from fusermlir.settings import Settings
 from fusermlir.torch.graph import Graph, Node, Role
 from fusermlir.torch.run.sequence import Run, write_sequence
 from fusermlir.torch.saved.interface import Interface, built
+from fusermlir.torch.saved.libraries import libraries_starting
 from fusermlir.torch.saved.values import decoded, decoded_conditions, device_of_type, op_of_name
 from fusermlir.torch.saved.weights import read_weights
 
@@ -34,7 +36,8 @@ def load(path: FilePath) -> Callable[..., Any]:
 
 def _sequence(reader: Reader, interface: Interface) -> Run:
     manifest, leaves = reader.manifest, len(interface.parameters)
-    fusions = [_fusion(reader, at, entry) for at, entry in enumerate(manifest["fusions"])]
+    with libraries_starting(manifest), collector_paused():
+        fusions = [_fusion(reader, at, entry) for at, entry in enumerate(manifest["fusions"])]
     inputs = [Node("input", Role.INPUT) for _ in range(leaves + len(interface.symbols))]
     values = inputs[:leaves] + [Node("weight", Role.INPUT, x) for x in read_weights(reader)]
     calls = []
@@ -58,5 +61,7 @@ def _fusion(reader: Reader, number: int, entry: dict[str, Any]) -> Callable[...,
         code.append(saved._replace(assumed=decoded_conditions(each["assumes"])))
     module = SavedText.read(reader, f"{folder}/tensor.mlir").parse()
     executor = SavedExecutor(module, code, Settings())
+    if code:
+        executor.parsed(0)  # for the example's sizes
     where = "sim" if device.type == "cpu" else device.index
     return lambda *inputs: executor.execute(inputs, device=where)
