@@ -13,6 +13,7 @@ from xdsl.irdl import irdl_op_definition, prop_def
 from fusermlir.dialects import statements
 from fusermlir.dialects.attributes import Assignments, Int
 from fusermlir.dialects.base import Op
+from fusermlir.dialects.effects import effects_of
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.host import KERNEL_NOTES
 from fusermlir.dialects.types import ScalarType, buffer_of
@@ -41,6 +42,10 @@ class KernelOp(statements.LaunchedKernel):
     )
     arguments = prop_def(Assignments, default_value=Assignments(()))
     index_bits = prop_def(Int, default_value=Int(32))
+
+    @property
+    def starts_early(self) -> bool:
+        return any(isinstance(op, AwaitPreviousOp) for op in self.block.ops)
 
     def shared_bytes(self) -> Expr:
         """The shared memory that a block needs, in terms of the program's sizes."""
@@ -276,9 +281,10 @@ class ClusterWaitOp(Op):
 
 @irdl_op_definition
 class AwaitPreviousOp(Op):
-    """Waits for the kernel before this one. A kernel that starts so is launched while that ends.
+    """Waits for the kernel before this one. A kernel that has this op is launched while that ends.
 
-    The kernel after it may then be launched in turn.
+    Until then it may read only what that kernel does not write. The kernel after it may then be
+    launched in turn.
 
     ```mlir
     fgpu.await_previous
@@ -289,8 +295,13 @@ class AwaitPreviousOp(Op):
     SYNTAX: ClassVar = ""
 
     def verify_(self) -> None:
-        first = isinstance(self.parent_op(), KernelOp) and self.prev_op is None
-        self.expect(first, "must be the first op of its kernel")
+        self.expect(isinstance(self.parent_op(), KernelOp), "must be in no loop or branch")
+        earlier = self.prev_op
+        while earlier is not None:
+            accesses = (access for op in earlier.walk() for access in effects_of(op).accesses)
+            stores = any(access.writes and access.space is Space.GLOBAL for access in accesses)
+            self.expect(not stores, "must come before every write to global memory")
+            earlier = earlier.prev_op
 
 
 FGPU = Dialect(

@@ -75,7 +75,8 @@ class ProgramOp(Op):
 
     `sizes` declares the symbols, each with the value that it had in the call being compiled. The
     program is right for all values that satisfy `assume`; a pass that looks at a value adds what it
-    relied on, and the runtime checks it on every call. `schedule` holds a hand schedule.
+    relied on, and the runtime checks it on every call. `schedule` holds a hand schedule. One that
+    `follows` other work on its stream has its first kernel launched while that ends.
 
     ```mlir
     fuser.program scale sizes (m = 1024) assume (m >= 2) target sm_90 {
@@ -87,13 +88,14 @@ class ProgramOp(Op):
 
     name = "fuser.program"
     SYNTAX: ClassVar = (
-        " $title <<sizes $sizes>> <<assume $assumed>> <<target $target>> $body"
-        " <<schedule $schedule>>"
+        " $title <<sizes $sizes>> <<assume $assumed>> <<target $target>> <<follows $follows>>"
+        " $body <<schedule $schedule>>"
     )
     title = prop_def(Name)
     sizes = prop_def(Assignments, default_value=Assignments(()))
     assumed = prop_def(Conditions, default_value=Conditions(()))
     target = prop_def(TargetAttr, default_value=TargetAttr(DEFAULT_TARGET))
+    follows = prop_def(Flag, default_value=Flag(False))
     body = region_def("single_block")
     schedule = opt_region_def("single_block")
     traits = traits_def(NoTerminator())

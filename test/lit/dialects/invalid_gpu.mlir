@@ -126,8 +126,21 @@ fuser.program bad {
 
 fuser.program bad {
   fgpu.kernel k {
-    fgpu.barrier block
-    // expected-error @below {{must be the first op of its kernel}}
+    fgpu.for i < 2 serial {
+      // expected-error @below {{must be in no loop or branch}}
+      fgpu.await_previous
+    }
+  }
+}
+
+// -----
+
+fuser.program bad {
+  %y = fuser.alloc : f32[1] global
+  fgpu.kernel k {
+    %one = fuser.constant 1.0 : f32
+    fgpu.store %one to %y[0]
+    // expected-error @below {{must come before every write to global memory}}
     fgpu.await_previous
   }
 }

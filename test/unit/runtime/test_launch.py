@@ -308,3 +308,37 @@ def test_a_dlpack_call_waits_for_its_kernels_and_keeps_no_array(fake, monkeypatc
     assert [array() for array in held] == [None] * 3
     with pytest.raises(FusionError, match=r"too large \(at model.py:7\)$"):
         load(programs.CHECKED).execute([library.describe(x[0])])
+
+
+@pytest.mark.gpu
+def test_a_load_ahead_of_the_wait_sees_what_the_kernel_before_last_wrote():
+    """All multiprocessors cache the counter, and most run nothing until they read it again."""
+
+    def read(name, target):
+        return f"""floop.kernel {name} launch (grid.x = 1024, block.x = 32) {{
+            %v = floop.load %count[tx] : f32
+            floop.store %v to %{target}[bx*32 + tx]
+        }}"""
+
+    def increment(name):
+        return f"""floop.kernel add_{name} launch (block.x = 32) {{
+            %v = floop.load %{name}[tx] : f32
+            %one = fuser.constant 1.0 : f32
+            %sum = fuser.apply add(%v, %one) : f32
+            floop.store %sum to %{name}[tx]
+        }}"""
+
+    program = load(f"""fuser.program p follows {{
+        %count = fuser.input 0 : f32[32] global
+        %other = fuser.input 1 : f32[32] global
+        %old = fuser.alloc : f32[32768] global
+        %new = fuser.alloc : f32[32768] global
+        {read("before", "old")} {increment("count")} {increment("other")} {read("after", "new")}
+        fuser.return (%old, %new)
+    }}""")
+    inputs = [torch.zeros(32, device="cuda") for _ in range(2)]
+    found = [program.execute(inputs)]
+    torch.cuda._sleep(50_000_000)  # so that all the launches are queued, and overlap
+    found += [program.execute(inputs) for _ in range(199)]
+    counts = torch.stack([torch.stack(pair) for pair in found]).cpu()
+    assert (counts == torch.arange(200)[:, None, None] + torch.arange(2)[:, None]).all()

@@ -32,7 +32,7 @@ class Buffers:
         self._indices = indices
         # The assembler moves non-coherent loads across waits: above the wait for the kernel before,
         # which still writes, or a prefetch below its step's barrier (layer_norm_backward_4096).
-        self._ordered = isinstance(kernel.block.first_op, gpu.AwaitPreviousOp)
+        self._ordered = kernel.starts_early
         self._written: set[SSAValue] = set()
         self._copied: set[SSAValue] = set()
         self._reads: Counter[SSAValue] = Counter()

@@ -135,7 +135,7 @@ def _launch(kernel: gpu.KernelOp, operands: tuple[int, ...]) -> Launch:
         operands=operands,
         arguments=tuple(expr for _, expr in kernel.arguments.data),
         faults=tuple(describe(op, op.complaint.data) for op in faults),
-        early=isinstance(kernel.block.first_op, gpu.AwaitPreviousOp),
+        early=kernel.starts_early,
         cooperative=kernel.cooperative.data,
     )
 

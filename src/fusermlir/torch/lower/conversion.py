@@ -43,6 +43,7 @@ class Region:
     inputs: list[Node] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
+    follows: bool = False  # it is one of several steps, and so is launched while another ends
 
     def is_scalar(self, node: Node) -> bool:
         """Whether an input is passed by value."""
@@ -76,6 +77,7 @@ class Region:
         numbers = {node: at for at, node in enumerate((*self.inputs, *self.nodes))}
         return (
             self.device.type,
+            self.follows,
             torch.get_default_dtype(),
             tuple((_kind(node), self.is_scalar(node), node.is_number) for node in self.inputs),
             tuple(
@@ -114,7 +116,8 @@ class Region:
             own = builder.make(ft.MapOp, (values[node].ssa,), node.tensor.shape, function="cast")
             builder.emit(ft.OutputOp, (own,), order=node.tensor.order)
         module = builder.module()
-        next(programs(module)).set(sizes=tuple((name, const(2)) for name in self.variables))
+        sizes = tuple((name, const(2)) for name in self.variables)
+        next(programs(module)).set(sizes=sizes, follows=self.follows)
         return module
 
     def _title(self) -> str:

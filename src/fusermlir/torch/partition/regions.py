@@ -17,7 +17,11 @@ _SLOW = ("sin", "cos", "tan", "polar", "atan2", "lgamma", "erfinv")
 
 def partition(graph: Graph) -> list[Node | Region]:
     """Views are in no step: whoever runs the steps makes them as torch needs them."""
-    return _Partition(graph).steps()
+    steps = _Partition(graph).steps()
+    for step in steps:
+        if isinstance(step, Region):  # even the first, which can then share its code with others
+            step.follows = len(steps) > 1
+    return steps
 
 
 class _Partition:

@@ -86,6 +86,57 @@ fuser.program ampere target sm_80 {
 
 // -----
 
+// Loads of what the kernel before does not write go ahead of the wait, but not past their use.
+// CHECK-LABEL: fuser.program settled
+// CHECK:         fgpu.kernel first
+// CHECK-NEXT:      fgpu.await_previous
+// CHECK-NEXT:      fgpu.load %w
+// CHECK:         fgpu.kernel second
+// CHECK-NEXT:      fgpu.let next
+// CHECK-NEXT:      fgpu.load %w[next]
+// CHECK-NEXT:      fgpu.await_previous
+// CHECK-NEXT:      fgpu.load %half
+// CHECK-NEXT:      fuser.apply mul
+// CHECK-NEXT:      fgpu.load %w[tx]
+// An index that the kernel before has written holds its load back.
+// CHECK:         fgpu.kernel gather
+// CHECK-NEXT:      fgpu.await_previous
+// If the kernel before may be skipped, an earlier one may still run.
+// CHECK:         fgpu.kernel last
+// CHECK-NEXT:      fgpu.await_previous
+fuser.program settled sizes (m = 4) target sm_90 follows {
+  %w = fuser.input 0 : i32[64] global
+  %a = fuser.alloc : i32[64] global
+  %half = fuser.view %a : i32[32] global
+  %b = fuser.alloc : i32[32] global
+  %c = fuser.alloc : i32[m, 32] global
+  floop.kernel first launch (block.x = 32) {
+    %u = floop.load %w[tx] flat : i32
+    floop.store %u to %a[tx] flat
+  }
+  floop.kernel second launch (block.x = 32) {
+    %x = floop.load %half[tx] flat : i32
+    floop.let next = tx + 1
+    %v = floop.load %w[next] flat : i32
+    %p = fuser.apply mul(%x, %v) : i32
+    %late = floop.load %w[tx] flat : i32
+    %q = fuser.apply add(%p, %late) : i32
+    floop.store %q to %b[tx] flat
+  }
+  floop.kernel gather launch (grid.x = m, block.x = 32) {
+    %at = floop.load %b[tx] flat : i32
+    floop.bind j = %at below 64
+    %g = floop.load %w[j] flat : i32
+    floop.store %g to %c[bx*32 + tx] flat
+  }
+  floop.kernel last launch (block.x = 32) {
+    %z = floop.load %b[tx] flat : i32
+    floop.store %z to %a[tx] flat
+  }
+}
+
+// -----
+
 fuser.program hardware_loop {
   floop.kernel k {
     // expected-error @below {{run mask-thread-extents first}}

@@ -19,6 +19,7 @@ from fusermlir.errors import FusionError
 from fusermlir.index import delinearize, product, var
 from fusermlir.passes.base import ProgramPass, kernels, refuse_foreign
 from fusermlir.passes.loop.lower_to_gpu.device_indices import DeviceIndices, Magnitudes
+from fusermlir.passes.loop.lower_to_gpu.overlap import overlap_launches
 from fusermlir.scalars.functions import FUNCTIONS
 
 _COUNTERPARTS: dict[type[Operation], type[Op]] = {
@@ -137,7 +138,8 @@ class LowerToGpu(ProgramPass):
     """Turn each `floop.kernel` into an `fgpu.kernel`, with 32-bit indices where all values fit.
 
     The host takes over the arithmetic on sizes, and the divisions by them become multiplications. A
-    kernel that follows another is launched while that ends, where the target can.
+    kernel that follows another is launched while that ends, where the target can. Its first loads
+    do not wait, if they are of buffers that the other does not write.
     """
 
     name = "lower-to-gpu"
@@ -145,8 +147,9 @@ class LowerToGpu(ProgramPass):
 
     def run(self, program: host.ProgramOp) -> None:
         sizes = Sizes(program)
-        for number, kernel in enumerate(kernels(program, loop.KernelOp)):
-            lowered = _lower(kernel, sizes)
-            if number and program.target.data.overlaps_launches and not kernel.cooperative.data:
-                _prepend(gpu.AwaitPreviousOp, lowered)
-            Rewriter.replace_op(kernel, lowered)
+        lowered = set()
+        for kernel in kernels(program, loop.KernelOp):
+            lowered.add(made := _lower(kernel, sizes))
+            Rewriter.replace_op(kernel, made)
+        if program.target.data.overlaps_launches:
+            overlap_launches(program, lowered, sizes.facts)
