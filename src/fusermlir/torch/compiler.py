@@ -25,6 +25,7 @@ from fusermlir.torch.partition.reading import read_graph
 from fusermlir.torch.partition.whole_graphs import why_untraced
 from fusermlir.torch.report import record_untraced
 from fusermlir.torch.rewrite.attention_calls import write_out_attention
+from fusermlir.torch.rewrite.attention_dropout import redraw_dropout
 from fusermlir.torch.rewrite.attention_gradients import recompute_scores
 from fusermlir.torch.rewrite.attention_masks import drop_known_masks
 from fusermlir.torch.rewrite.calls import replace_calls
@@ -39,6 +40,7 @@ from fusermlir.torch.rewrite.logits import cut_logits, mark_logits
 from fusermlir.torch.rewrite.nested_regions import inline_nested_regions, inline_regions_that_write
 from fusermlir.torch.rewrite.old_values import save_old_values, updated_inputs
 from fusermlir.torch.rewrite.shared_heads import share_heads
+from fusermlir.torch.rewrite.softmax_spellings import respell_softmaxes
 from fusermlir.torch.rewrite.strided_views import rewrite_strided_views
 from fusermlir.torch.run.offset_guards import guard_offsets
 
@@ -101,6 +103,8 @@ class Tracer:
         respell_index_fills(module)
         mark_in_place_ops(module)
         write_out_attention(module, self._options.settings.attention)
+        if self._options.settings.attention != "library":
+            respell_softmaxes(module)
         share_heads(module)
         replace_calls(module)
         with (
@@ -136,7 +140,7 @@ class Tracer:
         rewrite_joint_graph(joint.graph)
         mark_logits(joint.graph, self._options)
         if self._options.settings.attention != "library":
-            harden_masks(joint.graph)
+            self._prepare_attention(joint.graph)
             recompute_scores(joint.graph)
         late = aot_metadata.updated_afterwards(joint.graph)
         # Torch takes parameters and buffers to cost nothing to save, but these need a copy.
@@ -151,11 +155,16 @@ class Tracer:
         save_old_values(forward.graph, backward.graph, visible, late)
         return forward, backward
 
+    def _prepare_attention(self, graph: fx.Graph) -> None:
+        if not self._options.fallback_random:
+            redraw_dropout(graph)
+        harden_masks(graph)
+
     def _forward(self, module: fx.GraphModule, kind: str) -> Code:
         metadata = self.metadata = cast(Any, TracingContext.get().fw_metadata)
         inline_nested_regions(module)
         if kind == "inference" and self._options.settings.attention != "library":
-            harden_masks(module.graph)
+            self._prepare_attention(module.graph)
         remade = aot_metadata.views_of_inputs(module.graph, metadata)
         graph = self._read(module, kind, remade)
         outputs: Any = module.graph.output_node().args[0]

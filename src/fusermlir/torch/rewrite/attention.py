@@ -11,7 +11,7 @@ from fusermlir.torch.graph import Graph, Node, Role, nodes_in
 from fusermlir.torch.lower.products import factors_of
 from fusermlir.torch.rewrite.attention_scores import PRODUCTS
 
-_BETWEEN = ("amax", "sum", "native_dropout")
+_BETWEEN = ("amax", "sum")
 _LONGEST = 200  # nodes between the products
 
 

@@ -4,7 +4,6 @@ A softmax's gradient sums `weights * their gradients` along each row, which woul
 before any of their gradients. That sum is also `result * its gradient`, summed along the head.
 """
 
-import operator
 from collections import Counter
 from typing import Any
 
@@ -16,17 +15,20 @@ from fusermlir.torch.rewrite.attention_scores import (
     COPIES,
     PRODUCTS,
     Scores,
+    behind,
     call,
     example,
     has_rows_of,
     is_backward,
+    is_repeatable,
     name_of,
     uncast,
 )
 
 aten = torch.ops.aten
 
-_LINEAR = (*COPIES, "mul", "native_dropout", "native_dropout_backward", "getitem", "masked_fill")
+_SCALING = ("mul", "native_dropout_backward", "masked_fill")
+_LINEAR = (*COPIES, *_SCALING)
 _REORDERS = ("permute", "transpose", "t", "unsqueeze", "squeeze")
 
 
@@ -49,7 +51,6 @@ def _forward_path(weights: fx.Node) -> list[fx.Node] | None:
     while name_of(path[-1]) not in PRODUCTS:
         readers = [user for user in path[-1].users if not is_backward(user)]
         readers = [r for r in readers if r.op == "output" or r.users]
-        readers = [r for r in readers if r.target is not operator.getitem or r.args[1] == 0]
         if len(readers) != 1:
             return None
         (reader,) = readers
@@ -65,7 +66,7 @@ def _forward_path(weights: fx.Node) -> list[fx.Node] | None:
 
 def _factors(path: list[Any]) -> Counter[Any]:
     """What scales or masks the weights, or their gradient, along a path."""
-    scaling = (node for node in path if name_of(node) in ("mul", "masked_fill"))
+    scaling = (node for node in path if name_of(node) in _SCALING)
     return Counter(uncast(x) for node in scaling for x in node.args if x not in path)
 
 
@@ -143,18 +144,10 @@ class _Softmax:
         copies = {weights: made[-1]}
         for node in self._path[1:]:
             with self._graph.inserting_before(self._result):
-                copies[node] = self._copy(node, copies)
+                copies[node] = self._graph.node_copy(node, lambda x: copies.get(x, x))
         for old, new in copies.items():
-            if name_of(old) != "native_dropout":
-                old.replace_all_uses_with(new, is_backward)
+            old.replace_all_uses_with(new, is_backward)
         powers = weights.args[0]  # the cut merges our copies with what they repeat
-        return [powers, powers.args[0], *made, *copies.values()]
-
-    def _copy(self, node: Any, copies: dict[fx.Node, fx.Node]) -> fx.Node:
-        if node.target is operator.getitem:
-            return copies[node.args[0]]
-        if name_of(node) != "native_dropout":
-            return self._graph.node_copy(node, lambda x: copies.get(x, x))
-        mask, rate = next(part for part in node.users if part.args[1] == 1), node.args[1]
-        scale = 0.0 if rate == 1 else 1 / (1 - rate)
-        return call(mask, aten.native_dropout_backward.default, copies[node.args[0]], mask, scale)
+        given = (x for x in _factors(self._path) if isinstance(x, fx.Node))
+        factors = filter(is_repeatable, behind(given, is_repeatable))
+        return [powers, powers.args[0], *made, *copies.values(), *factors]

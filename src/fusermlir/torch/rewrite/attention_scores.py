@@ -16,9 +16,12 @@ from fusermlir.torch.graph import op_name
 from fusermlir.torch.lower.products import factors_of
 from fusermlir.torch.partition.symbols import UnknownSize, hint
 
+aten = torch.ops.aten
+
 PRODUCTS = ("bmm", "baddbmm", "mm", "addmm")
 COPIES = ("_to_copy", "prims.convert_element_type", "clone", "view", "_unsafe_view", "expand")
 _MADE = ("arange", "prims.iota", "full", "ones", "zeros", "scalar_tensor", "tril", "triu")
+_DROPS = ("native_dropout", "getitem")
 _MODEST = 1e4  # scores beside which a float32 still shows the logarithm of a row's sum
 
 
@@ -59,6 +62,15 @@ def behind(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool]) -> list
     return list(reachable(nodes, lambda node: node.all_input_nodes if through(node) else ()))
 
 
+def second_product(node: fx.Node) -> fx.Node | None:
+    """The nearest that pointwise work leads to."""
+    level = [node]
+    while level and {"bmm", "mm"}.isdisjoint(map(name_of, level)):
+        passing = (n for n in level if n is node or is_repeatable(n) or name_of(n) in _DROPS)
+        level = list(dict.fromkeys(u for n in passing for u in n.users if not is_backward(u)))
+    return next((each for each in level if name_of(each) in ("bmm", "mm")), None)
+
+
 def _is_narrow(size: Any) -> bool:
     """It needs no guard, as scores that are computed again are right at any size."""
     try:
@@ -81,6 +93,12 @@ def call(like: fx.Node, target: Any, *args: Any, **options: Any) -> fx.Node:
         node.meta = like.meta | {"val": target(*examples, **options)}
     node.meta.pop("tensor_meta", None)
     return node
+
+
+def sizes_of(like: fx.Node, node: Any) -> list[Any]:
+    """Numbers, or else new nodes."""
+    sizes = enumerate(example(node).shape)
+    return [n if isinstance(n, int) else call(like, aten.sym_size.int, node, a) for a, n in sizes]
 
 
 def _may_be_large(operand: Any) -> bool:

@@ -19,6 +19,7 @@ from fusermlir.torch.rewrite.attention_scores import (
     is_backward,
     is_repeatable,
     name_of,
+    second_product,
     uncast,
 )
 
@@ -42,14 +43,6 @@ def _is_mask(term: Any, scores: Any) -> bool:
     return is_given or any(-math.inf < number < _HIDDEN for number in numbers)
 
 
-def _second_product(peak: fx.Node) -> fx.Node | None:
-    level = [peak]
-    while level and "bmm" not in map(name_of, level):
-        passing = (n for n in level if n is peak or is_repeatable(n))
-        level = list(dict.fromkeys(u for n in passing for u in n.users if not is_backward(u)))
-    return next((node for node in level if name_of(node) == "bmm"), None)
-
-
 def harden_masks(graph: fx.Graph) -> None:
     for peak in graph.find_nodes(op="call_function", target=aten.amax.default):
         scores: Any = peak.args[0]
@@ -60,7 +53,7 @@ def harden_masks(graph: fx.Graph) -> None:
         mask = next((term for term in summed.args if _is_mask(term, scores)), None)
         if mask is None or statically_known_true(keys[0] < _FEWEST_KEYS):
             continue
-        second = _second_product(peak)
+        second = second_product(peak)
         if second is not None and Scores(scores, second).are_generated:
             readers = [user for user in scores.users if name_of(user) in ("amax", "sub")]
             with graph.inserting_before(min(readers)):

@@ -1,0 +1,200 @@
+"""Gives attention's softmax one form, whose gradient is known, however it was spelled.
+
+Autograd would follow a maximum that is subtracted by hand, or a `cat` of sinks, through all scores.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusermlir.torch.dynamo_graph import all_nodes, example_of
+from fusermlir.torch.graph import op_name
+
+_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
+_PRODUCTS = ("matmul", "bmm", "mm", "einsum")
+_FARTHEST = 10  # ops from a softmax to its product
+
+
+def respell_softmaxes(module: fx.GraphModule) -> None:
+    """For one of Dynamo's graphs. Forward-mode gradients need torch's own ops."""
+    nodes = list(all_nodes(module))
+    if any("_dual" in _name(node) for node in nodes):
+        return
+    changed = set()
+    for node in nodes:
+        respell = {"exp": _exponential, "softmax": _softmax}.get(_name(node))
+        if respell and _weighs_values(node) and respell(node):
+            changed.add(node.graph.owning_module)
+    for part in filter(None, changed):
+        part.recompile()
+
+
+def _name(node: Any) -> str:
+    is_call = isinstance(node, fx.Node) and node.op in ("call_function", "call_method")
+    return op_name(node.target) if is_call else ""
+
+
+def _is(node: Any, *names: str) -> bool:
+    """Such an op with no options, on plain tensors."""
+    return _name(node) in names and not node.kwargs and type(example_of(node)) is FakeTensor
+
+
+def _weighs_values(node: fx.Node) -> bool:
+    level = [node]
+    for _ in range(_FARTHEST):
+        level = list(dict.fromkeys(user for each in level for user in each.users))
+        if products := [each for each in level if _name(each) in _PRODUCTS]:
+            return example_of(products[0]).dtype in (torch.float16, torch.bfloat16)
+    return False
+
+
+def _along_rows(node: Any, *names: str, keeps: bool = True) -> Any:
+    """The operand of such an op along the last axis."""
+    if _name(node) not in names or not node.args:
+        return None
+    given = dict(zip(("dim", "keepdim"), node.args[1:], strict=False)) | node.kwargs
+    axis, x = given.get("dim", given.get("axis")), node.args[0]
+    first = example_of(x[0] if isinstance(x, list | tuple) else x)
+    is_plain = type(first) is FakeTensor and first.is_floating_point()
+    is_last = is_plain and axis in (-1, first.ndim - 1) and "out" not in given
+    return x if is_last and (given.get("keepdim") is True or not keeps) else None
+
+
+def _detached(node: Any) -> Any:
+    return node.args[0] if _name(node) == "detach" else node
+
+
+def _unshifted(node: Any) -> Any:
+    """The `x` of `x - max(x)`."""
+    if not _is(node, "sub") or len(node.users) != 1:
+        return None
+    x, peak = node.args[0], _detached(node.args[1])
+    if _name(peak) in ("getitem", "getattr") and peak.args[1] in (0, "values"):
+        source = _along_rows(peak.args[0], "max")
+    else:
+        source = _along_rows(peak, "amax")
+    return x if _detached(source) is x else None
+
+
+def _become(node: fx.Node, function: Any, *args: Any) -> bool:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, args, {}
+    return True
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
+
+
+def _weights(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.softmax(-1, dtype)
+
+
+def _exponential(powers: Any) -> bool:
+    """The softmax takes the place of the difference, as its operand may change afterwards."""
+    if not _is(powers, "exp"):
+        return False
+    (difference,), dtype = powers.args, example_of(powers).dtype
+    x = _along_rows(difference, "log_softmax", keeps=False)
+    if _is(difference, "sub") and _along_rows(difference.args[1], "logsumexp") is difference.args[0]:
+        x = difference.args[0]
+    elif x is None and (quotient := _quotient(powers)) and (x := _unshifted(difference)):
+        _become(quotient, _cast, quotient.args[0], example_of(quotient).dtype)
+    if x is None or len(difference.users) != 1:
+        return False
+    return _become(difference, _weights, x, dtype) and _become(powers, _cast, difference, dtype)
+
+
+def _quotient(powers: fx.Node) -> Any:
+    """What divides the powers, or their product with the values, by their sum. Nothing else may
+    see them."""
+    total = next((user for user in powers.users if _along_rows(user, "sum") is powers), None)
+    if total is None or len(total.users) != 1 or len(powers.users) != 2:
+        return None
+    (quotient,), (node,), source = total.users, set(powers.users) - {total}, powers
+    while _name(node) in (*_CASTS, *_PRODUCTS[:3]) and len(node.users) == 1:
+        if node.args[:1] != (source,) or not example_of(node).is_floating_point():
+            return None
+        source, (node,) = node, node.users
+    is_whole = node is quotient and _is(node, "truediv", "div") and node.args == (source, total)
+    return quotient if is_whole and example_of(source).ndim >= example_of(total).ndim else None
+
+
+def _softmax(node: Any) -> bool:
+    operand = _along_rows(node, "softmax", keeps=False)
+    if x := _unshifted(operand):
+        _become(operand, torch.clone, x)
+    joined = x or operand
+    pieces = _along_rows(joined, "cat", "concat", keeps=False) or ()
+    weights = node
+    while len(weights.users) == 1 and _name(user := next(iter(weights.users))) in _CASTS:
+        if user.args[:1] != (weights,):
+            return bool(x)
+        weights = user
+    if len(pieces) != 2 or len(weights.users) != 1 or not _only_shifted(joined, operand, node):
+        return bool(x)
+    (taken,) = weights.users
+    if (own := _piece_taken(taken, pieces)) is None:
+        return bool(x)
+    with node.graph.inserting_before(joined):
+        dtype = example_of(node).dtype
+        made = node.graph.call_function(_beside_sinks, (pieces[own], pieces[1 - own], dtype))
+        made.meta = node.meta.copy()
+    _become(node, _cast, made, dtype)
+    return _become(taken, _cast, weights, example_of(taken).dtype)
+
+
+def _only_shifted(joined: fx.Node, operand: fx.Node, softmax: fx.Node) -> bool:
+    """Whether nothing can change the joined scores on their way."""
+    others = (user for user in joined.users if user not in (operand, softmax))
+    return all(_name(user) in ("max", "amax") for user in others)
+
+
+def _piece_taken(node: Any, pieces: Any) -> int | None:
+    """Which of two pieces a subscript takes, if the other has a fixed length."""
+    if node.target is not operator.getitem or not isinstance(node.args[1], tuple):
+        return None
+    *others, last = node.args[1]
+    rank = example_of(node).ndim
+    if others not in ([...], [slice(None)] * (rank - 1)) or not isinstance(last, slice):
+        return None
+    first, second = (example_of(piece).size(-1) for piece in pieces)
+    if not all(statically_known_true(n > 0) for n in (first, second)):
+        return None
+    ends = [n for n in (-second, first) if isinstance(n, int)]
+    if any(last in (slice(None, end), slice(0, end)) for end in ends):
+        return 0
+    return 1 if isinstance(first, int) and last == slice(first, None) else None
+
+
+def _beside_sinks(scores: Tensor, sinks: Tensor, dtype: torch.dtype) -> Tensor:
+    wide = torch.promote_types(dtype, torch.float32)
+    weights: Tensor = _BesideSinks.apply(scores.to(wide), sinks.to(wide))  # type: ignore[no-untyped-call]
+    return weights.to(dtype)
+
+
+class _BesideSinks(torch.autograd.Function):
+    """The scores' part of a softmax over them and the sinks, which only add to its divisor."""
+
+    @staticmethod
+    def forward(context: Any, scores: Tensor, sinks: Tensor) -> Tensor:
+        sink = sinks if sinks.size(-1) == 1 else sinks.logsumexp(-1, keepdim=True)
+        peak = scores.amax(-1, keepdim=True)
+        is_masked = peak == -torch.inf
+        shift = peak.masked_fill(is_masked, 0)
+        powers = (scores - shift).exp()
+        total = powers.sum(-1, keepdim=True)
+        divisor = (total + (sink - shift).exp()).masked_fill(is_masked & (sink > -torch.inf), 1)
+        weights = powers / divisor
+        context.save_for_backward(weights, sinks, sink, shift + total.log())
+        return weights
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        weights, sinks, sink, logarithm = context.saved_tensors
+        terms = grad * weights
+        total = terms.sum(-1, keepdim=True)
+        return terms - weights * total, -total * (sinks - torch.logaddexp(sink, logarithm)).exp()
