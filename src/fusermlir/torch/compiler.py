@@ -24,7 +24,9 @@ from fusermlir.torch.options import Options
 from fusermlir.torch.partition.reading import read_graph
 from fusermlir.torch.partition.whole_graphs import why_untraced
 from fusermlir.torch.report import record_untraced
+from fusermlir.torch.rewrite.attention_biases import sum_rows_first
 from fusermlir.torch.rewrite.attention_calls import write_out_attention
+from fusermlir.torch.rewrite.attention_distances import compute_by_distance
 from fusermlir.torch.rewrite.attention_dropout import redraw_dropout
 from fusermlir.torch.rewrite.attention_gradients import recompute_scores
 from fusermlir.torch.rewrite.attention_masks import drop_known_masks
@@ -142,6 +144,8 @@ class Tracer:
         if self._options.settings.attention != "library":
             self._prepare_attention(joint.graph)
             recompute_scores(joint.graph)
+            compute_by_distance(joint.graph)
+            sum_rows_first(joint.graph)
         late = aot_metadata.updated_afterwards(joint.graph)
         # Torch takes parameters and buffers to cost nothing to save, but these need a copy.
         changed, names = updated_inputs(joint.graph) | late, [n.name for n in joint.graph.nodes]
@@ -165,6 +169,7 @@ class Tracer:
         inline_nested_regions(module)
         if kind == "inference" and self._options.settings.attention != "library":
             self._prepare_attention(module.graph)
+            compute_by_distance(module.graph)
         remade = aot_metadata.views_of_inputs(module.graph, metadata)
         graph = self._read(module, kind, remade)
         outputs: Any = module.graph.output_node().args[0]

@@ -45,6 +45,7 @@ class Links(NamedTuple):
     streamed: tuple[int, ...]
     results: tuple[int, ...]
     loads: int = 0  # besides the tiles, in each step
+    keeps_rows: bool = True  # else each step has other resident tiles too
 
     def sums(self, keys: int) -> int:
         """The registers that a thread has them in."""
@@ -60,8 +61,9 @@ def _shapes(links: Links, atom: MatrixAtom) -> Iterator[tuple[int, int, int]]:
     if not atom.reads_tiles:
         yield from ((4, 64, blocks) for blocks in (2, 1))
         return
-    keys, is_tall = 128 if links.sums(128) <= _EASY_SUMS else 64, links.rows > atom.rows
-    if is_tall and max(links.streamed) <= _LINE_ELEMENTS:  # the atoms are short, so more must run
+    is_easy = links.keeps_rows and links.sums(128) <= _EASY_SUMS
+    keys, is_tall = 128 if is_easy else 64, links.rows > atom.rows
+    if (is_tall or not links.keeps_rows) and max(links.streamed) <= _LINE_ELEMENTS:  # the atoms are short, so more must run
         if links.sums(64) > _FEW_SUMS:
             yield 4, 64, 2
         else:
@@ -76,8 +78,9 @@ def steppings(links: Links, atom: MatrixAtom, target: Target) -> Iterator[Steppi
     """Those that fit, the best first."""
     for warps, keys, blocks in _shapes(links, atom):
         room = min(target.shared_per_sm // blocks - RESERVED, target.shared_per_block)
-        room -= SIGNAL_BYTES + warps * WARP_ROWS * _row_bytes(links.resident)
-        fitting = room // (keys * _row_bytes(links.streamed))
+        rows, step = warps * WARP_ROWS * _row_bytes(links.resident), keys * _row_bytes(links.streamed)
+        room -= SIGNAL_BYTES
+        fitting = (room - rows) // step if links.keeps_rows else room // (step + rows)
         # Without a producer warp it is other blocks that hide a wait, and they need room too.
         stages = min(fitting, _MOST_STAGES if atom.reads_tiles else 2)
         if stages >= 2:

@@ -105,7 +105,7 @@ class IndexWalk:
             return [Request(op.source, self.simplify(op.source_index(request.at)), request.guard)]
         if isinstance(op, tensor.DotOp):
             self.facts = self.facts.with_range(op.along.data, op.depth)
-            deeper = request._replace(at=(*request.at, var(op.along.data)))
+            deeper = request._replace(at=(*request.at, var(op.along.data)), guard=())  # whole tiles
             return [stretch(deeper, operand) for operand in op.operands]
         if isinstance(op, tensor.PadOp | tensor.CatOp):
             return [piece for piece, _ in self.pieces(request)]

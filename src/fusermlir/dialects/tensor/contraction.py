@@ -127,7 +127,8 @@ class ChainOp(_Product):
     Only the values vary along the axis before that. With `sum` the scores, in f32, are rounded to
     the values' dtype. With `softmax` they stand for `exp(score - max) * weight`, and the weights
     come last. It then also gives each row's maximum, and its sum of `exp(score - max)`. Nothing is
-    subtracted where the maximum is -inf.
+    subtracted where the maximum is -inf. With one column its values are 1: it `only_sums` the
+    scores, and need not round them.
 
     ```mlir
     %s = ftensor.input 8 : f32[m, 1, n]
@@ -139,6 +140,10 @@ class ChainOp(_Product):
     name = "ftensor.chain"
     SYNTAX: ClassVar = " $combiner($inputs) axes $axes atom $atom <<at $at>> : $types"
     atom = prop_def(Name)
+
+    @property
+    def only_sums(self) -> bool:
+        return self.domain[-2] is ONE
 
     def verify_(self) -> None:
         atom, count = verify_atom(self, self.atom.data), len(self.inputs)

@@ -5,6 +5,7 @@ from fusermlir.torch.lower import (  # noqa: F401
     arithmetic,
     borders,
     complex_numbers,
+    diagonals,
     grid_sampling,
     indexing,
     interpolation,

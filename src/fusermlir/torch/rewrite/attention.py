@@ -50,7 +50,8 @@ def _firsts(second: Node, side: int, kept: set[Node]) -> list[Node]:
     if "amax" in ops and any(node.tensor.dtype.is_floating_point for node in stored):
         return []
     # Without a softmax, two plain matrices in a row are a small network, and not attention.
-    return firsts if ("sum" not in ops or "amax" in ops) and ("exp" in ops or "bmm" in ops) else []
+    is_attention = "exp" in ops or "bmm" in ops
+    return firsts if is_attention and ("sum" not in ops or "amax" in ops or firsts[1:]) else []
 
 
 def choose_attention(graph: Graph, choice: str) -> None:

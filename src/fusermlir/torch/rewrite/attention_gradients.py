@@ -22,6 +22,7 @@ from fusermlir.torch.rewrite.attention_scores import (
     is_backward,
     is_repeatable,
     name_of,
+    summed_axes,
     uncast,
 )
 
@@ -50,7 +51,7 @@ def _forward_path(weights: fx.Node) -> list[fx.Node] | None:
     path, in_order = [weights], weights
     while name_of(path[-1]) not in PRODUCTS:
         readers = [user for user in path[-1].users if not is_backward(user)]
-        readers = [r for r in readers if r.op == "output" or r.users]
+        readers = [r for r in readers if r.op == "output" or (r.users and name_of(r) != "sym_size")]
         if len(readers) != 1:
             return None
         (reader,) = readers
@@ -86,6 +87,22 @@ def _result_gradient(grad: Any, path: list[Any]) -> Any:
     return grad.args[0] if is_reversed else None
 
 
+def _is_summed_again(total: fx.Node) -> bool:
+    """Whether the scores' gradients are summed along the queries or the keys, as for a table.
+
+    Those sums nearly cancel, which would bring out the rounding of the result.
+    """
+    found = [each for user in total.users for each in user.users if name_of(each) == "sub"]
+    for node in found:
+        if name_of(node) == "sum" and max(summed_axes(node), default=0) >= -2:
+            return True
+        if name_of(node).endswith("index_put"):
+            return True
+        if is_repeatable(node) or name_of(node) in ("sum", "slice_scatter"):
+            found += [user for user in node.users if user not in found]
+    return False
+
+
 def recompute_scores(graph: fx.Graph) -> None:
     for second in graph.find_nodes(op="call_function", target=aten.bmm.default):
         scores = None if is_backward(second) else Scores(second.args[0], second)
@@ -115,12 +132,16 @@ class _Softmax:
     def rewrite(self, total: fx.Node, result_grad: fx.Node) -> None:
         if not self._scores.are_generated:
             return
+        if not _is_summed_again(total):
+            self._take_from_result(total, result_grad)
+        self._scores.never_save(*self._weights_again())
+
+    def _take_from_result(self, total: fx.Node, result_grad: fx.Node) -> None:
         with self._graph.inserting_before(total):
             pair = result_grad, self._result
             wide = [call(total, aten._to_copy.default, x, dtype=example(total).dtype) for x in pair]
             sums = call(total, total.target, call(total, aten.mul.Tensor, *wide), [-1])
             total.replace_all_uses_with(self._reshaped(sums, total))
-        self._scores.never_save(*self._weights_again())
 
     def _reshaped(self, sums: fx.Node, like: fx.Node) -> fx.Node:
         shape = list(example(like).shape)

@@ -22,6 +22,7 @@ PRODUCTS = ("bmm", "baddbmm", "mm", "addmm")
 COPIES = ("_to_copy", "prims.convert_element_type", "clone", "view", "_unsafe_view", "expand")
 _MADE = ("arange", "prims.iota", "full", "ones", "zeros", "scalar_tensor", "tril", "triu")
 _DROPS = ("native_dropout", "getitem")
+_IS_FIRST = "fusermlir_first_product"
 _MODEST = 1e4  # scores beside which a float32 still shows the logarithm of a row's sum
 
 
@@ -50,7 +51,7 @@ def has_rows_of(node: Any, scores: fx.Node) -> bool:
 def is_repeatable(node: fx.Node) -> bool:
     tags = getattr(node.target, "tags", ())
     cheap = torch.Tag.pointwise in tags or getattr(node.target, "is_view", False)
-    listed = name_of(node) in (*COPIES, *_MADE, "masked_fill")
+    listed = name_of(node) in (*COPIES, *_MADE, "masked_fill", "along_diagonals")
     return (cheap or listed) and torch.Tag.nondeterministic_seeded not in tags
 
 
@@ -95,6 +96,13 @@ def call(like: fx.Node, target: Any, *args: Any, **options: Any) -> fx.Node:
     return node
 
 
+def summed_axes(total: Any) -> list[int]:
+    """From the end."""
+    rank = example(total.args[0]).ndim
+    axes = total.args[1] if total.args[1:] else None
+    return [axis % rank - rank for axis in axes] if axes and rank else list(range(-rank, 0))
+
+
 def sizes_of(like: fx.Node, node: Any) -> list[Any]:
     """Numbers, or else new nodes."""
     sizes = enumerate(example(node).shape)
@@ -107,6 +115,18 @@ def _may_be_large(operand: Any) -> bool:
     if isinstance(operand, fx.Node):
         return getattr(example(operand), "dtype", None) is not torch.bool
     return isinstance(operand, int | float) and _MODEST < abs(operand) < math.inf
+
+
+def never_save(nodes: Iterable[fx.Node]) -> None:
+    for node in nodes:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        node.meta.setdefault("ac_graph_id", 0)
+
+
+def firsts_behind(node: fx.Node) -> set[fx.Node]:
+    """The first products, of scores that are never saved, that it follows from point by point."""
+    sources = behind([node], lambda x: is_repeatable(x) and has_rows_of(x, node))
+    return {x for x in sources if x.meta.get(_IS_FIRST) and has_rows_of(x, node)}
 
 
 class Scores:
@@ -126,9 +146,9 @@ class Scores:
         """Nor a copy of an operand, as a head that is repeated."""
         operands = [self._second.args[1], *(x for node in self.firsts for x in factors_of(node))]
         moved = filter(_only_moves, behind(operands, _only_moves))
-        for node in (*filter(is_repeatable, self.between), *self.firsts, *moved, *more):
-            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-            node.meta.setdefault("ac_graph_id", 0)
+        never_save((*filter(is_repeatable, self.between), *self.firsts, *moved, *more))
+        for first in self.firsts:
+            first.meta[_IS_FIRST] = True
 
     def is_modest(self) -> bool:
         """Whether no mask of large numbers, other than -inf, can hide a whole row."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
 
 from fusermlir.analysis.iter_domain.masks import as_guard
 from fusermlir.analysis.iter_domain.structure import Roots, Structure
@@ -83,39 +84,49 @@ class _Writer:
         split, bind, unmasked = schedule.split, schedule.bind, chain.unmasked()
         tests = [test for test, condition in chain.masks.tests.items() if condition in unmasked]
         table = Table(self._structure, chain, tests, stepping.rows)
-        if has_table := table.pays():
+        if has_table := not chain.across and table.pays():
             table.make()
         registers = min(_THREAD_REGISTERS, _SHARED_REGISTERS // (stepping.warps * stepping.blocks))
         room, rows = registers - chain.links().sums(stepping.keys), self._rows()
         matrices = self._matrices(rows)
         self._hide_overhang()
         self._cheapen_masks()
+        totals = list(map(self._as_reduction, chain.totals))
         row_tile, in_rows = split(
             schedule.join(rows, "rows"), stepping.rows, ("row_tile", "tile_row")
         )
         warp, warp_row = split(in_rows, WARP_ROWS, ("warps", "warp_row"))
         halves, groups = split(warp_row, 8, ("halves", "groups"))
         steps, in_keys = split(schedule.join(chain.keys, "keys"), stepping.keys, ("steps", "key"))
-        once, in_columns = split(chain.column, chain.width([chain.column]), ("once", "column"))
-        self._step = step = bind(steps, Binding.SERIAL, "step")
-        self._first_row, self._first_key = at(row_tile) * stepping.rows, at(step) * stepping.keys
-        guard = self._of_tiles(unmasked, rows)
-        block = bind(self._blocks(row_tile, guard), Binding.GRID_X, "block")
+        self._step = step = bind(schedule.merge(chain.across) or steps, Binding.SERIAL, "step")
+        self._first_row = at(row_tile) * stepping.rows
+        self._first_key = at(steps if chain.across else step) * stepping.keys
+        guard = self._of_tiles(tuple(c for c in unmasked if c not in chain.masks.tests.values()), rows)
+        if chain.across:
+            blocks = schedule.join([*chain.batch, row_tile, steps], "tiles")
+        else:
+            blocks = self._blocks(row_tile, guard)
+        block = bind(blocks, Binding.GRID_X, "block")
         self._outer = outer = [block, bind(warp, Binding.BLOCK_Z, "warp")]
         row = bind(groups, Binding.BLOCK_Y, "group"), bind(halves, Binding.UNROLL, "half")
-        scores = [*outer, step, *fragments(schedule, in_keys, *row)]
-        once = bind(once, Binding.GRID_Y, "columns")
-        sums = [*outer, once, *fragments(schedule, in_columns, *row)]
+        sums = scores = [*outer, step, *fragments(schedule, in_keys, *row)]
+        for column in chain.columns:
+            once, in_columns = split(column, chain.width([column]), ("once", "column"))
+            sums = [*outer, bind(once, Binding.GRID_Y, "columns"), *fragments(schedule, in_columns, *row)]
 
         products = (*chain.firsts, *chain.seconds)
         for stage in (each for each in schedule.kernel.stages() if each not in products):
             leaves = sums if set(stage.axes).isdisjoint(chain.keys) else scores
             schedule.place(leaves, [stage])
+        for total in totals:
+            schedule.rfactor(total, [axis for axis in scores if axis is not scores[4]])
         for first in chain.firsts:
             staying, moving = chain.sides[first]
-            depth = ZERO, chain.width(summed_by(first))
-            own = matrices[first, staying], (self._first_row, stepping.rows), depth
-            tiles = [own[0].tile(schedule, outer, first, *own[1:], 1)]
+            depth, own = (ZERO, chain.width(summed_by(first))), (self._first_row, stepping.rows)
+            if chain.across:
+                tiles = [self._tile(matrices[first, staying], first, own, depth)]
+            else:
+                tiles = [matrices[first, staying].tile(schedule, outer, first, own, depth, 1)]
             tiles.append(self._tile(matrices[first, moving], first, self._keys(), depth))
             first.operands = [*tiles, schedule.nest(scores)]
             first.set(over=(), within=(at(in_rows), at(in_keys)), limit=1)
@@ -127,8 +138,11 @@ class _Writer:
                 below(first_key, self._first_key + stepping.keys),
                 below(self._first_key, end),
             )
+        if not chain.seconds:
+            first.operands = [*first.inputs, *bounds, schedule.nest(scores)]
+            first.set(guard=guard)
         for second in chain.seconds:
-            columns, weights = (ZERO, chain.width([chain.column])), second.inputs[0]
+            columns, weights = (ZERO, chain.width(chain.columns)), second.inputs[0]
             tile = self._tile(matrices[second, second.inputs[1]], second, columns, self._keys())
             second.operands = [
                 weights,
@@ -145,6 +159,12 @@ class _Writer:
         prune(schedule.kernel)
         self._load_early(room)
         return bool(guard)
+
+    def _as_reduction(self, total: fiter.ContractOp) -> fiter.ReduceOp:
+        terms, over = total.inputs[:1], total.over.data
+        made = self._schedule.add(fiter.ReduceOp, terms, total.axes, total, combiner="sum", over=over)
+        Rewriter.replace_op(total, [], made.results)
+        return made
 
     def _rows(self) -> Roots:
         """With no rows, a root of extent 1 stands for them."""
@@ -171,7 +191,7 @@ class _Writer:
         lenders = {second: chain.lender(second) for second in chain.seconds}
 
         def read(value: SSAValue, side: Roots, summed: Roots, turns: bool) -> Matrices:
-            layout = value, chain.batch, side, summed, self._structure
+            layout = value, (*chain.batch, *chain.across), side, summed, self._structure
             return in_place(*layout, turns) or packed(*layout)
 
         for first, (staying, moving) in chain.sides.items():
@@ -183,7 +203,7 @@ class _Writer:
             found[second, second.inputs[1]] = (
                 found[lender, chain.sides[lender][1]]._replace(turned=True)
                 if lender
-                else read(second.inputs[1], (chain.column,), chain.keys, True)
+                else read(second.inputs[1], chain.columns, chain.keys, True)
             )
         return found  # type: ignore[return-value]
 
@@ -229,12 +249,22 @@ class _Writer:
             linear = sum(
                 (at(self._schedule.axes[n]) * (pace or 0) for n, pace in paces.items()), ZERO
             )
-            if condition.relation is Relation.GE and linear is varying and paces[name_of(keys[0])]:
+            matters = self._chain.across or paces[name_of(keys[0])]
+            if condition.relation is Relation.GE and linear is varying and matters:
                 for name, (first, count) in spans.items():
                     pace = paces[name] or 0
                     best += (first + (count - 1) * (pace > 0)) * pace
-                found.append(at_least(best, 0))
+                found += self._of_steps(best) if self._chain.across else [at_least(best, 0)]
         return tuple(found)
+
+    def _of_steps(self, best: Expr) -> Guard:
+        """That `best` is not negative, in a form that bounds the steps across the batch."""
+        (root,) = self._chain.across
+        varying, _ = best.split_by({name_of(root)})
+        if varying is ZERO:
+            return (at_least(best * extent_of(root) + at(root), 0),)
+        pace = varying.substitute({name_of(root): ONE}).constant
+        return (at_least(best, 0),) if pace and varying is at(root) * pace else ()
 
     def _blocks(self, row_tile: SSAValue, guard: Guard) -> SSAValue:
         """Under a mask the tiles differ in length, and the longest must not come last."""

@@ -30,25 +30,41 @@ def is_chained(stage: fiter.ContractOp) -> bool:
 class Chain:
     """Each of the `firsts` multiplies an operand that stays by one that moves along the `keys`.
 
-    The `seconds` sum over those. What moves varies along the `batch`, and not along the `rows`.
+    The `seconds` sum over those, and so do the `totals`, which have no values. What moves varies
+    along the `batch`, and not along the `rows`. Or there are only totals, which sum `across` a root
+    of the batch: then a block keeps its keys too, and both operands move.
     """
 
     def __init__(self, structure: Structure) -> None:
         self._structure, products = structure, contractions(structure.kernel)
-        self.seconds = [each for each in products if is_chained(each)]
+        chained = [each for each in products if is_chained(each)]
+        self.totals = [each for each in chained if not varies_along(each.inputs[1:])]
+        self.seconds = [each for each in chained if each not in self.totals]
         self.firsts = [each for each in products if not is_chained(each)]
-        self.atom, self.keys = ATOMS[products[0].atom.data], summed_by(self.seconds[0])
+        self.atom, lead = ATOMS[products[0].atom.data], (self.seconds or self.totals)[0]
+        kept, self.keys = list(kept_axes(lead)), summed_by(lead)
+        self.columns: Roots = (kept.pop(),) if self.seconds else ()
+        self.across: Roots = ()
+        if not self.seconds and self._are_sides(kept[-2:]):
+            self.across, self.keys = self.keys, (kept.pop(),)
         self.sides = {each: sorted(each.inputs, key=self._motion) for each in self.firsts}
         staying = [operands[0] for operands in self.sides.values()]
         if not self.firsts or not varies_along(staying).isdisjoint(self.keys):
             raise ScheduleRefused("a chain needs a first product with an operand that stays")
-        *kept, self.column = kept_axes(self.seconds[0])
+        if not self.seconds and not self.firsts[1:]:
+            raise ScheduleRefused("a chain that only sums needs two first products")
         moving = varies_along(self.moving)
-        self.rows = self._run([root for root in kept if root not in moving], staying)
+        free = [root for root in kept if root not in moving]
+        self.rows = (kept[-1],) if self.across else self._run(free, staying)
         self.batch = tuple(root for root in kept if root not in self.rows)
         self.masks = Masks(structure.stages)
         on_keys = (stage for stage in structure.reductions if set(stage.combined) == set(self.keys))
         self.softmax = next(on_keys, None)
+
+    def _are_sides(self, roots: list[SSAValue]) -> bool:
+        """Whether no operand has both, and none has the same as its fellow."""
+        pairs = ([varies_along([x]) & {*roots} for x in each.inputs] for each in self.firsts)
+        return len(roots) == 2 and all(len(a) < 2 > len(b) and not a & b and a | b for a, b in pairs)
 
     def _motion(self, operand: SSAValue) -> tuple[bool, int]:
         """One that is broadcast along the keys, as the gradient of a mean is, has fewer axes."""
@@ -72,14 +88,15 @@ class Chain:
         return -(-self._structure.sizes.peek(self._structure.extent(roots)) // 16) * 16
 
     def links(self) -> Links:
-        structure, width = self._structure, self.width([self.column])
+        structure, width = self._structure, self.width(self.columns)
         lengths = (structure.extent(run) for run in (self.rows, self.keys))
         rows, keys = (structure.sizes.capped(n, 256) if n.terms else n.offset for n in lengths)
         depths = tuple(self.width(summed_by(each)) for each in self.firsts)
         own = [width for second in self.seconds if self.lender(second) is None]
         loads = sum(a.loads and self.keys[-1] in a.strides for a in structure.accesses)
-        results = (width,) * len(self.seconds)
-        return Links(rows, keys, depths, (*depths, *own), results, loads - len(set(self.moving)))
+        results = (64,) * len(self.totals) if self.across else (width,) * len(self.seconds)
+        loads -= len(set(self.moving))
+        return Links(rows, keys, depths, (*depths, *own), results, loads, not self.across)
 
     def lender(self, second: fiter.ContractOp) -> fiter.ContractOp | None:
         """The first product whose moving tiles are also this one's, as in a backward.
@@ -90,8 +107,8 @@ class Chain:
         for first in self.firsts if len(self.firsts) > 1 else ():
             theirs, (depth, *more) = access_of(self.sides[first][1], structure), summed_by(first)
             if ours and theirs and not more and ours.stage.buffer is theirs.stage.buffer:
-                offset = theirs.offset.substitute({name_of(depth): var(name_of(self.column))})
-                is_as_wide = structure.sizes.same(extent_of(depth), extent_of(self.column))
+                offset = theirs.offset.substitute({name_of(depth): var(name_of(self.columns[0]))})
+                is_as_wide = structure.sizes.same(extent_of(depth), structure.extent(self.columns))
                 if is_as_wide and structure.sizes.facts.same(offset, ours.offset):
                     return first
         return None
@@ -100,9 +117,9 @@ class Chain:
         """Where a point can add to the results. Scores that are stored are all needed."""
         masks = self.masks
         stores = (stage for stage in self._structure.stages if isinstance(stage, fiter.StoreOp))
-        if any(self.keys[0] in store.axes for store in stores):
+        if any((self.across or self.keys)[0] in store.axes for store in stores):
             return ()
         if self.softmax is not None:
             return masks[self.softmax.inputs[0]].get(-math.inf, ())
-        first, *others = (masks[each.inputs[0]].get(0, ()) for each in self.seconds)
+        first, *others = (masks[each.inputs[0]].get(0, ()) for each in (*self.seconds, *self.totals))
         return tuple(c for c in first if all(c in other for other in others))

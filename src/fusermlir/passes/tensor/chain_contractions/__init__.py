@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from xdsl.ir import Operation, SSAValue
 
@@ -41,6 +41,7 @@ from fusermlir.passes.tensor.chain_contractions.scores import (
     stored_base,
 )
 from fusermlir.passes.tensor.chain_contractions.softmax import Softmax, is_normalised
+from fusermlir.passes.tensor.chain_contractions.sums import Dots, Summer, is_sum
 from fusermlir.scalars.dtypes import DType
 
 _MOST_DOTS = 3
@@ -107,14 +108,10 @@ class _Chainer:
             given, weights = softmax.scores, softmax.weights
             self._check_statistics(softmax, [values, *(place.value for _, place in weights)])
         firsts = self._first_products([given, *(place for _, place in weights)])
-        atom = self._atom(firsts, values)
+        atom = self._atom([*firsts], values)
         build, domain = self._build, self._domain
-        scores = Scores(
-            {op.results[0]: self._dot(op, atom) for op in firsts},
-            build,
-            self._sizes,
-            self._whole.cuts,
-        )
+        dots = {op.results[0]: self._dot(op, atom) for op in firsts}
+        scores = Scores(dots, build, self._sizes, self._whole.cuts)
         stored = self._whole.cuts.in_memory(build.permute(values, order), build)
 
         def placed(place: Place) -> SSAValue:
@@ -128,7 +125,10 @@ class _Chainer:
                 "axes": (len(order) - 1,),
                 "atom": atom.name,
             }
-            return build.make(ChainOp, state, domain[:-1], **properties)
+            (sums,) = build.emit(ChainOp, state, [(DType.F32, domain[:-1])], **properties)
+            along_rows = self._keys in next(iter(firsts.values())).at[-1].variables
+            self._whole.dots.append(Dots(cast(Operation, sums.owner), dots, -1 if along_rows else -2))
+            return sums
         weight = build.full(1, DType.F32)
         for function, place in weights:
             weight = self._applied(function, weight, placed(place))
@@ -166,7 +166,7 @@ class _Chainer:
         factor = build.cast(factor, DType.F32)
         return build("mul", value, build("reciprocal", factor) if function == "div" else factor)
 
-    def _first_products(self, places: list[Place]) -> list[Operation]:
+    def _first_products(self, places: list[Place]) -> dict[Operation, Place]:
         """Those of which one operand stays the same from key to key."""
         found: dict[Place, Operation] = {}
         for source in (each for place in places for each in place.sources(self._facts)):
@@ -184,7 +184,7 @@ class _Chainer:
             raise Unchained(
                 f"no first product, of up to {WIDEST_HEAD} terms, lines up with the second"
             )
-        return list(found.values())
+        return {op: place for place, op in found.items()}
 
     def _points(self) -> Expr:
         return product((*self._domain[:-2], self._domain[-1]))
@@ -261,6 +261,7 @@ class _Program:
         self._block, self._names = program.block, Names(self.sizes.symbols)
         self.cuts = Cuts()
         self.computed: dict[SSAValue, SSAValue] = {}  # by chains without a softmax
+        self.dots: list[Dots] = []  # of those
         self._roots: dict[Expr, str] = {}
         self.deferred: list[Operation] = []
 
@@ -269,12 +270,22 @@ class _Program:
             self._roots[depth] = self._names.fresh("head")
         return self._roots[depth]
 
+    def sum_scores(self) -> None:
+        for op in list(filter(is_sum, self._block.ops)) if self.dots else ():
+            try:
+                Summer(op, self.sizes, self.target, self.cuts).run(self.dots)
+            except Unchained as reason:
+                remark(op, f"it reads scores from memory: {reason}")
+        put_in_order(self._block)
+
     def store_what_is_read(self) -> None:
-        """A chain writes scores that have other readers, as a bias's gradient has."""
+        """A chain writes scores that have other readers, as the gradient of a bias of their shape is."""
+        chains = (op for op in self._block.ops if isinstance(op, ChainOp))
+        earlier = {op for chain in chains for op in behind(chain.operands[0], lambda _: True)}
         for old, new in self.computed.items():
             readers = [use.operation for use in old.uses]
             others = [op for op in readers if not op.results or op.results[0] not in self.computed]
-            if others:
+            if others and old.owner not in earlier:
                 build = Builder(others[0])
                 casts = others[0].results and arguments_of(others[0].results[0], "cast")
                 wanted = others[0].results[0] if casts and not others[1:] else old
@@ -330,6 +341,8 @@ class ChainContractions(ProgramPass):
             if [op for op in products if whole.chain(op)]:
                 for op in whole.deferred:
                     whole.chain(op)
+                erase_unused(program.block.ops)
+                whole.sum_scores()
                 erase_unused(program.block.ops)
                 whole.store_what_is_read()
                 erase_unused(program.block.ops)

@@ -24,6 +24,7 @@ _CHEAP = 3  # instructions, that an op beside the scores may take to compute aga
 # A reduction's result is left in memory by its own kernel.
 _FREE = (
     tensor.ReduceOp,
+    tensor.ChainOp,
     tensor.InputOp,
     tensor.CutOp,
     tensor.ConstantOp,

@@ -16,11 +16,14 @@ from fusermlir.scalars.dtypes import DType, Kind
 
 
 def is_normalised(value: SSAValue) -> bool:
-    """Whether it follows from the maximum of what follows from a product."""
-    peaks = (op for op in behind(value, is_pointwise) if isinstance(op, tensor.ReduceOp))
-    products = tensor.ContractOp | tensor.LibraryOp
-    earlier = (op for peak in peaks for op in behind(peak.operands[0], is_pointwise))
-    return any(isinstance(op, products) for op in earlier)
+    """Whether it follows from a statistic of a product. A chain can sum what follows from two."""
+    for op in behind(value, is_pointwise):
+        if isinstance(op, tensor.ReduceOp):
+            earlier = behind(op.operands[0], is_pointwise)
+            products = sum(isinstance(x, tensor.ContractOp | tensor.LibraryOp) for x in earlier)
+            if products and (products == 1 or op.combiner.data != "sum"):
+                return True
+    return False
 
 
 def _is_zero(value: SSAValue) -> bool:

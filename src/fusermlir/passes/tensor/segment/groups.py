@@ -26,7 +26,7 @@ from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.index import ONE, ZERO, Expr, Index, product, var
 from fusermlir.passes.editing.rules import view_base
 from fusermlir.passes.tensor.segment.anchors import Anchor, Direction, Group, Refused
-from fusermlir.passes.tensor.segment.chains import admit_to_chain
+from fusermlir.passes.tensor.segment.chains import admit_to_chain, comes_last
 from fusermlir.passes.tensor.segment.directions import Directions, parts_of
 from fusermlir.passes.tensor.segment.epilogues import Epilogues, is_local
 from fusermlir.passes.tensor.segment.origins import (
@@ -126,7 +126,7 @@ class Grouper:
             if not anchor.combines:
                 return 2, -count(anchor.value)
             if waits:
-                return int(anchor.combines in waits), 0
+                return int(anchor.combines in waits), int(comes_last(anchor.combines))
             return int(not self._runs_ahead(anchor.combines, largest)), 0
 
         tables = self._tables_of_epilogues(anchors, waits)
