@@ -21,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         assemble=options.assemble,
         hand=options.hand,
         products=options.products,
+        attention=options.attention,
     )
     seeds = range(options.seed, options.seed + options.count)
     if options.show:
@@ -63,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--hand", action="store_true", help="schedule small fusions by hand, at random")
     add("--products", action="store_true", help="begin with a matrix product, and generate it")
+    add("--attention", action="store_true", help="begin with attention")
     return parser
 
 

@@ -19,13 +19,18 @@ _MOVES: dict[Callable[[Draft, Value], None], int] = {
 }
 
 
-def generate(seed: int, budget: int = DEFAULT_BUDGET, *, products: bool = False) -> Case:
+def generate(
+    seed: int, budget: int = DEFAULT_BUDGET, *, products: bool = False, attention: bool = False
+) -> Case:
     """Without torch, inputs and outputs have only the dtypes that NumPy has.
 
     With `products` it begins with a matrix product, and all its products are to be generated.
+    With `attention` it begins with that.
     """
     draft = Draft(seed, budget, has_torch=importlib.util.find_spec("torch") is not None)
-    if products:
+    if attention:
+        matrices.attend(draft)
+    elif products:
         matrices.begin(draft)
     else:
         draft.input(draft.any_shape())
@@ -42,7 +47,7 @@ def generate(seed: int, budget: int = DEFAULT_BUDGET, *, products: bool = False)
     sms = draft.pick(None, None, 8)
     case = Case(tuple(draft.values), tuple(outputs), draft.calls, draft.torch, sms)
     # Each way to the tensor cores, and the least shared memory.
-    arch = draft.pick(None, None, 80, 89) if products else None
+    arch = draft.pick(None, None, 80, 89) if products or attention else None
     return replace(case, products=products, arch=arch)
 
 

@@ -18,6 +18,7 @@ from fusermlir.dialects import tensor
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import FusionError
+from fusermlir.passes.tensor.chain_contractions.scores import behind, is_pointwise
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.numpy_types import Array
@@ -73,6 +74,11 @@ def _library(
 ) -> list[Array]:
     product = _multiply(function, list(map(numpy_types.decode, operands, dtypes)))
     return [numpy_types.encode(product, results[0])]
+
+
+def _follows_product(value: SSAValue) -> bool:
+    earlier = (op for op in behind(value, is_pointwise) if isinstance(op, tensor.LibraryOp))
+    return any(dtype_of(op.results[0]) in _NARROW for op in earlier)
 
 
 def distance(a: Array, b: Array) -> Array:
@@ -235,13 +241,19 @@ class _Step:
     def _product(self, function: str) -> Array:
         sizes = [np.abs(reductions.precise(x)) for x in self._operands]
         widest = [x + r for x, r in zip(sizes, self._spread, strict=True)]
+        if is_chained := _follows_product(self._op.operands[0]):
+            # A chain rounds the weights before it divides them, and so may round each otherwise.
+            eps, least = _NARROW.get(dtype_of(self._op.operands[0]), (0, 0))
+            widest[0] = widest[0] + sizes[0] * eps + least
         near, far = _multiply(function, sizes), _multiply(function, widest)
         # The library rounds for both sides of the comparison, each in its own order.
         loss = 2 * (_growth(sizes[0].shape[-1]) + 1) * float(np.finfo(self._results[0].dtype).eps)
         radius = far - near + loss * far
         # Either side may round to 16 bits the other way, and a generated product not at all.
         eps, least = _NARROW.get(dtype_of(self._op.results[0]), (0, 0))
-        return np.asarray(radius + (np.abs(self._results[0]) + radius) * eps + least)
+        radius = radius + (np.abs(self._results[0]) + radius) * eps + least
+        # It also skips the steps that a mask hides, and with them any NaN there.
+        return np.where(np.isnan(self._results[0]) & is_chained, np.inf, radius)
 
     def _scattered(self, op: tensor.ScatterOp) -> Array:
         (updates, base, *indices), spread = self._operands, self._spread[:2]

@@ -32,6 +32,7 @@ class Settings:
     hand: bool = False  # draw a hand schedule for each fusion
     passes: Sequence[ModulePass] | None = None
     products: bool = False  # begin each fusion with a matrix product, and generate that
+    attention: bool = False  # begin each with attention
 
 
 class Failure(NamedTuple):
@@ -113,7 +114,7 @@ def run(case: Case, settings: Settings) -> Outcome:
 
 
 def case_of(seed: int, settings: Settings) -> Case:
-    case = generate(seed, settings.budget, products=settings.products)
+    case = generate(seed, settings.budget, products=settings.products, attention=settings.attention)
     return replace(case, sms=None, hand=seed) if settings.hand else case
 
 

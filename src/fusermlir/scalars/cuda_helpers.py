@@ -101,6 +101,7 @@ _FLOATS = {
     **_extrema("min"),
     "exp_approx": _float_instruction("exp_approx", "ex2.approx.f32", "a * 1.44269504f"),
     "exp_flush": _float_instruction("exp_flush", "ex2.approx.ftz.f32", "a * 1.44269504f"),
+    "exp2_flush": _float_instruction("exp2_flush", "ex2.approx.ftz.f32", "a"),
     "div_approx": _float_instruction("div_approx", "div.full.f32", "a", "b"),
     # A quarter of the divisor has a normal reciprocal, so nothing needs scaling.
     "logistic_approx": device_function(

@@ -285,6 +285,7 @@ FUNCTIONS: dict[str, Function] = {
     # Faster and looser on f32; the `flush` form also gives zero for a subnormal result.
     "exp_approx": _row(1, numpy_math.exp_approx, {_F32: "exp_approx({0})", _F64: "exp({0})"}),
     "exp_flush": _row(1, numpy_math.exp_flush, {_F32: "exp_flush({0})", _F64: "exp({0})"}),
+    "exp2_flush": _row(1, numpy_math.exp2_flush, {_F32: "exp2_flush({0})", _F64: "exp2({0})"}),
     "div_approx": _row(2, np.divide, {_F32: "div_approx({0}, {1})", _F64: "{0} / {1}"}),
     "tanh_approx": _row(1, in_double(np.tanh), {_F32: "tanh_approx({0})", _F64: "tanh({0})"}),
     # `where`, of which the compiler cannot make a branch around a costly operand.

@@ -102,6 +102,11 @@ def exp_flush(x: Any) -> Any:
     return np.where(result < 2.0**-126, 0.0, result) if x.dtype == np.float32 else result
 
 
+def exp2_flush(x: Any) -> Any:
+    result = np.exp2(x.astype(np.float64))
+    return np.where(result < 2.0**-126, 0.0, result) if x.dtype == np.float32 else result
+
+
 def logistic_approx(a: Any, x: Any) -> Any:
     return a / (1 + exp_approx(x).astype(x.dtype))
 

@@ -32,6 +32,14 @@ def test_random_fusions(first, device):
     assert sum(o.undecided > o.elements / 10 for o in outcomes) <= 2
 
 
+def test_random_attention(device):
+    settings = Settings(device, budget=20_000, shrink_seconds=5, attention=True)
+    outcomes = [try_seed(seed, settings) for seed in range(3 if device == "sim" else 24)]
+    assert [o.script or o.failure.message for o in outcomes if o.failure] == []
+    assert any(name.startswith("chains") for o in outcomes for name in o.schedulers)
+    assert 10 * sum(o.undecided for o in outcomes) <= sum(o.elements for o in outcomes)
+
+
 def test_random_products(device):
     settings = Settings(device, budget=40_000, shrink_seconds=5, products=True)
     seeds = range(5, 9) if device == "sim" else range(24)

@@ -27,20 +27,20 @@ _ORDERS = {"ge": (1, 0), "gt": (1, 1), "le": (-1, 0), "lt": (-1, 1)}
 _HIDDEN = -math.inf
 
 
-def _parts(value: SSAValue) -> tuple[str, Sequence[SSAValue]]:
+def parts_of(value: SSAValue) -> tuple[str, Sequence[SSAValue]]:
     op = value.owner
     return (op.function.data, op.inputs) if isinstance(op, fiter.MapOp) else ("", ())
 
 
-def _number(value: SSAValue) -> float | None:
-    function, operands = _parts(value)
+def number_of(value: SSAValue) -> float | None:
+    function, operands = parts_of(value)
     if function == "cast" and dtype_of(value).kind is Kind.FLOAT:
-        return number if (number := _number(operands[0])) in (0, _HIDDEN) else None
+        return number if (number := number_of(operands[0])) in (0, _HIDDEN) else None
     return value.owner.value.data.real if isinstance(value.owner, fiter.ConstantOp) else None
 
 
 def _index(value: SSAValue) -> Expr | None:
-    op, (function, operands) = value.owner, _parts(value)
+    op, (function, operands) = value.owner, parts_of(value)
     if dtype_of(value) not in (DType.I32, DType.I64):
         return None
     if isinstance(op, fiter.IndexOp) and not op.lookups:
@@ -54,12 +54,12 @@ def _index(value: SSAValue) -> Expr | None:
 
 def as_guard(test: SSAValue, truth: bool = True) -> Guard:
     """What holds just where a comparison of indices is `truth`; nothing for any other value."""
-    function, operands = _parts(test)
+    function, operands = parts_of(test)
     if function not in _ORDERS or (b := _index(operands[1])) is None:
         return ()
     sign, least = _ORDERS[function]
     sign, least = (sign, least) if truth else (-sign, 1 - least)
-    inner, sources = _parts(operands[0])
+    inner, sources = parts_of(operands[0])
     if inner == "abs" and sign < 0 and (a := _index(sources[0])) is not None:
         return at_least(b - a, least), at_least(b + a, least)
     return () if (a := _index(operands[0])) is None else (at_least((a - b) * sign, least),)
@@ -87,12 +87,12 @@ class Masks:
                 self._known[stage.result] = self._of_map(stage.function.data, stage.inputs)
 
     def __getitem__(self, value: SSAValue) -> Outside:
-        number = _number(value)
+        number = number_of(value)
         return self._known.get(value, {}) if number is None else {number: NEVER}
 
     def needed_for(self, test: SSAValue, truth: bool) -> Guard:
         """What must hold wherever a bool is `truth`."""
-        op, (function, operands), needed = test.owner, _parts(test), self.needed_for
+        op, (function, operands), needed = test.owner, parts_of(test), self.needed_for
         of_bools = all(dtype_of(operand) is DType.BOOL for operand in operands)
         if isinstance(op, fiter.ConstantOp):
             return () if bool(op.value.data) == truth else NEVER
@@ -120,7 +120,7 @@ class Masks:
         if function in ("cast", "round_to_bf16", "round_to_f16"):
             is_bool = dtype_of(operands[0]) is DType.BOOL
             return {0: self.needed_for(operands[0], True)} if is_bool else known[0]
-        if function in ("exp", "exp_approx", "exp_flush", "exp2", "sigmoid"):
+        if function in ("exp", "exp_approx", "exp_flush", "exp2", "exp2_flush", "sigmoid"):
             return {0: known[0].get(_HIDDEN, ())}
         if function in ("neg", "relu", "tanh", "tanh_approx"):
             return {0: known[0].get(0, ())}
@@ -134,7 +134,7 @@ class Masks:
 
     @staticmethod
     def _scaled(operands: Sequence[SSAValue], known: list[Outside]) -> Outside:
-        keeps_sign = any(0 < (_number(each) or 0) < math.inf for each in operands)
+        keeps_sign = any(0 < (number_of(each) or 0) < math.inf for each in operands)
         numbers = (0, _HIDDEN) if keeps_sign else (0,)
         return {n: conjoin(*(each.get(n, ()) for each in known)) for n in numbers}
 

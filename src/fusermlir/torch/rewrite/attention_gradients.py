@@ -132,9 +132,22 @@ class _Softmax:
     def rewrite(self, total: fx.Node, result_grad: fx.Node) -> None:
         if not self._scores.are_generated:
             return
-        if not _is_summed_again(total):
+        is_exact = _is_summed_again(total)
+        self._factor_out_weights(total)
+        if not is_exact:
             self._take_from_result(total, result_grad)
         self._scores.never_save(*self._weights_again())
+
+    def _factor_out_weights(self, total: Any) -> None:
+        """`grad * weights - weights * total` takes an instruction more."""
+        terms = total.args[0]
+        grad, weights = terms.args
+        for node in list(terms.users):
+            taken = node.args[1] if name_of(node) == "sub" and not node.kwargs else None
+            if name_of(taken) == "mul" and taken.args == (weights, total):
+                with self._graph.inserting_before(node):
+                    rest = call(node, aten.sub.Tensor, grad, total)
+                node.target, node.args = aten.mul.Tensor, (weights, rest)
 
     def _take_from_result(self, total: fx.Node, result_grad: fx.Node) -> None:
         with self._graph.inserting_before(total):

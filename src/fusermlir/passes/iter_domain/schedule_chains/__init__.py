@@ -24,6 +24,7 @@ from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ONE, ZERO, Expr, Guard, Relation, at_least, below, equal
 from fusermlir.passes.iter_domain.schedule_chains.links import Chain, is_chained
 from fusermlir.passes.iter_domain.schedule_chains.online import exponent_of, run_online
+from fusermlir.passes.iter_domain.schedule_chains.scales import fold_scales
 from fusermlir.passes.iter_domain.schedule_chains.tables import Table
 from fusermlir.passes.iter_domain.schedule_products.axes import at, fragments
 from fusermlir.passes.iter_domain.schedule_products.matrices import Matrices, in_place, packed
@@ -156,6 +157,8 @@ class _Writer:
             for value in (weights, *decay):
                 assert isinstance(value.owner, Stage)
                 value.owner.set(limit=1)
+        prune(schedule.kernel)
+        fold_scales(schedule)
         prune(schedule.kernel)
         self._load_early(room)
         return bool(guard)

@@ -19,7 +19,7 @@ from fusermlir.analysis.products.chains import (
     steppings,
 )
 from fusermlir.analysis.sizes import Sizes
-from fusermlir.analysis.tensor.matching import arguments_of, behind
+from fusermlir.analysis.tensor.matching import arguments_of, behind, constant_of
 from fusermlir.dialects import tensor
 from fusermlir.dialects.atoms import MatrixAtom, best_atom
 from fusermlir.dialects.host import ProgramOp
@@ -45,6 +45,7 @@ from fusermlir.passes.tensor.chain_contractions.sums import Dots, Summer, is_sum
 from fusermlir.scalars.dtypes import DType
 
 _MOST_DOTS = 3
+_SCALES = 2.0**-20, 2.0**20
 
 
 def _is_product(op: object) -> bool:
@@ -55,6 +56,11 @@ def _is_product(op: object) -> bool:
         plain = isinstance(op, ContractOp) and op.axes.data == (len(op.domain) - 1,) and not op.atom
     halves = ({DType.BF16}, {DType.F16})
     return plain and isinstance(op, Operation) and set(map(dtype_of, op.operands)) in halves
+
+
+def _only_rounds(value: SSAValue) -> bool:
+    sources = arguments_of(value, "round_to_bf16") or arguments_of(value, "cast") or ()
+    return bool(sources) and {dtype_of(value), dtype_of(sources[0])} <= {DType.F32, DType.BF16}
 
 
 def _depth(op: Operation) -> Expr:
@@ -103,7 +109,10 @@ class _Chainer:
     def _chain(self, given: Place, values: SSAValue, order: list[int]) -> SSAValue:
         softmax = Softmax(self._facts, self._keys) if is_normalised(given.value) else None
         weights: list[tuple[str, Place]] = []
-        if softmax is not None:
+        scale = None
+        if softmax is None:
+            given, scale = self._unscaled(given)
+        else:
             softmax.take_apart(given)
             given, weights = softmax.scores, softmax.weights
             self._check_statistics(softmax, [values, *(place.value for _, place in weights)])
@@ -128,7 +137,7 @@ class _Chainer:
             (sums,) = build.emit(ChainOp, state, [(DType.F32, domain[:-1])], **properties)
             along_rows = self._keys in next(iter(firsts.values())).at[-1].variables
             self._whole.dots.append(Dots(cast(Operation, sums.owner), dots, -1 if along_rows else -2))
-            return sums
+            return build("mul", sums, build.constant(scale, sums)) if scale else sums
         weight = build.full(1, DType.F32)
         for function, place in weights:
             weight = self._applied(function, weight, placed(place))
@@ -140,6 +149,19 @@ class _Chainer:
         for old, new in self._meanings(softmax, *statistics).items():
             old.replace_all_uses_with(build.make(tensor.ReshapeOp, [new], shape_of(old)))
         return sums
+
+    def _unscaled(self, given: Place) -> tuple[Place, float | None]:
+        """A constant factor can wait for the sums, if the rounding before has range to spare."""
+        place = given
+        while isinstance(place.value.owner, tensor.ViewOp) or _only_rounds(place.value):
+            (place,) = place.operands(self._facts)
+        if arguments_of(place.value, "mul"):
+            scores, factor = place.operands(self._facts)
+            number = constant_of(factor.value)
+            is_wide = dtype_of(given.value) is DType.BF16
+            if is_wide and isinstance(number, float) and _SCALES[0] < abs(number) < _SCALES[1]:
+                return scores, number
+        return given, None
 
     def _of_rows(self, factor: Place, known: dict[SSAValue, SSAValue]) -> SSAValue:
         """A factor that is the same for all keys, from the chain's own statistics."""
