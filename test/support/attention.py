@@ -67,6 +67,13 @@ def least_float(q, k, v, lengths):
     return F.softmax(scores, -1, dtype=torch.float32).to(q.dtype) @ v
 
 
+def sinks(q, k, v, sinks):
+    """As gpt-oss has them."""
+    scores = torch.cat([q @ k.mT * 0.2, sinks.expand(*q.shape[:-1], -1)], dim=-1)
+    scores = scores - scores.max(dim=-1, keepdim=True).values
+    return F.softmax(scores, dim=-1, dtype=scores.dtype)[..., :-1] @ v
+
+
 def sigmoid(q, k, v):
     return torch.sigmoid(q @ k.mT * 0.2 - 3) @ v
 
@@ -115,6 +122,7 @@ VARIANTS = {
         True,
     ),
     "padded": Variant(padded, _lengths, 40, 270),
+    "sinks": Variant(sinks, lambda r, m, n: [r(1, 1) + 4], 40),
     "sigmoid": Variant(sigmoid, queries=40),
     "wide": Variant(plain, queries=24, keys=256, width=256),
     "short": Variant(plain, queries=49, keys=49, heads=(3, 3)),

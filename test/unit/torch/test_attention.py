@@ -60,7 +60,7 @@ def test_flex_attention_is_another_spelling(device):
 
 
 def test_a_learned_mask_is_generated_and_a_chain_stores_its_gradient(device):
-    more = lambda r, m, n: [r(m, n).requires_grad_()]  # noqa: E731
+    more = lambda r, m, n: [r(1, 2, m, n).requires_grad_()]  # noqa: E731
     variant = VARIANTS["called_with_mask"]._replace(more=more, heads=(2, 2))
     run, seen = generated(variant.function, attention="auto")
     assert_near_float32(run, variant.function, inputs_of(variant, device, grad=True))

@@ -57,7 +57,28 @@ def _returned(q, k, v):
 
 
 def _sinks(q, k, v, sinks):
-    return torch.cat([_scores(q, k), sinks], -1).softmax(-1)[..., :-1] @ v
+    """Several, in front. The first row is hidden whole, and so gives zeros."""
+    hidden = torch.arange(24, device=q.device)[:, None] <= torch.arange(40, device=q.device)
+    scores = _scores(q, k).masked_fill(hidden, -math.inf)
+    return torch.cat([sinks, scores], -1).softmax(-1)[:, :, 3:] @ v
+
+
+def _by_hand(q, k, v):
+    scores = _scores(q, k)
+    powers = torch.exp(scores - scores.max(-1, keepdim=True)[0])
+    return powers / powers.sum(-1, keepdim=True) @ v
+
+
+def _divided_last(q, k, v):
+    scores = _scores(q, k).float()
+    powers = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+    return powers.to(v.dtype) @ v / powers.sum(-1, keepdim=True)
+
+
+def _powers_returned(q, k, v):
+    scores = _scores(q, k).float()
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return (powers / powers.sum(-1, keepdim=True)).to(v.dtype) @ v, powers
 
 
 def _flex_with_table(q, k, v, table):
@@ -91,6 +112,9 @@ SPELLINGS = {
     "gated_rows": Spelling(
         lambda q, k, v, gate: (_scores(q, k).softmax(-1) * gate) @ v, 2, (*QKV, (2, 24, 1)), (0, 3)
     ),
+    "sinks": Spelling(_sinks, 2, (*QKV, (2, 24, 3)), (0, 3)),
+    "by_hand": Spelling(_by_hand, 2, learned=(0,)),
+    "powers_returned": Spelling(_powers_returned, 0),
     "masked_twice": Spelling(_masked_twice, 1),
     "itself": Spelling(lambda x: plain(x, x, x), 1, ((2, 32, 32),)),
     "flex_with_table": Spelling(_flex_with_table, 1, (*HEADS, (2, 64))),
@@ -127,12 +151,13 @@ SPELLINGS = {
     "linear": Spelling(lambda q, k, v: (q @ k.mT).tril() @ v, 4, learned=ALL),
     "checkpoint": Spelling(lambda *x: checkpoint(plain, *x, use_reentrant=False), 4, learned=ALL),
     "returned": Spelling(_returned, 0),
-    "sinks": Spelling(_sinks, 0, (*QKV, (2, 24, 1))),
+    "divided_last": Spelling(_divided_last, 3, learned=ALL),
+    "logarithm": Spelling(lambda q, k, v: _scores(q, k).log_softmax(-1).exp() @ v, 3, learned=ALL),
     "along_the_queries": Spelling(lambda q, k, v: _scores(q, k).softmax(-2) @ v, 0),
 }
 
 
-@pytest.mark.parametrize(("device", "name"), on_devices(SPELLINGS, list(SPELLINGS)[:13]))
+@pytest.mark.parametrize(("device", "name"), on_devices(SPELLINGS, list(SPELLINGS)[:16]))
 def test_spelling(device, name):
     function, chains, shapes, learned, attention = SPELLINGS[name]
     run, seen = generated(function, attention=attention)
@@ -161,6 +186,20 @@ def test_dropout_drops_the_same_weights_in_the_backward(device):
         seeded, lambda q, k, v: (_scores(q, k).softmax(-1) * kept / 0.75) @ v, [q, k, v]
     )
     assert len(seen.chains) == 3
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        assert torch.bool not in [x.dtype for x in seeded(q, k, v).grad_fn.saved_tensors]
+
+
+def test_rows_and_columns_are_dropped_independently(device):
+    """So how far any two agree is a standard normal number."""
+    torch.manual_seed(0)
+    q, v = _inputs([(128, 16)], device)[0] * 0, torch.eye(128, device=torch_device(device))
+    run, seen = generated(lambda q, v: F.dropout(_scores(q, q).softmax(-1), 0.5) @ v)
+    kept = (run(q, v.to(q)) != 0).float()
+    assert len(seen.chains) == 1 and abs(kept.mean() - 0.5) < 0.02
+    for signs in (2 * kept - 1, 2 * kept.T - 1):
+        agreement = (signs @ signs.T).fill_diagonal_(0) / 128**0.5
+        assert 0.95 < agreement.std() < 1.05 and agreement.abs().max() < 5.5
 
 
 def test_run_time_sizes_save_no_scores_and_repeat_their_bits(device):

@@ -12,10 +12,14 @@ from fusermlir.dialects.target import LINE, Target
 
 WIDEST_HEAD, FEWEST_KEYS = 256, 16
 LONG_CHAIN = 256  # keys. A shorter one is mostly its start, which only several blocks can hide.
+FEW_ROWS = 64  # that share their keys. Reading those then takes longer than multiplying.
 _LINE_ELEMENTS = LINE // 2
 _EASY_SUMS = 128  # registers, beside which the assembler still overlaps the arithmetic
 _FEW_SUMS = 64  # registers, that leave room for three or four warpgroups
 _MOST_STAGES = 4
+_SATURATING = 0.75  # blocks for each multiprocessor, whose steps together keep up with memory
+_MERGE_BYTES = 1 << 23  # that could be read in the time of a merge of parts
+_START_BYTES = 1 << 14  # and of a block's start and end
 _START_STEPS = 2  # what a block's start and end cost
 
 
@@ -46,6 +50,7 @@ class Links(NamedTuple):
     results: tuple[int, ...]
     loads: int = 0  # besides the tiles, in each step
     keeps_rows: bool = True  # else each step has other resident tiles too
+    tiles: int = 1  # along the batch
 
     def sums(self, keys: int) -> int:
         """The registers that a thread has them in."""
@@ -56,18 +61,22 @@ def _row_bytes(widths: tuple[int, ...]) -> int:
     return sum(-(-width // _LINE_ELEMENTS) * LINE for width in widths)
 
 
-def _shapes(links: Links, atom: MatrixAtom) -> Iterator[tuple[int, int, int]]:
+def _shapes(links: Links, atom: MatrixAtom, target: Target) -> Iterator[tuple[int, int, int]]:
     """Warps, keys and blocks. The softmax of one warpgroup must hide behind another's atoms."""
     if not atom.reads_tiles:
         yield from ((4, 64, blocks) for blocks in (2, 1))
         return
     is_easy = links.keeps_rows and links.sums(128) <= _EASY_SUMS
     keys, is_tall = 128 if is_easy else 64, links.rows > atom.rows
-    if (is_tall or not links.keeps_rows) and max(links.streamed) <= _LINE_ELEMENTS:  # the atoms are short, so more must run
+    if (is_tall or not links.keeps_rows) and max(
+        links.streamed
+    ) <= _LINE_ELEMENTS:  # the atoms are short, so more must run
         if links.sums(64) > _FEW_SUMS:
             yield 4, 64, 2
         else:
             yield (8, 64, 2) if links.loads <= 1 else (4, 64, 3)
+    if not is_tall and links.tiles > target.sms:  # so that a block starts while another streams
+        yield from ((4, each, 2) for each in (keys, 64))
     if is_tall:
         yield 8, keys, 1
     yield from ((4, each, 1) for each in (keys, 64))
@@ -76,14 +85,17 @@ def _shapes(links: Links, atom: MatrixAtom) -> Iterator[tuple[int, int, int]]:
 
 def steppings(links: Links, atom: MatrixAtom, target: Target) -> Iterator[Stepping]:
     """Those that fit, the best first."""
-    for warps, keys, blocks in _shapes(links, atom):
+    for warps, keys, blocks in _shapes(links, atom, target):
         room = min(target.shared_per_sm // blocks - RESERVED, target.shared_per_block)
-        rows, step = warps * WARP_ROWS * _row_bytes(links.resident), keys * _row_bytes(links.streamed)
+        rows, step = (
+            warps * WARP_ROWS * _row_bytes(links.resident),
+            keys * _row_bytes(links.streamed),
+        )
         room -= SIGNAL_BYTES
         fitting = (room - rows) // step if links.keeps_rows else room // (step + rows)
         # Without a producer warp it is other blocks that hide a wait, and they need room too.
         stages = min(fitting, _MOST_STAGES if atom.reads_tiles else 2)
-        if stages >= 2:
+        if stages >= (3 if blocks > 1 and keys > 64 else 2):
             yield Stepping(warps, keys, stages, blocks)
 
 
@@ -95,3 +107,15 @@ def best_parts(blocks: int, keys: int, target: Target) -> int:
         return -(-blocks * parts // target.sms) * each + _START_STEPS * (parts > 1)
 
     return min(range(1, max(min(keys // LONG_CHAIN, target.sms), 1) + 1), key=steps)
+
+
+def parts_to_stream(blocks: int, keys: int, width: int, target: Target) -> int:
+    """As `best_parts`, for few rows. Blocks that run together share the memory's rate."""
+    together = target.sms * (2 if width <= 2 * _LINE_ELEMENTS else 1)
+
+    def cost(parts: int) -> float:
+        each, left = keys / parts * 4 * width + _START_BYTES, blocks * parts % together
+        idle = max(_SATURATING * target.sms - left, (target.sms - left) / 8, 0) if left else 0
+        return (blocks * parts + idle) * each + _MERGE_BYTES * (parts > 1)
+
+    return min(range(1, max(min(keys // LONG_CHAIN, target.sms), 1) + 1), key=cost)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
@@ -252,12 +253,16 @@ class _Roles:
         for copy in (*tiled.resident, *tiled.copies):
             Rewriter.erase_op(copy)
         tiled.use_slot(use % tiled.stages)
-        *earlier, wait = (op for op in tiled.op.block.ops if isinstance(op, tiles.MmaWaitOp))
-        if earlier:  # the atoms need each other's sums
-            self._release(use)
-            _insert_after(build, wait)
+        waits = [op for op in tiled.op.block.ops if isinstance(op, tiles.MmaWaitOp)]
+        if waits[1:]:  # the atoms need each other's sums
+            self._end_step(waits, use)
         else:
-            self._run_on(wait, team)
+            self._run_on(waits[0], team)
+
+    def _end_step(self, waits: list[tiles.MmaWaitOp], use: Expr) -> None:
+        _merge(waits)
+        self._release(use)
+        _insert_after(self._build, waits[-1])
 
     def _run_on(self, wait: tiles.MmaWaitOp, team: Expr) -> None:
         """A step's atoms run on while the next are issued, so its slot is freed a step late."""
@@ -295,6 +300,17 @@ class _Roles:
                 raise FusionError(describe(self._turns, "only the last turns may lack a tile"))
             turns = minimum(self._turns.extent.data, (room + stride) // stride)
             self._turns.set(extent=self._facts.simplify(turns))
+
+
+def _merge(waits: list[tiles.MmaWaitOp]) -> None:
+    """Atoms whose sums nothing needs before the next wait run on until then."""
+    for wait, later in pairwise(waits):
+        op, sums = wait.next_op, set(wait.operands)
+        while op is not later and op and all(sums.isdisjoint(x.operands) for x in op.walk()):
+            op = op.next_op
+        if op is later:
+            later.operands = [*wait.operands, *later.operands]
+            Rewriter.erase_op(wait)
 
 
 def _insert_after(build: Builder, anchor: Operation) -> None:

@@ -93,7 +93,9 @@ class _Lines:
             if None in beside[: len(places)]:
                 return None
             beside = beside[: len(places)]
-        elif name not in _ALIKE and not (is_repeatable(node) and torch.Tag.pointwise in _tags(node)):
+        elif name not in _ALIKE and not (
+            is_repeatable(node) and torch.Tag.pointwise in _tags(node)
+        ):
             return None
         for x in _tensors(x for x in beside if x not in known):
             if not all(-a > example(x).ndim or _is_one(example(x).size(a)) for a in axes):
@@ -110,7 +112,7 @@ class _Lines:
                     self._lines[node] = self._differences(node)
                 else:
                     args, options = fx.node.map_arg((node.args, node.kwargs), self.line)
-                    self._lines[node] = call(node, node.target, *args, **options)  # type: ignore[arg-type,misc]
+                    self._lines[node] = call(node, node.target, *args, **options)
         return self._lines[node]
 
     def _differences(self, node: Any) -> fx.Node:
@@ -121,7 +123,7 @@ class _Lines:
             sign = 1 if axis == down else -1  # the last is the one that is subtracted
             start, end = (-1, None) if axis == down else (0, 1)
             for each in {down, along} & set(range(-example(x).ndim, 0)):
-                x = call(node, aten.slice.Tensor, x, each, start, end)  # noqa: PLW2901
+                x = call(node, aten.slice.Tensor, x, each, start, end)
             starts.append(x)
         rows, columns = self._sides(node)
         options = {"dtype": example(node).dtype, "device": example(node).device}
@@ -202,7 +204,9 @@ def _sum_along_diagonals(lookup: Any, lines: _Lines) -> None:
     table, indices = lookup.args[:2]
     is_embedding = name_of(lookup) == "embedding"
     # Another lookup with the same indices could have such options, and its gradient looks the same.
-    others = (user for user in indices.users if name_of(user) == "embedding") if is_embedding else ()
+    others = (
+        (user for user in indices.users if name_of(user) == "embedding") if is_embedding else ()
+    )
     if any(tuple(user.args[2:4]) not in ((), (-1,), (-1, False)) for user in others):
         return
     for result, grad in list(_gradients(lookup)):

@@ -143,7 +143,7 @@ class _Softmax:
         terms = total.args[0]
         grad, weights = terms.args
         for node in list(terms.users):
-            taken = node.args[1] if name_of(node) == "sub" and not node.kwargs else None
+            taken: Any = node.args[1] if name_of(node) == "sub" and not node.kwargs else None
             if name_of(taken) == "mul" and taken.args == (weights, total):
                 with self._graph.inserting_before(node):
                     rest = call(node, aten.sub.Tensor, grad, total)

@@ -99,7 +99,10 @@ def _exponential(powers: Any) -> bool:
         return False
     (difference,), dtype = powers.args, example_of(powers).dtype
     x = _along_rows(difference, "log_softmax", keeps=False)
-    if _is(difference, "sub") and _along_rows(difference.args[1], "logsumexp") is difference.args[0]:
+    if (
+        _is(difference, "sub")
+        and _along_rows(difference.args[1], "logsumexp") is difference.args[0]
+    ):
         x = difference.args[0]
     elif x is None and (quotient := _quotient(powers)) and (x := _unshifted(difference)):
         _become(quotient, _cast, quotient.args[0], example_of(quotient).dtype)

@@ -21,7 +21,7 @@ from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
 from fusermlir.dialects.target import Target
 from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import ScheduleRefused
-from fusermlir.index import ONE, ZERO, Expr, Guard, Relation, at_least, below, equal
+from fusermlir.index import ONE, ZERO, Condition, Expr, Guard, Relation, at_least, below, equal
 from fusermlir.passes.iter_domain.schedule_chains.links import Chain, is_chained
 from fusermlir.passes.iter_domain.schedule_chains.online import exponent_of, run_online
 from fusermlir.passes.iter_domain.schedule_chains.scales import fold_scales
@@ -32,6 +32,7 @@ from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter, prune
 from fusermlir.scalars.dtypes import DType
 
+_HALF = WARP_ROWS // 2
 _BAND = 8  # heads whose tiles run together, the longest first
 # For the sums and the loads ahead of them: in a thread, and in a lane of all warps together.
 _THREAD_REGISTERS, _SHARED_REGISTERS = 176, 1408
@@ -97,12 +98,14 @@ class _Writer:
             schedule.join(rows, "rows"), stepping.rows, ("row_tile", "tile_row")
         )
         warp, warp_row = split(in_rows, WARP_ROWS, ("warps", "warp_row"))
-        halves, groups = split(warp_row, 8, ("halves", "groups"))
+        halves, groups = split(warp_row, _HALF, ("halves", "groups"))
         steps, in_keys = split(schedule.join(chain.keys, "keys"), stepping.keys, ("steps", "key"))
         self._step = step = bind(schedule.merge(chain.across) or steps, Binding.SERIAL, "step")
         self._first_row = at(row_tile) * stepping.rows
         self._first_key = at(steps if chain.across else step) * stepping.keys
-        guard = self._of_tiles(tuple(c for c in unmasked if c not in chain.masks.tests.values()), rows)
+        guard = self._of_tiles(
+            tuple(c for c in unmasked if c not in chain.masks.tests.values()), rows
+        )
         if chain.across:
             blocks = schedule.join([*chain.batch, row_tile, steps], "tiles")
         else:
@@ -113,7 +116,11 @@ class _Writer:
         sums = scores = [*outer, step, *fragments(schedule, in_keys, *row)]
         for column in chain.columns:
             once, in_columns = split(column, chain.width([column]), ("once", "column"))
-            sums = [*outer, bind(once, Binding.GRID_Y, "columns"), *fragments(schedule, in_columns, *row)]
+            sums = [
+                *outer,
+                bind(once, Binding.GRID_Y, "columns"),
+                *fragments(schedule, in_columns, *row),
+            ]
 
         products = (*chain.firsts, *chain.seconds)
         for stage in (each for each in schedule.kernel.stages() if each not in products):
@@ -131,6 +138,9 @@ class _Writer:
             tiles.append(self._tile(matrices[first, moving], first, self._keys(), depth))
             first.operands = [*tiles, schedule.nest(scores)]
             first.set(over=(), within=(at(in_rows), at(in_keys)), limit=1)
+        count = self._structure.extent(rows)
+        if chain.softmax and schedule.sizes.facts.prove(below(count, _HALF + 1)):
+            self._drop_second_rows(chain.softmax, row[1])
         decay = [run_online(schedule, chain.softmax, step, scores[4])] if chain.softmax else []
         bounds = table.look_up(schedule, block, at(row_tile), chain.firsts[0]) if has_table else []
         if bounds:
@@ -163,9 +173,20 @@ class _Writer:
         self._load_early(room)
         return bool(guard)
 
+    def _drop_second_rows(self, softmax: fiter.ReduceOp, half: SSAValue) -> None:
+        """A thread's second row does not exist. With constant scores, most of its work folds."""
+        add, scores, axes = self._schedule.add, softmax.inputs[0], softmax.axes
+        exists = add(fiter.TestOp, [], axes, softmax, guard=(below(at(half), 1),)).result
+        operands = [exists, scores, StageEmitter(self._schedule, softmax).constant(0, scores)]
+        kept = add(fiter.MapOp, operands, axes, softmax, [scores.type], function="where").result
+        for reader in (exponent_of(softmax), softmax):
+            reader.operands[0] = kept
+
     def _as_reduction(self, total: fiter.ContractOp) -> fiter.ReduceOp:
         terms, over = total.inputs[:1], total.over.data
-        made = self._schedule.add(fiter.ReduceOp, terms, total.axes, total, combiner="sum", over=over)
+        made = self._schedule.add(
+            fiter.ReduceOp, terms, total.axes, total, combiner="sum", over=over
+        )
         Rewriter.replace_op(total, [], made.results)
         return made
 
@@ -239,7 +260,7 @@ class _Writer:
 
     def _of_tiles(self, unmasked: Guard, rows: Roots) -> Guard:
         """Each linear condition, at the corner of a tile where it holds best."""
-        keys, stepping, found = self._chain.keys, self._stepping, []
+        keys, stepping, found = self._chain.keys, self._stepping, list[Condition]()
         spans = {name_of(root): (ZERO, extent_of(root)) for root in rows}
         if len(rows) == 1:
             spans[name_of(rows[0])] = self._first_row, ONE * stepping.rows

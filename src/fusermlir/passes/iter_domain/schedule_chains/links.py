@@ -64,7 +64,9 @@ class Chain:
     def _are_sides(self, roots: list[SSAValue]) -> bool:
         """Whether no operand has both, and none has the same as its fellow."""
         pairs = ([varies_along([x]) & {*roots} for x in each.inputs] for each in self.firsts)
-        return len(roots) == 2 and all(len(a) < 2 > len(b) and not a & b and a | b for a, b in pairs)
+        return len(roots) == 2 and all(
+            len(a) < 2 > len(b) and not a & b and a | b for a, b in pairs
+        )
 
     def _motion(self, operand: SSAValue) -> tuple[bool, int]:
         """One that is broadcast along the keys, as the gradient of a mean is, has fewer axes."""
@@ -95,8 +97,9 @@ class Chain:
         own = [width for second in self.seconds if self.lender(second) is None]
         loads = sum(a.loads and self.keys[-1] in a.strides for a in structure.accesses)
         results = (64,) * len(self.totals) if self.across else (width,) * len(self.seconds)
+        tiles = structure.sizes.peek(structure.extent(self.batch))
         loads -= len(set(self.moving))
-        return Links(rows, keys, depths, (*depths, *own), results, loads, not self.across)
+        return Links(rows, keys, depths, (*depths, *own), results, loads, not self.across, tiles)
 
     def lender(self, second: fiter.ContractOp) -> fiter.ContractOp | None:
         """The first product whose moving tiles are also this one's, as in a backward.
@@ -121,5 +124,7 @@ class Chain:
             return ()
         if self.softmax is not None:
             return masks[self.softmax.inputs[0]].get(-math.inf, ())
-        first, *others = (masks[each.inputs[0]].get(0, ()) for each in (*self.seconds, *self.totals))
+        first, *others = (
+            masks[each.inputs[0]].get(0, ()) for each in (*self.seconds, *self.totals)
+        )
         return tuple(c for c in first if all(c in other for other in others))

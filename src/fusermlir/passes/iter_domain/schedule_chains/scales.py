@@ -1,4 +1,4 @@
-"""Folds the scale of a chain's scores into their exponentials, which halves the arithmetic there."""
+"""Folds the scale of a chain's scores into their exponentials, which saves two instructions."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ def _unscaled(scores: SSAValue, emit: StageEmitter) -> tuple[SSAValue, float] | 
     numbers = list(map(number_of, operands))
     if isinstance(scores.owner, fiter.ContractOp) or function in ("tanh", "tanh_approx"):
         return scores, 1.0
-    if function == "select" and numbers[1:].count(-math.inf) == 1:
-        own = 2 if numbers[1] == -math.inf else 1
+    fills = [number in (0, -math.inf) for number in numbers]  # which no scale changes
+    if function in ("select", "where") and fills[1:].count(True) == 1:
+        own = 2 if fills[1] else 1
         if found := _unscaled(operands[own], emit):
             changed = [found[0] if n == own else x for n, x in enumerate(operands)]
             return scores if found[0] is operands[own] else emit(function, *changed), found[1]
@@ -43,12 +44,12 @@ def fold_scales(schedule: Schedule) -> None:
             continue
         scores, shift = parts_of(operands[0])[1]
         peaks = [use.operation for use in scores.uses if _is_maximum(use.operation)]
-        emit = StageEmitter(schedule, peaks[0] if peaks else stage)  # type: ignore[arg-type]
+        emit = StageEmitter(schedule, peaks[0] if peaks else stage)
         if (found := _unscaled(scores, emit)) is None:
             continue
         raw, scale = found
         for peak in peaks:
-            _scale_afterwards(schedule, peak, raw, scale)  # type: ignore[arg-type]
+            _scale_afterwards(schedule, peak, raw, scale)
         emit = StageEmitter(schedule, stage)
         offset = emit("mul", shift, emit.constant(-math.log2(math.e), shift))
         stage.operands[0] = emit("fma", raw, emit.constant(scale * math.log2(math.e), raw), offset)
@@ -59,7 +60,9 @@ def _is_maximum(op: object) -> bool:
     return isinstance(op, fiter.ReduceOp) and op.combiner.data == "max"
 
 
-def _scale_afterwards(schedule: Schedule, peak: fiter.ReduceOp, raw: SSAValue, scale: float) -> None:
+def _scale_afterwards(
+    schedule: Schedule, peak: fiter.ReduceOp, raw: SSAValue, scale: float
+) -> None:
     peak.operands[0], (result,) = raw, peak.results
     for use in list(result.uses):
         assert isinstance(use.operation, fiter.Stage)

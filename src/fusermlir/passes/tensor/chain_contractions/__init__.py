@@ -11,11 +11,13 @@ from xdsl.ir import Operation, SSAValue
 from fusermlir.analysis.names import Names
 from fusermlir.analysis.products import MAKERS
 from fusermlir.analysis.products.chains import (
+    FEW_ROWS,
     FEWEST_KEYS,
     LONG_CHAIN,
     WIDEST_HEAD,
     Links,
     best_parts,
+    parts_to_stream,
     steppings,
 )
 from fusermlir.analysis.sizes import Sizes
@@ -119,7 +121,7 @@ class _Chainer:
         firsts = self._first_products([given, *(place for _, place in weights)])
         atom = self._atom([*firsts], values)
         build, domain = self._build, self._domain
-        dots = {op.results[0]: self._dot(op, atom) for op in firsts}
+        dots: dict[SSAValue, SSAValue] = {op.results[0]: self._dot(op, atom) for op in firsts}
         scores = Scores(dots, build, self._sizes, self._whole.cuts)
         stored = self._whole.cuts.in_memory(build.permute(values, order), build)
 
@@ -136,7 +138,9 @@ class _Chainer:
             }
             (sums,) = build.emit(ChainOp, state, [(DType.F32, domain[:-1])], **properties)
             along_rows = self._keys in next(iter(firsts.values())).at[-1].variables
-            self._whole.dots.append(Dots(cast(Operation, sums.owner), dots, -1 if along_rows else -2))
+            self._whole.dots.append(
+                Dots(cast(Operation, sums.owner), dots, -1 if along_rows else -2)
+            )
             return build("mul", sums, build.constant(scale, sums)) if scale else sums
         weight = build.full(1, DType.F32)
         for function, place in weights:
@@ -245,7 +249,11 @@ class _Chainer:
         count = capped(points, 128 * target.sms) if points.terms else points.offset
         heads = min(max(heads, 1), count)
         length = capped(keys, 1 << 20) // 2 if keys.terms else keys.offset
-        parts = best_parts(heads * -(-count // heads // 128), length, target)
+        rows_each = -(-count // heads)
+        if rows_each <= FEW_ROWS:
+            parts = parts_to_stream(heads, length, self._sizes.peek(width), target)
+        else:
+            parts = best_parts(heads * -(-rows_each // 128), length, target)
         return parts if self._sizes.at_least(keys, parts * FEWEST_KEYS) else 1
 
     def _check_statistics(self, softmax: Softmax, operands: list[SSAValue]) -> None:
@@ -301,7 +309,7 @@ class _Program:
         put_in_order(self._block)
 
     def store_what_is_read(self) -> None:
-        """A chain writes scores that have other readers, as the gradient of a bias of their shape is."""
+        """A chain writes scores that have other readers, such as a whole bias's gradient."""
         chains = (op for op in self._block.ops if isinstance(op, ChainOp))
         earlier = {op for chain in chains for op in behind(chain.operands[0], lambda _: True)}
         for old, new in self.computed.items():

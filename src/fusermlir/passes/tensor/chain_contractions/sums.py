@@ -5,7 +5,7 @@ Each sum becomes a chain whose values are one column of ones.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -35,7 +35,7 @@ _BLOCKS = 4  # for each multiprocessor, that even out its work
 
 
 class Dots(NamedTuple):
-    """Of one chain: what stands for each first product, and the axis of those that it steps along."""
+    """A chain, what stands for each first product in it, and their axis that it steps along."""
 
     op: Operation
     of: dict[SSAValue, SSAValue]
@@ -92,7 +92,7 @@ class Summer:
             made = self._reduced(op.axes.data, chains)
         op.results[0].replace_all_uses_with(made)
 
-    def _find_sides(self, products: set[SSAValue]) -> Sequence[int]:
+    def _find_sides(self, products: Collection[SSAValue]) -> Sequence[int]:
         """The axes of the terms along which the products' rows and columns run."""
         own, count = _own(self._shape), product(self._shape)
         ranges = ((str(i), n) for i, n in zip(own, self._shape, strict=True) if i is not ZERO)
@@ -133,7 +133,9 @@ class Summer:
         state = [terms, build.full(1, atom.b, (ONE,) * (len(kept) + 2))]
         options = {"combiner": "sum", "axes": (len(kept) + 1,), "atom": atom.name}
         sums = build.make(tensor.ChainOp, state, (*kept, ONE), DType.F32, **options)
-        return build.make(tensor.ReshapeOp, [sums if is_final else self._cuts.of(sums, build)], kept)
+        return build.make(
+            tensor.ReshapeOp, [sums if is_final else self._cuts.of(sums, build)], kept
+        )
 
     @property
     def _dot(self) -> tensor.DotOp:
@@ -182,7 +184,7 @@ class Summer:
         *batch, rows, keys = self._shape
         kept, peek = op.axes.data[:-1], self._sizes.peek
         summed = [axis for axis in range(len(batch)) if axis not in kept]
-        if list(self._sides) != [len(batch), len(batch) + 1] :
+        if list(self._sides) != [len(batch), len(batch) + 1]:
             raise Unchained("its terms are turned")
         count = product(batch[a] for a in summed)
         if count is not ONE and 2 * peek(rows) <= peek(count * self._dot.depth):
