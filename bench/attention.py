@@ -30,6 +30,26 @@ def grouped_attention(q, k, v):
     return plain_attention(q, k, v)
 
 
+def dropped_attention(q, k, v):
+    return F.dropout((q @ k.mT * q.shape[-1] ** -0.5).softmax(-1), 0.1) @ v
+
+
+def sloped_attention(q, k, v, slopes):
+    scores = (q @ k.mT).float() * q.shape[-1] ** -0.5 - slopes.abs() / 256 * _distance(q).float()
+    return _attend(scores, v, _distance(q) >= 0)
+
+
+def bucketed_attention(q, k, v, table):
+    buckets = (torch.log1p(_distance(q).abs().float()) * 3).long().clamp(max=31)
+    bias = F.embedding(buckets, table).permute(2, 0, 1)
+    return _attend(q @ k.mT * q.shape[-1] ** -0.5 + bias, v)
+
+
+def sunk_attention(q, k, v, sinks):
+    scores = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(_distance(q) < 0, -torch.inf)
+    return torch.cat([scores, sinks.expand(*q.shape[:-1], 1)], -1).softmax(-1)[..., :-1] @ v
+
+
 def _causal(b, h, i, j):
     return i >= j
 
@@ -69,7 +89,7 @@ def by_library(function: Callable, library: str) -> Callable:
             masks = (x[None] for x in bias)
             return F.scaled_dot_product_attention(q, k, v, *masks, **_FOR_CUDNN[function])
 
-    if library == "cudnn" and function not in _FOR_CUDNN:
+    if function not in (*_FOR_CUDNN, *(_FOR_FLEX if library == "flex" else ())):
         raise NotImplementedError
     return flex if library == "flex" else cudnn
 
@@ -87,6 +107,13 @@ def _heads(batch, heads, length, width, dtype=torch.bfloat16):
     return lambda r: [r(batch, heads, length, width, dtype=dtype) for _ in "qkv"]
 
 
+def _learned(name, function, shape, parameter) -> Workload:
+    def make(r):
+        return [r(*each).requires_grad_() for each in (shape, shape, shape, parameter)]
+
+    return Workload(name, "learned", function, make)
+
+
 def _cache(batch, heads, groups, length, width):
     return lambda r: [r(batch, heads, 1, width), *(r(batch, groups, length, width) for _ in "kv")]
 
@@ -102,6 +129,10 @@ WORKLOADS = [
     *_TUNED,
     *_FRESH,
     *map(_trained, (*_TUNED, *_FRESH)),
+    _learned("learned_slopes", sloped_attention, (4, 16, 2048, 64), (16, 1, 1)),
+    _learned("learned_buckets", bucketed_attention, (4, 16, 2048, 64), (32, 16)),
+    _learned("learned_bias", contractions.biased_attention, (8, 16, 1024, 64), (16, 1024, 1024)),
+    _learned("learned_sinks", sunk_attention, (4, 16, 2048, 64), (16, 1, 1)),
     Workload("decode_1000", "decode", grouped_attention, _cache(32, 32, 8, 1000, 128)),
     Workload("decode_8191", "decode", grouped_attention, _cache(8, 28, 4, 8191, 64)),
     Workload("decode_32000", "decode", grouped_attention, _cache(1, 32, 8, 32000, 128)),

@@ -115,7 +115,7 @@ def parts_to_stream(blocks: int, keys: int, width: int, target: Target) -> int:
 
     def cost(parts: int) -> float:
         each, left = keys / parts * 4 * width + _START_BYTES, blocks * parts % together
-        idle = max(_SATURATING * target.sms - left, (target.sms - left) / 8, 0) if left else 0
+        idle = max(_SATURATING * target.sms - left, (-left % target.sms) / 8) if left else 0
         return (blocks * parts + idle) * each + _MERGE_BYTES * (parts > 1)
 
     return min(range(1, max(min(keys // LONG_CHAIN, target.sms), 1) + 1), key=cost)

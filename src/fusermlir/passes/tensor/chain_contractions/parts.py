@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
@@ -14,6 +15,8 @@ from fusermlir.dialects.tensor.builder import Builder, joint_shape
 from fusermlir.dialects.types import shape_of
 from fusermlir.index import ONE, ZERO, const
 from fusermlir.scalars.dtypes import DType
+
+_MOST_UNROLLED = 33  # parts, whose loads a thread's registers hold
 
 
 def _chain(state: list[SSAValue], atom: MatrixAtom, build: Builder) -> Sequence[SSAValue]:
@@ -29,6 +32,26 @@ class Results(NamedTuple):
     sums: SSAValue
     statistics: Sequence[SSAValue]
     beside: Sequence[SSAValue]
+
+
+def _merged(sums: SSAValue, peaks: SSAValue, totals: SSAValue, build: Builder) -> Results:
+    """Pointwise, part by part. A step of decoding waits for each instruction that is fetched."""
+
+    def parts(value: SSAValue) -> list[SSAValue]:
+        count, *shape = shape_of(value)
+        own = [ZERO if n is ONE else coordinate(axis) for axis, n in enumerate(shape)]
+        indices = ((const(part), *own) for part in range(count.offset))
+        return [build.make(RemapOp, [value], shape, index=index) for index in indices]
+
+    peak = reduce(partial(build, "maximum"), own_peaks := parts(peaks))
+    is_masked = build("eq", peak, build.constant(-math.inf, peak))
+    shift = build("where", is_masked, build.constant(0, peak), peak)
+    shares = [build("exp_flush", build("sub", each, shift)) for each in own_peaks]
+    whole, total = (
+        reduce(partial(build, "add"), map(partial(build, "mul"), parts(value), shares))
+        for value in (sums, totals)
+    )
+    return Results(whole, (peak, total), (peak, total))
 
 
 def in_parts(state: list[SSAValue], parts: int, atom: MatrixAtom, build: Builder) -> Results:
@@ -53,6 +76,8 @@ def in_parts(state: list[SSAValue], parts: int, atom: MatrixAtom, build: Builder
         scores = build("where", is_own, scores, build.constant(-math.inf, scores))
     made = _chain([scores, values, weights], atom, build)
     sums, peaks, totals = (build.make(CutOp, [each], shape_of(each)) for each in made)
+    if parts <= _MOST_UNROLLED:
+        return _merged(sums, peaks, totals, build)
     wide = build.stretch(peaks, shape_of(sums))  # so that one kernel merges all that a row needs
     states = (wide, sums), (peaks, totals), (wide, totals)
     whole, statistics, beside = (build.reduce("softmax", state, [0]) for state in states)
