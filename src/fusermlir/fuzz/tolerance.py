@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
+from fusermlir.analysis.tensor.matching import behind
 from fusermlir.dialects import tensor
 from fusermlir.dialects.host import ProgramOp
 from fusermlir.dialects.types import dtype_of
 from fusermlir.errors import FusionError
-from fusermlir.passes.tensor.chain_contractions.scores import behind, is_pointwise
+from fusermlir.passes.tensor.chain_contractions.scores import is_pointwise
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.numpy_types import Array

@@ -24,7 +24,9 @@ ULPS = {
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "rsqrt"), 3),
     **dict.fromkeys(("sin", "cos", "tanh", "cosh", "acos", "asin", "atan", "erf", "div_approx"), 3),
     **dict.fromkeys(("tan", "sinh", "asinh", "acosh", "atanh", "atan2", "hypot", "pow"), 5),
-    **dict.fromkeys(("exp_approx", "exp_flush", "sigmoid", "silu", "gelu", "gelu_tanh"), 5),
+    **dict.fromkeys(
+        ("exp_approx", "exp_flush", "exp2_flush", "sigmoid", "silu", "gelu", "gelu_tanh"), 5
+    ),
     **dict.fromkeys(("erfc", "erfinv", "erfcinv", "lgamma"), 12),
     "logistic_approx": 8,  # an exponential, a reciprocal and two products
     "tanh_approx": 64,  # near 1/16, where its series and its quotient meet

@@ -24,6 +24,7 @@ TORCH = {
     "lesser_key": torch.minimum,
     "exp_approx": torch.exp,
     "exp_flush": torch.exp,
+    "exp2_flush": torch.exp2,
     "tanh_approx": torch.tanh,
     "select": torch.where,
     "logistic_approx": lambda a, x: a / (1 + torch.exp(x)),
@@ -38,7 +39,7 @@ TORCH = {
 }
 INEXACT = """acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 rsqrt sin
 sinh sqrt tan tanh atan2 hypot erf erfc erfcinv erfinv lgamma pow sigmoid silu gelu gelu_tanh
-exp_approx exp_flush tanh_approx logistic_approx lerp"""
+exp_approx exp_flush exp2_flush tanh_approx logistic_approx lerp"""
 # torch leaves the sign of a zero to the processor, or fails to keep it.
 ANY_ZERO = ("maximum", "minimum", "clamp", "relu", "frac")
 

@@ -78,7 +78,8 @@ def sum_rows_first(graph: fx.Graph) -> None:
                 own = range(-example(term).ndim, 0)
                 gone = [a for a in own if -a > len(shape) or statically_known_true(shape[a] == 1)]
                 along = sorted({*gone, *(a for a in axes if a in own)})
-                part = call(total, aten.sum.dim_IntList, term, along, dtype=torch.float32)
+                wide = call(total, aten._to_copy.default, term, dtype=torch.float32)
+                part = call(total, aten.sum.dim_IntList, wide, along) if along else wide
                 parts.append(call(total, aten.view.default, part, _kept(total, part)))
             if parts:
                 total.replace_all_uses_with(added(total, parts))

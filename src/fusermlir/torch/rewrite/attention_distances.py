@@ -59,7 +59,7 @@ def _counts_up(node: Any) -> bool:
     if name == "arange":
         return node.args[2:] in ((), (1,))
     if name in ("add", "sub"):
-        return not isinstance(node.args[1], fx.Node) and _counts_up(node.args[0])
+        return node.args[1] not in _tensors(node.all_input_nodes) and _counts_up(node.args[0])
     keeps = name in (*_KEEP_ORDER, "_to_copy") or (name == "slice" and node.args[4:] in ((), (1,)))
     return keeps and _counts_up(node.args[0])
 
@@ -90,9 +90,8 @@ class _Lines:
         elif name == "index" and node.args[0] not in known:
             places = [n for n, index in enumerate(node.args[1]) if index is not None]
             beside, shift = node.args[1][places[0] :], example(node.args[0]).ndim - places[-1] - 1
-            if None in beside[: len(places)]:
+            if None in beside or any(example(x).dtype in (torch.bool, torch.uint8) for x in beside):
                 return None
-            beside = beside[: len(places)]
         elif name not in _ALIKE and not (
             is_repeatable(node) and torch.Tag.pointwise in _tags(node)
         ):

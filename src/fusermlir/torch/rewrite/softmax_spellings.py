@@ -86,7 +86,8 @@ def _become(node: fx.Node, function: Any, *args: Any) -> bool:
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype)
+    """A copy, as it may be changed in place while the softmax's gradient needs `x`."""
+    return x.to(dtype, copy=True)
 
 
 def _weights(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -61,3 +61,33 @@ fuser.program ragged {
   %o = ftensor.contract sum(%rows, %v) axes [2] : bf16[64, 32]
   ftensor.output %o
 }
+
+// -----
+
+// A sum along the keys joins the chain. One across the batch has both operands' tiles move.
+// CHECK-LABEL: fuser.program summed
+// CHECK:         fiter.kernel {{.*}} by chains
+// CHECK:           %a_tile = fiter.load {{.*}} box [64, 64] stages 3
+// CHECK:           fiter.reduce sum({{.*}}) over [step]
+// CHECK:         fiter.kernel {{.*}} by chains
+// CHECK:           %a_tile = fiter.load {{.*}} box [64, 64]{{$}}
+// CHECK:           fiter.reduce sum({{.*}}) over [quad]
+// CHECK-NOT:     fiter.kernel {{.*}} by chains
+fuser.program summed {
+  %q = ftensor.input 0 : bf16[2, 4096, 1, 64]
+  %k = ftensor.input 1 : bf16[2, 1, 4096, 64]
+  %a = ftensor.input 2 : bf16[2, 4096, 1, 64]
+  %b = ftensor.input 3 : bf16[2, 1, 4096, 64]
+  %v = ftensor.input 4 : bf16[2, 1, 32, 4096]
+  %s = ftensor.contract sum(%q, %k) axes [3] : f32[2, 4096, 4096]
+  %t = ftensor.contract sum(%a, %b) axes [3] : f32[2, 4096, 4096]
+  %both = ftensor.map mul(%s, %t) : f32[2, 4096, 4096]
+  %shared = ftensor.reduce sum(%both) axes [0] : f32[4096, 4096]
+  %rows = ftensor.reduce sum(%both) axes [2] : f32[2, 4096]
+  %narrow = ftensor.map cast(%both) : bf16[2, 4096, 4096]
+  %weights = ftensor.reshape %narrow : bf16[2, 4096, 1, 4096]
+  %o = ftensor.contract sum(%weights, %v) axes [3] : f32[2, 4096, 32]
+  ftensor.output %shared
+  ftensor.output %rows
+  ftensor.output %o
+}

@@ -52,11 +52,11 @@ fuser.program pointwise {
 
 // -----
 
-// Few rows cannot fill the GPU, so the keys are cut in parts, which a softmax merges.
+// Few rows cannot fill the GPU, so the keys are cut in parts, which are then merged.
 // CHECK-LABEL: fuser.program decoding
 // CHECK:         ftensor.chain softmax({{.*}} : f32[{{[0-9]+}}, 4, 32],
 // CHECK:         ftensor.cut
-// CHECK:         ftensor.reduce softmax({{.*}} axes [0]
+// CHECK:         ftensor.map maximum(
 fuser.program decoding {
   %q = ftensor.input 0 : bf16[4, 1, 64]
   %k = ftensor.input 1 : bf16[1, 8192, 64]

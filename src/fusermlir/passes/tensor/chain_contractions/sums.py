@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.products.chains import Links, steppings
 from fusermlir.analysis.sizes import Sizes
+from fusermlir.analysis.tensor.matching import behind
 from fusermlir.dialects import tensor
 from fusermlir.dialects.atoms import ATOMS
 from fusermlir.dialects.target import Target
@@ -25,7 +26,6 @@ from fusermlir.passes.tensor.chain_contractions.scores import (
     Place,
     Scores,
     Unchained,
-    behind,
     is_pointwise,
 )
 from fusermlir.scalars.dtypes import DType
