@@ -39,17 +39,27 @@ def _overlaps_itself(x: Tensor) -> bool:
     return False
 
 
+def _shares(x: Tensor, y: Tensor) -> bool:
+    return x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
+
+
 class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Refuses writes whose result depends on their order, and values that are out of bounds."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._with_scratch: list[Tensor] = []  # a loss's sum keeps the memory of its terms
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op_name(op) == "as_strided" and any(_shares(args[0], x) for x in self._with_scratch):
+            raise Undefined(f"{op} could read what an op left in its result's memory")
         if op._schema.is_mutable:
             target, *others = _tensors((args, kwargs))
-            address = target.untyped_storage().data_ptr()
-            shares = any(x.untyped_storage().data_ptr() == address for x in others)
-            if shares or _overlaps_itself(target):
+            if any(_shares(target, x) for x in others) or _overlaps_itself(target):
                 raise Undefined(f"{op} writes to memory that overlaps")
         result = op(*args, **(kwargs or {}))
+        if "loss" in op_name(op):
+            self._with_scratch += _tensors(result)
         if not op.is_view and "empty" not in op_name(op) and "pool" not in op_name(op):
             for x in _tensors(result):
                 if x.is_floating_point() and op_name(op) in ("masked_fill", "_to_copy"):
