@@ -37,6 +37,13 @@ KNOWN = [
         r"\(b?float16\[(\d+, ){4}\d+\]",
     ),
     Known(
+        "grid_sampler_2d nn.functional.grid_sample",
+        r"gradient zero's sign: #1 ",
+        "the CPU's kernel masks the slope of a clipped place, where the GPU's multiplies it by 0",
+        r"\((b?float\d+)\[(\d+, ){3}\d+\].*(reflection|, 2, (True|False)\))",
+        "cpu",
+    ),
+    Known(
         "neg",
         r"\w+ zero's sign: #0 -0.0, not 0.0",
         "the CPU's vector loop subtracts a complex number from 0",
@@ -100,6 +107,13 @@ KNOWN = [
     ),
     Known(
         _BATCH_NORMS,
+        r"(output non-finite value: #1|input non-finite value: #[13]) nan, not -?inf",
+        "a running mean turns an infinity into NaN unless it comes last, and our order is another",
+        "special",
+        "cuda",
+    ),
+    Known(
+        _BATCH_NORMS,
         r"(output|gradient) zero's sign: #0",
         "cuDNN and the CPU scale before they subtract the mean, and torch's own GPU kernel after",
         "special",
@@ -111,7 +125,7 @@ KNOWN = [
         r"\(complex.*special",
     ),
     Known(
-        "prod cumprod",
+        "prod cumprod masked.prod masked.cumprod linalg.vander",
         r"\w+ zero's sign",
         "the sign of a complex product's zero part depends on the order of the factors",
         r"\(complex",
@@ -120,6 +134,12 @@ KNOWN = [
         "prod cumprod",
         r"\w+ non-finite value: #0 (nan, not -?inf|-?inf, not nan)",
         "whether a complex product's infinite part meets a zero depends on their order too",
+        r"\(complex.*special",
+    ),
+    Known(
+        "reciprocal __rdiv__",
+        r"\w+ zero's sign",
+        "we divide 1 by a complex number, where the CPU and the GPU each take a short cut",
         r"\(complex.*special",
     ),
     Known(
@@ -171,7 +191,7 @@ KNOWN = [
         r"^(?!.*stable=True).*(\((b?float16|u?int|bool)|special)",
     ),
     Known(
-        "msort",
+        "msort quantile nanquantile",
         r"(output zero's sign|gradient value)",
         "it promises no order among equals, and on a GPU eager's is not stable",
         "special",

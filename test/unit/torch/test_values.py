@@ -398,3 +398,26 @@ def test_gelu_of_every_16_bit_float(normal, dtype):
         torch.testing.assert_close(
             found.double(), exact, rtol=half_a_step, atol=1e-6, equal_nan=True
         )
+
+
+def test_a_sum_starts_from_plus_zero_though_each_thread_has_one_term(normal):
+    x = -torch.zeros_like(normal(1, 8, 4, 3))
+    assert not compiled(F.adaptive_avg_pool2d, dynamic=True)(x, 5).signbit().any()
+
+
+def test_the_slope_of_a_certain_wrong_prediction_in_float64(normal):
+    x = torch.tensor([0.0, 1.0, 0.25], dtype=torch.float64, device=normal(1).device)
+    assert_like_eager(
+        F.binary_cross_entropy, x.requires_grad_(), x.detach().flip(0), tolerance=1e-14
+    )
+
+
+def test_the_zero_slope_of_a_reflected_and_clipped_place(normal):
+    def slope(image, grid):
+        sampled = F.grid_sample(image, grid, padding_mode="reflection", align_corners=False)
+        return torch.ops.aten.grid_sampler_3d_backward(
+            sampled, image, grid, 0, 2, False, [True] * 2
+        )[1]
+
+    image, grid = normal(1, 2, 4, 4, 4), 1 + normal(1, 3, 3, 3, 3) / 8
+    assert torch.equal(compiled(slope)(image, grid).signbit(), slope(image, grid).signbit())

@@ -43,7 +43,7 @@ def _padded(place: Value, size: Value, padding: int, corners: bool) -> tuple[Val
         rate = (place < low).equals(is_odd).select(rate, -1)
         place = is_odd.select(span - extra, extra) + low
     if padding != _ZEROS:
-        rate = ((place > 0) & (place < size - 1)).select(rate, 0)
+        rate = rate * ((place > 0) & (place < size - 1)).select(place.like(1), 0)
         place = (place > 0).select(place.apply("minimum", size - 1), 0)  # NaN reads the first
     return place, rate
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
@@ -32,7 +33,7 @@ _TORCHS_OWN = """
 
     nll_loss_forward nll_loss2d_forward mse_loss mse_loss_backward smooth_l1_loss
     smooth_l1_loss_backward huber_loss huber_loss_backward binary_cross_entropy
-    binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss
+    binary_cross_entropy_with_logits soft_margin_loss
     xlogy
 
     celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
@@ -96,6 +97,16 @@ def _soft_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reductio
     """Torch's subtracts 1 from a sigmoid, which loses the slope of a confident prediction."""
     odds = (-target * x).exp()
     slope = -target * odds / (1 + odds) * grad
+    return slope / x.numel() if reduction == 1 else slope
+
+
+@pw_cast_for_opmath
+def _binary_cross_entropy_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
+) -> Tensor:
+    """The kernel's least divisor is a float32 number, whatever the dtype."""
+    slope = grad * (x - target) / (x * (1 - x)).clamp(min=float(np.float32(1e-12)))
+    slope = slope if weight is None else slope * weight
     return slope / x.numel() if reduction == 1 else slope
 
 
@@ -243,6 +254,7 @@ def _built_in() -> dict[Any, Callable[..., Any]]:
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
     table[aten.soft_margin_loss_backward.default] = _soft_margin_loss_backward
+    table[aten.binary_cross_entropy_backward.default] = _binary_cross_entropy_backward
     table[aten._safe_softmax.default] = _safe_softmax
     table[aten.embedding_dense_backward.default] = _embedding_backward
     table[aten.convolution.default] = _convolution

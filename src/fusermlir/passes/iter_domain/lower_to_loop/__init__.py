@@ -27,7 +27,7 @@ from fusermlir.passes.iter_domain.lower_to_loop.accesses import AccessLowering
 from fusermlir.passes.iter_domain.lower_to_loop.contractions import ContractionLowering
 from fusermlir.passes.iter_domain.lower_to_loop.stage_values import StageValues
 from fusermlir.scalars.combiners import COMBINERS
-from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.dtypes import DType, Kind
 
 _COLLECTIVES: dict[type[Stage], type[loop.Collective]] = {
     fiter.ReduceOp: loop.ReduceOp,
@@ -42,6 +42,12 @@ def _check_sort(stage: fiter.SortOp, geometry: Geometry) -> None:
     extents = [geometry.extent(axis).constant for axis in stage.combined]
     if list(stage.combined) != threads + held or any(not n or n & (n - 1) for n in extents):
         raise refuse(stage, "a sort runs over block.x and then all its own loops, in powers of two")
+
+
+def _starts_a_sum(stage: fiter.CombiningStage) -> bool:
+    terms = stage.inputs[0]
+    are_sums = isinstance(terms.owner, fiter.CombiningStage | fiter.ContractOp)
+    return stage.combiner.data == "sum" and dtype_of(terms).kind is Kind.FLOAT and not are_sums
 
 
 class _KernelLowering:
@@ -151,6 +157,8 @@ class _KernelLowering:
         if serial:
             before = [build.load(buffer, slot) for buffer in buffers]
             state = list(combiner.merge(build, before, state))
+        elif _starts_a_sum(stage):  # from +0, as a loop does
+            state = [build("add", state[0], build.constant(0, state[0]))]
         for part, buffer in zip(state, buffers, strict=True):
             build.store(part, buffer, slot, guard)
         if is_collective(stage):
