@@ -19,6 +19,7 @@ PADDING = 8  # elements after each row of a piece, which spread the rows over th
 SIGNAL_BYTES = 256
 _ENOUGH_STAGES, _MOST_STAGES = 4, 8
 _LARGE = 8192  # run-time extents beyond this are all tiled alike
+_STRADDLING = 1.7  # times the cost, of rows that start inside a cache line
 RESERVED = 1024  # bytes of shared memory that the driver keeps for each block
 
 
@@ -148,6 +149,11 @@ def price(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target) ->
     # Each atom reads its rows from shared memory again, so a narrow one is slower.
     area = tiling.rows * (tiling.columns + speeds.tile_margin)
     loaded = tiling.rows + tiling.columns / tiling.cluster**speeds.tile_sharing
+    loaded *= (
+        _STRADDLING
+        if extents.depth * itemsize % LINE and extents.depth * itemsize > 4 * LINE
+        else 1
+    )
     step = _overlapped(
         speeds.tile_overlap,
         area * LINE / target.products_a_cycle(atom.reads_tiles) * (1 + atom.is_widened(target)),
