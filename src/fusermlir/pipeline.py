@@ -46,6 +46,7 @@ from fusermlir.passes.loop.insert_syncs import InsertSyncs
 from fusermlir.passes.loop.lower_to_gpu import LowerToGpu
 from fusermlir.passes.loop.mask_thread_extents import MaskThreadExtents
 from fusermlir.passes.loop.pack_kernels import PackKernels
+from fusermlir.passes.loop.pair_operands import PairOperands
 from fusermlir.passes.loop.pipeline_loops import PipelineLoops
 from fusermlir.passes.loop.registerize import Registerize
 from fusermlir.passes.loop.remove_dead_code import RemoveDeadCode
@@ -124,6 +125,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     Registerize(),
     ExpandComposites(),
     WidenFloats(),
+    PairOperands(),
     FoldCounts(),
     RemoveDeadCode(),
     RemoveRedundantSyncs(),

@@ -78,6 +78,7 @@ class CacheHint(enum.StrEnum):
     NONE = "none"
     STREAM = "stream"  # touched once: keep it out of L1
     LAST_USE = "last_use"  # touched once, and better evicted from L2 than what is there
+    AHEAD = "ahead"  # as `stream`, and a load brings the 256 bytes around it into L2
 
 
 class Shuffle(enum.StrEnum):

@@ -232,9 +232,10 @@ def verify_atom(op: Op, name: str) -> MatrixAtom:
 class MmaOp(Op):
     """One atom: adds the product of `a` and `b` to registers, from `start` on.
 
-    An operand in registers has an offset for each of the atom's, and may hold 16-bit floats as f32.
-    One in a ring has a slot and an offset. The `columns` are shared out among the `sums`. A
-    warpgroup's atom runs from `fuser.mma_begin` on, and is over only after `fuser.mma_wait`.
+    An operand in registers has an offset for each of the atom's, and may hold 16-bit floats as f32,
+    or pairs of them as i32. One in a ring has a slot and an offset. The `columns` are shared out
+    among the `sums`. A warpgroup's atom runs from `fuser.mma_begin` on, and is over only after
+    `fuser.mma_wait`.
 
     ```mlir
     fuser.mma mma.tf32 %lanes[0, 1, 2, 3] by %lanes[0, 1] into (%lanes) at 0
@@ -276,7 +277,7 @@ class MmaOp(Op):
             held = dtype_of(operand)
             if buffer_of(operand).space is Space.REGISTER:
                 self.expect(len(place.data) == registers, f"expected {registers} registers")
-                held = dtype if held is DType.F32 and dtype.itemsize == 2 else held
+                held = dtype if held in (DType.F32, DType.I32) and dtype.itemsize == 2 else held
             else:
                 self.expect(atom.reads_tiles, f"{atom.name} takes registers")
                 _verify_ring(self, operand, place)

@@ -124,6 +124,13 @@ _FLOATS = {
         '    : "=f"(a) : "f"(a), "f"(b), "r"((u32)test));\n'
         "return a;",
     ),
+    "masked_xor": device_function(
+        "int masked_xor(int x, int mask, int y)",
+        'asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(x) : "r"(x), "r"(mask), "r"(y));\nreturn x;',
+    ),
+    "join_bytes": device_function(
+        "int join_bytes(u8 a, u8 b, u8 c, u8 d)", "return a | b << 8 | c << 16 | (u32)d << 24;"
+    ),
     # A byte becomes the last bits of 2^23. The instruction for it runs at an eighth of the rate.
     "u8_to_f32": device_function(
         "float u8_to_f32(u8 a)", "return __uint_as_float(0x4b000000u | a) - 8388608.0f;"
@@ -250,6 +257,11 @@ def _narrow_floats() -> dict[str, str]:
         )
         if t.itemsize == 2:
             convert = f'asm("cvt.rn.{t}x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));'
+            helpers[f"fma_pairs_{t}"] = device_function(
+                f"int fma_pairs_{t}(int a, int b, int c)",
+                f'asm("fma.rn.{t}x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));\n'
+                "return a;",
+            )
             helpers[f"pack_{t}"] = device_function(
                 f"u32 pack_{t}(float low, float high)", f"u32 pair;\n{convert}\nreturn pair;"
             )

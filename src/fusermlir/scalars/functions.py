@@ -26,6 +26,7 @@ _BOOL = (DType.BOOL,)
 _INTEGER = tuple(dtype for dtype in DType if dtype.kind is Kind.INTEGER)
 _UNSIGNED = (DType.U8, DType.U64)
 _F32, _F64 = (DType.F32,), (DType.F64,)
+_I32, _BYTES, _HALVES = (DType.I32,), (DType.I8, DType.U8), (DType.F16, DType.BF16)
 _FLOAT = _F32 + _F64
 _COMPLEX = (DType.C64, DType.C128)
 _EXACT = _BOOL + _INTEGER
@@ -301,6 +302,31 @@ FUNCTIONS: dict[str, Function] = {
             1, numpy_math.rounding_to(dtype), {_F32: f"round_to_{dtype}({{0}})"}
         )
         for dtype in _NARROW
+    },
+    # The bytes and halves of an i32, lowest first. A digit of an order picks one of eight bytes.
+    "join_bytes": _row(
+        4,
+        numpy_math.join_bytes,
+        {_BYTES: "join_bytes({0}, {1}, {2}, {3})"},
+        gives=dict.fromkeys(_BYTES, DType.I32),
+    ),
+    "permute_bytes": _row(3, numpy_math.permute_bytes, {_I32: "(int)__byte_perm({0}, {1}, {2})"}),
+    "rotate_right": _row(2, numpy_math.rotate_right, {_I32: "(int)__funnelshift_r({0}, {0}, {1})"}),
+    "masked_xor": _row(3, lambda x, mask, y: x & mask ^ y, {_I32: "masked_xor({0}, {1}, {2})"}),
+    **{
+        f"pair_{dtype}": _row(
+            2,
+            numpy_math.pair_of(dtype),
+            {_F32: f"(int)pack_{dtype}({{0}}, {{1}})"},
+            gives={DType.F32: DType.I32},
+        )
+        for dtype in _HALVES
+    },
+    **{
+        f"fma_pairs_{dtype}": _row(
+            3, numpy_math.fma_of_pairs(dtype), {_I32: f"fma_pairs_{dtype}({{0}}, {{1}}, {{2}})"}
+        )
+        for dtype in _HALVES
     },
     # Complex numbers.
     "real": _row(1, np.real, {_ORDERED: "{0}", _COMPLEX: None}, gives=_TO_REAL),

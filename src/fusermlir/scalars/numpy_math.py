@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusermlir.scalars.dtypes import DType
-from fusermlir.scalars.numpy_types import convert
+from fusermlir.scalars.numpy_types import convert, decode, encode, storage
 
 Ufunc = Callable[..., Any]
 
@@ -109,6 +109,44 @@ def exp2_flush(x: Any) -> Any:
 
 def logistic_approx(a: Any, x: Any) -> Any:
     return a / (1 + exp_approx(x).astype(x.dtype))
+
+
+def join_bytes(*parts: Any) -> Any:
+    return sum(_unsigned(part).astype(np.uint32) << 8 * at for at, part in enumerate(parts))
+
+
+def permute_bytes(a: Any, b: Any, order: Any) -> Any:
+    source = _unsigned(a) | _unsigned(b).astype(np.uint64) << 32
+    places = ((order >> 4 * at & 7).astype(np.uint64) * 8 for at in range(4))
+    return join_bytes(*((source >> place).astype(np.uint8) for place in places))
+
+
+def rotate_right(x: Any, amount: Any) -> Any:
+    twice = _unsigned(x).astype(np.uint64) * np.uint64(0x100000001)
+    return twice >> (amount & 31).astype(np.uint64)
+
+
+def pair_of(dtype: DType) -> Ufunc:
+    def half(x: Any) -> Any:
+        return np.where(np.isnan(x), 0x7FFF, encode(x, dtype).view(np.uint16)).astype(np.uint32)
+
+    return lambda low, high: half(low) | half(high) << 16
+
+
+def fma_of_pairs(dtype: DType) -> Ufunc:
+    def half(shift: int, *words: Any) -> Any:
+        raw = (np.asarray(word >> shift).astype(np.uint16).view(storage(dtype)) for word in words)
+        a, b, c = (decode(each, dtype).astype(np.float64) for each in raw)
+        return _single_to_odd(_sum_to_odd(a * b, c))
+
+    return lambda *words: pair_of(dtype)(half(0, *words), half(16, *words))
+
+
+def _single_to_odd(x: Any) -> Any:
+    near = np.asarray(x, np.float32)
+    moves = np.isfinite(near) & (near != x) & (_unsigned(near) & 1 == 0)
+    toward = np.where(x > near, np.float32(np.inf), np.float32(-np.inf))
+    return np.where(moves, np.nextafter(near, toward), near)
 
 
 def elementwise(function: Callable[[float], float]) -> Ufunc:

@@ -194,12 +194,23 @@ class TileCompiler:
             offsets = [self._indices.value(offset) for offset in place.data]
             where, thread = (atom.a_place, atom.b_place)[number], np.arange(atom.threads)
 
+            def elements(offset: Integers, mask: Mask, lanes: Array) -> list[Array]:
+                if memory.dtype is DType.I32:  # pairs
+                    words = self._each(memory.read(Site(op), offset, mask)[0], lanes)
+                    halves = ((words >> shift).astype(np.uint16) for shift in (0, 16))
+                    return [
+                        numpy_types.decode(x.view(numpy_types.storage(dtype)), dtype)
+                        for x in halves
+                    ]
+                rows = memory.read(Site(op, atom.per_word), offset, mask)
+                return [
+                    numpy_types.convert(self._each(x, lanes), memory.dtype, dtype) for x in rows
+                ]
+
             def held(mask: Mask, lanes: Array, event: int) -> Array:
                 matrices = np.zeros((len(lanes), length, atom.depth))
                 for register, offset in enumerate(offsets):
-                    rows = memory.read(Site(op, atom.per_word), offset(mask), mask)
-                    for element, row in enumerate(rows):
-                        values = numpy_types.convert(self._each(row, lanes), memory.dtype, dtype)
+                    for element, values in enumerate(elements(offset(mask), mask, lanes)):
                         matrices[(slice(None), *where(thread, register, element))] = _as_read(
                             values, dtype
                         )

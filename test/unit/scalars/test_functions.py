@@ -14,6 +14,23 @@ from fusermlir.scalars.numpy_types import convert, decode, storage
 
 F = torch.nn.functional
 NARROW = [dtype for dtype in DType if dtype.is_narrow]
+HALVES = {DType.F16: torch.float16, DType.BF16: torch.bfloat16}
+
+
+def paired(halves, dtype):
+    pairs = torch.stack(halves, -1).to(HALVES[dtype])
+    return pairs.view(torch.int16).masked_fill(pairs.isnan(), 0x7FFF).view(torch.int32)[:, 0]
+
+
+def fma_of_pairs(words, dtype):
+    a, b, c = (word[:, None].contiguous().view(HALVES[dtype]).double() for word in words)
+    return paired((a * b + c).unbind(1), dtype)
+
+
+def byte_at(number, place):
+    return number >> 8 * place & 255
+
+
 TORCH = {
     "div": lambda a, b: a / b,
     "div_approx": torch.div,
@@ -27,6 +44,8 @@ TORCH = {
     "exp2_flush": torch.exp2,
     "tanh_approx": torch.tanh,
     "select": torch.where,
+    **{f"pair_{t}": lambda *halves, t=t: paired(halves, t) for t in HALVES},
+    **{f"fma_pairs_{t}": lambda *words, t=t: fma_of_pairs(words, t) for t in HALVES},
     "logistic_approx": lambda a, x: a / (1 + torch.exp(x)),
     "silu": lambda x: x * torch.sigmoid(x) if x.is_complex() else F.silu(x),
     "gelu": lambda x: x / 2 * (1 + torch.erf(x / math.sqrt(2))),
@@ -68,6 +87,12 @@ INTEGER = {
     "bitwise_right_shift": lambda bits, a, b: a >> (b if 0 <= b < bits else bits),
     "logical_right_shift": lambda bits, a, b: a % (1 << bits) >> b if 0 <= b < bits else 0,
     "bitwise_not": lambda bits, a: not a if isinstance(a, bool) else ~a,
+    "join_bytes": lambda bits, *parts: int.from_bytes(bytes(b % 256 for b in parts), "little"),
+    "permute_bytes": lambda bits, a, b, order: sum(
+        byte_at(a % (1 << 32) | b << 32, order >> 4 * at & 7) << 8 * at for at in range(4)
+    ),
+    "rotate_right": lambda bits, a, n: a % (1 << 32) >> n % 32 | a << 32 - n % 32,
+    "masked_xor": lambda bits, a, mask, b: a & mask ^ b,
     "neg": lambda bits, a: -a,
     "abs": lambda bits, a: abs(a),
     "sign": lambda bits, a: (a > 0) - (a < 0),
@@ -152,6 +177,16 @@ def test_floats_saturate_to_integers():
     for dtype in (DType.I32, DType.I64, DType.U64):
         low, high = dtype.limits
         assert convert(x, DType.F64, dtype).tolist() == [0, high, low, high, max(low, -1)]
+
+
+def test_a_pairs_fma_rounds_once():
+    # 3 * 87 is half way between two bfloat16s, and the addend is far too small for float32 to see.
+    a, b, c = (
+        FUNCTIONS["pair_bf16"].evaluate(*np.float32(x)) for x in ([3, 3], [87, 87], [1e-30, -1e-30])
+    )
+    assert FUNCTIONS["fma_pairs_bf16"].evaluate(a, b, c) == FUNCTIONS["pair_bf16"].evaluate(
+        *np.float32([262, 260])
+    )
 
 
 def test_the_greater_zero_is_positive():

@@ -11,7 +11,12 @@ from fusermlir.dialects.hardware import CacheHint, Space
 from fusermlir.scalars.cuda_helpers import device_function
 from fusermlir.scalars.dtypes import DType
 
-_HINTS = {CacheHint.NONE: "", CacheHint.STREAM: ".L1::no_allocate", CacheHint.LAST_USE: ".cs"}
+_HINTS = {
+    CacheHint.NONE: "",
+    CacheHint.STREAM: ".L1::no_allocate",
+    CacheHint.LAST_USE: ".cs",
+    CacheHint.AHEAD: ".L1::no_allocate",
+}
 _SHARED_ADDRESS = '"r"((u32)__cvta_generic_to_shared(address))'
 
 # The assembler would unpack a row once and hold it as f32 across a reduction, in twice the
@@ -112,6 +117,7 @@ class Transfer(NamedTuple):
         space = "shared::cluster" if self.remote else self.space.value
         cache = ".nc" * self.read_only
         cache = hint + cache if self.hint is CacheHint.LAST_USE else cache + hint
+        cache += ".L2::256B" * (self.loads and self.hint is CacheHint.AHEAD)
         shape = f".v{count}" * (count > 1) + f".u{8 * self._bytes // count}"
         return f"{'ld' if self.loads else 'st'}.{space}{cache}{shape}"
 

@@ -294,7 +294,7 @@ class Tiles:
         if buffer_of(buffer).space is Space.SHARED:
             return [f"describe_tile({self._in_ring(buffer, place)}, {str(turned).lower()})"]
         word = self._buffers.word
-        if dtype_of(buffer) is not dtype:
+        if dtype_of(buffer) not in (dtype, DType.I32):
             return [f"pack_{dtype}({word(buffer, at)}, {word(buffer, at + 1)})" for at in place]
         bits = "__float_as_uint({})" if dtype is DType.F32 else "{}"
         return [bits.format(word(buffer, at)) for at in place]

@@ -55,7 +55,7 @@ def values_of(program: Program) -> dict[str, list[Tensor]] | None:
     try:
         for call in program.calls:
             tensors = make_arguments(call, "cpu").tensors
-            with warnings.catch_warnings(action="ignore"), Defined():  # type: ignore[no-untyped-call]
+            with warnings.catch_warnings(action="ignore"), Defined():
                 found.append(function(*tensors))
     except _REFUSALS:
         return None

@@ -17,7 +17,7 @@ from fusermlir.analysis.products.sides import contractions, leading_to, sides_of
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.atoms import ATOMS, WARP_ROWS
 from fusermlir.dialects.base import named
-from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.hardware import Binding, CacheHint
 from fusermlir.dialects.host import program_of
 from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
 from fusermlir.dialects.target import WIDEST_ACCESS, Target
@@ -29,6 +29,7 @@ from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmit
 _QUAD = 4  # lanes that share a row
 _FEWEST_WARPS, _MOST_WARPS = 8, 16
 _BUSY_WARPS = 16  # on each multiprocessor, to keep enough loads under way
+_FEW_TO_UNPACK = 2  # rows, up to which their loads cost less than unpacking the weights
 _MOST_PACKED = 8  # elements of the summed axis in one stored element
 
 
@@ -101,9 +102,14 @@ class ScheduleFewRows(Chooser[Streaming]):
         vectors = -(-sizes.ceiling(structure.extent(weights.stored)) // (weights.lanes * _QUAD))
         is_heavy = weights.is_computed or len(weights.products) > 1
         # More rows of weights to a warp load the other operand less often.
-        usual = 2 if tokens > 16 and not is_heavy and batch * features >= 24 * target.sms else 1
+        shares_more = (
+            tokens > (_FEW_TO_UNPACK if weights.packed else 16) and len(weights.products) < 2
+        )
+        usual = 2 if shares_more and batch * features >= 24 * target.sms else 1
+        # A second vector's registers pay only while the other operand needs few.
+        unroll = 1 if is_heavy and (tokens > 8 or len(weights.products) > 1) else 2
         for slabs in (usual, 3 - usual):
-            blocks, unroll = batch * -(-features // (slabs * WARP_ROWS)), 1 if is_heavy else 2
+            blocks = batch * -(-features // (slabs * WARP_ROWS))
             wanted = max(power_of_two_from(_BUSY_WARPS * target.sms * 0.9 / blocks), _FEWEST_WARPS)
             shares = min(wanted, power_of_two_from(vectors / unroll))
             for more in (shares, shares * 2, max(shares // 2, 1)):
@@ -195,6 +201,10 @@ class _Writer:
                 assert isinstance(operand.owner, Stage)
                 operand.owner.set(limit=2)
         schedule.issue_loads_first()
+        # A warp takes only 64 bytes of a row at a time, and its neighbours the rest a little later.
+        for load in behind[1]:
+            if isinstance(load, fiter.LoadOp) and not load.lookups:
+                load.set(hint=CacheHint.AHEAD)
         # Unpacking is bound by arithmetic, to which the moves of a prefetch would add.
         for load in () if weights.packed else schedule.kernel.stages():
             if isinstance(load, fiter.LoadOp) and step in load.loops and not load.lookups:

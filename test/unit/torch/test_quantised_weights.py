@@ -1,0 +1,77 @@
+"""Bit fields become an atom's operand two at a time, with the values that one at a time gives."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.torch_backend import compiled, torch_device
+
+from fusermlir.dialects.scalar import ApplyOp
+from fusermlir.passes.base import ProgramPass
+
+ROWS, DEPTH = 16, 256
+
+
+def _joined(*fields):
+    return torch.stack(fields, -1).flatten(1)
+
+
+def _nibbles(p):
+    return _joined(p & 15, p >> 4)
+
+
+def _of_words(p):
+    return (p[..., None] >> torch.arange(0, 32, 4, device=p.device, dtype=p.dtype) & 15).flatten(1)
+
+
+# The stored dtype, the fields in each, whether pairs apply, and the weights from (stored, s, z).
+FORMS = {
+    "offset": (torch.uint8, 2, True, lambda p, s, z: (_nibbles(p).to(s) - 8) * s),
+    "signed": (torch.int8, 2, True, lambda p, s, z: _joined(p << 4 >> 4, p >> 4).to(s) * s),
+    "words": (torch.int32, 8, True, lambda p, s, z: (_of_words(p) - z).to(s) * s),
+    "two bits, highest first": (
+        *(torch.uint8, 4, True),
+        lambda p, s, z: _joined(*(p >> n & 3 for n in (6, 4, 2, 0))).to(s) * s + z.to(s),
+    ),
+    "bytes": (torch.int8, 1, True, lambda p, s, z: p.to(s) * s),
+    "wrapping": (torch.uint8, 2, False, lambda p, s, z: (_nibbles(p) - 8).to(s) * s),
+    "inexact zero point": (torch.uint8, 2, False, lambda p, s, z: (_nibbles(p).to(s) - s) * s),
+    "mask with a gap": (torch.uint8, 2, False, lambda p, s, z: _joined(p & 13, p >> 4).to(s) * s),
+}
+
+
+def _weights(form, inputs, *, in_pairs):
+    """As the atoms get them, which rows of the identity pick out, and the functions used."""
+    functions = set()
+
+    class Watcher(ProgramPass):
+        name, level = "watcher", "gpu"
+
+        def run(self, program):
+            functions.update(op.function.data for op in program.walk() if isinstance(op, ApplyOp))
+
+    def passes(steps):
+        return [*(step for step in steps if in_pairs or step.name != "pair-operands"), Watcher()]
+
+    def product(x, stored, *groups):
+        return F.linear(x, form(stored, *(g.repeat_interleave(64, 1) for g in groups)))
+
+    options = {"products": "generate", "passes": passes}
+    run, (_, scale, _) = compiled(product, options=options), inputs
+    rows = torch.eye(scale.shape[1] * 64).to(scale)[torch.arange(32) * 37 % (scale.shape[1] * 64)]
+    return run(rows, *inputs), functions
+
+
+@pytest.mark.parametrize("number", range(len(FORMS)), ids=list(FORMS))
+def test_pairs_keep_the_values(device, number):
+    stored, each, applies, form = list(FORMS.values())[number]
+    dtype = torch.float16 if stored is torch.int8 else torch.bfloat16
+    depth, limits = DEPTH + 64 * (number % 3 == 1), torch.iinfo(stored)
+    torch.manual_seed(number)
+    scale = torch.randn(ROWS, depth // 64).to(dtype)
+    packed = torch.randint(limits.min, limits.max + 1, (ROWS, depth // each), dtype=stored)
+    zero = torch.randint(16, scale.shape, dtype=torch.uint8)
+    inputs = [x.to(torch_device(device)) for x in (packed, scale, zero)]
+    found, functions = _weights(form, inputs, in_pairs=True)
+    assert ("permute_bytes" in functions) == applies
+    if applies:
+        assert torch.equal(found, _weights(form, inputs, in_pairs=False)[0])
