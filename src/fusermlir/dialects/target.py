@@ -53,6 +53,7 @@ class Speeds:
     tile_start: float = 5100.0
     tile_peers: float = 2500.0  # more, for a cluster
     tile_margin: float = 56.0  # columns' time that an atom loses
+    tile_margin_of_warps: float = 20.0
     tile_byte: float = 0.0204  # from L2, when all multiprocessors ask
     tile_sharing: float = 0.22  # the power of a cluster's size by which multicast spares L2
     tile_round_trip: float = 1190.0

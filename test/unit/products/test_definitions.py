@@ -9,6 +9,7 @@ from support.fuser_opt import fuser_opt
 
 import fusermlir
 from fusermlir import DataType, FusionDefinition, FusionError
+from fusermlir.catalog import parse_passes
 from fusermlir.dialects.atoms import WARP_ROWS
 from fusermlir.fuzz import Input, check
 from fusermlir.runtime import load
@@ -121,3 +122,24 @@ def test_costly_weights_for_few_rows_are_not_stored_first():
         return ops.linear(x, ops.cast(ops.sin(w), DataType.Half))
 
     assert schedulers(large(product, (16, 4096), (4096, 4096), products="generate")) == ["few_rows"]
+
+
+@pytest.mark.parametrize("portable", ["false", "true"])
+def test_tiles_far_from_an_edge_skip_their_guards(device, portable):
+    tiling = "schedule-products{rows=128 columns=128 warps=8 teams=1 cluster=1 across=1}"
+    own = {p.name: p for p in parse_passes(f"choose-atoms{{portable={portable}}},{tiling}")}
+    inputs = [np.resize(X, (128, 16)), np.resize(W, (2101, 16))]
+
+    def without(name):
+        return definition(
+            lambda ops, x, w: [y := ops.linear(x, w), ops.max(y, 1)],
+            *(x.shape for x in inputs),
+            products="generate",
+            passes=lambda steps: [own.get(p.name, p) for p in steps if p.name != name],
+        )
+
+    both, guarded = (without(name).compile(inputs).kernels[0].cuda for name in ("", "unswitch"))
+    assert both.count("out0[") == 2 * guarded.count("out0[")
+    product, greatest = without("").execute(inputs, device=device)
+    assert_array_equal(product, inputs[0] @ inputs[1].T)
+    assert_array_equal(greatest, product.max(1))

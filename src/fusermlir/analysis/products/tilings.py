@@ -147,7 +147,8 @@ def price(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target) ->
     speeds, itemsize, count = target.speeds, atom.a.itemsize, tile_count(tiling, extents)
     at_once, places = blocks_at_once(tiling, atom, target), target.sms // tiling.cluster
     # Each atom reads its rows from shared memory again, so a narrow one is slower.
-    area = tiling.rows * (tiling.columns + speeds.tile_margin)
+    margin = speeds.tile_margin if atom.reads_tiles else speeds.tile_margin_of_warps
+    area = tiling.rows * (tiling.columns + margin)
     loaded = tiling.rows + tiling.columns / tiling.cluster**speeds.tile_sharing
     loaded *= (
         _STRADDLING
@@ -167,6 +168,7 @@ def price(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target) ->
     turns = -(-count // places)
     if tiling.teams * at_once == 1:
         cycles = turns * (summing + finishing)
+        cycles += (turns - 1) * speeds.tile_start * (not atom.reads_tiles)  # its blocks do not stay
     else:  # half the warps take longer over an epilogue
         finishing *= speeds.lone_team
         cycles = summing + finishing + (turns - 1) * max(summing, (summing + finishing) / 2)

@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import random
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
+from fusermlir.analysis.loop.scopes import around
 from fusermlir.analysis.names import bound_names
 from fusermlir.dialects import loop
 from fusermlir.dialects.effects import effects_of
-from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Space
+from fusermlir.dialects.hardware import BLOCK, HARDWARE_IDS, Binding, Scope, Space
 from fusermlir.dialects.host import ProgramOp, program_of
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import TestOp
 from fusermlir.dialects.statements import MemoryOp
 from fusermlir.dialects.target import WARP
-from fusermlir.dialects.tiles import RoundPairsOp
+from fusermlir.dialects.tiles import LoadMatricesOp, MmaOp, MmaWaitOp, RoundPairsOp
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Condition, Expr, Facts, Relation, at_least, conjoin
 from fusermlir.passes.base import LoopPass
+from fusermlir.passes.editing.rings import LANE
 from fusermlir.passes.loop.simplify_predicates import set_guard
 
 _GUARDED = (MemoryOp, TestOp, loop.IfOp)
 _LONGEST_BODY = 400  # ops; NVRTC's time for a second copy would outweigh the gain
 _SAMPLES, _USUAL = 48, 0.85
 _USUAL_AMONG_ATOMS = 0.5  # there a warp nearly always takes one side whole
+_OFTEN = 32  # copies of a statement, once unrolled
 Ranges = list[tuple[str, Expr]]
+
+
+class _Place(enum.Enum):
+    APART = enum.auto()  # threads do not meet there
+    AMONG_ATOMS = enum.auto()
+    AFTER_ATOMS = enum.auto()
 
 
 def _is_serial(op: Operation) -> bool:
@@ -68,6 +79,32 @@ def _among_atoms(kernel: loop.KernelOp) -> Iterator[tuple[Operation, Ranges]]:
             yield from ((op, ranges) for op in nests if all(map(_keeps_to_registers, op.walk())))
 
 
+def _is_own_to_a_warp(op: Operation) -> bool:
+    if isinstance(op, loop.BarrierOp):
+        return op.scope.data is Scope.WARP
+    effects = effects_of(op)
+    return not (
+        _is_serial(op) or isinstance(op, MmaOp | MmaWaitOp) or effects.signals or effects.unknown
+    )
+
+
+def _after_atoms(kernel: loop.KernelOp) -> Iterator[tuple[list[Operation], Ranges]]:
+    """The epilogue of a product in tiles."""
+    atoms = [op for op in kernel.body.walk() if isinstance(op, MmaWaitOp | LoadMatricesOp)]
+    steps = next(filter(_is_serial, around(atoms[0])), None) if atoms else None
+    if steps is not None and steps.parent is not None:
+        last_first = reversed(list(steps.parent.ops))
+        tail = takewhile(lambda op: all(map(_is_own_to_a_warp, op.walk())), last_first)
+        turns = [op for op in around(steps) if isinstance(op, loop.ForOp)][::-1]
+        ranges = [(op.variable.data, op.extent.data) for op in turns]
+        yield list(tail)[::-1], [*kernel.hardware_ranges(), *ranges]
+
+
+def _runs(op: Operation) -> int:
+    unrolled = (o for o in around(op) if isinstance(o, loop.ForOp) and not _is_serial(o))
+    return math.prod(outer.extent.data.offset for outer in unrolled)
+
+
 def _sample_warps(ranges: Ranges, sizes: dict[str, int]) -> list[dict[str, Any]]:
     """A warp in which one thread fails the test runs both copies, so whole warps are tried."""
     chance, warps = random.Random(0), []
@@ -96,7 +133,8 @@ def _throughout(condition: Condition, facts: Facts) -> Condition | None:
     return None if least is None else at_least(least, 0)
 
 
-def _unswitch(body: list[Operation], ranges: Ranges, program: ProgramOp, among_atoms: bool) -> None:
+def _unswitch(body: list[Operation], ranges: Ranges, program: ProgramOp, place: _Place) -> None:
+    among_atoms = place is _Place.AMONG_ATOMS
     ops = [op for each in body for op in each.walk()]
     loops = [op for op in ops if isinstance(op, loop.ForOp)]
     lanes = {op.variable.data for op in loops if among_atoms or op.binding.data is Binding.LANES}
@@ -109,12 +147,21 @@ def _unswitch(body: list[Operation], ranges: Ranges, program: ProgramOp, among_a
         if isinstance(op, loop.IfOp) and op.otherwise.block.first_op
         for c in op.guard.data
     )
+    if place is _Place.AFTER_ATOMS:
+        costly = {
+            c
+            for op in ops
+            if isinstance(op, loop.StoreOp) and _runs(op) >= _OFTEN
+            for c in op.guard.data
+        }
     if not costly or len(ops) > _LONGEST_BODY:
         return
     longest_last = sorted(loops, key=lambda op: op.extent.data.offset)
     # Beside a loop, a `let` or a `bind` may have its name, but not its range.
     defined = {op.variable.data for op in ops if isinstance(op, loop.LetOp | loop.BindOp)}
     inner = {o.variable.data: o.extent.data for o in longest_last if o.variable.data not in defined}
+    if place is _Place.AFTER_ATOMS:  # its lanes meet, so they must all take one side
+        inner |= {name: extent for name, extent in ranges if name in LANE.variables}
     facts = program.facts().with_ranges(inner.items())
     warps, hidden = _sample_warps(ranges, program.example()), bound_names(body)
     usual: dict[Condition, Condition] = {}
@@ -140,13 +187,16 @@ class Unswitch(LoopPass):
     """Test once whether all lanes of a thread's step are valid, and run them unguarded if so.
 
     It applies where guards differ from lane to lane and most warps pass them, in a loop body or a
-    kernel in which threads do not meet, and to the masks of a chain's scores.
+    kernel in which threads do not meet, to the masks of a chain's scores, and to a product's
+    epilogue.
     """
 
     name = "unswitch"
 
     def run_on(self, kernel: loop.KernelOp, facts: Facts) -> None:
         for body, ranges in _bodies(kernel.block, kernel.hardware_ranges()):
-            _unswitch(list(body.ops), ranges, program_of(kernel), among_atoms=False)
+            _unswitch(list(body.ops), ranges, program_of(kernel), _Place.APART)
         for nest, ranges in list(_among_atoms(kernel)):
-            _unswitch([nest], ranges, program_of(kernel), among_atoms=True)
+            _unswitch([nest], ranges, program_of(kernel), _Place.AMONG_ATOMS)
+        for tail, ranges in list(_after_atoms(kernel)):
+            _unswitch(tail, ranges, program_of(kernel), _Place.AFTER_ATOMS)
