@@ -110,13 +110,19 @@ _FLOATS = {
         'asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(quarter));\n'
         "return a * 0.25f * r;",
     ),
-    # The library's has a branch. Near 0 the quotient cancels, and a short series is better.
+    # The library's two have branches. Near 0 these cancel, and a short series is better.
     "tanh_approx": device_function(
         "float tanh_approx(float x)",
         "float r, divisor = 1.0f + exp_flush(x + x);\n"
         'asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(divisor));\n'
         "float near = x * fmaf(x * x, -0.33333334f, 1.0f), far = fmaf(r, -2.0f, 1.0f);\n"
         "return fabsf(x) < 0.0625f ? near : far;",
+    ),
+    "log1p_approx": device_function(
+        "float log1p_approx(float x)",
+        "float far, slope = fmaf(fmaf(fmaf(x, -0.25f, 0.33333334f), x, -0.5f), x, 1.0f);\n"
+        'asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(far) : "f"(1.0f + x));\n'
+        "return fabsf(x) < 0.0625f ? x * slope : far * 0.69314718f;",
     ),
     "select": device_function(
         "float select(bool test, float a, float b)",

@@ -11,7 +11,7 @@ COSTLY = 30  # from here on, a value is better looked up than worked out again a
 _BY_COUNT = {
     3: "exp_approx exp_flush exp2_flush div_approx rsqrt exp2 ceil floor round trunc",
     6: "logistic_approx",
-    8: "div exp sqrt tanh_approx",
+    8: "div exp sqrt tanh_approx log1p_approx",
     20: "log log2 log10 log1p expm1 tanh erf erfc hypot mod fmod remainder philox",
     COSTLY: "sin cos asin acos atan sinh cosh",
     60: "tan atan2 pow lgamma asinh acosh atanh erfinv erfcinv gcd",

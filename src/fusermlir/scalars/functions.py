@@ -289,6 +289,7 @@ FUNCTIONS: dict[str, Function] = {
     "exp2_flush": _row(1, numpy_math.exp2_flush, {_F32: "exp2_flush({0})", _F64: "exp2({0})"}),
     "div_approx": _row(2, np.divide, {_F32: "div_approx({0}, {1})", _F64: "{0} / {1}"}),
     "tanh_approx": _row(1, in_double(np.tanh), {_F32: "tanh_approx({0})", _F64: "tanh({0})"}),
+    "log1p_approx": _row(1, in_double(np.log1p), {_F32: "log1p_approx({0})", _F64: "log1p({0})"}),
     # `where`, of which the compiler cannot make a branch around a costly operand.
     "select": _row(3, np.where, {_F32: "select({0}, {1}, {2})"}, selects=True),
     "logistic_approx": _row(

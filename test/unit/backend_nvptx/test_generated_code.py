@@ -30,6 +30,7 @@ ULPS = {
     **dict.fromkeys(("erfc", "erfinv", "erfcinv", "lgamma"), 12),
     "logistic_approx": 8,  # an exponential, a reciprocal and two products
     "tanh_approx": 64,  # near 1/16, where its series and its quotient meet
+    "log1p_approx": 128,  # likewise
 }
 FLOORS = {"lgamma": 1, "gelu": 1}  # near a root, the error is absolute
 

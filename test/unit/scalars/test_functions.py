@@ -43,6 +43,7 @@ TORCH = {
     "exp_flush": torch.exp,
     "exp2_flush": torch.exp2,
     "tanh_approx": torch.tanh,
+    "log1p_approx": torch.log1p,
     "select": torch.where,
     **{f"pair_{t}": lambda *halves, t=t: paired(halves, t) for t in HALVES},
     **{f"fma_pairs_{t}": lambda *words, t=t: fma_of_pairs(words, t) for t in HALVES},
@@ -58,7 +59,7 @@ TORCH = {
 }
 INEXACT = """acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 rsqrt sin
 sinh sqrt tan tanh atan2 hypot erf erfc erfcinv erfinv lgamma pow sigmoid silu gelu gelu_tanh
-exp_approx exp_flush exp2_flush tanh_approx logistic_approx lerp"""
+exp_approx exp_flush exp2_flush tanh_approx log1p_approx logistic_approx lerp"""
 # torch leaves the sign of a zero to the processor, or fails to keep it.
 ANY_ZERO = ("maximum", "minimum", "clamp", "relu", "frac")
 

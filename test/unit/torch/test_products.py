@@ -101,6 +101,10 @@ def _softmax(x, weight):
     return F.linear(x, weight).softmax(1)
 
 
+def _softmax_of_heads(x, weight):
+    return F.linear(x, weight).unflatten(1, (-1, 64)).softmax(2)
+
+
 def _of_bytes(x, weight):
     return F.linear(x, weight.to(x.dtype))
 
@@ -122,6 +126,7 @@ LEFT, TIMES = "left to the library: ", r"about \d+ µs generated, and \d+ with a
         (_gelu_of_turned_bytes, (8192, 256, 8192), (torch.int8,) * 2, "auto", f"{LEFT}{TIMES}"),
         (F.linear, (8192, 2048, 256), HALF, "auto", f"{LEFT}nothing would fuse with it"),
         (_softmax, (8192, 2048, 256), HALF, "auto", f"{LEFT}nothing would fuse with it"),
+        (_softmax_of_heads, (8192, 2048, 256), HALF, "auto", f"generated: {TIMES}"),
         (_of_bytes, (8, 4096, 4096), (torch.bfloat16, torch.int8), "auto", f"generated: {TIMES}"),
     ],
 )

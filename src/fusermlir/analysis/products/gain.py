@@ -11,7 +11,13 @@ from collections.abc import Hashable, Iterable
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fusermlir.analysis.cost import floor, streamed
-from fusermlir.analysis.products.tilings import FEW_ROWS, Extents, best_split, least_price
+from fusermlir.analysis.products.tilings import (
+    FEW_ROWS,
+    LOCAL_EXTENTS,
+    Extents,
+    best_split,
+    least_price,
+)
 from fusermlir.dialects.atoms import MatrixAtom, best_atom
 from fusermlir.dialects.target import WIDEST_ACCESS, Target
 
@@ -87,7 +93,9 @@ def _epilogue(product: V, graph: Graph[V]) -> _Epilogue:
     late = {value for value, facts in after.items() if facts.numel >= whole}
     outside = [u for value in late for u in after[value].users if u not in after]
     if any(after[v].leaves for v in late) or any(graph(u).nature is Nature.OTHER for u in outside):
-        return _Epilogue()
+        if any(whole // graph(each).numel not in LOCAL_EXTENTS for each in sums):
+            return _Epilogue()
+        inside |= after  # a warp holds such short rows whole
     stored = {
         _source(value, graph): facts.numel * facts.itemsize
         for value, facts in inside.items()

@@ -150,18 +150,15 @@ def price(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target) ->
     margin = speeds.tile_margin if atom.reads_tiles else speeds.tile_margin_of_warps
     area = tiling.rows * (tiling.columns + margin)
     loaded = tiling.rows + tiling.columns / tiling.cluster**speeds.tile_sharing
-    loaded *= (
-        _STRADDLING
-        if extents.depth * itemsize % LINE and extents.depth * itemsize > 4 * LINE
-        else 1
-    )
+    row = extents.depth * itemsize
+    loaded *= _STRADDLING if row % LINE and row > 4 * LINE else 1
     step = _overlapped(
         speeds.tile_overlap,
         area * LINE / target.products_a_cycle(atom.reads_tiles) * (1 + atom.is_widened(target)),
         loaded * LINE * speeds.tile_byte * min(count / places, 1),
         speeds.tile_round_trip / (stages_of(tiling, extents, atom, target) - 1) / at_once,
     )
-    summing = -(-extents.depth * itemsize // LINE) * step
+    summing = -(-row // LINE) * step
     each = extents.instructions * speeds.epilogue_instruction / WARP
     each += extents.moved * speeds.epilogue_byte
     finishing = speeds.epilogue_start + tiling.rows * tiling.columns / extents.products * each

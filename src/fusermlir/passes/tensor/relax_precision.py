@@ -67,6 +67,7 @@ _APPROXIMATE = {
     "exp": ("exp_approx", _Slack.SUMMED),
     "div": ("div_approx", _Slack.NARROWED),
     "tanh": ("tanh_approx", _Slack.NARROWED),
+    "log1p": ("log1p_approx", _Slack.NARROWED),
 }
 # A minimax fit of log(erfc(x)) / x from 0 on, highest power first. It falls without end, so the
 # tail reaches 0.
@@ -90,7 +91,8 @@ def _slack_given(op: Operation, own: _Slack) -> _Slack:
         narrows = function == "cast" and dtype_of(op.results[0]).is_narrow
         if narrows or function.startswith("round_to_"):
             return _Slack.NARROWED
-        if function in _CONTINUOUS:
+        is_softplus = function == "log1p" and arguments_of(op.operands[0], "exp")
+        if function in _CONTINUOUS or (is_softplus and own is _Slack.NARROWED):
             return own
     if isinstance(op, ReduceOp) and op.combiner.data == "sum" and own is not _Slack.MAGNIFIED:
         return max(own, _Slack.SUMMED)

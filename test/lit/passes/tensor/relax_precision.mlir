@@ -99,3 +99,15 @@ fuser.program gaussian_gate {
   ftensor.output %half
   ftensor.output %kept
 }
+
+// An exponential keeps a logarithm far from the edge of its domain, so it may be loose too.
+// CHECK-LABEL: fuser.program softplus
+// CHECK: %power = ftensor.map exp_approx(%x)
+// CHECK: %soft = ftensor.map log1p_approx(%power)
+fuser.program softplus {
+  %x = ftensor.input 0 : f32[4]
+  %power = ftensor.map exp(%x) : f32[4]
+  %soft = ftensor.map log1p(%power) : f32[4]
+  %half = ftensor.map cast(%soft) : bf16[4]
+  ftensor.output %half
+}

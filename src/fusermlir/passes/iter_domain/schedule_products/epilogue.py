@@ -134,6 +134,7 @@ class Epilogue:
         turned, reductions = self.turned, self._structure.reductions
         if not turned:
             self._skip_rounding()
+        self._choose_without_branches()
         parts = None if self.is_local or not reductions else self._in_parts(schedule, axes, sides)
         stages = [stage for stage in self.stages if stage.parent is not None]
         early = set(leading_to(turned, self.stages))
@@ -154,6 +155,13 @@ class Epilogue:
             )
         if parts is not None:
             parts[0].store(parts[1], [])
+
+    def _choose_without_branches(self) -> None:
+        """A branch around each costly element would keep a lone warp from overlapping them."""
+        for stage in self.stages:
+            chooses = isinstance(stage, fiter.MapOp) and stage.function.data == "where"
+            if chooses and dtype_of(stage.results[0]) is DType.F32:
+                stage.set(function="select")
 
     def _skip_rounding(self) -> None:
         """Sums that are only reduced are never narrow in memory, so no reader could disagree."""
