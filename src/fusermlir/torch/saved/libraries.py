@@ -1,4 +1,4 @@
-"""Starts cuBLAS while a file is parsed. Each takes about as long, and only parsing needs Python."""
+"""Starts cuBLAS and our driver while a file is parsed. Of the three, only parsing needs Python."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fusermlir.backend_nvptx import driver
 from fusermlir.torch.saved.values import constant_named, device_of_type
 
 _PRODUCTS = ("aten.mm.", "aten.addmm.", "aten.bmm.", "aten.baddbmm.")
@@ -27,7 +28,10 @@ def libraries_starting(manifest: Mapping[str, Any]) -> Iterator[None]:
     multiplies = any(call.get("op", "").startswith(_PRODUCTS) for call in manifest["calls"])
     matrices = (x for x in manifest["weights"] if x["device"] == "cuda" and len(x["shape"]) == 2)
     dtypes = {x["dtype"] for x in matrices if multiplies and x["dtype"] in _DTYPES}
-    with ThreadPoolExecutor(1, thread_name_prefix="fusermlir-load") as pool:
-        for name in dtypes:  # a failure is met again by the model's own call
+    # A failure here is met again by the model's own call.
+    with ThreadPoolExecutor(2, thread_name_prefix="fusermlir-load") as pool:
+        for name in dtypes:
             pool.submit(_multiply, constant_named(name), device_of_type("cuda"))
+        if any(fusion["device"] == "cuda" for fusion in manifest["fusions"]):
+            pool.submit(driver.device, device_of_type("cuda").index)
         yield
