@@ -60,29 +60,29 @@ def _int4(m, n, k):
 
 _BARE = {
     "square_4096": (F.linear, _linear(4096, 4096, 4096)),
-    "ragged": (F.linear, _linear(5000, 3000, 1000)),
+    "ragged": (F.linear, _linear(7001, 2600, 1400)),
     "small_half": (F.linear, _linear(1024, 1536, 1024, dtype=torch.float16)),
-    "few_tiles": (tuned.product, lambda r: [r(25216, 384).t(), _weight(r, 25216, 1536)]),
+    "few_tiles": (tuned.product, lambda r: [r(19200, 640).t(), _weight(r, 19200, 1280)]),
 }
 _EPILOGUES = {
     "squared_relu": (squared_relu, _linear(6000, 5120, 1280)),
     "scaled_residual": (scaled_residual, _linear(25216, 384, 1536, [384], [384], [25216, 384])),
     "gelu_with_its_input": (
         gelu_with_its_input,
-        _linear(12608, 4096, 1024, [4096], dtype=torch.float16),
+        _linear(9456, 5120, 1280, [5120], dtype=torch.float16),
     ),
     "geglu": (geglu, _gated(3000, 9216, 2304)),
-    "head_norm": (head_norm, _linear(8192, 2048, 1024, [128])),
+    "head_norm": (head_norm, _linear(10000, 3072, 1536, [128])),
     "capped_log_sum_exp": (capped_log_sum_exp, _linear(4096, 32000, 2304)),
     "batched_scores": (batched_scores, lambda r: [r(96, 784, 64), r(96, 784, 64)]),
     "best_match": (best_match, _linear(2000, 100000, 256)),
 }
 _DECODE = {
-    "plain_8": (F.linear, _linear(8, 11008, 5120)),
+    "plain_8": (F.linear, _linear(8, 13824, 4608)),
     "gated_4": (tuned.gated_up, _gated(4, 18944, 3584)),
-    "residual_32": (tuned.decode_residual, _linear(32, 8192, 8192, [32, 8192])),
-    "int8_1": (tuned.decode_int8, _int8(1, 8192, 14336)),
-    "int4_8": (tuned.decode_int4, _int4(8, 22016, 8192)),
+    "residual_32": (tuned.decode_residual, _linear(32, 7168, 9216, [32, 7168])),
+    "int8_1": (tuned.decode_int8, _int8(1, 12288, 11008)),
+    "int4_8": (tuned.decode_int4, _int4(8, 27648, 6144)),
 }
 WORKLOADS = [
     Workload(name, family, *parts)
