@@ -46,12 +46,14 @@ def export(
     example_inputs: Sequence[Any] | Mapping[str, Any],
     path: str | PathLike[str],
     dynamic_shapes: Any = None,
+    *,
+    options: Mapping[str, Any] | None = None,
 ) -> None:
     """Compiles a module or a function for inference, and writes it and its weights for `load`.
 
     `example_inputs` are its arguments, or a dict of its keywords. `dynamic_shapes` is
-    `torch.export`'s.
+    `torch.export`'s, and `options` are the backend's.
     """
     from fusermlir.torch.saved.exporting import export_model
 
-    export_model(model, example_inputs, path, dynamic_shapes)
+    export_model(model, example_inputs, path, dynamic_shapes, options)

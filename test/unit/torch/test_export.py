@@ -202,3 +202,43 @@ def test_a_failed_export_leaves_the_older_file(path):
     with pytest.raises(FusionError, match="must be a tuple of arguments"):
         export(torch.sin, torch.ones(2), path)
     assert [(x.name, x.read_bytes()) for x in path.parent.iterdir()] == [(path.name, b"older")]
+
+
+@pytest.mark.parametrize("function", [lambda x: x.squeeze().softmax(0), lambda x: x[-2:] * 2])
+def test_a_size_of_1_is_refused_where_the_trace_is_wrong_for_it(normal, path, function):
+    with pytest.warns(UserWarning, match="takes only sizes"):
+        export(function, (normal(5, 3),), path, [{0: Dim.AUTO(max=6)}])
+    assert_close(load(path)(x := normal(2, 3)), function(x))
+    with pytest.raises(FusionError, match="the model needs"):
+        load(path)(normal(1, 3))
+
+
+def test_an_input_that_is_read_by_its_strides_must_start_its_storage(normal, path):
+    export(lambda x: x.as_strided((2,), (1,), 1) * 2, (x := normal(6),), path)
+    assert_close(load(path)(x), x[1:3] * 2)
+    with pytest.raises(FusionError, match="read by its strides"):
+        load(path)(normal(9)[3:])
+
+
+def test_a_size_that_is_scaled_by_a_float(normal, path):
+    def function(x):
+        return F.interpolate(F.max_pool2d(x, 2), scale_factor=2.0)
+
+    export(function, (normal(1, 2, 8, 8),), path, [{2: Dim.AUTO(min=8, max=10)}])
+    assert_close(load(path)(x := normal(1, 2, 10, 8)), function(x))
+
+
+def test_an_op_that_gives_the_default_dtype_needs_that_of_the_export(normal, path, monkeypatch):
+    export(lambda x: torch.special.i0(x) * 2, (x := normal(3).long(),), path)
+    monkeypatch.setattr(torch, "get_default_dtype", lambda: torch.float64)
+    with pytest.raises(FusionError, match=r"default dtype, which must be torch\.float32"):
+        load(path)(x)
+
+
+def test_the_backends_options(normal, path):
+    a, b = normal(40, 16).half(), normal(16, 64).half()
+    export(lambda a, b: a @ b, (a, b), path, options={"products": "generate"})
+    assert reports()[-1].products == ('mm is generated: products="generate"',)
+    assert_close(load(path)(a, b), a @ b)
+    with pytest.raises(FusionError, match="no-such-pass"):
+        export(lambda a, b: a @ b, (a, b), path, options={"passes": "no-such-pass"})

@@ -20,6 +20,8 @@ from fusermlir.torch.dynamo_graph import all_nodes, example_of, has_effects
 from fusermlir.torch.graph import Node, Role
 from fusermlir.torch.options import Options
 from fusermlir.torch.partition.symbols import Symbols
+from fusermlir.torch.rewrite.strided_views import counts_from_storage, viewed
+from fusermlir.torch.saved.small_sizes import least_sizes
 
 aten = torch.ops.aten
 
@@ -31,6 +33,8 @@ class Captured(NamedTuple):
     weights: dict[Node, Tensor]
     symbols: Symbols
     shapes: Any  # torch's `ShapeEnv`, or None
+    least: list[Any]  # what the trace needs of small sizes, in sympy's terms
+    strided: set[Node]  # the inputs whose strides and offsets the model reads
 
 
 class _Function(torch.nn.Module):
@@ -40,7 +44,11 @@ class _Function(torch.nn.Module):
 
 
 def capture(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any,
+    options: Options,
 ) -> Captured:
     model = getattr(model, "_orig_mod", model)  # from inside `torch.compile`'s wrapper
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
@@ -50,15 +58,15 @@ def capture(
         program = torch.export.export(
             module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=False
         )
-        return _traced(program)
+        return _traced(program, options)
 
 
 def _fresh(x: Tensor) -> Tensor:
     return x.detach().clone()
 
 
-def _traced(program: ExportedProgram) -> Captured:
-    module = program.graph_module
+def _traced(program: ExportedProgram, options: Options) -> Captured:
+    module, least = program.graph_module, list(least_sizes(program))
     _respell_as_dynamo(module)
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     for node in placeholders:
@@ -69,7 +77,7 @@ def _traced(program: ExportedProgram) -> Captured:
     _take_symbols(module.graph, fake_mode.shape_env)
     module.recompile()
     given = module.graph.find_nodes(op="placeholder")
-    examples, tracer = list(map(example_of, given)), Tracer(Options())
+    examples, tracer = list(map(example_of, given)), Tracer(options)
     with tracing(TracingContext(fake_mode)):
         tracer.trace(module, examples, describes=False)
     cut, metadata = tracer.traced.forward, tracer.metadata
@@ -90,7 +98,11 @@ def _traced(program: ExportedProgram) -> Captured:
             weights[nodes[source]] = state[name] if name in state else program.constants[name]
     constants = (node for node in cut.graph.nodes if node.role is Role.INPUT)
     weights |= {node: node.target for node in constants if isinstance(node.target, Tensor)}
-    return Captured(program, cut, inputs, weights, Symbols(examples), fake_mode.shape_env)
+    read = (viewed(node.args[0]) for node in module.graph.nodes if counts_from_storage(node))
+    strided = {nodes[source] for source in read if source in nodes}
+    return Captured(
+        program, cut, inputs, weights, Symbols(examples), fake_mode.shape_env, least, strided
+    )
 
 
 def _respell_as_dynamo(module: fx.GraphModule) -> None:
@@ -110,11 +122,12 @@ def _respell_as_dynamo(module: fx.GraphModule) -> None:
 
 
 def _take_symbols(graph: fx.Graph, shapes: Any) -> None:
-    """Adds an input for each symbol that is no extent by itself, as the `n` of `2 * n`."""
+    """Adds an input for each symbol that is none yet, as Dynamo does."""
     inputs = graph.find_nodes(op="placeholder")
     sizes = (size for x in map(example_of, inputs) for size in getattr(x, "shape", [x]))
     exprs = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
-    for symbol in sorted({s for e in exprs for s in e.free_symbols} - set(exprs), key=str):
+    given = {x.node.expr for x in map(example_of, inputs) if isinstance(x, torch.SymInt)}
+    for symbol in sorted({s for e in exprs for s in e.free_symbols} - given, key=str):
         with graph.inserting_after(inputs[-1]):
             node = graph.placeholder(f"root_{symbol}")
         size = shapes.create_symintnode(symbol, hint=int(shapes.backed_var_to_val[symbol]))

@@ -11,7 +11,6 @@ from torch.utils import _pytree as pytree
 
 from fusermlir.errors import FusionError
 from fusermlir.runtime.saved.archive import FilePath, Writer, writing
-from fusermlir.settings import Settings
 from fusermlir.torch.graph import Graph, Node
 from fusermlir.torch.lower.conversion import Region
 from fusermlir.torch.options import Options
@@ -29,20 +28,22 @@ def export_model(
     example_inputs: Sequence[Any] | Mapping[str, Any],
     path: FilePath,
     dynamic_shapes: Any,
+    given: Mapping[str, Any] | None,
 ) -> None:
     if not isinstance(example_inputs, tuple | list | Mapping):
         raise FusionError(
             "example_inputs must be a tuple of arguments or a dict of keywords, got a"
             f" {type(example_inputs).__name__}"
         )
+    options = Options.of(None, given)
+    args, kwargs = (
+        ((), example_inputs) if isinstance(example_inputs, Mapping) else (example_inputs, {})
+    )
     with writing(path, "model") as writer:  # first, so that a bad path wastes no compile
-        if isinstance(example_inputs, Mapping):
-            _write(writer, capture(model, (), example_inputs, dynamic_shapes))
-        else:
-            _write(writer, capture(model, example_inputs, {}, dynamic_shapes))
+        _write(writer, capture(model, args, kwargs, dynamic_shapes, options), options)
 
 
-def _write(writer: Writer, captured: Captured) -> None:
+def _write(writer: Writer, captured: Captured, options: Options) -> None:
     cut, graph, spec = captured.cut, captured.cut.graph, captured.program.call_spec
     _check_devices(graph)
     numbers = itertools.count()
@@ -50,7 +51,7 @@ def _write(writer: Writer, captured: Captured) -> None:
     results = _tree(spec.out_spec, itertools.count())
     bounds, assumed = guards.declared_bounds(captured), guards.assumptions(captured)
     samples = guards.sample_sizes(captured, bounds, assumed)
-    fusions = list(fusions_of(graph, cut.regions, Settings(), samples))
+    fusions = list(fusions_of(graph, cut.regions, options.settings, samples))
     fusion_of = {region: at for at, each in enumerate(fusions) for region in each.regions}
     calls = Calls([*(node for node, _ in captured.inputs), *captured.weights], cut.steps, fusion_of)
     changed = {x.owner for node in graph.nodes for x in node.written}
@@ -65,9 +66,21 @@ def _write(writer: Writer, captured: Captured) -> None:
         "calls": calls.entries,
         "results": results,
     }
+    if any(_takes_default_dtype(step) for step in cut.steps if isinstance(step, Node)):
+        writer.manifest["default_dtype"] = str(torch.get_default_dtype()).removeprefix("torch.")
     writer.manifest["fusions"] = [_fusion(writer, at, each) for at, each in enumerate(fusions)]
     write_weights(writer, list(captured.weights.values()))
-    _report(captured, fusion_of)
+    _report(captured, fusion_of, options)
+
+
+def _takes_default_dtype(call: Node) -> bool:
+    """Whether one of torch's ops makes floats, and no operand or argument says which."""
+
+    def has_floats(node: Node) -> bool:
+        return any(x.dtype.is_floating_point or x.dtype.is_complex for x in node.layouts)
+
+    told = any(isinstance(x, torch.dtype) for x in (*call.args, *call.kwargs.values()))
+    return has_floats(call) and not told and not any(map(has_floats, call.inputs))
 
 
 def _check_devices(graph: Graph) -> None:
@@ -105,6 +118,7 @@ def _input(
         "shape": list(map(encoded_size, node.layout.shape)),
         "order": node.layout.order,
         "changed": node in changed,
+        "strided": node in captured.strided,
     }
 
 
@@ -118,8 +132,8 @@ def _fusion(writer: Writer, number: int, fusion: Fusion) -> dict[str, Any]:
     return {"device": fusion.regions[0].device.type, "code": code}
 
 
-def _report(captured: Captured, fusion_of: Mapping[Region, int]) -> None:
-    recorder = Recorder("inference", captured.cut.steps, Options.of(None, None).report, None)
+def _report(captured: Captured, fusion_of: Mapping[Region, int], options: Options) -> None:
+    recorder = Recorder("inference", captured.cut.steps, options.report, None)
     for region in captured.cut.regions:
         if region not in fusion_of:
             recorder.refuse(region, "the compiler refused its region")

@@ -42,7 +42,8 @@ def declared_bounds(captured: Captured) -> list[Either]:
 
 def assumptions(captured: Captured) -> list[Either]:
     guards = captured.shapes.guards if captured.shapes else ()
-    return list(dict.fromkeys(x for guard in guards for x in _clauses(guard.expr, captured)))
+    facts = (*captured.least, *(guard.expr for guard in guards))
+    return list(dict.fromkeys(x for fact in facts for x in _clauses(fact, captured)))
 
 
 def _clauses(fact: Any, captured: Captured) -> Iterator[Either]:

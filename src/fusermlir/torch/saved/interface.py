@@ -76,6 +76,7 @@ class _Tensor(NamedTuple):
     shape: Index
     order: tuple[int, ...]
     changed: bool
+    strided: bool
 
     def accept(self, x: Any, name: str, sizes: _Sizes) -> torch.Tensor:
         """Gives it, or a copy, laid out as the saved code expects."""
@@ -91,6 +92,11 @@ class _Tensor(NamedTuple):
         for axis, (extent, size) in enumerate(zip(self.shape, x.shape, strict=True)):
             sizes.match(extent, size, f"{name}.size({axis})")
         plain = laid_out(x.resolve_conj().resolve_neg(), self.order)
+        if self.strided and (plain is not x or x.storage_offset()):
+            raise FusionError(
+                f"{name} is read by its strides, so it must be laid out as its example, from the"
+                " start of its storage"
+            )
         if not self.changed:
             return plain.clone() if plain.data_ptr() % WIDEST_ACCESS else plain
         if plain is not x:
@@ -103,7 +109,9 @@ def _parameter(entry: dict[str, Any]) -> Any:
         return decoded(entry["equals"], ())
     dtype, device = constant_named(entry["dtype"]), device_of_type(entry["device"])
     shape = tuple(map(decoded_size, entry["shape"]))
-    return _Tensor(dtype, device, shape, tuple(entry["order"]), entry["changed"])
+    return _Tensor(
+        dtype, device, shape, tuple(entry["order"]), entry["changed"], entry.get("strided", False)
+    )
 
 
 class Interface:
@@ -112,6 +120,9 @@ class Interface:
         self.parameters = list(map(_parameter, manifest["inputs"]))
         self.symbols = list(map(str, manifest["symbols"]))
         self._guards = list(map(decoded_conditions, manifest["guards"]))
+        self._default_dtype = manifest.get("default_dtype") and constant_named(
+            manifest["default_dtype"]
+        )
         self._changed = [
             at for at, x in enumerate(self.parameters) if isinstance(x, _Tensor) and x.changed
         ]
@@ -120,6 +131,11 @@ class Interface:
         """The leaves, and then the values of the symbols."""
         named = [*_leaves(self._args, args, "args"), *_leaves(self._kwargs, kwargs, "kwargs")]
         sizes, leaves = _Sizes(), []
+        if self._default_dtype not in (None, torch.get_default_dtype()):
+            raise FusionError(
+                f"an op of the model gives torch's default dtype, which must be"
+                f" {self._default_dtype}, as when it was exported"
+            )
         for (name, x), expected in zip(named, self.parameters, strict=True):
             if isinstance(expected, _Tensor):
                 x = expected.accept(x, name, sizes)
