@@ -15,6 +15,7 @@ from support.attention import (
     library_calls,
     on_devices,
 )
+from support.torch_backend import assert_like_eager
 
 from fusermlir.torch import reports
 
@@ -72,3 +73,20 @@ def test_a_mask_of_the_least_float_skips_tiles_but_for_rows_that_it_hides_whole(
     run, seen = generated(LEAST_FLOAT.function)
     assert_near_float32(run, LEAST_FLOAT.function, inputs_of(LEAST_FLOAT, device, grad=True))
     assert ["skipping" in reason for reason in seen.chains[1:]] == [True, True]
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.bfloat16).min])
+def test_a_mask_of_the_least_float_where_another_hides_the_keys_that_it_leaves(normal, fill):
+    def attend(q, k, v, padding):
+        future = torch.arange(16, device=q.device)[:, None] < torch.arange(1024, device=q.device)
+        return ((q @ k.mT / 4).masked_fill(future, fill) + padding).softmax(-1) @ v
+
+    q, k, v = (normal(1, 1, n, 16).bfloat16() for n in (16, 1024, 1024))
+    padding = k.new_zeros(1, 1, 1, 1024)
+    padding[..., :5] = torch.finfo(torch.bfloat16).min
+    assert_like_eager(attend, q, k, v, padding, tolerance=0.02)
+
+
+@pytest.mark.parametrize("reduce", [torch.softmax, torch.logsumexp, torch.amax])
+def test_a_number_added_before_a_maximum_is_no_mask(normal, reduce):
+    assert_like_eager(lambda x: reduce(x + 1, -1), normal(4, 8))

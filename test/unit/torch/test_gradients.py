@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.torch_backend import assert_like_eager, compiled
+from support.torch_backend import assert_like_eager, compiled, relative_error
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -190,3 +190,22 @@ def test_a_smooth_loss_of_nan_has_a_gradient_of_nan(normal):
     x, target = normal(4), normal(4)
     x[0], x[1], target[1] = torch.nan, torch.inf, torch.inf
     assert_like_eager(torch.nn.functional.smooth_l1_loss, x.requires_grad_(), target)
+
+
+def _attention_and_its_peak(q, k, v):
+    scores = q @ k.mT / 4
+    return scores.softmax(-1) @ v, scores.amax(-1)
+
+
+def _peak_of_a_checkpoint(q, k, v):
+    return (checkpoint(lambda q: q[0] @ k[0].T + v[0, :, 0], q, use_reentrant=False).amax(-1),)
+
+
+@pytest.mark.parametrize("function", [_attention_and_its_peak, _peak_of_a_checkpoint])
+def test_a_maximum_finds_its_place_in_a_product_that_would_be_computed_again(normal, function):
+    inputs = [normal(2, 32, 16).half().requires_grad_() for _ in "qkv"]
+    run = compiled(function, options={"products": "generate"})
+    found, expected = (
+        torch.autograd.grad(sum(y.sum() for y in f(*inputs)), inputs) for f in (run, function)
+    )
+    assert relative_error(found, expected) < 0.01

@@ -31,7 +31,7 @@ def name_of(node: Any) -> str:
 
 
 def example(node: Any) -> Any:
-    found = node.meta.get("val")
+    found = node.meta.get("val") if isinstance(node, fx.Node) else node
     return found[0] if isinstance(found, tuple | list) else found
 
 

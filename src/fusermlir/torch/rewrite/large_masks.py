@@ -26,6 +26,7 @@ from fusermlir.torch.rewrite.attention_scores import (
 aten = torch.ops.aten
 
 _HIDDEN = -1e30  # so far below a row's greatest, a term leaves no weight beside any finite score
+_MASKING = ("masked_fill", "where", "log")
 _FEWEST_KEYS = 1024  # below which finding the tiles takes longer than skipping them saves
 
 
@@ -43,6 +44,18 @@ def _is_mask(term: Any, scores: Any) -> bool:
     return is_given or any(-math.inf < number < _HIDDEN for number in numbers)
 
 
+def _hides_nothing(terms: Scores) -> bool:
+    """Another mask could hide all the keys that this one leaves."""
+    selects = any(name_of(node) in _MASKING for node in terms.between)
+    numbers = (x for node in terms.between for x in node.args if isinstance(x, float))
+    return (
+        terms.are_generated
+        and terms.is_modest()
+        and not selects
+        and all(map(math.isfinite, numbers))
+    )
+
+
 def harden_masks(graph: fx.Graph) -> None:
     for peak in graph.find_nodes(op="call_function", target=aten.amax.default):
         scores: Any = peak.args[0]
@@ -53,8 +66,12 @@ def harden_masks(graph: fx.Graph) -> None:
         mask = next((term for term in summed.args if _is_mask(term, scores)), None)
         if mask is None or statically_known_true(keys[0] < _FEWEST_KEYS):
             continue
-        second = second_product(peak)
-        if second is not None and Scores(scores, second).are_generated:
+        second, other = second_product(peak), summed.args[summed.args[0] is mask]
+        if (
+            second is not None
+            and isinstance(other, fx.Node)
+            and _hides_nothing(Scores(other, second))
+        ):
             readers = [user for user in scores.users if name_of(user) in ("amax", "sub")]
             with graph.inserting_before(min(readers)):
                 greatest = call(peak, aten.amax.default, mask, [-1], True)
