@@ -242,3 +242,10 @@ def test_the_backends_options(normal, path):
     assert_close(load(path)(a, b), a @ b)
     with pytest.raises(FusionError, match="no-such-pass"):
         export(lambda a, b: a @ b, (a, b), path, options={"passes": "no-such-pass"})
+
+
+def test_a_size_of_0_is_refused_where_eager_could_not_take_it(normal, path):
+    export(lambda x: x.view(x.size(0), -1).sum(1), (normal(3, 2, 2),), path, [{0: Dim("n", max=4)}])
+    assert_close(load(path)(x := normal(1, 2, 2)), x.sum((1, 2)))
+    with pytest.raises(FusionError, match="the model needs"):
+        load(path)(normal(0, 2, 2))

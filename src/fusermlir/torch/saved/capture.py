@@ -33,7 +33,7 @@ class Captured(NamedTuple):
     weights: dict[Node, Tensor]
     symbols: Symbols
     shapes: Any  # torch's `ShapeEnv`, or None
-    least: list[Any]  # what the trace needs of small sizes, in sympy's terms
+    least: list[tuple[Any, int]]  # sympy's symbols, with the bounds that the trace needs
     strided: set[Node]  # the inputs whose strides and offsets the model reads
 
 

@@ -42,8 +42,9 @@ def declared_bounds(captured: Captured) -> list[Either]:
 
 def assumptions(captured: Captured) -> list[Either]:
     guards = captured.shapes.guards if captured.shapes else ()
-    facts = (*captured.least, *(guard.expr for guard in guards))
-    return list(dict.fromkeys(x for fact in facts for x in _clauses(fact, captured)))
+    sizes = ((captured.symbols.convert(captured.shapes.replace(s)), n) for s, n in captured.least)
+    small: list[Either] = [(at_least(size, least),) for size, least in sizes if size is not None]
+    return [*small, *dict.fromkeys(x for guard in guards for x in _clauses(guard.expr, captured))]
 
 
 def _clauses(fact: Any, captured: Captured) -> Iterator[Either]:

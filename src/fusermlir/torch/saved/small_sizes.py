@@ -13,8 +13,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.utils import _pytree as pytree
 
 
-def least_sizes(program: ExportedProgram) -> Iterator[Any]:
-    """A lower bound for each symbol at whose least values some shape would be another."""
+def least_sizes(program: ExportedProgram) -> Iterator[tuple[Any, int]]:
+    """Each symbol at whose least values some shape would be another, with its lower bound."""
     inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     sizes = (size for x in inputs for size in getattr(x, "shape", [x]))
     symbolic = [size.node for size in sizes if isinstance(size, torch.SymInt)]
@@ -25,7 +25,7 @@ def least_sizes(program: ExportedProgram) -> Iterator[Any]:
         bounds = program.range_constraints.get(symbol)
         for small in (1, 0) if bounds is None or bounds.lower <= 2 else ():
             if not _Rerun(program.graph_module, symbols | {symbol: small}).agrees(inputs):
-                yield symbol > small
+                yield symbol, small + 1
                 break
 
 
