@@ -36,6 +36,7 @@ class Extents(NamedTuple):
     turned: int = 2  # bytes that it passes through shared memory
     piece: int = PIECE
     loaded: int = 0  # of the bytes moved
+    merged: float = 0  # instructions for each of a thread's columns, to merge it across the warp
 
     @staticmethod
     def of(sizes: Sizes, *extents: Expr) -> Extents:
@@ -159,7 +160,8 @@ def price(tiling: Tiling, extents: Extents, atom: MatrixAtom, target: Target) ->
         speeds.tile_round_trip / (stages_of(tiling, extents, atom, target) - 1) / at_once,
     )
     summing = -(-row // LINE) * step
-    each = extents.instructions * speeds.epilogue_instruction / WARP
+    own_rows = tiling.rows * tiling.across / tiling.warps / 8  # of a thread
+    each = (extents.instructions + extents.merged / own_rows) * speeds.epilogue_instruction / WARP
     each += extents.moved * speeds.epilogue_byte
     finishing = speeds.epilogue_start + tiling.rows * tiling.columns / extents.products * each
     turns = -(-count // places)

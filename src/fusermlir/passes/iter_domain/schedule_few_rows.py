@@ -68,7 +68,6 @@ class _Weights:
         behind = leading_to([each.inputs[1] for each in self.products], structure.stages)
         loads: list[Access] = [access for access in structure.accesses if access.stage in behind]
         main = max(loads, key=lambda access: access.count * access.itemsize, default=None)
-        self.is_computed = len(behind) > len(loads)
         summed = self.sides.summed
         inner = summed[-1:] if main and summed[:-1] and summed[-1] not in main.strides else ()
         few = (structure.extent(inner).constant or _MOST_PACKED + 1) <= _MOST_PACKED
@@ -100,14 +99,12 @@ class ScheduleFewRows(Chooser[Streaming]):
         weights, sizes = _Weights(structure), structure.sizes
         batch, tokens, features, _ = (sizes.ceiling(structure.extent(run)) for run in weights.sides)
         vectors = -(-sizes.ceiling(structure.extent(weights.stored)) // (weights.lanes * _QUAD))
-        is_heavy = weights.is_computed or len(weights.products) > 1
+        is_alone = len(weights.products) == 1
         # More rows of weights to a warp load the other operand less often.
-        shares_more = (
-            tokens > (_FEW_TO_UNPACK if weights.packed else 16) and len(weights.products) < 2
-        )
+        shares_more = is_alone and tokens > (_FEW_TO_UNPACK if weights.packed else 16)
         usual = 2 if shares_more and batch * features >= 24 * target.sms else 1
-        # A second vector's registers pay only while the other operand needs few.
-        unroll = 1 if is_heavy and (tokens > 8 or len(weights.products) > 1) else 2
+        # A second vector pays only while the other operand's part of it takes few registers.
+        unroll = 2 if is_alone and tokens <= 16 and not weights.packed else 1
         for slabs in (usual, 3 - usual):
             blocks = batch * -(-features // (slabs * WARP_ROWS))
             wanted = max(power_of_two_from(_BUSY_WARPS * target.sms * 0.9 / blocks), _FEWEST_WARPS)

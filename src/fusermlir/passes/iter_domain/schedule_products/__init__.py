@@ -83,7 +83,12 @@ class Product:
         structure, count = self._structure, len(self.operands) - 1
         shape = Extents.of(structure.sizes, *map(structure.extent, self.sides))
         return Extents(
-            shape.batch, shape.rows, shape.columns, shape.depth, count, *self.epilogue.figures()
+            shape.batch,
+            shape.rows,
+            shape.columns,
+            shape.depth,
+            count,
+            *self.epilogue.figures(self.sides.rows),
         )
 
     def matrices(self) -> list[Matrices]:

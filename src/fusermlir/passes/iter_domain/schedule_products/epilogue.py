@@ -9,7 +9,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from fusermlir.analysis.iter_domain.structure import Structure
+from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.analysis.products.sides import Sides, contractions, leading_to, summed_by
 from fusermlir.analysis.products.tilings import LOCAL_EXTENTS, PIECE
 from fusermlir.dialects import iter_domain as fiter
@@ -26,6 +26,8 @@ from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.effort import instructions_of, merge_instructions
 
 _MOST_LANES = 8
+_LEVELS_OF_ROWS = 3  # of shuffles, as eight lanes hold each column
+_SHUFFLE = 4  # instructions' time
 
 
 def _bytes(values: Sequence[SSAValue]) -> int:
@@ -117,18 +119,21 @@ class Epilogue:
         loads = (a.stage for a in self.heavy if isinstance(a.stage, fiter.LoadOp))
         return [load for load in loads if not load.guard.data and not load.lookups]
 
-    def figures(self) -> tuple[float, float, int, int, int]:
+    def figures(self, rows: Roots) -> tuple[float, float, int, int, int, float]:
         """The last fields of the product's `Extents`."""
-        effort = 1.0
+        effort, merged = 1.0, 0.0
         for stage in self.stages:
             dtype = dtype_of(stage.results[0]) if stage.results else None
             if isinstance(stage, fiter.MapOp) and dtype and len(stage.axes) > 1:
                 effort += instructions_of(stage.function.data, dtype_of(stage.inputs[-1]), dtype)
             elif isinstance(stage, fiter.ReduceOp) and dtype:
-                effort += min(merge_instructions(stage.combiner.data, dtype), 6) + 1
+                merge = merge_instructions(stage.combiner.data, dtype)
+                effort += min(merge, 6) + 1
+                if rows[-1] in self.reduced:
+                    merged += _LEVELS_OF_ROWS * (merge + _SHUFFLE * len(stage.results))
         moved = sum(access.itemsize for access in self.heavy)
         loaded = _bytes([load.result for load in self.plain_loads])
-        return moved, effort, _bytes(self.turned), self.piece, loaded
+        return moved, effort, _bytes(self.turned), self.piece, loaded, merged
 
     def place(self, schedule: Schedule, axes: TileAxes, sides: Sides) -> None:
         turned, reductions = self.turned, self._structure.reductions
