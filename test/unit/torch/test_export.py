@@ -19,6 +19,7 @@ import fusermlir
 from fusermlir import FusionError
 from fusermlir.torch import export, load, reports
 from fusermlir.torch.lower.conversion import Region
+from fusermlir.torch.saved import rehearsals
 
 KEPT = Path(__file__).parent / "saved" / "tagger-1.fuser"
 Pair = collections.namedtuple("Pair", "first second")
@@ -249,3 +250,21 @@ def test_a_size_of_0_is_refused_where_eager_could_not_take_it(normal, path):
     assert_close(load(path)(x := normal(1, 2, 2)), x.sum((1, 2)))
     with pytest.raises(FusionError, match="the model needs"):
         load(path)(normal(0, 2, 2))
+
+
+@pytest.mark.filterwarnings("error:.*CUDA context")
+def test_each_distinct_library_call_is_rehearsed_once(normal, path, monkeypatch):
+    def f(x, w, kernel):
+        return F.conv1d((x @ w @ w)[None], kernel)
+
+    def watched(calls):
+        outputs.extend(call() for call in calls)
+
+    inputs, outputs = (normal(4, 6), normal(6, 6), normal(3, 4, 2)), []
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(rehearsals, "_SLOW_TO_START", inputs[0].device.type)
+    monkeypatch.setattr(rehearsals, "_run", watched)
+    export(f, inputs, path)
+    run = load(path)
+    assert sorted(x.shape for x in outputs) == [(1, 3, 5), (4, 6)]
+    assert_close(run(*inputs), f(*inputs))

@@ -19,6 +19,7 @@ from fusermlir.torch.saved import guards
 from fusermlir.torch.saved.calls import Calls
 from fusermlir.torch.saved.capture import Captured, capture
 from fusermlir.torch.saved.fusions import Fusion, fusions_of
+from fusermlir.torch.saved.rehearsals import rehearsals_of
 from fusermlir.torch.saved.values import encoded_conditions, encoded_size
 from fusermlir.torch.saved.weights import write_weights
 
@@ -65,6 +66,7 @@ def _write(writer: Writer, captured: Captured, options: Options) -> None:
         "outputs": calls.encoded(graph.outputs),
         "calls": calls.entries,
         "results": results,
+        "rehearsals": rehearsals_of(cut.steps, graph.example),
     }
     if any(_takes_default_dtype(step) for step in cut.steps if isinstance(step, Node)):
         writer.manifest["default_dtype"] = str(torch.get_default_dtype()).removeprefix("torch.")

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 
+from fusermlir.backend_nvptx import driver
 from fusermlir.forking import collector_paused
 from fusermlir.runtime.saved.archive import FilePath, Reader, reading
 from fusermlir.runtime.saved.code import SavedCode, SavedText
@@ -15,7 +19,7 @@ from fusermlir.settings import Settings
 from fusermlir.torch.graph import Graph, Node, Role
 from fusermlir.torch.run.sequence import Run, write_sequence
 from fusermlir.torch.saved.interface import Interface, built
-from fusermlir.torch.saved.libraries import libraries_starting
+from fusermlir.torch.saved.rehearsals import prepare_rehearsals
 from fusermlir.torch.saved.values import decoded, decoded_conditions, device_of_type, op_of_name
 from fusermlir.torch.saved.weights import read_weights
 
@@ -36,8 +40,7 @@ def load(path: FilePath) -> Callable[..., Any]:
 
 def _sequence(reader: Reader, interface: Interface) -> Run:
     manifest, leaves = reader.manifest, len(interface.parameters)
-    with libraries_starting(manifest), collector_paused():
-        fusions = [_fusion(reader, at, entry) for at, entry in enumerate(manifest["fusions"])]
+    fusions = _fusions(reader)
     inputs = [Node("input", Role.INPUT) for _ in range(leaves + len(interface.symbols))]
     values = inputs[:leaves] + [Node("weight", Role.INPUT, x) for x in read_weights(reader)]
     calls = []
@@ -53,9 +56,23 @@ def _sequence(reader: Reader, interface: Interface) -> Run:
     return write_sequence(graph, calls, {})
 
 
-def _fusion(reader: Reader, number: int, entry: dict[str, Any]) -> Callable[..., list[Any]]:
-    folder, device = f"fusions/{number}", device_of_type(entry["device"])
-    code = []
+def _fusions(reader: Reader) -> list[Callable[..., list[Any]]]:
+    """The libraries and our driver start meanwhile, for which they need little of Python."""
+    entries = reader.manifest["fusions"]
+    devices = [device_of_type(entry["device"]) for entry in entries]
+    rehearse = prepare_rehearsals(reader.manifest.get("rehearsals", ()))
+    with collector_paused(), ThreadPoolExecutor(3, thread_name_prefix="fusermlir-load") as pool:
+        for index in {device.index for device in devices if device.type == "cuda"}:
+            pool.submit(driver.device, index)  # a failure is met again at the first call
+        parsed = pool.submit(list, map(partial(_fusion, reader), count(), entries, devices))
+        rehearse(pool)
+        return parsed.result()
+
+
+def _fusion(
+    reader: Reader, number: int, entry: dict[str, Any], device: torch.device
+) -> Callable[..., list[Any]]:
+    folder, code = f"fusions/{number}", []
     for at, each in enumerate(entry["code"]):
         saved = SavedCode.read(reader, f"{folder}/{at}", each["kernels"])
         code.append(saved._replace(assumed=decoded_conditions(each["assumes"])))
