@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
-from support.attention import PATHS, assert_near_float32, generated, on_devices, results
+from support.attention import PATHS, generated, on_devices
 from support.torch_backend import relative_error, torch_device, unfused
 
 from fusermlir.torch.lower.diagonals import along_diagonals, diagonal_sums
@@ -64,6 +64,10 @@ def _inputs(bias, m, n, device, mean=0):
     return [x.to(torch_device(device)).requires_grad_() for x in made]
 
 
+def _gradients(function, grad, *inputs):
+    return torch.autograd.grad(function(*inputs), inputs, grad)
+
+
 CASES = on_devices(
     list(product(BIASES, PATHS)),
     [("of_heads", "warps"), ("clamped", "warps")],
@@ -76,11 +80,16 @@ def test_a_bias_learns_without_stored_scores(device, name, path):
     m, n = (70, 40) if device == "sim" else (530, 600)
     inputs = _inputs(shape_of(m, n), m, n, device)
     run, seen = generated(function, PATHS[path])
-    assert_near_float32(run, function, inputs)
+    grad = torch.randn_like(inputs[0])
+    wide = [x.float() for x in (grad, *inputs)]
+    found = _gradients(run, grad, *inputs), _gradients(function, grad, *inputs)
+    for ours, eagers, exact in zip(*found, _gradients(function, *wide), strict=True):
+        allowed = max(1.1 * relative_error([eagers], [exact]), torch.finfo(grad.dtype).eps * 0.6)
+        assert relative_error([ours], [exact]) <= allowed
     square = [shape for shape in seen.buffers if m in shape and n in shape]
     assert max(map(math.prod, square), default=0) <= 2 * inputs[-1].numel() and not unfused()
     if device == "cuda":
-        assert all(map(torch.equal, results(run, inputs), results(run, inputs)))
+        assert all(map(torch.equal, found[0], _gradients(run, grad, *inputs)))
 
 
 def test_sums_that_cancel_do_not_see_the_rounding_of_the_result(device):

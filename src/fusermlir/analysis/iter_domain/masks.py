@@ -39,7 +39,7 @@ def number_of(value: SSAValue) -> float | None:
     return value.owner.value.data.real if isinstance(value.owner, fiter.ConstantOp) else None
 
 
-def _index(value: SSAValue) -> Expr | None:
+def index_of(value: SSAValue) -> Expr | None:
     op, (function, operands) = value.owner, parts_of(value)
     if dtype_of(value) not in (DType.I32, DType.I64):
         return None
@@ -47,7 +47,7 @@ def _index(value: SSAValue) -> Expr | None:
         return op.value.data
     if isinstance(op, fiter.ConstantOp):
         return const(int(op.value.data.real))
-    known = [index for operand in operands if (index := _index(operand)) is not None]
+    known = [index for operand in operands if (index := index_of(operand)) is not None]
     whole = function in _ARITHMETIC and len(known) == len(operands)
     return _ARITHMETIC[function](*known) if whole else None
 
@@ -55,14 +55,14 @@ def _index(value: SSAValue) -> Expr | None:
 def as_guard(test: SSAValue, truth: bool = True) -> Guard:
     """What holds just where a comparison of indices is `truth`; nothing for any other value."""
     function, operands = parts_of(test)
-    if function not in _ORDERS or (b := _index(operands[1])) is None:
+    if function not in _ORDERS or (b := index_of(operands[1])) is None:
         return ()
     sign, least = _ORDERS[function]
     sign, least = (sign, least) if truth else (-sign, 1 - least)
     inner, sources = parts_of(operands[0])
-    if inner == "abs" and sign < 0 and (a := _index(sources[0])) is not None:
+    if inner == "abs" and sign < 0 and (a := index_of(sources[0])) is not None:
         return at_least(b - a, least), at_least(b + a, least)
-    return () if (a := _index(operands[0])) is None else (at_least((a - b) * sign, least),)
+    return () if (a := index_of(operands[0])) is None else (at_least((a - b) * sign, least),)
 
 
 def _both(taken: Guard, own: Guard) -> Guard:

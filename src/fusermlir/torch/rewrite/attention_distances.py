@@ -17,6 +17,7 @@ from fusermlir.torch.graph import op_name
 from fusermlir.torch.lower.diagonals import along_diagonals, diagonal_sums
 from fusermlir.torch.rewrite.attention_biases import added, terms_of
 from fusermlir.torch.rewrite.attention_scores import (
+    PUTS,
     Scores,
     behind,
     call,
@@ -179,14 +180,27 @@ def compute_by_distance(graph: fx.Graph) -> None:
     never_save(node for node in feeding if costly and is_repeatable(node))
 
 
+def _unexpanded(index: Any) -> Any:
+    """Equal for indices that broadcast to the same. `vmap` expands them by many steps."""
+    axes = index and _varying(index)
+    while name_of(index) in ("expand", "view", "unsqueeze"):
+        sizes = [[example(x).size(a) for a in _varying(x)] for x in (index, index.args[0])]
+        if str(sizes[0]) != str(sizes[1]):
+            break
+        index = index.args[0]
+    return index, axes
+
+
 def _gradients(lookup: Any) -> Iterable[tuple[fx.Node, Any]]:
     """Each gradient of a table that is looked up so, and that of the result which it comes from."""
     if name_of(lookup) == "index":
-        first = next(index for index in lookup.args[1] if index is not None)
-        for node in filter(is_backward, list(first.users)):
-            is_put = name_of(node) == "index_put" and node.args[3:] == (True,)
-            if is_put and node.args[1] == lookup.args[1] and name_of(node.args[0]) == "new_zeros":
-                yield node, node.args[2]
+        wanted = list(map(_unexpanded, lookup.args[1]))
+        for node in [each for each in lookup.graph.nodes if name_of(each) in PUTS]:
+            base, indices, grad, *adds = node.args
+            is_put = isinstance(base, list) or (name_of(base) == "new_zeros" and adds == [True])
+            is_alike = is_put and str(example(grad).shape) == str(example(lookup).shape)
+            if is_alike and is_backward(node) and list(map(_unexpanded, indices)) == wanted:
+                yield node, grad
         return
 
     def is_part(node: fx.Node) -> bool:

@@ -14,6 +14,7 @@ from torch._prims_common import is_contiguous_or_false
 from fusermlir.torch.rewrite.attention_scores import (
     COPIES,
     PRODUCTS,
+    PUTS,
     Scores,
     behind,
     call,
@@ -96,7 +97,7 @@ def _is_summed_again(total: fx.Node) -> bool:
     for node in found:
         if name_of(node) == "sum" and max(summed_axes(node), default=0) >= -2:
             return True
-        if name_of(node).endswith("index_put"):
+        if name_of(node) in PUTS:
             return True
         if is_repeatable(node) or name_of(node) in ("sum", "slice_scatter"):
             found += [user for user in node.users if user not in found]

@@ -19,6 +19,7 @@ from fusermlir.torch.partition.symbols import UnknownSize, hint
 aten = torch.ops.aten
 
 PRODUCTS = ("bmm", "baddbmm", "mm", "addmm")
+PUTS = ("index_put", "_unsafe_index_put", "flex_lib.zeros_and_scatter")
 COPIES = ("_to_copy", "prims.convert_element_type", "clone", "view", "_unsafe_view", "expand")
 _MADE = ("arange", "prims.iota", "full", "ones", "zeros", "scalar_tensor", "tril", "triu")
 _DROPS = ("native_dropout", "getitem")

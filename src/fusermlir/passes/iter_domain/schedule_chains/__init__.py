@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
-from fusermlir.analysis.iter_domain.masks import as_guard
+from fusermlir.analysis.iter_domain.masks import as_guard, index_of, parts_of
 from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.analysis.products.chains import Stepping, steppings
 from fusermlir.analysis.products.sides import contractions, summed_by
@@ -19,7 +19,7 @@ from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
 from fusermlir.dialects.target import Target
-from fusermlir.dialects.types import dtype_of
+from fusermlir.dialects.types import dtype_of, scalar_type
 from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ONE, ZERO, Condition, Expr, Guard, Relation, at_least, below, equal
 from fusermlir.passes.iter_domain.schedule_chains.links import Chain, is_chained
@@ -257,6 +257,24 @@ class _Writer:
                 stage.result.replace_all_uses_with(test.result)
             elif isinstance(stage, fiter.MapOp) and stage.function.data == "where":
                 stage.set(function="select" if dtype_of(stage.result) is DType.F32 else "where")
+            elif isinstance(stage, fiter.MapOp) and stage.function.data == "cast":
+                self._narrow_index(stage)
+
+    def _narrow_index(self, cast: fiter.MapOp) -> None:
+        """Converting 64 bits to a float, as for a distance, takes as long as an exponential."""
+        function, operands = parts_of(source := cast.inputs[0])
+        index, schedule = index_of(operands[0] if function == "abs" else source), self._schedule
+        if index is None or dtype_of(cast.result) is not DType.F32:
+            return
+        facts = schedule.sizes.facts.with_ranges((name_of(a), extent_of(a)) for a in cast.axes)
+        reach = [facts.extreme(side, upper=True) for side in (index, -index)]
+        if all(
+            n is not None and not schedule.sizes.at_least(n, DType.I32.limits[1]) for n in reach
+        ):
+            kind = [scalar_type(DType.I32)]
+            narrow = schedule.add(fiter.IndexOp, [], cast.axes, cast, kind, value=index).result
+            is_size = function == "abs"
+            cast.operands[0] = StageEmitter(schedule, cast)("abs", narrow) if is_size else narrow
 
     def _of_tiles(self, unmasked: Guard, rows: Roots) -> Guard:
         """Each linear condition, at the corner of a tile where it holds best."""
