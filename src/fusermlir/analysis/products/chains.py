@@ -17,9 +17,8 @@ _LINE_ELEMENTS = LINE // 2
 _EASY_SUMS = 128  # registers, beside which the assembler still overlaps the arithmetic
 _FEW_SUMS = 64  # registers, that leave room for three or four warpgroups
 _MOST_STAGES = 4
-_SATURATING = 0.75  # blocks for each multiprocessor, whose steps together keep up with memory
-_MERGE_BYTES = 1 << 23  # that could be read in the time of a merge of parts
-_START_BYTES = 1 << 14  # and of a block's start and end
+_IDLE_SHARE = 0.35  # of an idle multiprocessor's share of memory, which the others cannot take up
+_MERGE_BYTES, _PART_BYTES, _START_BYTES = 1_500_000, 400_000, 8_000
 _START_STEPS = 2  # what a block's start and end cost
 
 
@@ -110,12 +109,11 @@ def best_parts(blocks: int, keys: int, target: Target) -> int:
 
 
 def parts_to_stream(blocks: int, keys: int, width: int, target: Target) -> int:
-    """As `best_parts`, for few rows. Blocks that run together share the memory's rate."""
-    together = target.sms * (2 if width <= 2 * _LINE_ELEMENTS else 1)
+    """As `best_parts`, for few rows, whose cost is the bytes that could be read meanwhile."""
 
     def cost(parts: int) -> float:
-        each, left = keys / parts * 4 * width + _START_BYTES, blocks * parts % together
-        idle = max(_SATURATING * target.sms - left, (-left % target.sms) / 8) if left else 0
-        return (blocks * parts + idle) * each + _MERGE_BYTES * (parts > 1)
+        idle = -blocks * parts % target.sms * _IDLE_SHARE
+        merge = (_MERGE_BYTES + parts * _PART_BYTES) * (parts > 1)
+        return (blocks * parts + idle) * (keys / parts * 4 * width + _START_BYTES) + merge
 
     return min(range(1, max(min(keys // LONG_CHAIN, target.sms), 1) + 1), key=cost)
