@@ -13,7 +13,7 @@ from itertools import pairwise
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from fusermlir.analysis.loop.storage import bytes_spanned
+from fusermlir.analysis.loop.storage import bytes_spanned, memory_accesses
 from fusermlir.analysis.names import Names, names_in_use
 from fusermlir.dialects import loop, tiles
 from fusermlir.dialects.atoms import WARPGROUP
@@ -141,9 +141,11 @@ class _Roles:
         each = program_of(kernel).target.data.registers_per_sm // (
             blocks * (groups + 1) * WARPGROUP
         )
+        self._registers = each  # of a consumer
         if each < _MOST_REGISTERS:
             total = each // 8 * 8 * (groups + 1)
             taken = min((total - _FEWEST_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS)
+            self._registers = taken
             for block, count in ((producer, total - taken * groups), (consumers, taken)):
                 more = block is consumers
                 Builder(block, kernel.location).add(tiles.KeepRegistersOp, count=count, more=more)
@@ -260,9 +262,33 @@ class _Roles:
             self._run_on(waits[0], team)
 
     def _end_step(self, waits: list[tiles.MmaWaitOp], use: Expr) -> None:
-        _merge(waits)
-        self._release(use)
-        _insert_after(self._build, waits[-1])
+        build, tiled, (first, *_, last) = self._build, self._tiled, waits
+        if not self._can_straddle(waits):
+            _merge(waits)
+            self._release(use)
+            _insert_after(build, last)
+            return
+        sums = list(last.operands)
+        first.operands, last.operands = [*first.operands, *sums], []
+        last.set(leaving=1)
+        self._release(use + tiled.stages - 1, at_least(tiled.step, 1))
+        _insert_after(build, first)
+        build.add(tiles.MmaWaitOp, sums, leaving=0)
+        _insert_after(build, tiled.op)
+
+    def _can_straddle(self, waits: list[tiles.MmaWaitOp]) -> bool:
+        """Whether a step's second product can run on until the next step's first has ended.
+
+        That takes a slot more, and the registers of both. Those leave no room for early loads.
+        """
+        ops, sums = list(self._tiled.op.block.ops), set(waits[-1].operands)
+        between = (*ops[ops.index(waits[-1]) + 1 :], *ops[: ops.index(waits[0])])
+        for op in (each for statement in between for each in statement.walk()):
+            loads = any(access.space is Space.GLOBAL for access in memory_accesses(op))
+            if loads or not sums.isdisjoint(op.operands):
+                return False
+        has_room = self._tiled.stages > 2 and self._registers >= _MOST_REGISTERS
+        return len(waits) == 2 and has_room and self._turns is None
 
     def _run_on(self, wait: tiles.MmaWaitOp, team: Expr) -> None:
         """A step's atoms run on while the next are issued, so its slot is freed a step late."""
