@@ -1,5 +1,6 @@
 """The speed fuzzer's suite: large random fusions. A name always stands for the same program."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from bench.workloads import Workload
 _LEAST_BYTES = 30_000_000  # and up to ten times as many
 _COUNT = 200
 _NAME = re.compile(r"fuzz_\d+_\d+")
+_REUSED = re.compile(r"out(\d) = (x|scale)$(?!\s*return)", re.MULTILINE)
 _FAMILY_OF = {step: family for family, table in steps.FAMILIES.items() for step in table}
 _STRUCTURAL = {step: often for table in steps.FAMILIES.values() for step, often in table.items()}
 
@@ -64,7 +66,17 @@ def source(name: str) -> str | None:
 
 
 def named(name: str, least_bytes: int = _LEAST_BYTES) -> Workload:
-    return workload_of(name, *_generate(name, least_bytes))
+    """A result that is used further on is used as it is stored, so the check's reference is too."""
+    family, text = _generate(name, least_bytes)
+    workload = workload_of(name, family, text)
+    if not _REUSED.search(text):
+        return workload
+    declared = workload.function(*workload.inputs("meta"))
+    rounded = _REUSED.sub(
+        lambda m: f"{m[0]} = {m[2]}.to({declared[int(m[1])].dtype}).float()", text
+    )
+    reference = workload_of(f"{name}_as_stored", family, rounded.replace(name, f"{name}_as_stored"))
+    return dataclasses.replace(workload, replay=lambda _, *wide: reference.function(*wide))
 
 
 def names(wanted: Sequence[str], count: int | None, seed: int) -> list[str]:

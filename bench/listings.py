@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bench.pools import POOLS
 from bench.workloads import Workload
-from fusermlir.torch.lower.pool_offsets import max_pool_backward_from_offsets, max_pool_with_offsets
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -74,8 +74,7 @@ def vocabulary() -> dict[str, object]:
     """The global names of a listing."""
     makers = {name: partial(Input, dtype) for name, dtype in DTYPES.items()}
     modules = {"torch": torch, "F": F, "aten": torch.ops.aten, "prims": torch.ops.prims}
-    pools = {f.__name__: f for f in (max_pool_with_offsets, max_pool_backward_from_offsets)}
-    return {"inf": math.inf, "nan": math.nan, **modules, **makers, **pools}
+    return {"inf": math.inf, "nan": math.nan, **modules, **makers, **POOLS}
 
 
 def listing(name: str, inputs: dict[str, Input], body: Sequence[str]) -> str:

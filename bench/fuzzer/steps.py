@@ -312,6 +312,7 @@ def pool(p: Program) -> None:
     kind = p.pick("max", "max", "avg", "avg", "adaptive_avg")
     window = p.pick("2", "2", "3, 2, 1", "3, 1, 1", "3, 2", "4")
     if kind == "adaptive_avg":
+        require(max(p.shape[2:]) < 1 << 16)  # or eager on a GPU miscounts its windows
         window = str([max(size // p.pick(2, 3, 4), 1) for size in p.shape[2:]])
     p.compute(f"F.{kind}_pool{space}d(x, {window})")
     p.is_flat = True

@@ -22,6 +22,7 @@ from fusermlir.passes.iter_domain.cut_directions import CutDirections
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
 from fusermlir.passes.iter_domain.lower_to_loop import LowerToLoop
 from fusermlir.passes.iter_domain.max_inline_position import MaxInlinePosition
+from fusermlir.passes.iter_domain.overwrite_workspaces import OverwriteWorkspaces
 from fusermlir.passes.iter_domain.protect_inputs import ProtectInputs
 from fusermlir.passes.iter_domain.schedule_chains import ScheduleChains
 from fusermlir.passes.iter_domain.schedule_few_rows import ScheduleFewRows
@@ -113,6 +114,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     SchedulePlain(),
     MaxInlinePosition(),
     ProtectInputs(),
+    OverwriteWorkspaces(),
     AnalyzeVectorization(),
     ChooseCacheHints(),
     LowerToLoop(),

@@ -19,6 +19,7 @@ from fusermlir.dialects.target import (
 )
 
 _REGISTER_UNIT = 8  # a thread gets a multiple of this
+_SPILLS_IN_L1, _THRASHING = 28_000, 10  # registers of a block; beyond, each costs this much more
 _QUARTERS = 4  # of a multiprocessor, each with its own warps and registers
 
 
@@ -66,6 +67,7 @@ def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
     slowest = partial(_slowest, speeds)
     warps, resident = -(-work.threads // WARP), resident_blocks(work, target)
     spilled = max(work.registers - min(target.registers_per_sm / work.threads, MOST_REGISTERS), 0)
+    spilled *= min(1 + (spilled * work.threads / _SPILLS_IN_L1) ** 2, _THRASHING)
     straight = work.instructions / max(work.round_trips, 1)  # the length of its code, roughly
     issuing = work.instructions * speeds.instruction + work.logic * speeds.logic
     own_units = warps * slowest(

@@ -99,6 +99,14 @@ def _merge_best(better: str) -> Merge:
     return merge
 
 
+def _merge_latest(as_good: str) -> Merge:
+    def merge(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[V, ...]:
+        take_b = emit("bitwise_or", emit(as_good, b[0], a[0]), emit("ne", b[0], b[0]))
+        return (emit("where", take_b, b[0], a[0]),)
+
+    return merge
+
+
 def _merge_complex_factors(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[V, ...]:
     real = emit("sub", emit("mul", a[0], b[0]), emit("mul", a[1], b[1]))
     return real, emit("add", emit("mul", a[0], b[1]), emit("mul", a[1], b[0]))
@@ -142,6 +150,9 @@ COMBINERS: dict[str, Combiner] = {
     "prod": _plain("prod", "mul", lambda dtype: 1),
     "max": _plain("max", "maximum", lambda dtype: dtype.limits[0]),
     "min": _plain("min", "minimum", lambda dtype: dtype.limits[1]),
+    # For scans. Of two zeros the later wins, as in torch's `cummax`.
+    "last_max": Combiner(("max",), lambda t: (t.limits[0],), _merge_latest("ge"), False),
+    "last_min": Combiner(("min",), lambda t: (t.limits[1],), _merge_latest("le"), False),
     "complex_prod": Combiner(("real", "imag"), lambda dtype: (1, 0), _merge_complex_factors),
     # Some element whose weight is not zero.
     "sample": Combiner(("value", "weight"), lambda dtype: (0, 0), _merge_samples, False),

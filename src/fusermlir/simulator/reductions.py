@@ -120,6 +120,7 @@ def _greatest(axes: Axes, *state: Array) -> tuple[Array, ...]:
 
 _FORMULAS: dict[str, Callable[..., tuple[Array, ...]]] = {
     **{combiner: partial(_plain, combiner) for combiner in _UFUNCS},
+    **{f"last_{name}": partial(_plain, name) for name in ("max", "min")},  # either of two zeros
     **{f"top{count}": _greatest for count in TOPS},
     "logsumexp": _log_of_exponentials,
     "complex_prod": _complex_product,

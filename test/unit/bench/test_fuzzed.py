@@ -48,3 +48,11 @@ def test_summary_counts_a_failure_against_us():
     assert fuzzed.summary(rows) == [
         "within 5% of Inductor or ahead: 1 of 4 (25.0%); twice as slow: 1; failed: 1"
     ]
+
+
+def test_the_reference_uses_a_result_as_it_is_stored():
+    workload = fuzzed.named("fuzz_2_164")
+    inputs = [torch.rand(1, *x.shape[-3:]) for x in workload.inputs("meta")]
+    scale = workload.replay(None, *inputs)[0]
+    assert torch.equal(scale, scale.bfloat16().float())
+    assert not torch.equal(scale, workload.function(*inputs)[0])

@@ -61,7 +61,9 @@ class Layouts:
             kept = enumerate(self._strides[op.operands[0]])
             return [stride for axis, stride in kept if axis not in op.axes.data]
         if isinstance(op, tensor.ScatterOp):
-            return self._strides[op.base]
+            # Into zeros, the updates decide. Atomics are fast only where they are neighbours.
+            alike = len(shape_of(op.updates)) == rank and not any(self._strides[op.base])
+            return self._strides[op.updates if alike else op.base]
         if isinstance(op, tensor.MapOp | tensor.PadOp | tensor.CatOp | AlongOp | tensor.CutOp):
             peers = (v for v in op.operands if len(shape_of(v)) == rank)
             model = max(peers, key=lambda v: sum(map(bool, self._strides[v])), default=None)

@@ -5,10 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.target import WARP, Target
+from fusermlir.dialects.target import SECTOR, WARP, Target
+from fusermlir.passes.iter_domain.cut_directions import CutDirections
+from fusermlir.passes.iter_domain.cut_reductions import CutReductions
+from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
+from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
 from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.scheduling.base import (
     FINE_STEPS,
@@ -61,6 +66,13 @@ def _fits(
     return sorted((fit for fit in fits if fit[2]), key=cost)
 
 
+def _reads_across(structure: Structure) -> bool:
+    """Whether a large tensor lies across the rows. Two kernels that turn it may be faster then."""
+    innermost = structure.load_order()[-1]
+    steps = (access.strides.get(innermost, 0) * access.itemsize for access in structure.heavy)
+    return any(step >= SECTOR for step in steps)
+
+
 def _reduction(structure: Structure) -> tuple[Reduction, Roots]:
     """Along the rows; and the roots that the columns run over."""
     innermost = structure.load_order()[-1]
@@ -83,13 +95,25 @@ class ScheduleInnerOuter(Chooser[Tiling]):
     rows: int = 0
     walkers: int = 0
     occupancy: int = 0
-    is_priced = False  # its blocks overlap their own steps, which the cost model sees only roughly
-    successors = (ScheduleReduction(),)
+    successors = (
+        *(CutDirections(), SchedulePersistent(), CutReductions(), ScheduleReduction()),
+        SchedulePointwise(),
+    )
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         return combined_axes(kernel, fiter.ReduceOp) == 2
 
-    def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling]:
+    def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
+        # Otherwise not: its blocks overlap their own steps, which the cost model sees only roughly.
+        return _reads_across(structure)
+
+    def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling | None]:
+        tilings = self._tilings(structure, target)
+        if _reads_across(structure):
+            return (each for first in islice(tilings, 1) for each in (first, None))
+        return tilings
+
+    def _tilings(self, structure: Structure, target: Target) -> Iterator[Tiling]:
         if not structure.is_crosswise:
             return
         sizes, (reduction, columns) = structure.sizes, _reduction(structure)

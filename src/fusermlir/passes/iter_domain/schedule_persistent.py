@@ -20,7 +20,7 @@ from fusermlir.passes.iter_domain.scheduling.base import (
     only_reduces,
     power_of_two_from,
 )
-from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
+from fusermlir.passes.iter_domain.scheduling.choosing import BoxChooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.slabs import Columns, Slab
 from fusermlir.passes.iter_domain.scheduling.teams import (
@@ -154,7 +154,7 @@ def _columns_on_chip(reduction: Reduction, target: Target) -> Iterator[Tiling | 
 
 
 @dataclass(frozen=True)
-class SchedulePersistent(Chooser[Tiling | Slab]):
+class SchedulePersistent(BoxChooser[Tiling | Slab]):
     """Read the inputs of a normalisation once, and keep them in registers across its reductions.
 
     Short rows share a warp, and long ones spread over a cluster. A reduction over outer axes keeps

@@ -17,7 +17,7 @@ from fusermlir.dialects.iter_domain import extent_of, name_of
 from fusermlir.dialects.target import LINE, Target
 from fusermlir.index import var
 from fusermlir.passes.iter_domain.scheduling.base import SMALL_BLOCK, combined_axes
-from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
+from fusermlir.passes.iter_domain.scheduling.choosing import BoxChooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.vectors import Vectors, choose_vectors, in_periods
 
@@ -161,7 +161,7 @@ def _rows(
 
 
 @dataclass(frozen=True)
-class SchedulePointwise(Chooser[Strip]):
+class SchedulePointwise(BoxChooser[Strip]):
     """Threads take vectors in the order of the main output.
 
     Where a broadcast or a stencil allows reuse, a thread takes the same columns of several rows.

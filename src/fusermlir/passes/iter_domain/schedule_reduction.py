@@ -14,11 +14,14 @@ from fusermlir.passes.iter_domain.scheduling.base import (
     only_reduces,
     power_of_two_from,
 )
-from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
+from fusermlir.passes.iter_domain.scheduling.choosing import BoxChooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, best_fit, rows_to_pack
 
 _LEAST_STEPS = 4  # for each block, before a second kernel is worth its launch
+_WAVES = 16  # blocks for each multiprocessor, among which one more or less does not matter
+_MANY_STEPS = 8  # of each such block, which hide its start and its merge
+_SHORT = 1 << 18  # points
 _IN_FLIGHT = 64, 32, 16  # for a thread: bytes, elements and vectors
 _BUSY, _HALF_BUSY = 1024, 512  # threads on a multiprocessor, which come in steps of 256
 _THREAD_STEP = 256
@@ -32,8 +35,31 @@ def _reduction(structure: Structure, lanes: int = 0) -> Reduction:
     return Reduction(structure, structure.directions[0], folds=True, lanes=lanes)
 
 
+def _steps(tiling: Tiling, reduction: Reduction) -> int:
+    """Of one block; none if that is known only at run time."""
+    return (reduction.reduced.constant or 0) // (tiling.threads * tiling.unroll * tiling.blocks)
+
+
+def _in_more_waves(tiling: Tiling, reduction: Reduction, target: Target) -> Tiling | None:
+    """A few long blocks leave multiprocessors idle, unless they happen to fill them evenly."""
+    if not (tiling.streams and tiling.blocks == 1 and (kept := reduction.kept.constant)):
+        return None
+    wanted = _WAVES * target.sms // math.ceil(kept / tiling.rows)
+    blocks = min(wanted, _steps(tiling, reduction) // _LEAST_STEPS)
+    return replace(tiling, blocks=blocks, cluster=1) if blocks > tiling.cluster else None
+
+
+def _is_short_and_dear(reduction: Reduction) -> bool:
+    """As where the parts of variances are merged: all its time is a thread's chain of merges."""
+    structure = reduction.structure
+    dear = any(len(stage.results) > 1 for stage in structure.reductions)
+    if reduction.inner or not dear or structure.kernel.cut is None:
+        return False
+    return not structure.sizes.at_least(structure.extent(structure.roots), _SHORT)
+
+
 @dataclass(frozen=True)
-class ScheduleReduction(Chooser[Tiling]):
+class ScheduleReduction(BoxChooser[Tiling]):
     """Stream over the reduced axes, inner or outer, with several wide loads in flight per thread.
 
     With too few outputs to fill the GPU, a cluster shares each; with fewer still, many blocks do,
@@ -63,7 +89,13 @@ class ScheduleReduction(Chooser[Tiling]):
         if structure.reuses(structure.directions[0]):
             return
         reduction = _reduction(structure)
-        yield self._tiling(reduction, target)
+        first = self._tiling(reduction, target)
+        spread = None if self.cluster or self.blocks else _in_more_waves(first, reduction, target)
+        if _is_short_and_dear(reduction):
+            yield replace(self._tiling(_reduction(structure, 1), target), lanes=1)
+        elif spread and not reduction.inner and _steps(spread, reduction) >= _MANY_STEPS:
+            yield spread
+        yield from filter(None, (first, spread))
         for lanes in reduction.narrower:
             yield replace(self._tiling(_reduction(structure, lanes), target), lanes=lanes)
         wanted = reduction.vectors_within(*_IN_FLIGHT)

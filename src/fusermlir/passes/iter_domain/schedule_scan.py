@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field, replace
-from functools import partial, reduce
-from itertools import groupby, product
-from typing import Any
+from itertools import product
 
 from xdsl.ir import SSAValue
 
@@ -25,12 +23,13 @@ from fusermlir.passes.iter_domain.scheduling.base import (
     combined_axes,
     power_of_two_from,
 )
-from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
+from fusermlir.passes.iter_domain.scheduling.choosing import BoxChooser
 from fusermlir.passes.iter_domain.scheduling.recompute import keep_in_shared
+from fusermlir.passes.iter_domain.scheduling.scans import scan_by_levels
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter, present
 from fusermlir.passes.iter_domain.scheduling.teams import THREADS, held_bytes, in_steps, shared_room
 from fusermlir.passes.iter_domain.scheduling.tiling import merges_dearly, rows_to_pack, whole_warps
-from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors, turn_reversed_stores
+from fusermlir.passes.iter_domain.scheduling.vectors import turn_reversed_stores, vectors_for_stores
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.sort_keys import LONGEST_SORT
 
@@ -49,32 +48,6 @@ _SLOTS = 4  # of a thread in shared memory: a scan and a total, in two steps
 _WIDE = 8  # bytes of an element, whose shuffles only a whole step's loads can hide
 _MANY_WAITS = 8  # for the grid; all longer lines are treated alike
 _LONG = 1 << 14  # vectors; all longer lines are treated alike
-
-
-def _levels(axes: Sequence[SSAValue]) -> list[list[SSAValue]]:
-    """Each hardware axis, and the loops between them, which a thread goes through in one run."""
-    runs = groupby(axes, lambda axis: fiter.binding_of(axis).is_hardware and axis)
-    return [list(run) for _, run in runs]
-
-
-def _scan_by_levels(schedule: Schedule, scan: fiter.ScanOp) -> None:
-    """Scan the innermost level, and merge in an exclusive scan of each outer one's totals."""
-    combiner, emit = scan.combiner.data, StageEmitter(schedule, scan)
-    state: Sequence[SSAValue] = scan.inputs
-    axes, parts = list(scan.axes), list[Sequence[SSAValue]]()
-    for level in reversed(_levels(scan.combined)):
-        properties: dict[str, Any] = {"combiner": combiner, "over": tuple(map(name_of, level))}
-        exclusive = bool(parts) or scan.exclusive.data or fiter.binding_of(level[0]).is_hardware
-        parts += [state] * (exclusive and not parts and not scan.exclusive.data)
-        parts.append(
-            schedule.add(fiter.ScanOp, state, axes, scan, exclusive=exclusive, **properties).results
-        )
-        state = schedule.add(fiter.ReduceOp, state, axes, scan, **properties).results
-        axes = [axis for axis in axes if axis not in level]
-    # From the outside in, so that only the last merge is one for each element.
-    result = reduce(partial(COMBINERS[combiner].merge, emit), reversed(parts or [state]))
-    for old, new in zip(scan.results, result, strict=True):
-        old.replace_all_uses_with(new)
 
 
 def _totals_first(schedule: Schedule, scan: fiter.ScanOp, outer: Roots) -> list[fiter.ScanOp]:
@@ -121,7 +94,7 @@ class _Lines:
         self.along = self.sorts or self.order[-1] in self.line
         roots = self.line if self.along else self.others
         moving = self.along and not self.sorts
-        self.vectors = choose_vectors(structure, main, roots, moving=moving, lanes=lanes)
+        self.vectors = vectors_for_stores(structure, main, roots, moving, lanes)
         count = structure.extent(self.vectors.outer) * self.vectors.chunks
         self.length = count if self.along else structure.extent(self.line)
         self.count = structure.extent(self.others) if self.along else count
@@ -206,7 +179,7 @@ def _on_the_grid(sweep: Sweep, lines: _Lines, structure: Structure, target: Targ
 
 
 @dataclass(frozen=True)
-class ScheduleScan(Chooser[Sweep]):
+class ScheduleScan(BoxChooser[Sweep]):
     """A block scans a row or a few columns: in registers, across threads, and from step to step.
 
     A row that is sorted, or reduced as well, stays on chip. A few long lines are shared by the
@@ -281,7 +254,7 @@ class ScheduleScan(Chooser[Sweep]):
             places = present(put_by, *(axis for axis in inner if axis is not put_by), lane)
             keep_in_shared(schedule, structure, (put_by,), places)
         for scan in scans:
-            _scan_by_levels(schedule, scan)
+            scan_by_levels(schedule, scan)
         turn_reversed_stores(schedule, structure, lines.order[-1])
         schedule.issue_loads_first()
         if step is not None and put_by is None and (extent_of(step).constant or 2) > 1:

@@ -19,6 +19,7 @@ from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.numpy_types import convert
 
 _F32 = scalar_type(DType.F32)
+_MOST_UNPACKED = 32  # elements
 _ROUNDINGS = {f"round_to_{dtype}": dtype for dtype in DType if dtype.is_narrow}
 # Functions whose result is one of their operands, but perhaps for its sign.
 _CHOICES = frozenset(("where", "maximum", "minimum", "abs", "neg"))
@@ -37,6 +38,16 @@ def _widen_buffer(buffer: SSAValue) -> SSAValue:
     return Rewriter.replace_value_with_new_type(buffer, wide)
 
 
+def _is_loaded_singly(buffer: SSAValue) -> bool:
+    """Each element then arrives in a register of its own, and packing it is work for nothing."""
+    kind, users = buffer_of(buffer), [use.operation for use in buffer.uses]
+    few = kind.space is Space.REGISTER and kind.numel.offset <= _MOST_UNPACKED
+    return few and all(
+        isinstance(op.value.owner if isinstance(op, loop.StoreOp) else op, loop.LoadOp)
+        for op in users
+    )
+
+
 class _Values:
     """Widens ops in program order."""
 
@@ -51,7 +62,7 @@ class _Values:
             lone = buffer.is_single_register and not any(
                 isinstance(use.operation, loop.CopyOp) for use in op.result.uses
             )
-            if buffer.dtype.is_narrow and lone:
+            if buffer.dtype.is_narrow and (lone or _is_loaded_singly(op.result)):
                 self._exact[_widen_buffer(op.result)] = buffer.dtype
         elif isinstance(op, loop.StoreOp) and op.buffer in self._exact:
             op.operands[0] = self._rounded(op.value, self._exact[op.buffer], op)

@@ -48,6 +48,8 @@ _CONTINUOUS = frozenset(
         *("sin", "cos", "sinh", "cosh", "tanh", "atan", "asinh", "erf", "erfc"),
     )
 )
+_EDGED = frozenset(("sqrt", "rsqrt", "log", "log1p"))  # as good, for what cannot be negative
+_DEEPEST = 6  # ops
 _STEPPED = frozenset(
     ("ceil", "floor", "fmod", "frac", "mod", "remainder", "round", "sign", "trunc")
 )
@@ -82,6 +84,18 @@ def _has_steps(op: MapOp) -> bool:
     return function in _STEPPED or exact or bool(FUNCTIONS[function].template)
 
 
+def _is_nonnegative(value: SSAValue, depth: int = _DEEPEST) -> bool:
+    """By its form, however its operands are rounded."""
+    if (element := constant_of(value)) is not None:
+        return element.real >= 0
+    if not isinstance(op := value.owner, MapOp) or not depth:
+        return False
+    function = op.function.data
+    if function in ("abs", "exp") or (function == "mul" and op.operands[0] is op.operands[1]):
+        return True
+    return function in ("add", "mul") and all(_is_nonnegative(x, depth - 1) for x in op.operands)
+
+
 def _slack_given(op: Operation, own: _Slack) -> _Slack:
     """What `op` allows its operands, if its results are allowed `own`."""
     if isinstance(op, MapOp):
@@ -91,8 +105,7 @@ def _slack_given(op: Operation, own: _Slack) -> _Slack:
         narrows = function == "cast" and dtype_of(op.results[0]).is_narrow
         if narrows or function.startswith("round_to_"):
             return _Slack.NARROWED
-        is_softplus = function == "log1p" and arguments_of(op.operands[0], "exp")
-        if function in _CONTINUOUS or (is_softplus and own is _Slack.NARROWED):
+        if function in _CONTINUOUS or (function in _EDGED and _is_nonnegative(op.operands[0])):
             return own
     if isinstance(op, ReduceOp) and op.combiner.data == "sum" and own is not _Slack.MAGNIFIED:
         return max(own, _Slack.SUMMED)

@@ -152,9 +152,10 @@ def _add_running_extremum(name: str) -> None:
             return [x, make(out.builder, 0, DType.I64)]
         # The combiner keeps the least position among equals, and torch the last.
         state = [x.ssa, out.positions(dim, lambda at: -at).ssa]
-        found = out.builder.scan(f"arg{name}", state, x.axis(dim))
-        best, place = (wrap(out.builder, ssa) for ssa in found)
-        return [best, place.apply("neg")]
+        _, place = out.builder.scan(f"arg{name}", state, x.axis(dim))
+        # A scan of its own, since the positions are rarely wanted and cost ten times as much.
+        (best,) = out.builder.scan(f"last_{name}", state[:1], x.axis(dim))
+        return [wrap(out.builder, best), wrap(out.builder, place).apply("neg")]
 
 
 _add_running_extremum("max")

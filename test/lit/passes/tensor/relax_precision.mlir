@@ -111,3 +111,23 @@ fuser.program softplus {
   %half = ftensor.map cast(%soft) : bf16[4]
   ftensor.output %half
 }
+
+// A root of what cannot be negative hides as much as any smooth function. One of a difference may be
+// NaN after the least error.
+// CHECK-LABEL: fuser.program roots
+// CHECK: %q = ftensor.map div_approx(%x, %y)
+// CHECK: %r = ftensor.map div(%y, %x)
+fuser.program roots {
+  %x = ftensor.input 0 : f32[4]
+  %y = ftensor.input 1 : f32[4]
+  %q = ftensor.map div(%x, %y) : f32[4]
+  %size = ftensor.map abs(%q) : f32[4]
+  %safe = ftensor.map sqrt(%size) : f32[4]
+  %a = ftensor.map cast(%safe) : bf16[4]
+  %r = ftensor.map div(%y, %x) : f32[4]
+  %gap = ftensor.map sub(%r, %x) : f32[4]
+  %edgy = ftensor.map sqrt(%gap) : f32[4]
+  %b = ftensor.map cast(%edgy) : bf16[4]
+  ftensor.output %a
+  ftensor.output %b
+}

@@ -49,7 +49,7 @@ def merged(combiner, state, axes):
         keys = np.moveaxis(np.stack(state), [0, *(axis + 1 for axis in axes)], first)
         falling = -np.sort(-keys.reshape(-1, *keys.shape[len(first) :]), 0)
         return [np.expand_dims(key, axes) for key in falling[: len(state)]]
-    best = getattr(np, combiner.removeprefix("arg"))(x, **over)
+    best = getattr(np, combiner.removeprefix("arg").removeprefix("last_"))(x, **over)
     if combiner.startswith("arg"):
         return [best, np.where(x == best, state[1], x.size).min(**over)]
     return [best]

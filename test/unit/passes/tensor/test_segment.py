@@ -161,9 +161,9 @@ def test_queries_and_fewer_keys_share_their_rotary_tables(static):
 
 
 @pytest.mark.parametrize(
-    ("length", "schedulers"), [(1024, ["tiles"]), (16384, ["reduction", "transpose"])]
+    ("length", "schedulers"), [(1024, ["tiles"]), (16384, ["reduction", "reduction"])]
 )
-def test_a_transposing_write_joins_a_reduction_whose_tile_fits(length, schedulers):
+def test_a_transposing_write_joins_a_reduction(length, schedulers):
     def fusion(ops, x):
         return ops.stride_order(ops.permute(x, [1, 0]), [1, 0]), ops.sum(x, [1])
 

@@ -17,6 +17,8 @@ from fusermlir.dialects.host import ProgramOp, program_of
 from fusermlir.dialects.target import Target
 from fusermlir.passes.base import kernels
 from fusermlir.passes.iter_domain.scheduling.base import Scheduler
+from fusermlir.passes.iter_domain.scheduling.box_nests import write_box
+from fusermlir.passes.iter_domain.scheduling.boxes import Box, Boxes
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.remarks import listening, remark
 
@@ -29,7 +31,7 @@ _WORTH_PRICING = 4 << 20  # bytes; a kernel that moves less takes about as long 
 
 
 class Offer(NamedTuple, Generic[C]):
-    configuration: C | None  # None leaves the kernel to the scheduler's successors
+    configuration: C | Box | None  # None leaves the kernel to the scheduler's successors
     launches: list[Work]
     price: float  # microseconds
 
@@ -70,27 +72,44 @@ class Chooser(Scheduler, Generic[C]):
         candidates = self.candidates(structure, target)
         if not (first := list(islice(candidates, 1))):
             return
-        chosen = first[0]
+        chosen: C | Box | None = first[0]
         if self.is_sorted:
             chosen = list(dict.fromkeys([chosen, *candidates]))[: self.rank + 1][-1]
-        elif self.rank or self._is_contested(structure, chosen):
-            others = [each for each in dict.fromkeys(candidates) if each != chosen]
-            others.sort(key=lambda each: each is not None)  # leaving it is always worth a look
-            if others := others[: max(_PRICED_STAGES // len(structure.stages), _FEWEST_PRICED)]:
+        elif self.rank or self._can_be_priced(structure):
+            doubted = self.rank or self.doubts(structure, first[0])
+            own = [each for each in dict.fromkeys(candidates if doubted else ()) if each != chosen]
+            own.sort(key=lambda each: each is not None)  # leaving it is always worth a look
+            most = max(_PRICED_STAGES // len(structure.stages), _FEWEST_PRICED)
+            if others := [*own[:most], *self._boxes(structure, target)[:most]]:
                 offers = self._ranked(structure, chosen, others, target)
                 chosen = offers[min(self.rank, len(offers) - 1)].configuration
         if chosen is not None:
-            self.write(schedule, structure, chosen)
+            self._write(schedule, structure, chosen)
 
-    def _is_contested(self, structure: Structure, favourite: C | None) -> bool:
+    def _boxes(self, structure: Structure, target: Target) -> list[Box]:
+        return []
+
+    def _write(self, schedule: Schedule, structure: Structure, configuration: C | Box) -> None:
+        if isinstance(configuration, Box):
+            write_box(schedule, structure, configuration)
+            reason = f"its tensors lie differently: {configuration}"
+            schedule.finish(self.name.removeprefix("schedule-"), reason)
+        else:
+            self.write(schedule, structure, configuration)
+
+    def _can_be_priced(self, structure: Structure) -> bool:
         # The order of a sum must follow from the guards, and not from an earlier call's sizes.
         varies = any(fiter.extent_of(root).terms for root in structure.roots)
         if varies and (structure.reductions or structure.scans):
             return False
-        return structure.moved_bytes() >= _WORTH_PRICING and self.doubts(structure, favourite)
+        return structure.moved_bytes() >= _WORTH_PRICING
 
     def _ranked(
-        self, structure: Structure, first: C | None, others: Iterable[C | None], target: Target
+        self,
+        structure: Structure,
+        first: C | Box | None,
+        others: Iterable[C | Box | None],
+        target: Target,
     ) -> list[Offer[C]]:
         kernel, least = structure.kernel, floor(structure.moved_bytes(), target)
         offers = [favourite := self._offer(kernel, first)]
@@ -101,7 +120,7 @@ class Chooser(Scheduler, Generic[C]):
             remark(kernel, f"{offer.price:.1f} µs: {offer.configuration or 'a later scheduler'}")
         return offers
 
-    def _offer(self, kernel: fiter.KernelOp, configuration: C | None) -> Offer[C]:
+    def _offer(self, kernel: fiter.KernelOp, configuration: C | Box | None) -> Offer[C]:
         """What the trial assumes of the sizes is lost with it."""
         real = program_of(kernel)
         trial = ProgramOp.make()
@@ -110,10 +129,30 @@ class Chooser(Scheduler, Generic[C]):
         with listening(lambda op, text: None):
             if configuration is not None:
                 sizes = Sizes(trial)
-                self.write(Schedule(copy, sizes), Structure(copy, sizes), configuration)
+                self._write(Schedule(copy, sizes), Structure(copy, sizes), configuration)
             for successor in self.successors:
                 successor.run(trial)
         scheduled = (each for each in kernels(trial, fiter.KernelOp) if each.scheduler is not None)
         launches = list(map(work_of, scheduled))
         trial.drop_all_references()
         return Offer(configuration, launches, price(launches, real.target.data))
+
+
+@dataclass(frozen=True)
+class BoxChooser(Chooser[C]):
+    """It also offers boxes, where a kernel's tensors disagree about their layout.
+
+    `box` takes that one of them, counted from 1, or the last.
+    """
+
+    box: int = field(default=0, kw_only=True)
+
+    def _boxes(self, structure: Structure, target: Target) -> list[Box]:
+        return list(dict.fromkeys(Boxes(structure).candidates(target)))
+
+    def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
+        wanted = self.box and list(islice(self.candidates(structure, target), 1))
+        if wanted and (boxes := self._boxes(structure, target)):
+            self._write(schedule, structure, boxes[: self.box][-1])
+        else:
+            super().schedule(schedule, structure, target)

@@ -22,8 +22,9 @@ from fusermlir.dialects.target import LINE, WARP, Target
 from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.index import ZERO, ceil_div
 from fusermlir.passes.iter_domain.scheduling.base import FINE_STEPS, power_of_two_from
+from fusermlir.passes.iter_domain.scheduling.overflow import Overflow
 from fusermlir.passes.iter_domain.scheduling.recompute import keep_in_shared, keep_the_narrowest
-from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, present
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter, present
 from fusermlir.passes.iter_domain.scheduling.teams import (
     MANY,
     THREADS,
@@ -32,11 +33,15 @@ from fusermlir.passes.iter_domain.scheduling.teams import (
     shared_room,
     teams_for,
 )
+from fusermlir.passes.iter_domain.scheduling.tiles import passed_on
 from fusermlir.passes.iter_domain.scheduling.tiling import issue_loads_early, short_inner_run
+from fusermlir.scalars.combiners import COMBINERS
 
 _SMALL_SLAB = 256  # threads
 _HELD, _MOST_UNROLL = 256, 16  # bytes and vectors of a thread
 _WIDEST_CLUSTER = 4  # blocks; a larger one loses to reading twice
+_OVERFLOW_IN_FLIGHT, _OVERFLOW_UNROLL = 128, 4  # bytes and vectors of a thread; more would spill
+_L2_SHARE = 0.75  # that outlasts a pass
 _BANK_SKEW = 4  # words between the banks at which two rows of parts start
 
 
@@ -47,6 +52,7 @@ class Slab:
     unroll: int  # rows that a thread has in flight
     cluster: int = 1
     teams: Teams | None = None
+    overflow: int = 0  # of the teams' steps, those that wait in L2
 
     @property
     def occupancy(self) -> int:
@@ -56,6 +62,7 @@ class Slab:
         parts = [f"{self.groups} x {self.threads} threads x {self.unroll}"]
         parts += [f"clusters of {self.cluster}"] * (self.cluster > 1)
         parts += [str(self.teams)] * bool(self.teams)
+        parts += [f"of which {self.overflow} overflow into L2"] * bool(self.overflow)
         return ", ".join(parts)
 
 
@@ -146,6 +153,16 @@ class Columns:
             for unroll, teams in teams_for(max(count, 1), depth, held, rooms, target):
                 if teams.number >= count:
                     yield Slab(groups, threads, unroll, teams=teams)
+            if 0 < count <= target.sms // 2 and not any(
+                map(structure.depth.get, structure.reductions)
+            ):
+                unroll = min(max(_OVERFLOW_IN_FLIGHT // held, 1), _OVERFLOW_UNROLL)
+                steps = math.ceil(depth / (target.sms // count) / unroll)
+                teams = Teams(count, math.ceil(depth / steps / unroll), steps, Space.SHARED)
+                overflow = steps - room // (held * unroll)
+                left = overflow * unroll * held * THREADS * teams.blocks * count
+                if 0 < overflow < steps and teams.blocks > 1 and left <= _L2_SHARE * target.l2:
+                    yield Slab(groups, threads, unroll, teams=teams, overflow=overflow)
 
     def write(self, schedule: Schedule, slab: Slab) -> None:
         structure, teams = self.structure, slab.teams
@@ -191,16 +208,31 @@ class Columns:
         aside = _set_aside(schedule, structure)
         home = [stage for stage in schedule.kernel.stages() if stage not in aside]
         schedule.place([*outside, owner], aside)
+        overflow = (
+            Overflow(schedule, structure, step, slab.overflow) if step and slab.overflow else None
+        )
+        if overflow:
+            step = overflow.kept
+            schedule.place([*outside, share, *holder, overflow.again, item, lanes], overflow.stages)
         schedule.place([*outside, share, *holder, step, item, lanes], home)
         layout = name_of(row), name_of(schedule.padded(columns, _skewed(width)))
         merging = present(share, merger, each)
+        postponed = []  # going over a step twice would count as two passes, each with its loads
         for stage in structure.reductions:
             steps = _reduce_in_thread(schedule, stage, present(item, step))
+            state: Sequence[SSAValue] = steps[-1].results
+            if overflow:
+                stage.operands = overflow.operands(stage)
+                more = _reduce_in_thread(schedule, stage, present(item, overflow.again))
+                merge = COMBINERS[stage.combiner.data].merge
+                state = merge(StageEmitter(schedule, stage), state, more[-1].results)
+                postponed += [steps[0], more[0]]
+            else:
+                schedule.go_over_twice(steps[0])
             axes = present(*outside, owner, *merging)
-            passed = [_passed(schedule, part, axes, stage, layout) for part in steps[-1].results]
+            passed = [passed_on(schedule, part, axes, stage, layout) for part in state]
             stage.operands = [*passed, schedule.nest(axes)]
             stage.set(over=tuple(map(name_of, merging)))
-            schedule.go_over_twice(steps[0])
             schedule.go_over_twice(schedule.rfactor(stage, [each]))
         _hand_back(schedule, owner, present(*outside, *holder, lanes), (name_of(group),))
         if teams and teams.space is Space.SHARED:
@@ -208,6 +240,10 @@ class Columns:
             keep_in_shared(schedule, structure, present(step, item), places)
         else:
             keep_the_narrowest(schedule, present(item))
+        if overflow:
+            overflow.spare_l2()
+        for stage in postponed:
+            schedule.go_over_twice(stage)
         issue_loads_early(schedule, structure)
 
 
@@ -246,16 +282,6 @@ def _reduce_in_thread(
     return made
 
 
-def _passed(
-    schedule: Schedule, value: SSAValue, to: Roots, before: Stage, layout: tuple[str, ...]
-) -> SSAValue:
-    """`value` in a nest of other threads."""
-    assert isinstance(value.owner, Stage)
-    axes = kept_axes(value.owner)
-    tile = schedule.add(fiter.CopyOp, [value], axes, before, space=Space.SHARED, layout=layout)
-    return schedule.add(fiter.CopyOp, [tile.result], to, before).result
-
-
 def _hand_back(schedule: Schedule, owner: SSAValue, home: Roots, layout: tuple[str, ...]) -> None:
     """What a group's owner has worked out goes to the threads that hold its columns."""
     passed: dict[SSAValue, SSAValue] = {}
@@ -263,5 +289,5 @@ def _hand_back(schedule: Schedule, owner: SSAValue, home: Roots, layout: tuple[s
         for value in stage.reads if owner not in stage.axes else ():
             if isinstance(value.owner, Stage) and owner in value.owner.axes:
                 if value not in passed:
-                    passed[value] = _passed(schedule, value, home, stage, layout)
+                    passed[value] = passed_on(schedule, value, home, stage, layout)
                 stage.operands = [passed.get(operand, operand) for operand in stage.operands]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.ir import SSAValue
 
+from fusermlir.analysis.iter_domain.geometry import kept_axes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.iter_domain import name_of
@@ -34,6 +37,20 @@ def through_tile(
         return [stage, tile]
     stage.operands[0] = turned.result
     return [turned, stage]
+
+
+def passed_on(
+    schedule: Schedule,
+    value: SSAValue,
+    to: Sequence[SSAValue],
+    before: fiter.Stage,
+    layout: tuple[str, ...],
+) -> SSAValue:
+    """`value` in a nest of other threads."""
+    assert isinstance(value.owner, fiter.Stage)
+    axes = kept_axes(value.owner)
+    tile = schedule.add(fiter.CopyOp, [value], axes, before, space=Space.SHARED, layout=layout)
+    return schedule.add(fiter.CopyOp, [tile.result], to, before).result
 
 
 def column_friendly_layout(

@@ -18,13 +18,14 @@ from fusermlir.dialects.types import dtype_of
 from fusermlir.index import ONE, ZERO, Expr, ceil_div, const, dense_strides, dot, product, var
 from fusermlir.passes.iter_domain.scheduling.base import SMALL_BLOCK, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.cuts import PartialResults
+from fusermlir.passes.iter_domain.scheduling.owners import merge_by_owners
 from fusermlir.passes.iter_domain.scheduling.recompute import keep_in_shared, keep_the_narrowest
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, present
 from fusermlir.passes.iter_domain.scheduling.teams import Teams
 from fusermlir.passes.iter_domain.scheduling.vectors import (
-    choose_vectors,
     in_periods,
     turn_reversed_stores,
+    vectors_for_stores,
 )
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.effort import is_dear
@@ -142,9 +143,7 @@ class Reduction:
         self._across = tuple(root for root in self.order if (root in reduced) != self.inner)
         along = tuple(root for root in self.order if (root in reduced) == self.inner)
         # What is summed down a column must stay with one thread, so rows may not move then.
-        self.vectors = choose_vectors(
-            structure, main, along, moving=moving and self.inner, lanes=lanes
-        )
+        self.vectors = vectors_for_stores(structure, main, along, moving and self.inner, lanes)
         narrow = (
             folds
             and not lanes
@@ -264,6 +263,8 @@ class Reduction:
             if merges_dearly(stage):  # a short list takes fewer steps to insert into
                 schedule.rfactor(nearest, [lane])
             schedule.go_over_twice(nearest)
+        if tiling.streams and not self.inner and row and thread and lane:
+            merge_by_owners(schedule, own, thread, row, lane)
         along_lane = lane if self.inner else None
         if teams and teams.space is Space.SHARED:
             places = present(step, item, *(row, thread)[:: 1 if self.inner else -1], lane)

@@ -11,7 +11,7 @@ from fusermlir.analysis.iter_domain.geometry import lanes_of
 from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import extent_of
-from fusermlir.index import ZERO, Expr, ceil_div, equal
+from fusermlir.index import ONE, ZERO, Expr, ceil_div, equal
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 # A row this many vectors long wastes little on the two that stick out of it.
@@ -106,6 +106,20 @@ def choose_vectors(
         return Vectors(outer, run, fits, facts.simplify(length // fits))
     chunks = facts.simplify(ceil_div(length + lanes - 1, lanes))
     return Vectors(outer, run, lanes, chunks, facts.simplify(start % lanes))
+
+
+def vectors_for_stores(
+    structure: Structure, main: Access, roots: Roots, moving: bool, lanes: int
+) -> Vectors:
+    """Those for the load `main`, aligned as a store beside it is: only a load can be shifted."""
+    loaded = choose_vectors(structure, main, roots, moving=moving, lanes=lanes)
+    store = structure.main(loads=False)
+    whole = len(store.strides) == len(structure.roots) and not store.stage.lookups
+    if store.loads or not (whole and roots and store.coefficient(roots[-1]) is ONE):
+        return loaded
+    stored = choose_vectors(structure, store, roots, moving=moving, lanes=lanes)
+    alike = stored.run == loaded.run and main.strides.get(roots[-1]) == 1
+    return stored if alike and stored.lanes >= loaded.lanes else loaded
 
 
 def turn_reversed_stores(schedule: Schedule, structure: Structure, root: SSAValue) -> None:

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.analysis.tensor.layouts import Layouts
 from fusermlir.dialects.target import SECTOR, Target
-from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
+from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp, ScanOp
 from fusermlir.dialects.types import dtype_of
 from fusermlir.index import ZERO, Atom, Expr, call, dense_strides, dot, product, var
 from fusermlir.passes.tensor.segment.anchors import Anchor, Direction, Group, Refused
@@ -19,6 +19,9 @@ from fusermlir.passes.tensor.segment.placement import Embedding, mentioned
 from fusermlir.scalars.sort_keys import LONGEST_SORT
 
 MOST_REDUCTIONS = 16  # NVRTC's time grows faster than a kernel's length
+_WORTH_BOXES, _LONGEST_BOXED = 1 << 21, 256  # points of a kernel, and of a line that it holds
+_MOST_BOXED_STAGES = 128
+_MANY_LINES = 1 << 13  # so that boxes of them fill the GPU
 _FEW_STEPS = 8
 _LOOK_AHEAD = 24  # values between a small reduction and the large tensor that it meets
 
@@ -62,6 +65,9 @@ class Directions:
             return self._admit_direction(anchor.combines, placement, group)
         if self._crosses(anchor, placement, group):
             if not self._can_turn(anchor, placement, group):
+                # A scan's own result has no other kernel to be written by.
+                if isinstance(anchor.value.owner, CombiningOp) or self._boxes_serve(group):
+                    return group.tiled
                 raise Refused("it writes across the order in which the kernel before reduces")
             return True
         return group.tiled
@@ -135,6 +141,21 @@ class Directions:
         whole = len(mentioned(placement.at, group.roots)) == len(group.roots)
         large = self._origins.bytes_of(anchor.value) > SMALL_BYTES
         return whole and large and self._innermost(group) not in written
+
+    def _boxes_serve(self, group: Group) -> bool:
+        """Whether its scheduler can turn what it writes, a box at a time."""
+        points = self._extent(group, group.roots).constant
+        if not points or len(group.directions) > 1 or group.tiled or points < _WORTH_BOXES:
+            return False
+        if group.stages > _MOST_BOXED_STAGES:
+            return False
+        (line,) = group.directions
+        if not any(isinstance(op, AlongOp) for op in group.combining):
+            return not group.reused
+        length = self._extent(group, line).offset
+        streams = all(isinstance(op, ScanOp) for op in group.combining)
+        fits = points >= _MANY_LINES * length if streams else length <= _LONGEST_BOXED
+        return len(line) == 1 and fits
 
     def _can_turn(self, anchor: Anchor, placement: Embedding, group: Group) -> bool:
         """Whether shared memory holds a tile with whole sectors in both orders."""

@@ -38,8 +38,6 @@ from fusermlir.passes.tensor.segment.origins import (
 from fusermlir.passes.tensor.segment.placement import Embedding, Placer, mentioned
 from fusermlir.passes.tensor.segment.roots import cuts
 
-# Beyond a 3 x 3 window of a computed value, the cost model says whether it is recomputed.
-MOST_COPIES = 12
 # NVRTC's time grows faster than a kernel's length.
 MOST_STAGES = 600
 MOST_TWINS = 16
@@ -433,9 +431,13 @@ class Grouper:
             if stages > MOST_STAGES:
                 raise Refused("the kernel would grow too long", value)
             copies = len(group.has.get(value, ())) + len(requests)
-            if copies > MOST_COPIES and self._origins.is_better_stored(
-                value, copies, self._points(group)
-            ):
+            # A slice at a constant place is shared by the lanes of a vector, and a shifted one not.
+            shifted = all(
+                n is ONE or index.terms
+                for r in requests
+                for n, index in zip(shape_of(value), r.at, strict=True)
+            )
+            if self._origins.is_better_stored(value, copies, self._points(group), shifted):
                 raise Refused("a value would be recomputed too often", value)
 
     def _is_table(self, request: Request, group: Group, roots: list[str]) -> bool:
