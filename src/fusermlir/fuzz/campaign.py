@@ -22,6 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hand=options.hand,
         products=options.products,
         attention=options.attention,
+        candidates=options.candidates,
     )
     seeds = range(options.seed, options.seed + options.count)
     if options.show:
@@ -61,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--elements", type=at_least(256), default=DEFAULT_BUDGET, help="the size of large tensors")
     add("--assemble", action="store_true", help="put each kernel through NVRTC, also on sim")
+    add("--candidates", action="store_true", help="take other schedules than the favourites")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--hand", action="store_true", help="schedule small fusions by hand, at random")
     add("--products", action="store_true", help="begin with a matrix product, and generate it")

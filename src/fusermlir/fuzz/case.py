@@ -60,6 +60,7 @@ class Case:
     hand: int | None = None  # the seed of a hand schedule
     products: bool = False  # whether they are all generated
     arch: int | None = None  # of the simulated GPU
+    choice: int | None = None  # among the schedulers' candidates
 
     def pruned(self) -> Case:
         """Without the values that no output needs."""
@@ -68,6 +69,11 @@ class Case:
             if value.name in needed:
                 needed.update(VALUE_NAME.findall(value.code))
         return replace(self, values=tuple(v for v in self.values if v.name in needed))
+
+    def fixed(self) -> Case:
+        """Only its first call, with every size declared."""
+        values = (replace(value, static=(True,) * len(value.static)) for value in self.values)
+        return replace(self, values=tuple(values), calls=1)
 
     def arguments(self, call: int) -> list[Input | Number]:
         return [value.arguments[call] for value in self.values if value.arguments]
@@ -93,6 +99,7 @@ class Case:
         options = f'device="{device}"' + ", torch=True" * self.torch
         options += f", sms={self.sms}" * (self.sms is not None)
         options += f", arch={self.arch}" * (self.arch is not None)
+        options += f", passes=with_candidate({self.choice})" * (self.choice is not None)
         calls = (
             "".join(["inputs = [\n", *(f"    {given!r},\n" for given in self.arguments(call))])
             + f"]\ncheck(fd, inputs, {options})"
@@ -107,4 +114,6 @@ class Case:
                 parts.append("from fusermlir.fuzz.schedules import draw_schedule")
                 parts.append(f"draw_schedule(fd, {self.hand})")
         imports = f"from fusermlir import {names}\nfrom fusermlir.fuzz import Input, check"
+        if self.choice is not None:
+            imports += "\nfrom fusermlir.fuzz.candidates import with_candidate"
         return "\n\n".join([imports, *parts, *calls]) + "\n"

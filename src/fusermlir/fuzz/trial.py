@@ -13,6 +13,7 @@ from xdsl.passes import ModulePass
 
 from fusermlir.errors import ScheduleRefused
 from fusermlir.frontend.data_types import DataType
+from fusermlir.fuzz.candidates import CHOICES, with_candidate
 from fusermlir.fuzz.case import Case, Value
 from fusermlir.fuzz.comparison import check
 from fusermlir.fuzz.generator import DEFAULT_BUDGET, generate
@@ -33,6 +34,7 @@ class Settings:
     passes: Sequence[ModulePass] | None = None
     products: bool = False  # begin each fusion with a matrix product, and generate that
     attention: bool = False  # begin each with attention
+    candidates: bool = False  # take other schedules than the favourites
 
 
 class Failure(NamedTuple):
@@ -77,6 +79,7 @@ def _within(seconds: float) -> Iterator[None]:
 def _traits(kernel: Kernel) -> str:
     """Which scheduler made a kernel, and in which of its ways."""
     ways = {" in clusters": kernel.cluster > 1, " merging blocks": "partial" in (kernel.cut or "")}
+    ways[" in boxes"] = "boxes of" in (kernel.reason or "")
     return (kernel.scheduler or "unnamed") + "".join(way for way, taken in ways.items() if taken)
 
 
@@ -90,7 +93,7 @@ def _run(case: Case, settings: Settings, outcome: Outcome) -> None:
             torch=case.torch,
             sms=case.sms,
             arch=case.arch,
-            passes=settings.passes,
+            passes=settings.passes if case.choice is None else with_candidate(case.choice),
         )
         outcome.elements += tally.elements
         outcome.undecided += tally.undecided
@@ -115,6 +118,8 @@ def run(case: Case, settings: Settings) -> Outcome:
 
 def case_of(seed: int, settings: Settings) -> Case:
     case = generate(seed, settings.budget, products=settings.products, attention=settings.attention)
+    if settings.candidates:
+        case = replace(case.fixed(), choice=seed % CHOICES)
     return replace(case, sms=None, hand=seed) if settings.hand else case
 
 

@@ -48,6 +48,13 @@ def test_random_products(device):
     assert {"products", "few_rows"} <= {name for o in outcomes for name in o.schedulers}
 
 
+def test_random_candidates(device):
+    settings = Settings(device, budget=40_000, shrink_seconds=5, candidates=True)
+    outcomes = [try_seed(seed, settings) for seed in range(1000, 1012 if device == "sim" else 1040)]
+    assert [o.script or o.failure.message for o in outcomes if o.failure] == []
+    assert any(name.endswith("in boxes") for o in outcomes for name in o.schedulers)
+
+
 def test_random_hand_schedules():
     outcomes = [try_seed(seed, Settings(budget=600, hand=True)) for seed in range(12)]
     assert [o.script for o in outcomes if o.failure] == []

@@ -42,10 +42,14 @@ def _is_loaded_singly(buffer: SSAValue) -> bool:
     """Each element then arrives in a register of its own, and packing it is work for nothing."""
     kind, users = buffer_of(buffer), [use.operation for use in buffer.uses]
     few = kind.space is Space.REGISTER and kind.numel.offset <= _MOST_UNPACKED
-    return few and all(
-        isinstance(op.value.owner if isinstance(op, loop.StoreOp) else op, loop.LoadOp)
-        for op in users
-    )
+    return few and all(isinstance(op, loop.LoadOp) or _stores_a_fresh_load(op) for op in users)
+
+
+def _stores_a_fresh_load(op: Operation) -> bool:
+    if not isinstance(op, loop.StoreOp) or not isinstance(load := op.value.owner, loop.LoadOp):
+        return False
+    source = buffer_of(load.buffer)
+    return not (source.space is Space.REGISTER and source.dtype.is_narrow)
 
 
 class _Values:

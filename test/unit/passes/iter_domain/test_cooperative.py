@@ -76,6 +76,12 @@ def test_teams_hold_a_slice(shape, axes, space, static, device):
     assert "teams" in kernel.reason
 
 
+def test_what_shared_memory_cannot_hold_waits_in_l2(device):
+    target = replace(SMALL, l2=1 << 22)
+    kernel = check_norm(normal(9001, 40), [0], device, target=target, space=Space.SHARED)
+    assert "overflow into L2" in kernel.reason
+
+
 @pytest.mark.parametrize("shape", [(1, 1100, 240, 4), (70, 316, 49)], ids=str)
 def test_a_cluster_holds_a_slab_of_short_groups(shape, device):
     x, axes = normal(*shape, dtype=torch.float16), [len(shape) - 3, len(shape) - 1]

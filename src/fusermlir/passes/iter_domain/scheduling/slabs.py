@@ -220,15 +220,16 @@ class Columns:
         postponed = []  # going over a step twice would count as two passes, each with its loads
         for stage in structure.reductions:
             steps = _reduce_in_thread(schedule, stage, present(item, step))
-            state: Sequence[SSAValue] = steps[-1].results
             if overflow:
                 stage.operands = overflow.operands(stage)
                 more = _reduce_in_thread(schedule, stage, present(item, overflow.again))
                 merge = COMBINERS[stage.combiner.data].merge
-                state = merge(StageEmitter(schedule, stage), state, more[-1].results)
+                state = merge(StageEmitter(schedule, stage), steps[-1].results, more[-1].results)
                 postponed += [steps[0], more[0]]
             else:
+                stage.operands = [*steps[-1].results, stage.operands[-1]]
                 schedule.go_over_twice(steps[0])
+                state = tuple(stage.inputs)
             axes = present(*outside, owner, *merging)
             passed = [passed_on(schedule, part, axes, stage, layout) for part in state]
             stage.operands = [*passed, schedule.nest(axes)]
