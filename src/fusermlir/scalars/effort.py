@@ -7,6 +7,8 @@ from fusermlir.scalars.dtypes import DType, Kind, Number
 from fusermlir.scalars.functions import FUNCTIONS
 
 COSTLY = 30  # from here on, a value is better looked up than worked out again and again
+# Their exact forms have branches, across which the assembler overlaps no work.
+BRANCHING = frozenset(("div", "reciprocal", "sigmoid", "silu", "sqrt", "log1p", "sin", "cos"))
 
 _BY_COUNT = {
     3: "exp_approx exp_flush exp2_flush div_approx rsqrt exp2 ceil floor round trunc",

@@ -186,8 +186,10 @@ def test_dropout_drops_the_same_weights_in_the_backward(device):
         seeded, lambda q, k, v: (_scores(q, k).softmax(-1) * kept / 0.75) @ v, [q, k, v]
     )
     assert len(seen.chains) == 3
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
-        assert torch.bool not in [x.dtype for x in seeded(q, k, v).grad_fn.saved_tensors]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.dtype), lambda x: x):
+        seeded(q, k, v)
+    assert saved and torch.bool not in saved
 
 
 def test_rows_and_columns_are_dropped_independently(device):

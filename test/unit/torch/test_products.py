@@ -105,6 +105,11 @@ def _softmax_of_heads(x, weight):
     return F.linear(x, weight).unflatten(1, (-1, 64)).softmax(2)
 
 
+def _mean_softplus(x, weight):
+    y = F.linear(x, weight).float()
+    return (y.sigmoid() * torch.log1p(y.exp())).mean()
+
+
 def _of_bytes(x, weight):
     return F.linear(x, weight.to(x.dtype))
 
@@ -128,6 +133,9 @@ LEFT, TIMES = "left to the library: ", r"about \d+ µs generated, and \d+ with a
         (_softmax, (8192, 2048, 256), HALF, "auto", f"{LEFT}nothing would fuse with it"),
         (_softmax_of_heads, (8192, 2048, 256), HALF, "auto", f"generated: {TIMES}"),
         (_of_bytes, (8, 4096, 4096), (torch.bfloat16, torch.int8), "auto", f"generated: {TIMES}"),
+        (_gelu, (16, 8192, 8192), HALF, "auto", f"generated: {TIMES}"),
+        (_gelu, (32, 8192, 8192), HALF, "auto", f"{LEFT}{TIMES}"),
+        (_mean_softplus, (8192, 4096, 1024), HALF, "auto", f"{LEFT}{TIMES}"),
     ],
 )
 def test_the_report_gives_the_verdict(function, extents, dtypes, products, verdict, monkeypatch):

@@ -20,6 +20,7 @@ from fusermlir.analysis.products.tilings import (
 )
 from fusermlir.dialects.atoms import MatrixAtom, best_atom
 from fusermlir.dialects.target import WIDEST_ACCESS, Target
+from fusermlir.scalars.effort import BRANCHING
 
 V = TypeVar("V", bound=Hashable)
 
@@ -27,7 +28,9 @@ _LONGEST_EPILOGUE = 64  # values
 _LEAST_SHARE, _LEAST_GAIN = 0.04, 2.0  # µs. Less is within the model's error.
 _NARROW_STORE = 12  # instructions' time
 _FEWEST_WEIGHTS = 1 << 18  # that are worth a kernel's compile
-_STREAMED_SHARE = 0.9  # of a copy's rate, that we reach with few rows
+# Of a copy's rate, that we reach with few rows. With more, reading those again takes a part of it.
+_STREAMED_SHARE, _STREAMED_SHARE_OF_MORE = 0.9, 0.72
+_IN_SERIES = 2  # times more for instructions that each wait for the one before
 _LIBRARY_STREAMED_SHARE = 0.8
 
 
@@ -48,6 +51,7 @@ class Facts(NamedTuple, Generic[V]):
     users: list[V]
     leaves: bool  # it is an output
     instructions: float = 1
+    function: str = ""
 
 
 class Graph(Protocol[V]):
@@ -63,6 +67,7 @@ class _Epilogue(NamedTuple):
     moved: int = 0  # bytes, fused or not
     instructions: float = 0
     is_needed: bool = False
+    stalls: float = 0  # as instructions, where few warps run it
 
 
 def _reached(start: Iterable[V], graph: Graph[V]) -> dict[V, Facts[V]]:
@@ -109,7 +114,21 @@ def _epilogue(product: V, graph: Graph[V]) -> _Epilogue:
         sum(facts.instructions * facts.numel for facts in (*computed, *map(graph, sums)))
         + 2 * whole * len(sums),
         bool(computed or sums),
+        _stalls(sums, inside, graph),
     )
+
+
+def _stalls(sums: Iterable[V], inside: dict[V, Facts[V]], graph: Graph[V]) -> float:
+    """What is summed without being rounded first keeps its exact functions."""
+    exact: dict[V, Facts[V]] = {}
+    waiting = [operand for each in sums for operand in graph(each).operands]
+    for value in waiting:
+        if value in inside and value not in exact and inside[value].itemsize >= 4:
+            exact[value] = inside[value]
+            waiting += inside[value].operands
+    if BRANCHING.isdisjoint(facts.function for facts in exact.values()):
+        return 0
+    return _IN_SERIES * sum(facts.instructions * facts.numel for facts in exact.values())
 
 
 def _stored_bytes(value: V, graph: Graph[V], depth: int = 12) -> int:
@@ -140,7 +159,8 @@ def judge(
     if narrow := extents.columns * graph(product).itemsize % WIDEST_ACCESS:
         # A library's result is padded and then copied. We store it in small pieces.
         more = extents.results * _NARROW_STORE / math.gcd(narrow, WIDEST_ACCESS)
-        epilogue = _Epilogue(max(epilogue.moved, size), epilogue.instructions + more, True)
+        more += epilogue.instructions
+        epilogue = _Epilogue(max(epilogue.moved, size), more, True, epilogue.stalls)
     apart = 0.0
     if epilogue.is_needed:
         apart = floor(0, target) + streamed(size + epilogue.moved, epilogue.instructions, target)
@@ -150,12 +170,14 @@ def judge(
         whole, stored = graph(weight).numel * itemsize, _stored_bytes(weight, graph)
         apart += floor(whole, target) / _LIBRARY_STREAMED_SHARE
         apart += floor(stored + whole, target) if stored < whole else 0
-        fused = floor(min(stored, whole), target) / _STREAMED_SHARE
+        share = _STREAMED_SHARE if extents.rows <= FEW_ROWS // 2 else _STREAMED_SHARE_OF_MORE
+        fused = floor(min(stored, whole), target) / share
     elif epilogue.is_needed:
         bare = extents._replace(moved=graph(product).itemsize)
         theirs = best_atom(atom.a, atom.b, target, rough=True) or atom  # it mends rough sums
         apart += best_split(bare, extents.depth, theirs, target)[0] * target.library_share
-        moved, instructions = (amount / extents.results for amount in epilogue[:2])
+        moved = epilogue.moved / extents.results
+        instructions = (epilogue.instructions + epilogue.stalls) / extents.results
         fused = least_price(extents._replace(moved=moved, instructions=instructions), atom, target)
         fused += floor(2 * packed, target) if packed else 0
     else:

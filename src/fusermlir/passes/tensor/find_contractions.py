@@ -29,18 +29,19 @@ from fusermlir.scalars.effort import instructions_of
 
 def _facts(sizes: Sizes, value: SSAValue) -> Facts[SSAValue]:
     assert isinstance(value, OpResult)
-    op, nature, effort = value.op, Nature.OTHER, 1.0
+    op, nature, effort, function = value.op, Nature.OTHER, 1.0, ""
     if isinstance(op, tensor.ViewOp | tensor.CatOp) or arguments_of(value, "cast"):
         nature = Nature.MOVES
     elif isinstance(op, tensor.MapOp):
-        nature = Nature.COMPUTES
-        effort = instructions_of(op.function.data, dtype_of(op.operands[-1]), dtype_of(value))
+        nature, function = Nature.COMPUTES, op.function.data
+        effort = instructions_of(function, dtype_of(op.operands[-1]), dtype_of(value))
     elif isinstance(op, tensor.ReduceOp | tensor.GatherOp):
         nature = Nature.REDUCES
     readers = [use.operation for use in value.uses]
     users: list[SSAValue] = [result for reader in readers for result in reader.results]
     count, leaves = sizes.peek(tensor_of(value).numel), not all(r.results for r in readers)
-    return Facts(nature, count, dtype_of(value).itemsize, list(op.operands), users, leaves, effort)
+    itemsize = dtype_of(value).itemsize
+    return Facts(nature, count, itemsize, list(op.operands), users, leaves, effort, function)
 
 
 def _spread(build: Builder, scale: SSAValue, axis: int) -> SSAValue | None:

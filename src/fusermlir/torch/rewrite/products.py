@@ -63,9 +63,8 @@ def choose_products(graph: Graph, choice: str) -> None:
     def facts(node: Node) -> Facts[Node]:
         count = max((layout.numel for layout in node.layouts), default=0)
         itemsize, leaves = node.nbytes // max(count, 1), node in outputs
-        return Facts(
-            _nature(node), count, itemsize, node.inputs, users[node], leaves, _effort(node)
-        )
+        work = _effort(node), node.op
+        return Facts(_nature(node), count, itemsize, node.inputs, users[node], leaves, *work)
 
     def verdict(node: Node) -> Verdict:
         a, b = factors_of(node)
