@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from xdsl.ir import SSAValue
 
@@ -26,7 +26,8 @@ class Access:
     """A load or store of global memory. Numbers are those of the example sizes.
 
     The `stage` touches `count` elements of `itemsize` bytes, each at an `offset` in elements.
-    `strides` has its step along each root that it varies along.
+    `strides` has its step along each root that it varies along. Where only a looked-up index varies
+    with a root, that step may be anything, and `picked` has the stride of the axis that is indexed.
     """
 
     stage: fiter.LoadOp | fiter.StoreOp
@@ -34,6 +35,7 @@ class Access:
     strides: dict[SSAValue, int]
     count: int
     itemsize: int
+    picked: Mapping[SSAValue, int] = field(default_factory=dict)
 
     @property
     def loads(self) -> bool:
@@ -116,18 +118,22 @@ class Structure:
             dot(stage.index.data, buffer.strides)
         )
         origin = dict.fromkeys(offset.variables - self.sizes.symbols, ZERO)
-        strides = {}
+
+        def step(variable: SSAValue) -> int:
+            # Where elements repeat, as in upsampling, the first step goes nowhere.
+            first = offset.substitute(origin)
+            ends = (offset.substitute(origin | {name_of(variable): const(n)}) for n in _PROBES)
+            steps = (abs(peek(end - first)) // n for end, n in zip(ends, _PROBES, strict=True))
+            return next(filter(None, steps), 1)
+
+        strides, picked = {}, {}
         for root in stage.axes:
             if name_of(root) in offset.variables:
-                # Where elements repeat, as in upsampling, the first step goes nowhere.
-                first = offset.substitute(origin)
-                ends = (offset.substitute(origin | {name_of(root): const(n)}) for n in _PROBES)
-                steps = (abs(peek(end - first)) // n for end, n in zip(ends, _PROBES, strict=True))
-                strides[root] = next(filter(None, steps), 1)
-            elif any(root in lookup.owner.axes for lookup in stage.lookups):  # type: ignore[union-attr]
-                strides[root] = peek(buffer.numel)
+                strides[root] = step(root)
+            elif picks := [each for each in stage.lookups if root in each.owner.axes]:  # type: ignore[union-attr]
+                strides[root], picked[root] = peek(buffer.numel), max(map(step, picks))
         count = math.prod(peek(extent_of(root)) for root in strides)
-        return Access(stage, offset, strides, count, buffer.dtype.itemsize)
+        return Access(stage, offset, strides, count, buffer.dtype.itemsize, picked)
 
     def extent(self, roots: Iterable[SSAValue]) -> Expr:
         """The product of their extents."""
@@ -138,9 +144,16 @@ class Structure:
         return max(self.heavy, key=lambda a: (a.loads == loads, a.count * a.itemsize))
 
     def in_memory_order(self, main: Access) -> Roots:
-        """The roots from outermost to innermost, as `main` lays them out."""
-        strides: defaultdict[SSAValue, float] = defaultdict(lambda: math.inf, main.strides)
-        return tuple(sorted(self.roots, key=lambda root: -strides[root]))
+        """The roots from outermost to innermost, as `main` lays them out.
+
+        If it looks up its innermost axis, no order gives it neighbours, so another access decides.
+        """
+        strides = {**main.strides, **main.picked}
+        if main.picked and min(main.picked.values()) <= min(strides.values()):
+            plain = (a for a in self.heavy if not a.picked and a.strides.keys() == strides.keys())
+            if other := max(plain, key=lambda access: access.itemsize, default=None):
+                strides = other.strides
+        return tuple(sorted(self.roots, key=lambda root: -strides.get(root, math.inf)))
 
     def load_order(self) -> Roots:
         """The roots in the memory order of the main load."""

@@ -268,9 +268,8 @@ class _Writer:
             return
         facts = schedule.sizes.facts.with_ranges((name_of(a), extent_of(a)) for a in cast.axes)
         reach = [facts.extreme(side, upper=True) for side in (index, -index)]
-        if all(
-            n is not None and not schedule.sizes.at_least(n, int(DType.I32.limits[1])) for n in reach
-        ):
+        most = int(DType.I32.limits[1])
+        if all(n is not None and not schedule.sizes.at_least(n, most) for n in reach):
             kind = [scalar_type(DType.I32)]
             narrow = schedule.add(fiter.IndexOp, [], cast.axes, cast, kind, value=index).result
             is_size = function == "abs"

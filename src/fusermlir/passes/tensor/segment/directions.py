@@ -66,7 +66,9 @@ class Directions:
         if self._crosses(anchor, placement, group):
             if not self._can_turn(anchor, placement, group):
                 # A scan's own result has no other kernel to be written by.
-                if isinstance(anchor.value.owner, CombiningOp) or self._boxes_serve(group):
+                has_sides = not any(atom.args for at in placement.at for atom in at.atoms())
+                boxed = has_sides and self._boxes_serve(group)
+                if boxed or isinstance(anchor.value.owner, CombiningOp):
                     return group.tiled
                 raise Refused("it writes across the order in which the kernel before reduces")
             return True
