@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Hashable, Iterable
+from functools import cache
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fusermlir.analysis.cost import floor, streamed
@@ -52,6 +53,7 @@ class Facts(NamedTuple, Generic[V]):
     leaves: bool  # it is an output
     instructions: float = 1
     function: str = ""
+    width: int = 0  # its last extent
 
 
 class Graph(Protocol[V]):
@@ -88,8 +90,26 @@ def _source(value: V, graph: Graph[V]) -> V:
     return value
 
 
+def _joins_far_columns(inside: dict[V, Facts[V]], whole: int) -> bool:
+    """Whether chunks meet that no tile holds together. Two halves become two products."""
+
+    @cache
+    def chunks(value: V) -> frozenset[V]:
+        facts = inside[value]
+        sources = [operand for operand in facts.operands if operand in inside]
+        cuts = any(inside[x].numel > facts.numel and inside[x].width > facts.width for x in sources)
+        if facts.nature is Nature.MOVES and cuts and facts.width > LOCAL_EXTENTS[-1]:
+            return frozenset([value])
+        return frozenset().union(*map(chunks, sources))
+
+    met = (chunks(value) for value, facts in inside.items() if facts.nature is Nature.COMPUTES)
+    return any(len(each) > 1 and any(2 * inside[x].numel != whole for x in each) for each in met)
+
+
 def _epilogue(product: V, graph: Graph[V]) -> _Epilogue:
     inside, whole = _reached([product], graph), graph(product).numel
+    if _joins_far_columns(inside, whole):
+        return _Epilogue()
     sums = {
         u for facts in inside.values() for u in facts.users if graph(u).nature is Nature.REDUCES
     }

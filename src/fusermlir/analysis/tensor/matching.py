@@ -13,11 +13,14 @@ from fusermlir.dialects.tensor import (
     ScatterOp,
     SqueezeOp,
     UpdateOp,
+    ViewOp,
 )
 from fusermlir.dialects.types import shape_of
 from fusermlir.graphs import reachable
 from fusermlir.index import ONE
 from fusermlir.scalars.dtypes import Number
+
+_SOON = 24  # ops
 
 
 def constant_of(value: SSAValue) -> Number | None:
@@ -101,3 +104,18 @@ def reduction_of(value: SSAValue, combiner: str, x: SSAValue, like: ReduceOp) ->
         return None
     same = op.operands[0] is x and op.domain == like.domain
     return op if same and sorted(op.axes.data) == sorted(like.axes.data) else None
+
+
+def soon_after(op: Operation) -> set[Operation]:
+    """Itself, and the maps and views that follow within a few steps."""
+    found, level = {op}, {op}
+    for _ in range(_SOON):
+        users = (use.operation for each in level for result in each.results for use in result.uses)
+        level = {u for u in users if isinstance(u, MapOp | ViewOp) and u not in found}
+        found |= level
+    return found
+
+
+def soon_meet(first: Operation, second: Operation) -> bool:
+    """Whether a few pointwise steps lead from the results of both to one value."""
+    return not soon_after(first).isdisjoint(soon_after(second))

@@ -91,6 +91,12 @@ class Builder:
         result = dtype or dtype_of(operands[0]), tuple(shape)
         return self.emit(kind, operands, [result], **properties)[0]
 
+    def like(self, op: Operation, operands: Sequence[SSAValue], shape: Iterable[Expr]) -> SSAValue:
+        """What `op`, which has one result, makes of other operands."""
+        types = [tensor_type(dtype_of(op.results[0]), tuple(shape))]
+        made = op.create(operands=operands, result_types=types, properties=dict(op.properties))
+        return self.insert(made).results[0]
+
     def __call__(self, function: str, *operands: SSAValue) -> SSAValue:
         dtype = FUNCTIONS[function].result_dtype([dtype_of(value) for value in operands])
         return self.make(MapOp, operands, joint_shape(operands), dtype, function=function)

@@ -40,8 +40,8 @@ def _facts(sizes: Sizes, value: SSAValue) -> Facts[SSAValue]:
     readers = [use.operation for use in value.uses]
     users: list[SSAValue] = [result for reader in readers for result in reader.results]
     count, leaves = sizes.peek(tensor_of(value).numel), not all(r.results for r in readers)
-    itemsize = dtype_of(value).itemsize
-    return Facts(nature, count, itemsize, list(op.operands), users, leaves, effort, function)
+    work = effort, function, sizes.peek(product(shape_of(value)[-1:]))
+    return Facts(nature, count, dtype_of(value).itemsize, list(op.operands), users, leaves, *work)
 
 
 def _spread(build: Builder, scale: SSAValue, axis: int) -> SSAValue | None:

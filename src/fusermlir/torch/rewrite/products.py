@@ -63,7 +63,8 @@ def choose_products(graph: Graph, choice: str) -> None:
     def facts(node: Node) -> Facts[Node]:
         count = max((layout.numel for layout in node.layouts), default=0)
         itemsize, leaves = node.nbytes // max(count, 1), node in outputs
-        work = _effort(node), node.op
+        width = max((each.sizes[-1] for each in node.layouts if each.sizes), default=0)
+        work = _effort(node), node.op, width
         return Facts(_nature(node), count, itemsize, node.inputs, users[node], leaves, *work)
 
     def verdict(node: Node) -> Verdict:

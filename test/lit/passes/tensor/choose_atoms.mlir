@@ -69,3 +69,20 @@ fuser.program fp8 {
   ftensor.output %exact
   ftensor.output %rough
 }
+
+// -----
+
+// Halves that meet become two products, which `segment` gives one kernel.
+// CHECK-LABEL: fuser.program packed_gate
+// CHECK-COUNT-2: ftensor.contract {{.*}} : bf16[4096, 1024]
+fuser.program packed_gate {
+  %x = ftensor.input 0 : bf16[4096, 1, 512]
+  %w = ftensor.input 1 : bf16[1, 2048, 512]
+  %y = ftensor.contract sum(%x, %w) axes [2] : bf16[4096, 2048]
+  %gate = ftensor.slice %y start [0, 0] step [1, 1] : bf16[4096, 1024]
+  %up = ftensor.slice %y start [0, 1024] step [1, 1] : bf16[4096, 1024]
+  %a = ftensor.map cast(%gate) : f32[4096, 1024]
+  %b = ftensor.map cast(%up) : f32[4096, 1024]
+  %z = ftensor.map mul(%a, %b) : f32[4096, 1024]
+  ftensor.output %z
+}

@@ -28,6 +28,7 @@ from fusermlir.index import ONE, Expr, const, equal, product
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.editing.rules import Replacement, Rules, is_segmented, sweep, view_base
 from fusermlir.passes.remarks import remark
+from fusermlir.passes.tensor.choose_atoms.chunks import split_chunked_products
 from fusermlir.passes.tensor.choose_atoms.picks import pick_by_masks
 
 _SHALLOWEST = 8  # a shorter sum is cheaper unrolled
@@ -145,6 +146,7 @@ class ChooseAtoms(ProgramPass):
 
     Operands of tiles go through memory. With few rows the other operand is streamed, and may be
     computed on its way. With few tiles the summed axis is cut in parts, which are added in order.
+    A product that is read in chunks of its columns becomes several, if those fuse better.
     `portable` keeps to `mma.sync`, which every GPU has.
     """
 
@@ -158,4 +160,5 @@ class ChooseAtoms(ProgramPass):
         ):
             chooser = _Chooser(program, self.portable)
             sweep(program, Rules(program, {ContractOp: [chooser.rule]}), revisit=False)
+            split_chunked_products(program)
             pick_by_masks(program)

@@ -22,6 +22,7 @@ from fusermlir.index import ONE, ZERO, Index, dense_strides, equal
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.tensor.segment.anchors import Anchor, Group
 from fusermlir.passes.tensor.segment.groups import Grouper
+from fusermlir.passes.tensor.segment.heavy_cats import HeavyCats
 from fusermlir.passes.tensor.segment.host_plan import HostPlan
 from fusermlir.passes.tensor.segment.long_cats import bundle_pieces, shortened
 from fusermlir.passes.tensor.segment.origins import SMALL_BYTES, Origins
@@ -73,7 +74,12 @@ class _Segmenter:
         for op in program.block.ops:
             _refuse_unless_concrete(op, self._sizes)
         _stretch_first_factors(program)
-        self._assembled = {op for op in list(program.block.ops) if bundle_pieces(op)}
+        self._scheduled = {match.tensor.data for match in required_matches(program)}
+        self._assembled = set(
+            () if self._scheduled else HeavyCats(program, self._sizes).take_apart()
+        )
+        whole = [op for op in program.block.ops if op not in self._assembled]
+        self._assembled.update(filter(bundle_pieces, whole))
         self._ops = list(program.block.ops)
         order = {op: number for number, op in enumerate(self._ops)}
         self._layouts = Layouts(self._ops, self._sizes)
@@ -83,7 +89,6 @@ class _Segmenter:
         )
         self._plan = HostPlan(order, self._sizes)
         self._updated = {op.input for op in self._ops if isinstance(op, tensor.UpdateOp)}
-        self._scheduled = {match.tensor.data for match in required_matches(program)}
         self._buffers: dict[SSAValue, SSAValue] = {}
         self._ready: dict[SSAValue, int] = {}  # the first round whose kernels can compute it
         self._stored: dict[SSAValue, int] = {}  # the first round that finds its buffer filled

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 from fusermlir.analysis.products.tilings import LOCAL_EXTENTS
 from fusermlir.analysis.tensor.index_walk import IndexWalk, Request
 from fusermlir.analysis.tensor.layouts import too_long
+from fusermlir.analysis.tensor.matching import soon_meet
 from fusermlir.dialects.tensor import BroadcastOp, ContractOp, ReduceOp
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import dtype_of, shape_of
@@ -88,7 +89,7 @@ class Epilogues:
         first = group.products[0]
         alike = not others and placement == lead.placement and first.properties == op.properties
         alike = alike and shape_of(first.operands[1]) == shape_of(op.operands[1])
-        if alike and _unstretched(first) is _unstretched(op) and self._origins.meet(first, op):
+        if alike and _unstretched(first) is _unstretched(op) and soon_meet(first, op):
             return 1
         raise Refused("a product shares a kernel only with one of its shape, whose result it meets")
 

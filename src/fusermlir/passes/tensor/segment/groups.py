@@ -484,6 +484,8 @@ class Grouper:
         """The kernel that should write `value` for others, if one should."""
         if origin.reduction is not None:
             result = origin.reduction.results[0]
+            if self._origins.outgrows_its_product(value):
+                return None
             if self._origins.count(value) <= self._origins.count(result):
                 # A reduction's epilogue is computed once, beside it, and not by every reader.
                 return self._holders[result][0]

@@ -29,7 +29,6 @@ _MOST_LOADS = 15  # for a point, which fill a thread's registers
 _LARGE = 8  # a source is, unless it has so many times fewer elements
 _LOAD = 3  # instructions for an element, with its guard
 _NOTICEABLE = 1.05
-_SOON = 24  # ops
 
 
 @dataclass(frozen=True)
@@ -63,15 +62,6 @@ def _ops_behind(op: Operation, parts: list[Origin]) -> frozenset[Operation] | No
             return None
         ops |= part.ops
     return ops if len(ops) <= MOST_RECOMPUTED_OPS else None
-
-
-def _soon_after(op: Operation) -> set[Operation]:
-    found, level = {op}, {op}
-    for _ in range(_SOON):
-        users = (use.operation for each in level for result in each.results for use in result.uses)
-        level = {u for u in users if isinstance(u, tensor.MapOp | tensor.ViewOp) and u not in found}
-        found |= level
-    return found
 
 
 class Origins:
@@ -124,10 +114,6 @@ class Origins:
             found.update([op] * any(operand.owner in found for operand in op.operands))
         return found
 
-    def meet(self, first: Operation, second: Operation) -> bool:
-        """Whether a few pointwise steps lead from the results of both to one value."""
-        return not _soon_after(first).isdisjoint(_soon_after(second))
-
     def weight(self, value: SSAValue) -> int:
         """A broadcast says no more about where to place than what it was made from."""
         sources = self._found[value].sources
@@ -136,6 +122,27 @@ class Origins:
 
     def _arithmetic(self, ops: frozenset[Operation]) -> float:
         return math.fsum(_instructions(op) * self.count(op.results[0]) for op in ops)
+
+    def instructions(self, value: SSAValue) -> float:
+        """For each of its elements, with the loads."""
+        origin, most = self._found[value], MOST_RECOMPUTED_SOURCES
+        arithmetic = (
+            MOST_RECOMPUTED_OPS if origin.ops is None else sum(map(_instructions, origin.ops))
+        )
+        return arithmetic + _LOAD * (most if origin.sources is None else len(origin.sources))
+
+    def outgrows_its_product(self, value: SSAValue) -> bool:
+        """Whether the product behind it is better passed on: it is narrower, or this is a part."""
+        origin, count = self._found[value], self.count(value)
+        if not isinstance(origin.reduction, tensor.ContractOp) or origin.ops is None:
+            return False
+        behind = (op.results[0] for op in (origin.reduction, *origin.ops))
+        narrower = any(
+            self.count(x) == count and self.bytes_of(x) < self.bytes_of(value)
+            for x in behind
+            if self._found[x].reduction is origin.reduction
+        )
+        return narrower or count < self.count(origin.reduction.results[0])
 
     def is_better_stored(self, value: SSAValue, copies: int, points: int, shifted: bool) -> bool:
         """Than computed `copies` times at each of a kernel's `points`."""
