@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusermlir.dialects.host import CallOp, ProgramOp, ReturnOp
-from fusermlir.dialects.tensor import LibraryOp, OutputOp
+from fusermlir.dialects.tensor import LibraryOp, OutputOp, SizeOp
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.runtime.arrays.base import Argument, Library
 from fusermlir.runtime.arrays.host_memory import on_host, write_back
@@ -56,8 +56,11 @@ def call_results(
     program: ProgramOp, sizes: Mapping[str, int]
 ) -> list[list[tuple[tuple[int, ...], DType]]]:
     """The shapes and dtypes of each library call's results, in the order that they run."""
+    known = dict(sizes)
+    for named in (op for op in program.block.ops if isinstance(op, SizeOp)):
+        known[named.defined_size] = int(named.value.data.evaluate(known))
     return [
-        [(tuple(int(n.evaluate(sizes)) for n in shape_of(r)), dtype_of(r)) for r in op.results]
+        [(tuple(int(n.evaluate(known)) for n in shape_of(r)), dtype_of(r)) for r in op.results]
         for op in program.block.ops
         if isinstance(op, CallOp | LibraryOp)
     ]

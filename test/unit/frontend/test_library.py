@@ -20,7 +20,7 @@ from support.fusions import (
     widened,
 )
 
-from fusermlir import DataType, FusionError
+from fusermlir import DataType, FusionDefinition, FusionError
 
 
 def in_double(function):
@@ -244,3 +244,13 @@ def test_numpy_gives_what_torch_gives(device):
     for name, array, wanted in zip(names, found, run(fd, inputs, device), strict=True):
         assert isinstance(array, np.ndarray)
         assert_matches(name, torch.from_numpy(array), wanted, slack=8)
+
+
+def test_the_evaluator_calls_a_library_at_a_size_that_is_worked_out():
+    with FusionDefinition() as fd:
+        x, start = fd.define_tensor([2, 3, 2]), fd.define_scalar(dtype=DataType.Int)
+        rest = fd.ops.slice(x, [0, start, 0], [2, 5, 2])
+        rows = fd.ops.reshape(rest, [rest.size(0) * rest.size(1), 2])
+        fd.add_output(fd.ops.matmul(rows, fd.define_tensor([2, 2])))
+    a, b = np.arange(12, dtype=np.float32).reshape(2, 3, 2), np.ones((2, 2), np.float32)
+    assert np.array_equal(fd.evaluate([a, 1, b])[0], a[:, 1:].reshape(4, 2) @ b)

@@ -228,3 +228,14 @@ def test_products_may_name_the_dtype_of_their_results(device):
     expected = _scores(q.float(), k.float()).softmax(-1) @ v.float()
     torch.testing.assert_close(found, expected, atol=1e-2, rtol=0)
     assert not unfused()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 1, 16), (2, 32, 1)], ids=str)
+def test_expanded_values_still_weigh(device, shape):
+    def attend(q, k, v):
+        return _scores(q, k).sigmoid() @ v
+
+    q, k, v = _inputs([(2, 32, 16), (2, 32, 16), shape], device)
+    run, seen = generated(attend)
+    assert_near_float32(run, attend, [q, k, v.expand(2, 32, 16)])
+    assert len(seen.chains) == 1

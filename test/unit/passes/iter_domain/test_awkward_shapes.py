@@ -74,3 +74,15 @@ def test_a_bias_on_short_odd_rows_serves_several_periods(device):
     found, program = run(lambda ops, x, bias: x + bias, [x, bias], device)
     assert torch.equal(found, x.float() + bias.float())
     assert "several rows" in program.kernels[0].reason
+
+
+def test_threads_run_along_an_innermost_axis_that_is_looked_up(device):
+    x, index = (
+        halves(64, 512),
+        torch.randint(512, (300,), generator=torch.Generator().manual_seed(0)),
+    )
+    found, program = run(
+        lambda ops, x, i: ops.softmax(ops.index_select(x, i, 1), [1]), [x, index], device
+    )
+    torch.testing.assert_close(found, x[:, index].float().softmax(1), rtol=1e-3, atol=1e-6)
+    assert ["a row stays" in kernel.reason for kernel in program.kernels] == [True]

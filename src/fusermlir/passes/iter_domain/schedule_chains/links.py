@@ -38,7 +38,9 @@ class Chain:
     def __init__(self, structure: Structure) -> None:
         self._structure, products = structure, contractions(structure.kernel)
         chained = [each for each in products if is_chained(each)]
-        self.totals = [each for each in chained if not varies_along(each.inputs[1:])]
+        self.totals = [
+            each for each in chained if isinstance(each.inputs[1].owner, fiter.ConstantOp)
+        ]
         self.seconds = [each for each in chained if each not in self.totals]
         self.firsts = [each for each in products if not is_chained(each)]
         self.atom, lead = ATOMS[products[0].atom.data], (self.seconds or self.totals)[0]
