@@ -197,3 +197,16 @@ def test_dynamic_sizes_compile_once(randn):
 
 def test_an_empty_batch(randn):
     assert_like_eager(_several, randn(0, 2, 4, 5, grad=True))
+
+
+@pytest.mark.parametrize(
+    ("size", "padding", "stride"), [(3, 1, 1), ((2, 5), (0, 2), (3, 2)), (4, 0, 4)], ids=str
+)
+def test_patches_are_cut_out_and_added_up(normal, size, padding, stride):
+    def f(x):
+        patches = F.unfold(x, size, padding=padding, stride=stride)
+        return patches, F.fold(patches.sin(), x.shape[-2:], size, padding=padding, stride=stride)
+
+    assert_like_eager(f, normal(2, 3, 9, 11).requires_grad_(), tolerance=1e-5)
+    left = {each.op for report in reports() for each in report.unfused}
+    assert left <= {"unfold"}  # a view

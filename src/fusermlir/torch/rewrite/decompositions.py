@@ -15,7 +15,7 @@ from torch._decomp import get_decompositions
 from torch._decomp.decompositions import embedding_dense_backward, pw_cast_for_opmath
 
 from fusermlir.torch.lower.table import REGISTERED
-from fusermlir.torch.rewrite import indexed_ops
+from fusermlir.torch.rewrite import indexed_ops, patches
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ _TORCHS_OWN = """
     hardswish_backward hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward
     log_sigmoid_backward logit logit_backward mish mish_backward _prelu_kernel
     _prelu_kernel_backward sigmoid_backward softplus softplus_backward softshrink tanh_backward
-    nan_to_num logaddexp heaviside sinc deg2rad rad2deg
+    nan_to_num logaddexp heaviside sinc deg2rad rad2deg special_entr special_xlog1py linalg_cross
 
     index_add index_copy select_backward slice_backward stack
     roll rot90 eye pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d
@@ -207,7 +207,13 @@ def _summing_one_row(torchs: Callable[..., Any]) -> Callable[..., Any]:
     return backward
 
 
+def _if_real(torchs: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel's complex products have other infinities."""
+    return lambda x, *rest, **more: NotImplemented if x.is_complex() else torchs(x, *rest, **more)
+
+
 _MENDED = {
+    aten.linalg_cross.default: _if_real,
     aten.native_layer_norm_backward.default: _summing_one_row,
     aten._fused_rms_norm_backward.default: _summing_one_row,
     aten.smooth_l1_loss_backward.default: _keeping_nan,
@@ -261,7 +267,7 @@ def _built_in() -> dict[Any, Callable[..., Any]]:
     table[aten.convolution_backward.default] = _convolution_backward
     for op in (aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default):
         table[op] = partial(_both_gradients, op)
-    table |= indexed_ops.DECOMPOSITIONS
+    table |= indexed_ops.DECOMPOSITIONS | patches.DECOMPOSITIONS
     for name in _FOREACH.split():
         packet = getattr(aten, f"_foreach_{name}")
         for overload in packet.overloads():
