@@ -25,6 +25,16 @@ def geglu(x, gate, up):
     return F.gelu(F.linear(x, gate), approximate="tanh") * F.linear(x, up)
 
 
+def packed_gate(x, weight, bias):
+    gate, up = F.linear(x, weight, bias).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def packed_rope(x, weight, cos, sin):
+    q, k, v = F.linear(x, weight).view(x.shape[0], -1, 128).split([16, 4, 4], 1)
+    return *(y * cos + torch.cat([-y[..., 64:], y[..., :64]], -1) * sin for y in (q, k)), v * 1
+
+
 def head_norm(x, weight, scale):
     return F.rms_norm(F.linear(x, weight).view(x.shape[0], -1, 128), (128,), scale, 1e-6)
 
@@ -72,6 +82,8 @@ _EPILOGUES = {
         _linear(9456, 5120, 1280, [5120], dtype=torch.float16),
     ),
     "geglu": (geglu, _gated(3000, 9216, 2304)),
+    "packed_gate": (packed_gate, _linear(12000, 5120, 640, [5120])),
+    "packed_rope": (packed_rope, _linear(8192, 3072, 2048, [8192, 1, 128], [8192, 1, 128])),
     "head_norm": (head_norm, _linear(10000, 3072, 1536, [128])),
     "capped_log_sum_exp": (capped_log_sum_exp, _linear(4096, 32000, 2304)),
     "batched_scores": (batched_scores, lambda r: [r(96, 784, 64), r(96, 784, 64)]),

@@ -239,3 +239,15 @@ def test_expanded_values_still_weigh(device, shape):
     run, seen = generated(attend)
     assert_near_float32(run, attend, [q, k, v.expand(2, 32, 16)])
     assert len(seen.chains) == 1
+
+
+@pytest.mark.parametrize(
+    "after", [lambda p: p.tril(2), lambda p: p.triu() / 3], ids=["tril", "div"]
+)
+def test_masks_and_divisors_after_a_softmax_train(device, after):
+    def attend(q, k, v):
+        return after(_scores(q, k).softmax(-1)) @ v
+
+    run, seen = generated(attend)
+    assert_near_float32(run, attend, _inputs([(2, 32, 16)] * 3, device, ALL))
+    assert (len(seen.chains), unfused()) == (3, [])

@@ -30,13 +30,16 @@ from fusermlir.torch.rewrite.attention_scores import (
 aten = torch.ops.aten
 
 _SCALING = ("mul", "native_dropout_backward", "masked_fill")
-_LINEAR = (*COPIES, *_SCALING)
+_OWN_GRADIENTS = ("div", "tril", "triu")  # linear in their first argument
+_LINEAR = (*COPIES, *_SCALING, *_OWN_GRADIENTS)
 _REORDERS = ("permute", "transpose", "t", "unsqueeze", "squeeze")
 
 
 def _is_linear(node: fx.Node, scores: fx.Node) -> bool:
     name = name_of(node)
     keeps_zeros = name != "masked_fill" or bool(node.args[2] == 0)
+    if name == "div" and (node.kwargs or isinstance(node.args[1], fx.Node)):
+        return False
     if not (name in _LINEAR and keeps_zeros and has_rows_of(node, scores)):
         return False
     return bool(example(node).is_floating_point() and example(node).itemsize > 1)
@@ -66,10 +69,16 @@ def _forward_path(weights: fx.Node) -> list[fx.Node] | None:
     return path if path[-1].args[0] is path[-2] is not path[-1].args[1] else None
 
 
+def _is_softmax(node: Any) -> bool:
+    return name_of(node) == "div" and name_of(node.args[0]) == "exp"
+
+
 def _factors(path: list[Any]) -> Counter[Any]:
     """What scales or masks the weights, or their gradient, along a path."""
     scaling = (node for node in path if name_of(node) in _SCALING)
-    return Counter(uncast(x) for node in scaling for x in node.args if x not in path)
+    factors = Counter[Any](uncast(x) for node in scaling for x in node.args if x not in path)
+    others = (node for node in path if name_of(node) in _OWN_GRADIENTS and not _is_softmax(node))
+    return factors + Counter((node.target, node.args[1:], bool(node.kwargs)) for node in others)
 
 
 def _result_gradient(grad: Any, path: list[Any]) -> Any:
@@ -117,7 +126,7 @@ def recompute_scores(graph: fx.Graph) -> None:
         along_rows = list(total.args[1]) in ([-1], [example(terms).ndim - 1])
         # The gradient of a factor of whole rows is such a sum too, but nothing is taken from it.
         is_subtracted = along_rows and any(name_of(user) == "sub" for user in terms.users)
-        if is_subtracted and name_of(weights) == "div" and name_of(weights.args[0]) == "exp":
+        if is_subtracted and _is_softmax(weights):
             path = _forward_path(weights)
             result_grad = _result_gradient(grad, path) if path else None
             if path and result_grad and name_of(weights.args[0].args[0]) == "sub":

@@ -3,6 +3,7 @@
 Torch's own decompositions index by tensors. NotImplemented leaves an op to torch.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -24,7 +25,7 @@ def _overlap_add(windows: Tensor, axis: int, length: int, step: int) -> Tensor:
     """The windows count along `axis` and run along the last. One step of each is a plain row."""
     size, axes = windows.shape[-1], windows.ndim - 1
     windows = F.pad(windows.movedim(axis, -2), (0, -size % step))
-    rows = (piece.flatten(-2) for piece in windows.split(step, -1))
+    rows = (piece.flatten(-2) for piece in torch.split(windows, step, -1))
     shifted = (
         F.pad(row, (n * step, length - n * step - row.shape[-1])) for n, row in enumerate(rows)
     )
@@ -63,7 +64,8 @@ def _col2im(x: Tensor, shape: Sequence[int], *geometry: Sequence[int]) -> Any:
         return NotImplemented
     lengths = [n + 2 * margin for n, margin in zip(shape, padding, strict=True)]
     counts = [(n - k) // step + 1 for n, k, step in zip(lengths, size, stride, strict=True)]
-    total = _widened(x).unflatten(-1, counts).unflatten(-3, (-1, *size)).movedim((-4, -3), (-2, -1))
+    total = _widened(x).reshape(*x.shape[:-2], x.shape[-2] // math.prod(size), *size, *counts)
+    total = total.movedim((-4, -3), (-2, -1))
     for side in (1, 0):
         total = _overlap_add(total, x.ndim - 1 + side, lengths[side], stride[side])
     cropped = F.pad(total, (-padding[1], -padding[1], -padding[0], -padding[0]))
