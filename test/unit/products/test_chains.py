@@ -56,3 +56,29 @@ def test_other_architectures_assemble_a_chain(target):
     x = np.empty((256, 32), np.float16)
     (kernel,) = definition(attention, *[x.shape] * 3).compile([x] * 3, target=target).kernels
     assert (kernel.scheduler, kernel.spill_bytes) == ("chains", 0)
+
+
+def _sigmoid_attention(rows, keys, also):
+    with FusionDefinition() as fd:
+        shapes = [rows, 16], [16, keys], [keys, 16]
+        q, k, v = (fd.define_tensor(shape, dtype=DataType.Half) for shape in shapes)
+        wide = fd.ops.sigmoid(fd.ops.cast(fd.ops.matmul(q, k), DataType.Float))
+        weights = fd.ops.cast(wide, DataType.Half)
+        fd.add_output(fd.ops.matmul(weights, v))
+        fd.add_output(also(fd.ops, wide, weights))
+    random = np.random.default_rng(0)
+    return fd, [random.integers(-1, 2, shape).astype(np.float16) / 2 for shape in shapes]
+
+
+def test_another_reader_gets_the_rounded_weights(device):
+    fd, inputs = _sigmoid_attention(17, 40, lambda ops, _, w: ops.cast(w, DataType.Float) + 2)
+    assert np.array_equal(fd.execute(inputs, device=device)[1], fd.evaluate(inputs)[1])
+
+
+def test_the_scores_of_one_query_have_other_readers(device):
+    def joined(ops, wide, weights):
+        return ops.cat([wide, ops.cast(weights, DataType.Float)], 1)
+
+    fd, inputs = _sigmoid_attention(1, 512, joined)
+    for found, wanted in zip(fd.execute(inputs, device=device), fd.evaluate(inputs), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=2e-3, atol=2e-3)

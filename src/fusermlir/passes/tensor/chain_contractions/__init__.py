@@ -76,6 +76,14 @@ def _factors(op: Operation, build: Builder) -> list[SSAValue]:
     return list(op.operands)
 
 
+def _fills_tiles(scores: SSAValue) -> bool:
+    """Whether a kernel of their own could compute them, should the chain's not write them."""
+    dots = (op for op in behind(scores, lambda _: True) if isinstance(op, tensor.DotOp))
+    sides = (zip(*map(shape_of, dot.operands), strict=True) for dot in dots)
+    spans = ({(a is ONE, b is ONE) for a, b in axes} for axes in sides)
+    return all({(True, False), (False, True)} <= each for each in spans)
+
+
 class _Chainer:
     """Of one second product. Its new axes are the others, the values' columns, and the keys."""
 
@@ -315,10 +323,12 @@ class _Program:
         for old, new in self.computed.items():
             readers = [use.operation for use in old.uses]
             others = [op for op in readers if not op.results or op.results[0] not in self.computed]
-            if others and old.owner not in earlier:
+            if others and old.owner not in earlier and _fills_tiles(new):
                 build = Builder(others[0])
                 casts = others[0].results and arguments_of(others[0].results[0], "cast")
-                wanted = others[0].results[0] if casts and not others[1:] else old
+                narrows = casts and dtype_of(others[0].results[0]).is_narrow
+                is_wide = not dtype_of(old).is_narrow  # or its own rounding would be lost
+                wanted = others[0].results[0] if narrows and is_wide and not others[1:] else old
                 stored = self.cuts.of(build.cast(new, dtype_of(wanted)), build)
                 wanted.replace_all_uses_with(stored)
         put_in_order(self._block)
