@@ -82,3 +82,18 @@ def test_the_scores_of_one_query_have_other_readers(device):
     fd, inputs = _sigmoid_attention(1, 512, joined)
     for found, wanted in zip(fd.execute(inputs, device=device), fd.evaluate(inputs), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=2e-3, atol=2e-3)
+
+
+def test_stored_scores_are_not_computed_beside_wider_work(device):
+    with FusionDefinition() as fd:
+        shapes = [2, 64], [64, 16], [16, 32]
+        q, k, v = (fd.define_tensor(shape, dtype=DataType.Half) for shape in shapes)
+        wide = fd.ops.sigmoid(fd.ops.cast(fd.ops.matmul(q, k), DataType.Float))
+        dropped = fd.ops.dropout(wide, 0.25, rng_seed=3, rng_offset=6)
+        fd.add_output(fd.ops.matmul(fd.ops.cast(dropped, DataType.Half), v))
+        fd.add_output(fd.ops.cast(q, DataType.Double))
+        fd.add_output(fd.ops.slice(wide, [0, 4], [2, 15]))
+    random = np.random.default_rng(0)
+    inputs = [random.integers(-1, 2, shape).astype(np.float16) / 2 for shape in shapes]
+    for found, wanted in zip(fd.execute(inputs, device=device), fd.evaluate(inputs), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=4e-3, atol=4e-3)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support.torch_backend import assert_like_eager
+from support.torch_backend import assert_like_eager, unfused
 
 from fusermlir.passes.iter_domain.scheduling.choosing import BoxChooser
 from fusermlir.passes.remarks import listening
@@ -55,3 +55,11 @@ def test_boxes_are_right(name, normal, device):
                 options = {"passes": in_boxes(box)}
                 assert_like_eager(WORK[name], *inputs, tolerance=1e-4, options=options)
             assert any("boxes of" in text for text in said)
+
+
+def test_rows_and_columns_of_two_layouts_are_reduced(normal):
+    def f(a, b):
+        return (a + b).softmax(-1), (a + b).mean(0)
+
+    assert_like_eager(f, normal(32, 18744).t(), normal(18744, 32), tolerance=1e-4)
+    assert not unfused()

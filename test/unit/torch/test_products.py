@@ -115,7 +115,7 @@ def _of_bytes(x, weight):
 
 
 HALF = (torch.bfloat16, torch.bfloat16)
-LEFT, TIMES = "left to the library: ", r"about \d+ µs generated, and \d+ with a library"
+LEFT, TIMES = "left to the library: ", r"about \d+ µs generated, and \d+ with a library.*"
 
 
 @pytest.mark.parametrize(

@@ -203,4 +203,5 @@ def judge(
     else:
         return Verdict(False, "nothing would fuse with it")
     generates = apart - fused > max(_LEAST_SHARE * apart, 0 if streams else _LEAST_GAIN)
-    return Verdict(generates, f"about {fused:.0f} µs generated, and {apart:.0f} with a library")
+    times = f"about {fused:.0f} µs generated, and {apart:.0f} with a library"
+    return Verdict(generates, times + ", too close to tell" * (fused < apart and not generates))

@@ -41,6 +41,8 @@ def merge_by_owners(
         return
     if not all({thread, row, lane} <= set(stage.axes) for stage in reductions):
         return
+    if not all(isinstance(value.owner, Stage) for stage in reductions for value in stage.inputs):
+        return  # a thread has merged nothing yet, and part of its state is a constant
     parts, across, within = (axis.owner.operands[0] for axis in (thread, row, lane))  # type: ignore[union-attr]
     rest, x = schedule.peel(
         schedule.join([across, within], "column"), rows, Binding.BLOCK_X, "owner"

@@ -335,6 +335,10 @@ class Grouper:
         if group.chains or isinstance(anchor.op, tensor.ChainOp):
             tiled, span = False, 1
             admit_to_chain(anchor, placement, group, self._walk(group.roots), self._origins)
+        elif group.anchors and any(
+            self._origins[each.value].is_scores for each in (anchor, group.anchors[0])
+        ):
+            raise Refused("scores that no chain writes have a kernel to themselves")
         elif group.products or isinstance(anchor.op, tensor.ContractOp):
             tiled, span = False, self._epilogues.admit(anchor, placement, group)
         else:
