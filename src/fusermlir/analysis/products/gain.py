@@ -118,7 +118,7 @@ def _epilogue(product: V, graph: Graph[V]) -> _Epilogue:
     late = {value for value, facts in after.items() if facts.numel >= whole}
     outside = [u for value in late for u in after[value].users if u not in after]
     if any(after[v].leaves for v in late) or any(graph(u).nature is Nature.OTHER for u in outside):
-        if any(whole // graph(each).numel not in LOCAL_EXTENTS for each in sums):
+        if any(whole // max(graph(each).numel, 1) not in LOCAL_EXTENTS for each in sums):
             return _Epilogue()
         inside |= after  # a warp holds such short rows whole
     stored = {

@@ -76,9 +76,10 @@ def test_teams_hold_a_slice(shape, axes, space, static, device):
     assert "teams" in kernel.reason
 
 
-def test_what_shared_memory_cannot_hold_waits_in_l2(device):
+@pytest.mark.parametrize("shape", [(9001, 40), (24001, 16)], ids=str)
+def test_what_shared_memory_cannot_hold_waits_in_l2(shape, device):
     target = replace(SMALL, l2=1 << 22)
-    kernel = check_norm(normal(9001, 40), [0], device, target=target, space=Space.SHARED)
+    kernel = check_norm(normal(*shape), [0], device, target=target, space=Space.SHARED)
     assert "overflow into L2" in kernel.reason
 
 

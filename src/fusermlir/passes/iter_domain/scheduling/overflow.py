@@ -51,7 +51,7 @@ class Overflow:
                 continue
             overflows = isinstance(stage, fiter.LoadOp) and self.again in stage.axes
             if overflows:
-                stage.set(prefetch=name_of(self.again), limit=1)
+                stage.set(prefetch=name_of(self.again), limit=stage.loops.index(self.again) + 1)
             if not (overflows and stage in self.stages):
                 stage.set(hint=CacheHint.LAST_USE)
                 if overflows:  # first in the second pass, before its stores displace anything

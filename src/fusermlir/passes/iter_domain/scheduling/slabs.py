@@ -153,9 +153,7 @@ class Columns:
             for unroll, teams in teams_for(max(count, 1), depth, held, rooms, target):
                 if teams.number >= count:
                     yield Slab(groups, threads, unroll, teams=teams)
-            if 0 < count <= target.sms // 2 and not any(
-                map(structure.depth.get, structure.reductions)
-            ):
+            if self._may_overflow and 0 < count <= target.sms // 2:
                 unroll = min(max(_OVERFLOW_IN_FLIGHT // held, 1), _OVERFLOW_UNROLL)
                 steps = math.ceil(depth / (target.sms // count) / unroll)
                 teams = Teams(count, math.ceil(depth / steps / unroll), steps, Space.SHARED)
@@ -163,6 +161,13 @@ class Columns:
                 left = overflow * unroll * held * THREADS * teams.blocks * count
                 if 0 < overflow < steps and teams.blocks > 1 and left <= _L2_SHARE * target.l2:
                     yield Slab(groups, threads, unroll, teams=teams, overflow=overflow)
+
+    @property
+    def _may_overflow(self) -> bool:
+        """With one round of reductions, over one tensor. A gradient's two loops would spill."""
+        structure = self.structure
+        is_alone = sum(access.loads for access in structure.heavy) == 1
+        return is_alone and not any(structure.depth[stage] for stage in structure.reductions)
 
     def write(self, schedule: Schedule, slab: Slab) -> None:
         structure, teams = self.structure, slab.teams
