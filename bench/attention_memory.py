@@ -1,5 +1,6 @@
 """The most memory that attention's forward and backward hold, and that at ten times the length."""
 
+import gc
 import sys
 from collections.abc import Callable
 
@@ -24,12 +25,14 @@ def peak_bytes(function: Callable, length: int) -> int:
     """With the inputs and the gradients."""
     torch.compiler.reset()
     compiled = torch.compile(function, backend=torch_backend(OURS), dynamic=False)
-    before = torch.cuda.memory_allocated()
     shapes = [(1, _HEADS, length, _WIDTH)] * 4 + VARIANTS[function]
     grad, *inputs = (
         torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         for shape in shapes
     )
+    torch.autograd.grad(compiled(*inputs), inputs, grad)  # compiling takes memory of its own
+    gc.collect()
+    before = torch.cuda.memory_allocated() - sum(x.nbytes for x in (grad, *inputs))
     torch.cuda.reset_peak_memory_stats()
     torch.autograd.grad(compiled(*inputs), inputs, grad)
     return torch.cuda.max_memory_allocated() - before

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from support.products import Case, assert_near_float32, generated, inputs_of
 from support.torch_backend import assert_like_eager
 
-from fusermlir.passes.remarks import listening
 from fusermlir.passes.tensor.segment import heavy_cats
 
 
@@ -110,6 +109,7 @@ def test_costly_pieces_are_written_one_by_one(function, normal, monkeypatch):
     monkeypatch.setattr(heavy_cats, "SMALL_BYTES", 1)
     monkeypatch.setattr(heavy_cats, "_NOTICEABLE", 0)
     inputs, said = [normal(3, 5, 128), normal(128), normal(3, 5, 32)], []
-    with listening(lambda op, text: said.append(text)):
-        assert_like_eager(function, *(x.requires_grad_() for x in inputs), tolerance=1e-5)
+    # A GPU's backward is compiled on another thread, whose remarks no listener here would get.
+    monkeypatch.setattr(heavy_cats, "remark", lambda op, text: said.append(text))
+    assert_like_eager(function, *(x.requires_grad_() for x in inputs), tolerance=1e-5)
     assert "its pieces are written one by one" in said

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.torch_backend import assert_like_eager, compiled, relative_error
+from support.torch_backend import assert_like_eager, compiled, relative_error, unfused
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -209,3 +209,15 @@ def test_a_maximum_finds_its_place_in_a_product_that_would_be_computed_again(nor
         torch.autograd.grad(sum(y.sum() for y in f(*inputs)), inputs) for f in (run, function)
     )
     assert relative_error(found, expected) < 0.01
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (700, 96)], ids=str)
+def test_a_columns_factor_serves_its_rows_and_its_sums(normal, shape):
+    def f(x, mean, variance, weight):
+        return F.batch_norm(F.layer_norm(x, x.shape[-1:]), mean, variance.abs(), weight, weight)
+
+    x, mean, variance, weight = normal(*shape), *(normal(shape[1]) for _ in range(3))
+    assert_like_eager(
+        f, x.requires_grad_(), mean, variance, weight.requires_grad_(), tolerance=1e-3
+    )
+    assert not unfused()

@@ -73,6 +73,16 @@ def _reads_across(structure: Structure) -> bool:
     return any(step >= SECTOR for step in steps)
 
 
+def _keep_ahead_of_the_rows(structure: Structure, columns: Roots) -> None:
+    """A column's value that is needed after its sums too must not be computed only then."""
+    late = {s for s in structure.stages if any(r.combined == columns for r in structure.behind[s])}
+    for stage in structure.stages:
+        if isinstance(stage, fiter.MapOp) and stage not in late:
+            readers = {use.operation for use in stage.result.uses}
+            if readers & late and readers - late:
+                stage.set(limit=0)
+
+
 def _reduction(structure: Structure) -> tuple[Reduction, Roots]:
     """Along the rows; and the roots that the columns run over."""
     innermost = structure.load_order()[-1]
@@ -145,6 +155,8 @@ class ScheduleInnerOuter(Chooser[Tiling]):
         return Tiling(threads, unroll, side_by_side, cluster, walkers=walkers, occupancy=occupancy)
 
     def write(self, schedule: Schedule, structure: Structure, configuration: Tiling) -> None:
-        _reduction(structure)[0].write(schedule, configuration)
+        reduction, columns = _reduction(structure)
+        _keep_ahead_of_the_rows(structure, columns)
+        reduction.write(schedule, configuration)
         reason = f"rows and columns are reduced in one pass: {configuration}"
         schedule.finish("inner_outer", reason, configuration.occupancy)
