@@ -97,3 +97,13 @@ def test_stored_scores_are_not_computed_beside_wider_work(device):
     inputs = [random.integers(-1, 2, shape).astype(np.float16) / 2 for shape in shapes]
     for found, wanted in zip(fd.execute(inputs, device=device), fd.evaluate(inputs), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=4e-3, atol=4e-3)
+
+
+def test_a_product_is_priced_beside_a_sum_with_no_results(device):
+    with FusionDefinition() as fd:
+        a, b = (fd.define_tensor([16, 16], dtype=DataType.Half) for _ in "ab")
+        product = fd.ops.cast(fd.ops.matmul(a, b), DataType.Float)
+        fd.add_output(product - fd.ops.sum(product, [1], keepdim=True))
+        fd.add_output(fd.ops.sum(fd.ops.slice(product, [0, 0], [0, 16]), [1]))
+    centred, nothing = fd.execute([np.ones((16, 16), np.float16)] * 2, device=device)
+    assert (centred == -240).all() and nothing.shape == (0,)
