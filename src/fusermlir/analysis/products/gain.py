@@ -21,6 +21,7 @@ from fusermlir.analysis.products.tilings import (
 )
 from fusermlir.dialects.atoms import MatrixAtom, best_atom
 from fusermlir.dialects.target import WIDEST_ACCESS, Target
+from fusermlir.graphs import reachable
 from fusermlir.scalars.effort import BRANCHING
 
 V = TypeVar("V", bound=Hashable)
@@ -140,15 +141,15 @@ def _epilogue(product: V, graph: Graph[V]) -> _Epilogue:
 
 def _stalls(sums: Iterable[V], inside: dict[V, Facts[V]], graph: Graph[V]) -> float:
     """What is summed without being rounded first keeps its exact functions."""
-    exact: dict[V, Facts[V]] = {}
-    waiting = [operand for each in sums for operand in graph(each).operands]
-    for value in waiting:
-        if value in inside and value not in exact and inside[value].itemsize >= 4:
-            exact[value] = inside[value]
-            waiting += inside[value].operands
-    if BRANCHING.isdisjoint(facts.function for facts in exact.values()):
+
+    def wide_operands(value: V) -> list[V]:
+        return [x for x in graph(value).operands if x in inside and inside[x].itemsize >= 4]
+
+    terms = (operand for each in sums for operand in wide_operands(each))
+    exact = [inside[value] for value in reachable(terms, wide_operands)]
+    if BRANCHING.isdisjoint(facts.function for facts in exact):
         return 0
-    return _IN_SERIES * sum(facts.instructions * facts.numel for facts in exact.values())
+    return _IN_SERIES * sum(facts.instructions * facts.numel for facts in exact)
 
 
 def _stored_bytes(value: V, graph: Graph[V], depth: int = 12) -> int:

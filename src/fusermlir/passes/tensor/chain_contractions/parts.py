@@ -14,6 +14,7 @@ from fusermlir.dialects.tensor import ChainOp, CutOp, RemapOp, coordinate
 from fusermlir.dialects.tensor.builder import Builder, joint_shape
 from fusermlir.dialects.types import shape_of
 from fusermlir.index import ONE, ZERO, const
+from fusermlir.passes.tensor.chain_contractions.scores import own_index
 from fusermlir.scalars.dtypes import DType
 
 _MOST_UNROLLED = 33  # parts, whose loads a thread's registers hold
@@ -39,8 +40,7 @@ def _merged(sums: SSAValue, peaks: SSAValue, totals: SSAValue, build: Builder) -
 
     def parts(value: SSAValue) -> list[SSAValue]:
         count, *shape = shape_of(value)
-        own = [ZERO if n is ONE else coordinate(axis) for axis, n in enumerate(shape)]
-        indices = ((const(part), *own) for part in range(count.offset))
+        indices = ((const(part), *own_index(tuple(shape))) for part in range(count.offset))
         return [build.make(RemapOp, [value], shape, index=index) for index in indices]
 
     peak = reduce(partial(build, "maximum"), own_peaks := parts(peaks))

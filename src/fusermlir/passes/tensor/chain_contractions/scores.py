@@ -14,7 +14,7 @@ from fusermlir.analysis.tensor.matching import arguments_of, behind
 from fusermlir.dialects import tensor
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
-from fusermlir.index import Facts, Index
+from fusermlir.index import ONE, ZERO, Facts, Index
 from fusermlir.passes.editing.rules import view_base
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.effort import instructions_of
@@ -65,6 +65,10 @@ class Place(NamedTuple):
 
     def has(self, name: str) -> bool:
         return any(name in i.variables for i in self.at)
+
+
+def own_index(shape: Index) -> Index:
+    return tuple(ZERO if n is ONE else tensor.coordinate(axis) for axis, n in enumerate(shape))
 
 
 def is_pointwise(op: Operation) -> bool:

@@ -27,6 +27,7 @@ from fusermlir.passes.tensor.chain_contractions.scores import (
     Scores,
     Unchained,
     is_pointwise,
+    own_index,
 )
 from fusermlir.scalars.dtypes import DType
 
@@ -40,10 +41,6 @@ class Dots(NamedTuple):
     op: Operation
     of: dict[SSAValue, SSAValue]
     keys: int  # from the end
-
-
-def _own(shape: Index) -> Index:
-    return tuple(ZERO if n is ONE else coordinate(axis) for axis, n in enumerate(shape))
 
 
 def _sums_diagonals(op: Operation) -> bool:
@@ -94,7 +91,7 @@ class Summer:
 
     def _find_sides(self, products: Collection[SSAValue]) -> Sequence[int]:
         """The axes of the terms along which the products' rows and columns run."""
-        own, count = _own(self._shape), product(self._shape)
+        own, count = own_index(self._shape), product(self._shape)
         ranges = ((str(i), n) for i, n in zip(own, self._shape, strict=True) if i is not ZERO)
         sources = Place(self._terms, own).sources(self._sizes.facts.with_ranges(ranges))
         places = [place for place in sources if place.value in products]
@@ -164,7 +161,7 @@ class Summer:
         self._check_room()
         parts = self._parts(count, shape)
         domain = (parts, *shape, self._sizes.facts.simplify(count // parts))
-        part, *at, step = _own(domain)
+        part, *at, step = own_index(domain)
         picked = regroup((step * parts + part,), (count,), summed)
         index = dict(zip((*axes, *kept), (*picked, *at), strict=True))
         terms = self._remap(self._copy(self._dots), domain, [index[a] for a in sorted(index)])
@@ -195,7 +192,7 @@ class Summer:
             raise Unchained("they are no more than a band")
         *heads, height, width = shape_of(band)
         domain = (*heads, height, rows + keys - 1)
-        *at, row, diagonal = _own(domain)
+        *at, row, diagonal = own_index(domain)
         wider = self._padded(band, -1, height, width + 2 * height)
         first = height + (width - keys) - (rows - 1)
         return self._sum(self._remap(wider, domain, [*at, row, first + diagonal + row]), [len(at)])
@@ -211,7 +208,7 @@ class Summer:
         for axis, span in zip((-2, -1), spans, strict=True):
             terms = self._padded(terms, axis, *span)
         domain = (product(batch), const(_TILE), lead + keys, tiles)
-        head, row, key, tile = _own(domain)
+        head, row, key, tile = own_index(domain)
         at = *regroup((head,), domain[:1], tuple(batch)), tile * _TILE + row, tile * _TILE + key
         band = self._last_axis(self._remap(terms, domain, at))
         return build.make(tensor.ReshapeOp, [band], (*batch, *domain[1:3]))

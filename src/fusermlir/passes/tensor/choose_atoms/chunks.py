@@ -211,7 +211,8 @@ def split_chunked_products(program: ProgramOp) -> None:
         whole = view_base(slices[0].result)  # an earlier split may have replaced it
         if not (path := _from_a_product(whole)):
             continue
-        chunks = [chunk for view in slices if (chunk := _chunk_of(view, whole, Sizes(program)))]
+        sizes = Sizes(program)
+        chunks = [chunk for view in slices if (chunk := _chunk_of(view, whole, sizes))]
         if len(cuts := _Splitter(program, path, chunks).cuts()) > 1:
             remark(slices[0], f"its product becomes {len(cuts)}, one for each chunk of columns")
             _split(path, cuts, chunks)
