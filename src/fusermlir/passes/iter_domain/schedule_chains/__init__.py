@@ -29,7 +29,12 @@ from fusermlir.passes.iter_domain.schedule_chains.tables import Table
 from fusermlir.passes.iter_domain.schedule_products.axes import at, fragments
 from fusermlir.passes.iter_domain.schedule_products.matrices import Matrices, in_place, packed
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
-from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, StageEmitter, prune
+from fusermlir.passes.iter_domain.scheduling.schedule import (
+    Schedule,
+    StageEmitter,
+    choose_without_branch,
+    prune,
+)
 from fusermlir.scalars.dtypes import DType
 
 _HALF = WARP_ROWS // 2
@@ -255,10 +260,10 @@ class _Writer:
             if isinstance(stage, fiter.MapOp) and (guard := as_guard(stage.result)):
                 test = self._schedule.add(fiter.TestOp, [], stage.axes, stage, guard=guard)
                 stage.result.replace_all_uses_with(test.result)
-            elif isinstance(stage, fiter.MapOp) and stage.function.data == "where":
-                stage.set(function="select" if dtype_of(stage.result) is DType.F32 else "where")
             elif isinstance(stage, fiter.MapOp) and stage.function.data == "cast":
                 self._narrow_index(stage)
+            else:
+                choose_without_branch(stage)
 
     def _narrow_index(self, cast: fiter.MapOp) -> None:
         """Converting 64 bits to a float, as for a distance, takes as long as an exponential."""

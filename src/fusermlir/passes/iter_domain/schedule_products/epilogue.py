@@ -21,7 +21,7 @@ from fusermlir.dialects.types import dtype_of
 from fusermlir.index import Expr, dense_strides, dot, equal, product
 from fusermlir.passes.iter_domain.schedule_products.axes import TileAxes, at
 from fusermlir.passes.iter_domain.scheduling.cuts import PartialResults
-from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, choose_without_branch
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.effort import instructions_of, merge_instructions
 
@@ -139,7 +139,8 @@ class Epilogue:
         turned, reductions = self.turned, self._structure.reductions
         if not turned:
             self._skip_rounding()
-        self._choose_without_branches()
+        for stage in self.stages:
+            choose_without_branch(stage)
         parts = None if self.is_local or not reductions else self._in_parts(schedule, axes, sides)
         stages = [stage for stage in self.stages if stage.parent is not None]
         early = set(leading_to(turned, self.stages))
@@ -160,13 +161,6 @@ class Epilogue:
             )
         if parts is not None:
             parts[0].store(parts[1], [])
-
-    def _choose_without_branches(self) -> None:
-        """A branch around each costly element would keep a lone warp from overlapping them."""
-        for stage in self.stages:
-            chooses = isinstance(stage, fiter.MapOp) and stage.function.data == "where"
-            if chooses and dtype_of(stage.results[0]) is DType.F32:
-                stage.set(function="select")
 
     def _skip_rounding(self) -> None:
         """Sums that are only reduced are never narrow in memory, so no reader could disagree."""

@@ -18,7 +18,7 @@ from fusermlir.dialects.types import dtype_of, scalar_type
 from fusermlir.index import ZERO, Expr, ExprLike, const, equal, var
 from fusermlir.passes.remarks import remark
 from fusermlir.scalars.combiners import COMBINERS
-from fusermlir.scalars.dtypes import Number
+from fusermlir.scalars.dtypes import DType, Number
 from fusermlir.scalars.functions import FUNCTIONS
 
 S = TypeVar("S", bound=Stage)
@@ -284,6 +284,13 @@ class StageEmitter:
         made = fiter.ConstantOp.make((), [like.type], value=value)
         self._schedule.kernel.block.insert_op_before(made, self._before)
         return made.result
+
+
+def choose_without_branch(stage: Stage) -> None:
+    """Make a float32 `where` a `select`: a branch around each element would serialise them."""
+    chooses = isinstance(stage, fiter.MapOp) and stage.function.data == "where"
+    if chooses and dtype_of(stage.results[0]) is DType.F32:
+        stage.set(function="select")
 
 
 def prune(kernel: fiter.KernelOp) -> None:
