@@ -1,22 +1,27 @@
 """One call of a fusion, compared with the tensor evaluator."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from fusermlir.dialects import tensor
 from fusermlir.dialects.host import ProgramOp, programs
 from fusermlir.dialects.target import target_named
+from fusermlir.dialects.text import make_context
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import data_type_of, element_type
 from fusermlir.frontend.definition import FusionDefinition
 from fusermlir.fuzz.inputs import Arrays, Input
 from fusermlir.fuzz.tolerance import distance, radii
-from fusermlir.runtime.program import Kernel
+from fusermlir.passes.remarks import listening
+from fusermlir.passes.tensor.chain_contractions import CHAINED, ChainContractions
+from fusermlir.runtime.program import Kernel, Program
 from fusermlir.runtime.specialise.placement import target_for
 from fusermlir.scalars import numpy_types
 from fusermlir.scalars.dtypes import DType, Number
@@ -57,17 +62,17 @@ def check(
     pipeline.
     """
     program = next(programs(fd.module()))
-    try:
+    with _refusing():
         reference = _Call(Arrays(torch=torch), inputs)
         reference.finish(fd.evaluate(reference.arguments))
-        fresh = _Call(Arrays(), inputs).arguments
-        allowed = radii(program, fresh, _sizes(program, fresh))
-    except FusionError as error:
-        raise Refused(str(error)) from error
     call = _Call(Arrays(torch=torch, device=device), inputs)
     target = target_named(f"sm_{arch}") if arch and device == "sim" else None
     target = target if sms is None else replace(target or target_for(()), sms=sms)
     compiled = fd.compile(call.arguments, target=target, passes=passes)
+    chained = _chained(compiled)
+    with _refusing():
+        fresh = _Call(Arrays(), inputs).arguments
+        allowed = radii(program, fresh, _sizes(program, fresh), chained)
     runner = fd if passes is None and target is None else compiled
     call.finish(runner.execute(call.arguments, device=device))
 
@@ -90,6 +95,29 @@ def check(
             raise Mismatch(f"wrong write: the memory of input {position} changed where it must not")
     undecided = sum(int(np.isinf(r).sum()) for r in allowed)
     return Tally(sum(r.size for r in allowed), undecided, compiled.kernels)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except FusionError as error:
+        raise Refused(str(error)) from error
+
+
+def _chained(compiled: Program) -> set[int]:
+    """The positions of the products that end a chain. Sizes, target and settings decide that."""
+    if not any(kernel.scheduler == "chains" for kernel in compiled.kernels):
+        return set()
+    module, context = compiled.source, make_context()
+    positions = {op: at for at, op in enumerate(next(programs(module)).block.ops)}
+    heard: set[tuple[Operation, str]] = set()
+    with listening(lambda op, text: heard.add((op, text))):
+        for step in compiled.passes:
+            step.apply(context, module)
+            if isinstance(step, ChainContractions):
+                break
+    return {at for op, at in positions.items() if (op, CHAINED) in heard}
 
 
 class _Call:

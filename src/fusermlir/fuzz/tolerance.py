@@ -8,7 +8,7 @@ such as a comparison of two nearly equal sums.
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,18 +43,27 @@ _NARROW = {
 }  # eps, and least value
 
 
-def radii(program: ProgramOp, arguments: Sequence[Any], sizes: Mapping[str, int]) -> list[Array]:
-    """The radius of the value in each `ftensor.output` and `ftensor.update`, in their order."""
+def radii(
+    program: ProgramOp,
+    arguments: Sequence[Any],
+    sizes: Mapping[str, int],
+    chained: Collection[int] = (),
+) -> list[Array]:
+    """The radius of the value in each `ftensor.output` and `ftensor.update`, in their order.
+
+    `chained` has the positions in `program` of the products that end a chain.
+    """
     evaluator = Evaluator(arguments, sizes, _library)
     known: dict[SSAValue, Array] = {}
     found = []
     with np.errstate(all="ignore"):
-        for op in program.block.ops:
+        for position, op in enumerate(program.block.ops):
             evaluator.run(op)
             if isinstance(op, tensor.OutputOp | tensor.UpdateOp):
                 found.append(known[op.value])
             elif op.results:
-                step = _Step(evaluator, op, [known[operand] for operand in op.operands])
+                spread = [known[operand] for operand in op.operands]
+                step = _Step(evaluator, op, spread, position in chained)
                 for result, radius in zip(op.results, step.radii(), strict=True):
                     whole = dtype_of(result).kind <= Kind.INTEGER
                     unknown = radius != 0 if whole else np.isnan(radius)
@@ -103,8 +112,11 @@ def _growth(terms: int) -> float:
 
 
 class _Step:
-    def __init__(self, evaluator: Evaluator, op: Operation, spread: list[Array]) -> None:
+    def __init__(
+        self, evaluator: Evaluator, op: Operation, spread: list[Array], is_chained: bool
+    ) -> None:
         self._op = op
+        self._is_chained = is_chained
         self._spread = spread
         self._operands = [evaluator.values[operand] for operand in op.operands]
         self._results = [evaluator.values[result] for result in op.results]
@@ -242,7 +254,7 @@ class _Step:
     def _product(self, function: str) -> Array:
         sizes = [np.abs(reductions.precise(x)) for x in self._operands]
         widest = [x + r for x, r in zip(sizes, self._spread, strict=True)]
-        if is_chained := _follows_product(self._op.operands[0]):
+        if is_chained := self._is_chained and _follows_product(self._op.operands[0]):
             # A chain rounds the weights before it divides them, and so may round each otherwise.
             eps, least = _NARROW.get(dtype_of(self._op.operands[0]), (0, 0))
             widest[0] = widest[0] + sizes[0] * eps + least
@@ -253,8 +265,12 @@ class _Step:
         # Either side may round to 16 bits the other way, and a generated product not at all.
         eps, least = _NARROW.get(dtype_of(self._op.results[0]), (0, 0))
         radius = radius + (np.abs(self._results[0]) + radius) * eps + least
-        # It also skips the steps that a mask hides, and with them any NaN there.
-        return np.where(np.isnan(self._results[0]) & is_chained, np.inf, radius)
+        if is_chained:  # it skips the steps that a mask hides, and with them any NaN there
+            return np.where(np.isnan(self._results[0]), np.inf, radius)
+        # A term that is surely NaN makes the sum so, in any order.
+        pairs = zip(sizes, self._spread, strict=True)
+        nans = [np.where(np.isnan(x) & np.isfinite(r), np.nan, 0.0) for x, r in pairs]
+        return np.where(np.isnan(_multiply(function, nans)), 0.0, radius)
 
     def _scattered(self, op: tensor.ScatterOp) -> Array:
         (updates, base, *indices), spread = self._operands, self._spread[:2]

@@ -1,9 +1,13 @@
 """Tolerances must admit every correct order of rounding, and little else."""
 
+import math
+
 import numpy as np
 import pytest
 from support.kernels import program
 
+from fusermlir import DataType, FusionDefinition
+from fusermlir.fuzz import Input, check
 from fusermlir.fuzz.tolerance import distance, radii
 
 X = np.random.default_rng(0).normal(size=(4, 1000)).astype(np.float32)
@@ -78,3 +82,41 @@ def test_the_sign_of_a_nan_is_undecided():
 def test_gelu_admits_two_ulps_of_erf_where_the_sum_cancels():
     allowed = radius("%y = ftensor.map gelu(%x) : f32[4, 1000]", np.full_like(X, -3))
     assert allowed.min() > 1.5 * EPS and allowed.max() < 16 * EPS
+
+
+def check_products(*widths, **settings):
+    """Two products for each of `widths`, with NaN in the first row of the weights."""
+    inputs = []
+    with FusionDefinition(**settings) as fd:
+
+        def matrix(*shape):
+            inputs.append(Input(DataType.Half, shape))
+            return fd.define_tensor(list(shape), dtype=DataType.Half)
+
+        for width in widths:
+            scores = fd.ops.matmul(matrix(16, 16), matrix(16, 32))
+            rows = fd.ops.broadcast(fd.ops.iota(16), [False, True])
+            weights = fd.ops.where(rows == 0, math.nan, fd.ops.sigmoid(scores))
+            fd.add_output(fd.ops.matmul(fd.ops.cast(weights, DataType.Half), matrix(32, width)))
+    return check(fd, inputs)
+
+
+@pytest.mark.parametrize(
+    ("widths", "attention", "undecided"),
+    [((24,), "auto", 24), ((24,), "library", 0), ((264,), "auto", 0), ((264, 24), "auto", 24)],
+)
+def test_only_the_nans_of_a_chain_go_uncompared(widths, attention, undecided):
+    assert check_products(*widths, attention=attention).undecided == undecided
+
+
+def test_only_a_chain_may_round_its_weights_otherwise():
+    text = """
+        fuser.program p {
+          %x = ftensor.input 0 : f16[16, 16]
+          %s = ftensor.library matmul(%x, %x) : f16[16, 16]
+          %y = ftensor.library matmul(%s, %x) : f16[16, 16]
+          ftensor.output %y
+        }"""
+    x = X[0, :256].reshape(16, 16).astype(np.float16)
+    (apart,), (chained,) = (radii(program(text), [x], {}, ends) for ends in ((), (2,)))
+    np.testing.assert_allclose(chained - apart, abs(x @ x) @ abs(x) * 2.0**-10, rtol=0.01)

@@ -46,6 +46,7 @@ from fusermlir.passes.tensor.chain_contractions.softmax import Softmax, is_norma
 from fusermlir.passes.tensor.chain_contractions.sums import Dots, Summer, is_sum
 from fusermlir.scalars.dtypes import DType
 
+CHAINED = "chained to the product before it, whose result is never stored"
 _MOST_DOTS = 3
 _SCALES = 2.0**-20, 2.0**20
 
@@ -347,7 +348,7 @@ class _Program:
             except Unchained as reason:
                 reasons.append(reason)
                 continue
-            remark(op, "chained to the product before it, whose result is never stored")
+            remark(op, CHAINED)
             put_in_order(self._block)  # the readers of a softmax's statistics wait for it
             return True
         if reasons and op not in self.deferred:  # a later chain may give the statistics it reads
