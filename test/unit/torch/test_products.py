@@ -143,7 +143,6 @@ def test_the_report_gives_the_verdict(function, extents, dtypes, products, verdi
         raise TimeoutError("too large to simulate")
 
     monkeypatch.setattr("fusermlir.torch.compiled.write_sequence", lambda *_: decline)
-    monkeypatch.setattr("fusermlir.torch.rewrite.eager_strides._LARGEST_TRIAL", 0)  # slow on a CPU
     *sides, depth = extents
     inputs = [torch.empty(n, depth, dtype=dtype) for n, dtype in zip(sides, dtypes, strict=True)]
     with pytest.raises(TimeoutError):

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fusermlir.fuzz.torch_programs import Operand, check
+from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.torch.rewrite import eager_strides
 
 _LAYOUTS = {"channels last": (0, 2, 3, 1), "reversed": (3, 2, 1, 0), "mixed": (1, 0, 3, 2)}
 
@@ -163,3 +165,17 @@ def test_outputs_that_share_a_reshape_which_only_eagers_strides_make_a_copy(devi
 def test_an_axis_of_one_channel_steers_later_kernels_as_in_eager(device):
     last = Operand(0, (3, 4, 1, 4), kind="parameter", order=_LAYOUTS["channels last"])
     check(lambda x: [F.pixel_shuffle(x, 2).cos()], [[last]], device=device)
+
+
+@pytest.mark.parametrize("products", ["library", "generate"])
+def test_products_are_row_major_and_get_no_trial(normal, monkeypatch, products):
+    def f(a, b, c):
+        plain = [a[0] @ b[0], torch.addmm(c[0], a[0], b[0]), a @ b]
+        return [*plain, torch.baddbmm(c, a, b), c.clone().baddbmm_(a, b)]
+
+    asked, ask = set(), eager_strides._ask_kernel
+    monkeypatch.setattr(eager_strides, "_orders", BoundedCache(64))
+    monkeypatch.setattr(eager_strides, "_ask_kernel", lambda *a: asked.add(str(a[0])) or ask(*a))
+    inputs = (normal(*shape).permute(2, 1, 0) for shape in ((4, 3, 2), (5, 4, 2), (5, 3, 2)))
+    assert_like_eager(f, *inputs, options={"products": products})
+    assert not any("mm" in op for op in asked)

@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fusermlir.runtime.cache.bounded import BoundedCache
 from fusermlir.torch.dynamo_graph import all_nodes, works_in_place
 from fusermlir.torch.graph import KEEP_GAPS, Layout, op_name
+from fusermlir.torch.lower.products import PRODUCTS
 from fusermlir.torch.lower.table import lowered_overloads
 from fusermlir.torch.partition.symbols import UnknownSize, hint
 
@@ -175,6 +176,8 @@ def _eager_orders(
         return unknown
     if get_current_meta().get(_IN_PLACE) and [x.sizes for x in traced] == [operands[0].sizes]:
         return [operands[0].order] * len(results)
+    if op_name(op) in PRODUCTS:  # a trial would start cuBLAS, and make a whole result
+        return [tuple(range(len(x.sizes))) for x in traced]
     if torch.Tag.pointwise in op.tags:
         leaves = [_miniature(leaf) if isinstance(leaf, Layout) else leaf for leaf in leaves]
     elif max(x.numel * x.dtype.itemsize for x in (*operands, *traced)) > _LARGEST_TRIAL:
