@@ -56,6 +56,8 @@ def options_of(contender: str) -> dict:
     spelled = _SPELLINGS.get(contender, contender)
     changed = {step.name: step for step in parse_passes(spelled)} if spelled else {}
     forced = dict.fromkeys(("products", "attention"), "generate")
+    if not changed:  # chosen passes are each verified, which would count in the first call
+        return forced
     return forced | {"passes": lambda steps: [changed.get(s.name, s) for s in steps]}
 
 
