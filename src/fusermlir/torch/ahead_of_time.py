@@ -27,7 +27,7 @@ from fusermlir.torch.saved.fusions import fusions_of
 
 
 def is_ahead_of_time() -> bool:
-    return bool(aot_config.force_autograd_cache)
+    return bool(getattr(aot_config, "force_autograd_cache", False))  # torch 2.10 lacks it
 
 
 class AheadOfTime(SerializableCallable):

@@ -10,6 +10,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
@@ -110,6 +111,10 @@ class Tracer:
             respell_softmaxes(module)
         share_heads(module)
         replace_calls(module)
+
+        def forward(graph: fx.GraphModule, _: object) -> Code:
+            return self._forward(graph, "forward")
+
         with (
             _backward_outside_autocast(),
             # By this torch keeps a draw that nothing uses, and checkpoints with eager's generator.
@@ -117,7 +122,10 @@ class Tracer:
             accounts(describes) as self._accounts,
         ):
             self._function: Function = aot_autograd(
-                fw_compiler=lambda graph, _: self._forward(graph, "forward"),
+                # Torch gives an account only for a compiler of this class.
+                fw_compiler=SerializableAOTDispatchCompiler(Code, forward)
+                if describes
+                else forward,
                 inference_compiler=lambda graph, _: self._forward(graph, "inference"),
                 bw_compiler=lambda graph, _: self._backward(graph),
                 partition_fn=self._cut,

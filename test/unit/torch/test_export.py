@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ import fusermlir
 from fusermlir import FusionError
 from fusermlir.torch import export, load, reports
 from fusermlir.torch.lower.conversion import Region
+from fusermlir.torch.partition.symbols import symbol_hint
 from fusermlir.torch.saved import rehearsals
 
 KEPT = Path(__file__).parent / "saved" / "tagger-1.fuser"
@@ -268,3 +270,8 @@ def test_each_distinct_library_call_is_rehearsed_once(normal, path, monkeypatch)
     run = load(path)
     assert sorted(x.shape for x in outputs) == [(1, 3, 5), (4, 6)]
     assert_close(run(*inputs), f(*inputs))
+
+
+@pytest.mark.parametrize("table", ["var_to_val", "backed_var_to_val"])
+def test_a_symbols_example_is_found_under_either_of_torchs_names(table):
+    assert symbol_hint(SimpleNamespace(**{table: {"s0": 7}}), "s0") == 7

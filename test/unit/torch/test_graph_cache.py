@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,8 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from fusermlir.torch import ahead_of_time, compiler, register_lowering, reports
 from fusermlir.torch import compiled as cuts
-from fusermlir.torch import compiler, register_lowering, reports
+from fusermlir.torch.cache import entries
 from fusermlir.torch.lower.table import REGISTERED
 
 HIT = "read from the disk cache"
@@ -64,6 +66,22 @@ def test_a_second_compile_traces_and_partitions_nothing(normal, function, trains
         assert_like_eager(function, *inputs)
     assert remarks() == [HIT] * (1 + trains)
     assert [(report.regions, report.unfused) for report in reports()] == before
+
+
+def test_torch_need_not_have_the_switch_that_forces_its_cache(normal, monkeypatch):
+    """Torch 2.10 lacks it, and is the last release that PyPI has for CUDA 12."""
+    config, switches = torch._functorch.config, set()
+
+    def patch(changes):
+        switches.update(changes)
+        return config.patch(changes)
+
+    monkeypatch.setattr(ahead_of_time, "aot_config", SimpleNamespace())
+    monkeypatch.setattr(entries, "aot_config", SimpleNamespace(patch=patch))
+    for expected in (None, HIT):
+        assert_like_eager(lambda x: x.sin() * 2, normal(4))
+        assert remarks() == [expected]
+    assert switches and "force_autograd_cache" not in switches
 
 
 def test_a_model_trains_alike_from_the_cache(normal, monkeypatch):

@@ -26,11 +26,7 @@ from fusermlir.torch.cache.keys import Uncacheable
 from fusermlir.torch.compiled import Compiled, Traced
 from fusermlir.torch.graph import op_named
 
-_SWITCHES = (
-    "force_autograd_cache",
-    "bundled_autograd_cache",
-    "force_non_lazy_backward_lowering",
-)
+_SWITCHES = ("bundled_autograd_cache", "force_non_lazy_backward_lowering")
 
 
 class Code(OutputCode):

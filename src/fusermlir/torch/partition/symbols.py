@@ -38,6 +38,12 @@ def hint(number: Any) -> Any:
     return value
 
 
+def symbol_hint(shapes: Any, symbol: Any) -> Any:
+    """As `hint`, for a bare symbol of a `ShapeEnv`. Torch 2.10 has the table by its older name."""
+    is_renamed = hasattr(shapes, "backed_var_to_val")
+    return (shapes.backed_var_to_val if is_renamed else shapes.var_to_val)[symbol]
+
+
 class Symbols:
     """The symbols that get a value from a graph's inputs, or from the extents of a result."""
 

@@ -19,7 +19,7 @@ from fusermlir.torch.compiler import Tracer
 from fusermlir.torch.dynamo_graph import all_nodes, example_of, has_effects
 from fusermlir.torch.graph import Node, Role
 from fusermlir.torch.options import Options
-from fusermlir.torch.partition.symbols import Symbols
+from fusermlir.torch.partition.symbols import Symbols, symbol_hint
 from fusermlir.torch.rewrite.strided_views import counts_from_storage, viewed
 from fusermlir.torch.saved.small_sizes import least_sizes
 
@@ -130,5 +130,5 @@ def _take_symbols(graph: fx.Graph, shapes: Any) -> None:
     for symbol in sorted({s for e in exprs for s in e.free_symbols} - given, key=str):
         with graph.inserting_after(inputs[-1]):
             node = graph.placeholder(f"root_{symbol}")
-        size = shapes.create_symintnode(symbol, hint=int(shapes.backed_var_to_val[symbol]))
+        size = shapes.create_symintnode(symbol, hint=int(symbol_hint(shapes, symbol)))
         node.meta["val"] = node.meta["example_value"] = size

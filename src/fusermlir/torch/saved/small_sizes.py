@@ -12,6 +12,8 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 
+from fusermlir.torch.partition.symbols import symbol_hint
+
 
 def least_sizes(program: ExportedProgram) -> Iterator[tuple[Any, int]]:
     """Each symbol at whose least values some shape would be another, with its lower bound."""
@@ -19,7 +21,7 @@ def least_sizes(program: ExportedProgram) -> Iterator[tuple[Any, int]]:
     sizes = (size for x in inputs for size in getattr(x, "shape", [x]))
     symbolic = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     symbols = {
-        s: size.shape_env.backed_var_to_val[s] for size in symbolic for s in size.expr.free_symbols
+        s: symbol_hint(size.shape_env, s) for size in symbolic for s in size.expr.free_symbols
     }
     for symbol in sorted(symbols, key=str):
         bounds = program.range_constraints.get(symbol)
