@@ -21,7 +21,7 @@ from bench.measuring import OURS, cell
 from bench.timing import empty_caches
 from bench.workloads import Workload
 
-_LISTED = ("kinds", "workloads", "sweep")
+_LISTED = ("kinds", "applied", "workloads", "sweep")
 _GENERATED = ("fuzzed", "harvested")  # these have `names`, `named`, `source` and `summary`
 _WORST = 15
 

@@ -18,6 +18,7 @@ _LEAST_BYTES = 30_000_000  # and up to ten times as many
 _COUNT = 200
 _NAME = re.compile(r"fuzz_\d+_\d+")
 _REUSED = re.compile(r"out(\d) = (x|scale)$(?!\s*return)", re.MULTILINE)
+_DIVISOR = re.compile(r"(x / scale)(\).*\n\s*out(\d) = scale\b(?!\.))")
 _FAMILY_OF = {step: family for family, table in steps.FAMILIES.items() for step in table}
 _STRUCTURAL = {step: often for table in steps.FAMILIES.values() for step, often in table.items()}
 
@@ -74,6 +75,9 @@ def named(name: str, least_bytes: int = _LEAST_BYTES) -> Workload:
     declared = workload.function(*workload.inputs("meta"))
     rounded = _REUSED.sub(
         lambda m: f"{m[0]} = {m[2]}.to({declared[int(m[1])].dtype}).float()", text
+    )
+    rounded = _DIVISOR.sub(
+        lambda m: f"{m[1]}.to({declared[int(m[3])].dtype}).float(){m[2]}", rounded
     )
     reference = workload_of(f"{name}_as_stored", family, rounded.replace(name, f"{name}_as_stored"))
     return dataclasses.replace(workload, replay=lambda _, *wide: reference.function(*wide))

@@ -72,6 +72,7 @@ from fusermlir.passes.tensor.segment import Segment
 from fusermlir.passes.tensor.simplify_tensors import SimplifyTensors
 from fusermlir.passes.tensor.split_complex import SplitComplex
 from fusermlir.passes.tensor.split_scans import SplitScans
+from fusermlir.passes.tensor.spread_scatters import SpreadScatters
 from fusermlir.passes.tensor.unroll_reductions import UnrollReductions
 from fusermlir.passes.tensor.welford_variance import WelfordVariance
 from fusermlir.passes.tensor.widen_reductions import WidenReductions
@@ -88,6 +89,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     SplitComplex(),
     GenerateSorts(),
     SimplifyTensors(),
+    SpreadScatters(),
     UnrollReductions(),
     OnlineSoftmax(),
     WelfordVariance(),

@@ -40,3 +40,13 @@ def delinearize(offset: Expr, shape: Sequence[Expr]) -> Index:
         offset // stride % extent if axis else offset // stride
         for axis, (stride, extent) in enumerate(zip(strides, shape, strict=True))
     )
+
+
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether elements may share memory: an axis steps within the span of the finer ones."""
+    reach = 0
+    for stride, extent in sorted((abs(s), n) for n, s in zip(shape, strides, strict=True) if n > 1):
+        if stride <= reach:
+            return 0 not in shape
+        reach += stride * (extent - 1)
+    return False

@@ -1,8 +1,9 @@
 """What AOTAutograd does around a graph, read from its descriptions of the inputs and outputs."""
 
+from itertools import chain, starmap
 from typing import Any
 
-from torch import fx
+from torch import fx, strided
 from torch._functorch._aot_autograd.descriptors import (
     InputMutationAOTOutput,
     IntermediateBaseAOTOutput,
@@ -13,6 +14,7 @@ from torch._functorch._aot_autograd.descriptors import (
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from fusermlir.index.layout import may_overlap
 from fusermlir.torch.graph import Graph, Node
 
 
@@ -50,6 +52,16 @@ def check_shared_bases(joint: fx.Graph) -> None:
             sym_eq(*(n.meta["val"].shape for n in (base, tangent)))
         ):
             raise MistakenViews("torch takes a reshape of its outputs for a view, but it copies")
+
+
+def has_overlapping_outputs(dynamo_graph: fx.Graph) -> bool:
+    """As windows are. Torch would copy their gradients to the same strides, if those are fixed."""
+    outputs = dynamo_graph.output_node().all_input_nodes
+    examples: Any = (node.meta.get("example_value") for node in outputs)
+    tracked = (x for x in examples if getattr(x, "requires_grad", False))
+    layouts = ((x.shape, x.stride()) for x in tracked if x.layout is strided and not x.is_nested)
+    fixed = (each for each in layouts if all(type(n) is int for n in chain(*each)))
+    return any(starmap(may_overlap, fixed))
 
 
 def views_of_inputs(graph: fx.Graph, metadata: Any) -> set[int]:

@@ -117,6 +117,7 @@ class Tracer:
 
         with (
             _backward_outside_autocast(),
+            _gradients_without_overlap(module),
             # By this torch keeps a draw that nothing uses, and checkpoints with eager's generator.
             inductor_config.patch(fallback_random=self._options.fallback_random),
             accounts(describes) as self._accounts,
@@ -212,6 +213,12 @@ def _backward_outside_autocast() -> Any:
     chosen = aot_config.backward_pass_autocast
     patch: Any = aot_config.patch
     return patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
+
+
+def _gradients_without_overlap(module: fx.GraphModule) -> Any:
+    overlap = aot_metadata.has_overlapping_outputs(module.graph)
+    patch: Any = aot_config.patch
+    return patch({"guess_tangent_strides_as_outputs": False} if overlap else {})
 
 
 def _without_zero_gradients(compiled: Callable[..., Any], metadata: Any) -> Callable[..., Any]:

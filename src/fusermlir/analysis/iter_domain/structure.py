@@ -178,14 +178,15 @@ class Structure:
 
     @property
     def is_crosswise(self) -> bool:
-        """Whether it reduces the whole along rows, and down the columns that those form."""
+        """Whether it reduces the whole along rows and down columns, of one matrix or a batch."""
         whole = all(len(stage.axes) == len(self.roots) for stage in self.reductions)
         reduced = [root for direction in self.directions for root in direction]
-        return (
-            whole
-            and len(self.directions) == 2
-            and len({*reduced}) == len(reduced) == len(self.roots)
-        )
+        return whole and len(self.directions) == 2 and len({*reduced}) == len(reduced)
+
+    @property
+    def batch(self) -> Roots:
+        """The roots that no reduction runs over."""
+        return tuple(r for r in self.roots if not any(r in each for each in self.directions))
 
     def reuses(self, direction: Roots) -> bool:
         """Whether a reduction's result meets the roots that it ran over again."""
@@ -195,6 +196,12 @@ class Structure:
             if not set(direction).isdisjoint(stage.axes)
             for reduction in self.behind[stage]
         )
+
+    def repeats(self, access: Access) -> bool:
+        """Whether it meets its elements at several points each, as a broadcast or windows do."""
+        extents = {root: self.sizes.peek(extent_of(root)) for root in self.roots}
+        span = 1 + sum(stride * (extents[root] - 1) for root, stride in access.strides.items())
+        return 2 * min(access.count, span) <= math.prod(extents.values())
 
     def loaded_bytes(self) -> int:
         """What the heavy loads read for one point, each buffer counted once."""

@@ -34,6 +34,12 @@ def _distinct(values: Array) -> float:
     return 1 + changes / math.prod(values.shape[:-1])
 
 
+def _unique(values: Array) -> Array:
+    """NumPy's own imports masked arrays, which takes longer than pricing a kernel."""
+    ordered = np.sort(values, axis=None)
+    return np.compress(np.append(True, ordered[1:] != ordered[:-1]), ordered)
+
+
 class Traffic:
     """Adds each access to `work`. The sample is from a block, and a step, in the middle."""
 
@@ -147,7 +153,7 @@ class Traffic:
         itemsize = dtype_of(stage.result).itemsize
         offsets = self._sample(stage, offset, stage.loops, width)
         phases = max(width * itemsize // _BANK, 1)  # a wide access serves part of a warp at a time
-        words = np.unique(offsets[0, 0, : WARP // phases] * itemsize // _BANK)
+        words = _unique(offsets[0, 0, : WARP // phases] * itemsize // _BANK)
         work.passes += self.steps(stage) * len(offsets) * phases * np.bincount(words % _BANKS).max()
         return len(offsets)
 
@@ -162,8 +168,8 @@ class Traffic:
         """Neighbouring warps share L1, and a buffer comes from DRAM once unless it is scattered."""
         for (buffer, steps), parts in self._read.items():
             if self._bytes(buffer) > _STAYS_IN_L1:
-                sectors = np.unique(np.concatenate(parts) // SECTOR)
-                lines, each = np.unique(sectors // (LINE // SECTOR)), steps / self._warps
+                sectors = _unique(np.concatenate(parts) // SECTOR)
+                lines, each = _unique(sectors // (LINE // SECTOR)), steps / self._warps
                 self._beyond_l1(buffer, False, sectors.size * each, lines.size * each, work)
         warps = work.blocks * -(-work.threads // WARP)
         for (buffer, _), moved in self._moved.items():

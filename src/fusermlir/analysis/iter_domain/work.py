@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 from fusermlir.analysis.cost import Work
 from fusermlir.analysis.iter_domain.arithmetic import Arithmetic
 from fusermlir.analysis.iter_domain.geometry import is_collective, kept_axes
+from fusermlir.analysis.iter_domain.structure import depths
 from fusermlir.analysis.iter_domain.traffic import Traffic
 from fusermlir.analysis.iter_domain.vector_widths import VectorWidths
 from fusermlir.dialects import iter_domain as fiter
@@ -56,7 +57,7 @@ class _Counter:
             _FIXED_REGISTERS,
             instructions=_FIXED_INSTRUCTIONS,
         )
-        self._steps = self._traffic.steps
+        self._steps, self._loaded = self._traffic.steps, 0.0  # the latter in registers
         self._arithmetic = Arithmetic(kernel, self._geometry, self._extents, example, self._work)
 
     def _points(self, axes: Iterable[SSAValue]) -> int:
@@ -73,6 +74,7 @@ class _Counter:
             work.instructions += 3 * count * self._steps(next(iter(window.picks)))
             words = max(window.width * dtype_of(window.buffer).itemsize / _WORD, 1)
             work.registers += count * words / 2  # the assembler uses some before it loads others
+            self._loaded += count * words / 2
         shares = self._shares()
         for stage in self._stages:
             wide = self._widths.widest(stage).lanes if isinstance(stage, fiter.AccessStage) else 1
@@ -88,6 +90,7 @@ class _Counter:
                 work.logic += (work.instructions - before) * (
                     dtype_of(stage.results[0]).kind < Kind.FLOAT
                 )
+        work.registers += max(self._kept_words() - self._loaded, 0)
         self._count_waits()
         self._traffic.finish(work, self._target.l2)
         if (occupancy := self._kernel.occupancy) is not None:
@@ -108,6 +111,29 @@ class _Counter:
                 shares[source] = max(shares.get(source, 0), passed)
         return shares
 
+    def _kept_words(self) -> float:
+        """Of the values that wait for a reduction, or that a later pass uses at each point.
+
+        They take over the registers of the loads.
+        """
+        depth, words = depths(self._stages), 0.0
+        first: dict[object, int] = {}  # the earliest pass that needs a stage
+        for stage in reversed(self._stages):
+            uses = (use.operation for result in stage.results for use in result.uses)
+            readers = [each for each in uses if isinstance(each, fiter.Stage) and each in first]
+            passes = {first[reader] for reader in readers}
+            is_sink = isinstance(stage, fiter.ReduceOp) or not passes
+            first[stage] = depth[stage] if is_sink else min(passes)
+            if is_sink or stage.space.data is not Space.REGISTER:
+                continue
+            held = self._unrolled(stage)
+            if len(passes) > 1 or (first[stage] and held < max(map(self._unrolled, readers))):
+                words += held * dtype_of(stage.results[0]).itemsize / _WORD
+        return words
+
+    def _unrolled(self, stage: fiter.Stage) -> int:
+        return self._points(axis for axis in stage.loops if binding_of(axis).is_unrolled)
+
     def _count_access(self, stage: fiter.AccessStage) -> None:
         work, itemsize = self._work, dtype_of(stage.operands[0]).itemsize
         count, (width, ragged, _) = self._traffic.add(stage, work), self._widths.widest(stage)
@@ -118,6 +144,7 @@ class _Counter:
             )
             words = max(itemsize / _WORD, 1 / (self._widths.skewed(stage) or width))
             work.registers += held * words * (1 + (stage.prefetch is not None))
+            self._loaded += held * words
         if stage.space.data is Space.SHARED:
             axes = self._geometry.buffer_axes(stage)
             work.shared += itemsize * math.prod(map(self._traffic.extent, axes))

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusermlir.index.layout import may_overlap
 from fusermlir.torch.graph import op_name
 
 _LARGEST = 1000  # so that casts and 16-bit floats do not overflow
@@ -30,15 +31,6 @@ def _tensors(values: Any) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
 
 
-def _overlaps_itself(x: Tensor) -> bool:
-    reach = 0
-    for stride, extent in sorted(zip(x.stride(), x.shape, strict=True)):
-        if extent > 1 and stride <= reach:
-            return True
-        reach += stride * (extent - 1)
-    return False
-
-
 def _shares(x: Tensor, y: Tensor) -> bool:
     return x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
 
@@ -55,7 +47,9 @@ class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
             raise Undefined(f"{op} could read what an op left in its result's memory")
         if op._schema.is_mutable:
             target, *others = _tensors((args, kwargs))
-            if any(_shares(target, x) for x in others) or _overlaps_itself(target):
+            if any(_shares(target, x) for x in others) or may_overlap(
+                target.shape, target.stride()
+            ):
                 raise Undefined(f"{op} writes to memory that overlaps")
         result = op(*args, **(kwargs or {}))
         if "loss" in op_name(op):
@@ -89,7 +83,11 @@ class Rounding(TorchDispatchMode):  # type: ignore[no-untyped-call]
             args = [rows.get(id(x), x) for x in args]
         result = op(*args, **(kwargs or {}))
         for y in _tensors(result):
-            if y.is_floating_point() and not y._is_zerotensor() and not _overlaps_itself(y):
+            if (
+                y.is_floating_point()
+                and not y._is_zerotensor()
+                and not may_overlap(y.shape, y.stride())
+            ):
                 error = max(unit, torch.finfo(y.dtype).eps) * (y.abs() + largest)
                 y.copy_(y + self._noise(y) * error)
         return result

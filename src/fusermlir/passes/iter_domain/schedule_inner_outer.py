@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from fusermlir.analysis.iter_domain.structure import Roots, Structure
@@ -12,9 +12,11 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.target import SECTOR, WARP, Target
 from fusermlir.passes.iter_domain.cut_directions import CutDirections
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
+from fusermlir.passes.iter_domain.schedule_odd_rows import ScheduleOddRows
 from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
 from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
 from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
+from fusermlir.passes.iter_domain.schedule_tiles import ScheduleTiles
 from fusermlir.passes.iter_domain.scheduling.base import (
     FINE_STEPS,
     SMALL_BLOCK,
@@ -31,7 +33,8 @@ _FEWEST_THREADS = 384  # on a multiprocessor, to hide the arithmetic's latency
 # What a fit adds to the share of idle threads: for each halving of its threads below half a cache
 # line, for each doubling away from the bytes above, and for too few threads.
 _SCATTERED, _OFF_BYTES, _LONELY = 0.15, 0.06, 0.1
-_MOST_UNROLL = 16
+_MOST_UNROLL, _BATCHED_FITS = 16, 2
+_STARTING = 4  # steps' time, for a block to start and to hand on its sums
 _LONGEST = 4  # vectors for each thread of the largest cluster
 
 
@@ -66,6 +69,15 @@ def _fits(
     return sorted((fit for fit in fits if fit[2]), key=cost)
 
 
+def _walkers(groups: int, steps: int, resident: int) -> int:
+    """How many blocks share the `steps` of each group, so that all end soonest."""
+
+    def time(count: int) -> int:
+        return math.ceil(groups * count / resident) * (math.ceil(steps / count) + _STARTING)
+
+    return min(range(1, min(steps, resident) + 1), key=time)
+
+
 def _reads_across(structure: Structure) -> bool:
     """Whether a large tensor lies across the rows. Two kernels that turn it may be faster then."""
     innermost = structure.load_order()[-1]
@@ -94,7 +106,8 @@ def _reduction(structure: Structure) -> tuple[Reduction, Roots]:
 class ScheduleInnerOuter(Chooser[Tiling]):
     """Persistent blocks walk the rows, prefetching the next, and keep the column sums in registers.
 
-    A second kernel merges the blocks' column sums in a fixed order. The options set the fields of a
+    A second kernel merges the blocks' column sums in a fixed order. Each matrix of a batch has
+    blocks of its own, as for a norm with a scale for each sample. The options set the fields of a
     `Tiling`.
     """
 
@@ -106,8 +119,8 @@ class ScheduleInnerOuter(Chooser[Tiling]):
     walkers: int = 0
     occupancy: int = 0
     successors = (
-        *(CutDirections(), SchedulePersistent(), CutReductions(), ScheduleReduction()),
-        SchedulePointwise(),
+        *(ScheduleTiles(), CutDirections(), ScheduleOddRows(), SchedulePersistent()),
+        *(CutReductions(), ScheduleReduction(), SchedulePointwise()),
     )
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
@@ -115,13 +128,31 @@ class ScheduleInnerOuter(Chooser[Tiling]):
 
     def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
         # Otherwise not: its blocks overlap their own steps, which the cost model sees only roughly.
-        return _reads_across(structure)
+        return _reads_across(structure) or bool(structure.batch)
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling | None]:
         tilings = self._tilings(structure, target)
+        if structure.batch:
+            return self._batched(structure, target, tilings)
         if _reads_across(structure):
             return (each for first in islice(tilings, 1) for each in (first, None))
         return tilings
+
+    def _batched(
+        self, structure: Structure, target: Target, tilings: Iterator[Tiling]
+    ) -> Iterator[Tiling | None]:
+        batch, order = structure.extent(structure.batch).constant, structure.load_order()
+        if not structure.extent(order).constant or not batch or order[-1] in structure.batch:
+            return
+        tilings = islice((each for each in tilings if each.cluster == 1), _BATCHED_FITS)
+        for number, tiling in enumerate(tilings):
+            length = structure.extent(_reduction(structure)[1]).offset
+            for abreast in (False, True)[: 1 + (1 < tiling.rows <= batch)]:
+                groups = math.ceil(batch / (tiling.rows if abreast else 1))
+                steps = math.ceil(length / (1 if abreast else tiling.rows))
+                walkers = _walkers(groups, steps, target.sms * tiling.occupancy)
+                yield replace(tiling, walkers=self.walkers or walkers, abreast=abreast)
+            yield from [None] * (not number)
 
     def _tilings(self, structure: Structure, target: Target) -> Iterator[Tiling]:
         if not structure.is_crosswise:

@@ -214,7 +214,9 @@ class SchedulePointwise(BoxChooser[Strip]):
     def _others(self, structure: Structure, target: Target, widest: int) -> Iterator[Strip]:
         seen = set()
         word = max(widest // 4, 1)  # four bytes
-        for lanes, runs in [(widest, runs) for runs in _MERGES] + [(word, "rows"), (1, "rows")]:
+        narrower = [(max(widest // 2, 1), "whole")] * (not _vectors(structure, widest, "whole"))
+        narrower += [(word, "rows"), (1, "rows")]
+        for lanes, runs in [(widest, runs) for runs in _MERGES] + narrower:
             vectors = _vectors(structure, lanes, runs)
             if vectors is None or (key := (vectors, runs == "whole")) in seen:
                 continue

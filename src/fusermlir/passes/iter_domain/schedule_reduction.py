@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
@@ -31,8 +32,8 @@ _DEEP = 1 << 12  # points down a column; all deeper ones are treated alike
 _WORTH_MERGING = 1 << 11  # points down a column, for a second kernel
 
 
-def _reduction(structure: Structure, lanes: int = 0) -> Reduction:
-    return Reduction(structure, structure.directions[0], folds=True, lanes=lanes)
+def _reduction(structure: Structure, lanes: int = 0, beside: tuple[int, ...] = ()) -> Reduction:
+    return Reduction(structure, structure.directions[0], folds=True, lanes=lanes, beside=beside)
 
 
 def _steps(tiling: Tiling, reduction: Reduction) -> int:
@@ -65,7 +66,8 @@ class ScheduleReduction(BoxChooser[Tiling]):
     With too few outputs to fill the GPU, a cluster shares each; with fewer still, many blocks do,
     and a second kernel merges their parts in a fixed order. `threads` is a block's size, and `span`
     the contiguous bytes that it takes from each row of an outer reduction. `unroll`, `cluster`,
-    `blocks` and `occupancy` set those fields of a `Tiling`.
+    `blocks` and `occupancy` set those fields of a `Tiling`. Where all loads repeat, as in pairwise
+    distances, a thread may take several `results`: that picks one such way, counted from 1.
     """
 
     name = "schedule-reduction"
@@ -76,6 +78,7 @@ class ScheduleReduction(BoxChooser[Tiling]):
     cluster: int = 0
     blocks: int = 0
     occupancy: int = 0
+    results: int = field(default=0, kw_only=True)
     wants = staticmethod(only_reduces)
 
     @property
@@ -83,12 +86,15 @@ class ScheduleReduction(BoxChooser[Tiling]):
         return (ScheduleReduction(),)  # for the kernel that merges
 
     def doubts(self, structure: Structure, favourite: Tiling | None) -> bool:
-        return not _reduction(structure).is_plain
+        reduction = _reduction(structure)
+        return not reduction.is_plain or any(reduction.shared_results())
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Tiling]:
         if structure.reuses(structure.directions[0]):
             return
         reduction = _reduction(structure)
+        if self.results:
+            yield from list(self._sharing(reduction, target))[: self.results][-1:]
         first = self._tiling(reduction, target)
         spread = None if self.cluster or self.blocks else _in_more_waves(first, reduction, target)
         if _is_short_and_dear(reduction):
@@ -96,6 +102,7 @@ class ScheduleReduction(BoxChooser[Tiling]):
         elif spread and not reduction.inner and _steps(spread, reduction) >= _MANY_STEPS:
             yield spread
         yield from filter(None, (first, spread))
+        yield from self._sharing(reduction, target)
         for lanes in reduction.narrower:
             yield replace(self._tiling(_reduction(structure, lanes), target), lanes=lanes)
         wanted = reduction.vectors_within(*_IN_FLIGHT)
@@ -110,8 +117,15 @@ class ScheduleReduction(BoxChooser[Tiling]):
         if reduction.inner and (points := reduction.reduced.constant) and not self.unroll:
             yield from reduction.by_few_threads(points, 2 * wanted)
 
+    def _sharing(self, reduction: Reduction, target: Target) -> Iterator[Tiling]:
+        """Several results fill a thread's registers, so it has little else in flight."""
+        for beside, lanes in product(reduction.shared_results(), (0, 1)):
+            shared = _reduction(reduction.structure, lanes, beside)
+            tiling = replace(self, unroll=self.unroll or 1 + lanes)._tiling(shared, target)
+            yield replace(tiling, lanes=lanes, beside=beside)
+
     def write(self, schedule: Schedule, structure: Structure, configuration: Tiling) -> None:
-        reduction = _reduction(structure, configuration.lanes)
+        reduction = _reduction(structure, configuration.lanes, configuration.beside)
         reduction.write(schedule, configuration)
         reason = f"streams over the {'inner' if reduction.inner else 'outer'} axes: {configuration}"
         schedule.finish("reduction", reason, configuration.occupancy or None)

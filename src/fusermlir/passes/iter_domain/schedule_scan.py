@@ -47,6 +47,7 @@ _SHARING_WORDS, _SHARING_UNROLL = 96, 8  # registers and vectors of a thread in 
 _SLOTS = 4  # of a thread in shared memory: a scan and a total, in two steps
 _WIDE = 8  # bytes of an element, whose shuffles only a whole step's loads can hide
 _MANY_WAITS = 8  # for the grid; all longer lines are treated alike
+_SHORT_LINE = 32  # elements
 _LONG = 1 << 14  # vectors; all longer lines are treated alike
 
 
@@ -112,6 +113,16 @@ def _sorted_rows(lines: _Lines, sizes: Sizes, target: Target) -> Iterator[Sweep]
             max(keys // lines.vectors.lanes, points // target.threads_per_block, 1), points
         )
         yield Sweep(points // unroll, unroll, rows_to_pack(points // unroll))
+
+
+def _alone(structure: Structure, lines: _Lines, target: Target) -> Iterator[Sweep]:
+    """Threads that share a line merge each element thrice, so one takes all if merges are dear."""
+    sizes, busy = structure.sizes, target.sms * target.threads_per_sm // 4
+    if lines.sorts or not any(map(merges_dearly, structure.scans)):
+        return
+    length = structure.extent(lines.line).constant or _SHORT_LINE + 1
+    if length <= _SHORT_LINE and sizes.at_least(structure.extent(lines.others), busy):
+        yield Sweep(1, lines.length.offset, SMALL_BLOCK, 0 if lines.along else 1)
 
 
 def _rows(lines: _Lines, sizes: Sizes, target: Target) -> Iterator[Sweep]:
@@ -207,6 +218,7 @@ class ScheduleScan(BoxChooser[Sweep]):
         if lines.whole and structure.sizes.at_least(structure.extent(lines.line), LONGEST_SORT + 1):
             return
         rows = (_sorted_rows if lines.sorts else _rows)(lines, structure.sizes, target)
+        yield from map(self.spelled, _alone(structure, lines, target))
         for sweep in rows if lines.along else _columns(structure, lines, target):
             if self.cooperative:
                 own = _Lines(structure, sweep.lanes) if sweep.lanes else lines

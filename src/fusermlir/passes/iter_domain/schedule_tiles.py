@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects import iter_domain as fiter
-from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.hardware import BLOCK, Binding
 from fusermlir.dialects.target import LINE, SECTOR, WARP, WIDEST_ACCESS, Target
 from fusermlir.passes.iter_domain.cut_directions import CutDirections
 from fusermlir.passes.iter_domain.cut_reductions import CutReductions
@@ -21,6 +21,7 @@ from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.schedule_transpose import ScheduleTranspose
 from fusermlir.passes.iter_domain.scheduling.base import (
     FINE_STEPS,
+    SMALL_BLOCK,
     combined_axes,
     power_of_two_from,
 )
@@ -51,6 +52,7 @@ class Spread:
     turns: int  # rows for each of them
     cluster: int = 1  # blocks across
     stack: int = 1  # or down
+    abreast: int = 1  # small tiles that share a block
 
 
 class _Sides:
@@ -109,11 +111,16 @@ def _spreads(sides: _Sides, width: int, height: int, target: Target) -> list[tup
     sizes = [1] if sides.away else target.cluster_sizes
     clusters = [(size, 1) for size in sizes] + [(1, size) for size in sizes[1:]]
     line, found = min(LINE // sides.vector_bytes, width, WARP), []
+    shares = not sides.away and len(sides.order) > len(sides.across + sides.down)
     for (unroll, turns), (cluster, stack) in product(counts, clusters):
         threads = whole_warps(width / unroll / cluster)
         rows = math.ceil(height / turns / stack)
-        rows += -rows % max(WARP // threads, 1)
-        held, block = unroll * turns * sides.point_bytes, threads * rows
+        if shares and threads * rows < WARP and cluster * stack == 1:
+            rows = power_of_two_from(rows)
+            abreast = SMALL_BLOCK // (threads * rows)
+        else:
+            rows, abreast = rows + -rows % max(WARP // threads, 1), 1
+        held, block = unroll * turns * sides.point_bytes, threads * rows * abreast
         if block <= target.threads_per_block and block * held <= target.held_bytes:
             odds = (
                 _CLUSTERED * math.log2(cluster * stack)
@@ -121,8 +128,9 @@ def _spreads(sides: _Sides, width: int, height: int, target: Target) -> list[tup
                 + _OFF_THREADS * abs(math.log2(block / _BEST_THREADS))
                 + _SCATTERED * max(math.log2(line / threads), 0)
             )
-            covered = block * unroll * turns * cluster * stack / (width * height)
-            found.append((covered + odds, Spread(threads, unroll, rows, turns, cluster, stack)))
+            covered = block * unroll * turns * cluster * stack / (width * height * abreast)
+            spread = Spread(threads, unroll, rows, turns, cluster, stack, abreast)
+            found.append((covered + odds, spread))
     return found
 
 
@@ -188,7 +196,9 @@ class ScheduleTiles(Chooser[Spread]):
             outside.append(tiles)
         down = schedule.padded(down, height)
         across = schedule.padded(across, width * sides.vectors.lanes)
-        block = schedule.bind(schedule.merge(outside, "tile"), Binding.GRID_X, "block")
+        free = BLOCK[(spread.threads > 1) + (spread.rows > 1)]
+        rest, own = schedule.peel(schedule.merge(outside, "tile"), spread.abreast, free, "own")
+        block = schedule.bind(rest, Binding.GRID_X, "block")
         abroad = self._turn(schedule, sides, spread, block, across, down)
 
         rest, lane = schedule.peel(across, sides.vectors.lanes, Binding.LANES, "lane")
@@ -197,13 +207,14 @@ class ScheduleTiles(Chooser[Spread]):
         beside = schedule.bind(
             rest, Binding.CLUSTER_X if spread.cluster > 1 else Binding.UNROLL, "rank"
         )
-        rest, row = schedule.peel(down, spread.rows, Binding.BLOCK_Y, "slot")
+        second = BLOCK[spread.threads > 1 or spread.abreast == 1]
+        rest, row = schedule.peel(down, spread.rows, second, "slot")
         rest, turn = schedule.peel(rest, spread.turns, Binding.UNROLL, "turn")
         below = schedule.bind(
             rest, Binding.CLUSTER_X if spread.stack > 1 else Binding.UNROLL, "rank"
         )
         at_home = [stage for stage in schedule.kernel.stages() if stage not in abroad]
-        schedule.place([block, below, beside, row, thread, turn, item, lane], at_home)
+        schedule.place([block, below, beside, own, row, thread, turn, item, lane], at_home)
         for stage in structure.reductions:
             schedule.go_over_twice(schedule.rfactor(stage, [turn, item, lane]))
         if not abroad:
@@ -213,6 +224,7 @@ class ScheduleTiles(Chooser[Spread]):
                 access.stage.set(limit=0)
         shape = f"{spread.rows} x {spread.threads} threads hold {spread.turns} x {spread.unroll}"
         clusters = f", clusters of {n}" if (n := spread.cluster * spread.stack) > 1 else ""
+        clusters += f", {spread.abreast} to a block" * (spread.abreast > 1)
         turned = ", turned in shared memory" * bool(abroad)
         schedule.finish("tiles", f"a tile stays on chip: {shape}{clusters}{turned}")
 

@@ -33,7 +33,7 @@ _ALIGNED_SHARE, _UNALIGNED_SHARE = 16, 8  # elements for a thread
 
 @dataclass(frozen=True)
 class Tile:
-    width: int  # along the memory of the main store
+    width: int  # along the memory of the side where all is computed
     height: int  # along that of the other side
     threads: int
 
@@ -57,7 +57,10 @@ class _Side:
 
 
 def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
-    """The side of the main store, where all is computed, and the other."""
+    """The side where all is computed, and the other.
+
+    The first is the main store's, unless that would turn several more tensors than the other.
+    """
     main = structure.main(loads=False)
     dense = [
         a
@@ -90,7 +93,10 @@ def _sides(structure: Structure) -> tuple[_Side, _Side] | None:
         step = structure.sizes.facts.divisor(lead.start(side.run))
         side.aligned = math.gcd(side.lanes, step, lead.aligned)
         side.on_lines = side.is_aligned and step * lead.itemsize % LINE == 0
-    return sides[0], sides[1]
+    home, away = sides
+    tables = [a for a in structure.light_loads if {*home.run, *away.run} <= a.strides.keys()]
+    along = [sum(a.innermost is side.run[-1] for a in (*dense, *tables)) for side in sides]
+    return (away, home) if along[1] > along[0] + 1 else (home, away)
 
 
 def _edges(structure: Structure, home: _Side, away: _Side) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 from xdsl.dialects.builtin import LocationAttr
@@ -16,10 +16,11 @@ from fusermlir.analysis.names import Names
 from fusermlir.analysis.tensor.index_walk import IndexWalk, Request, stretch
 from fusermlir.dialects import host, iter_domain, tensor
 from fusermlir.dialects.base import Op, named
+from fusermlir.dialects.target import LINE
 from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
 from fusermlir.dialects.types import buffer_of, dtype_of, scalar_type
 from fusermlir.errors import FusionError
-from fusermlir.index import ZERO, Condition, Expr, Guard, Index, at_least, var
+from fusermlir.index import ONE, ZERO, Condition, Expr, Guard, Index, at_least, dot, var
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.functions import FUNCTIONS
@@ -151,6 +152,7 @@ class SegmentLowering:
         if isinstance(op, tensor.ReadOp):
             pairs = zip(at, buffer_of(op.buffer).strides, strict=True)
             index = tuple(ZERO if stride is ZERO else i for i, stride in pairs)
+            guard = self._without_neighbours(guard, index)
             made = self._stage(iter_domain.LoadOp, [op.buffer], where, index=index, guard=guard)
             return named(made.results[0], op.buffer.name_hint and f"{op.buffer.name_hint}_val")
         if isinstance(op, tensor.IndexOp):
@@ -164,6 +166,42 @@ class SegmentLowering:
         else:
             raise FusionError(f"a segment cannot hold {op.name}")
         return named(made.results[0], value.name_hint)
+
+    @cached_property
+    def _interleaved(self) -> dict[str, int]:
+        """The roots along which each write stays within two cache lines, and their extents."""
+        steps: dict[str, list[int | None]] = {}
+        for op in (op for op in self._segment.block.ops if isinstance(op, tensor.WriteOp)):
+            buffer = buffer_of(op.buffer)
+            offset = dot(self._walk.indexed(op, op.at.data), buffer.strides) * buffer.dtype.itemsize
+            for name in offset.variables:
+                part = offset.split_by({name})[0]
+                step = part.substitute({name: ONE})
+                steps.setdefault(name, []).append(
+                    step.constant if part is step * var(name) else None
+                )
+        return {
+            name: extent.offset
+            for name, extent in self._segment.roots.data
+            if extent.constant
+            and all(step and abs(step) * extent.offset <= 2 * LINE for step in steps.get(name, [0]))
+        }
+
+    def _without_neighbours(self, guard: Guard, index: Index) -> Guard:
+        """A piece of a `stack` is loaded for all of its neighbours, and so computed once for them.
+
+        That stays in bounds, since it is the very element that one of them needs.
+        """
+        used = frozenset().union(*(i.variables for i in index))
+        if not guard or used & self._lookups.keys():
+            return guard
+        for name in self._interleaved.keys() - used:
+            own = [condition for condition in guard if name in condition.variables]
+            points = ({name: point} for point in range(self._interleaved[name]))
+            alone = all(condition.variables == {name} for condition in own)
+            if own and alone and any(all(c.evaluate(point) for c in own) for point in points):
+                guard = tuple(condition for condition in guard if condition not in own)
+        return guard
 
     def _gathered(self, op: tensor.GatherOp, request: Request) -> SSAValue:
         """An index that is out of range must fault even where the value does not depend on it."""

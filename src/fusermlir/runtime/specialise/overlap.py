@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fusermlir.runtime.arrays.base import Argument, Layout
+from fusermlir.index.layout import may_overlap
+from fusermlir.runtime.arrays.base import Argument
 from fusermlir.runtime.arrays.host_memory import array_at
 from fusermlir.runtime.specialise.signature import Parameter, Signature
 
@@ -41,24 +42,15 @@ def _share_elements(a: Argument, b: Argument) -> bool:
         return True
 
 
-def _overlaps_itself(layout: Layout) -> bool:
-    if 0 in layout.shape:
-        return False
-    axes = sorted((abs(s), n) for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1)
-    reach = 0
-    for stride, extent in axes:
-        if stride <= reach:
-            return True
-        reach += stride * (extent - 1)
-    return False
-
-
 def check_updatable(parameter: Parameter, argument: Argument) -> None:
     for flawed, flaw in (
         (argument.library.name == "jax", "JAX arrays are immutable"),
         (not argument.writable, "it is read-only"),
         (argument.original is not None, "only a copy of it could be passed to the kernel"),
-        (_overlaps_itself(argument.layout), "its strides may let elements share memory"),
+        (
+            may_overlap(argument.layout.shape, argument.layout.strides),
+            "its strides may let elements share memory",
+        ),
     ):
         if flawed:
             raise parameter.error(f"is updated in place, but {flaw}")

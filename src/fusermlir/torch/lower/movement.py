@@ -74,6 +74,15 @@ def _select(out: Result, x: Value, dim: int, index: ExprLike) -> Value:
     return x.slice(axis, _from_start(x, axis, index), 1).reshape(out.shape)
 
 
+@lowers("unfold", role=Role.VIEW)
+def _unfold(out: Result, x: Value, dim: int, size: ExprLike, step: ExprLike) -> Value:
+    if not x.rank:
+        return x.expand(out.shape)
+    *at, place = (ZERO if n is ONE else ft.coordinate(a) for a, n in enumerate(out.shape))
+    index = replaced(tuple(at), x.axis(dim), at[x.axis(dim)] * step + place)
+    return wrap(out.builder, out.builder.make(ft.RemapOp, [x.ssa], out.shape, index=index))
+
+
 @lowers("flip", "prims.rev")
 def _flip(out: Result, x: Value, dims: Sequence[int]) -> Value:
     for axis in map(x.axis, dims if x.rank else ()):

@@ -114,11 +114,16 @@ class _Writer:
         outside = present(block, share, step)
         home = None if box.home is None else self._boxes.large[box.home]
         roots = inside_out(home) if home else self._away_from_memory(order)
-        roots = [root for root in roots if root in within]
+        pieces = self._boxes.pieces if box.stacked else ()
+        if pieces:
+            roots = list(reversed(structure.in_memory_order(structure.main(loads=False))))
+        roots = [root for root in roots if root in within and root not in pieces]
         inside, shape = self._at_home(home, roots, within)
+        inside += tuple(schedule.bind(root, Binding.UNROLL, "piece") for root in pieces)
+        roots += pieces
         lanes = _length(axis for axis in inside[-1:] if binding_of(axis) is Binding.LANES)
 
-        moving = (a for a in self._boxes.abroad(box.home) if within.keys() & a.strides.keys())
+        moving = (a for a in self._boxes.abroad(box) if within.keys() & a.strides.keys())
         chains = {a: _own_lookups(schedule, a.stage) for a in moving if a.stage.parent is not None}
         abroad: list[Stage] = []
         for access, stages in chains.items():

@@ -7,8 +7,11 @@ one tensor, the *home*, or of none. The others move in their own order, through 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 
 from xdsl.ir import SSAValue
 
@@ -22,6 +25,8 @@ Sides = Mapping[SSAValue, int]
 
 _SHAPES = ((4096, 256), (2048, 128), (8192, 256))  # points of a box, and its threads
 _MOST_THREADS, _MOST_POINTS = 512, 64  # of a block, and of each of its threads
+_STACKS = ((128, 1), (128, 4))  # threads, and the stacks that each takes
+_FEWEST_PIECES, _VECTOR = 3, 8
 _LONG_RUN = 2 * LINE  # bytes; memory is no faster for a longer one
 _PARTIAL_STORE = 3  # times as costly as such a load
 _NEGLIGIBLE = 16  # times fewer bytes than the largest tensor
@@ -38,11 +43,17 @@ class Box:
     threads: int
     home: int | None  # among the large accesses
     blocks: int = 1  # that share what is reduced, through a workspace
+    stacked: bool = False  # each thread takes all the pieces of the kernel's stacks
 
     def __str__(self) -> str:
         sides = " x ".join(str(side) for side in self.sides if side > 1)
         shared = f", split over {self.blocks} blocks" * (self.blocks > 1)
         return f"boxes of {sides} for {self.threads} threads{shared}"
+
+    @property
+    def reason(self) -> str:
+        why = "a thread takes a whole stack" if self.stacked else "its tensors lie differently"
+        return f"{why}: {self}"
 
 
 def inside_out(access: Access) -> list[SSAValue]:
@@ -77,6 +88,17 @@ class Boxes:
         plain = (a for a in structure.accesses if self._can_be_turned(a))
         large = (a for a in plain if _bytes(a) * _NEGLIGIBLE >= most)
         self.large = [a for a in large if self._run(a, self.extents)[0] > a.itemsize]
+
+    @cached_property
+    def pieces(self) -> Roots:
+        """The short roots that only choose among a stack's pieces. Unrolled, they cost no tests."""
+        if self.combined:
+            return ()
+        tests = (stage for stage in self.structure.stages if isinstance(stage, fiter.TestOp))
+        choices = Counter(stage.axes[0] for stage in tests if len(stage.axes) == 1)
+        found = tuple(root for root, count in choices.items() if 2 * count >= self.extents[root])
+        fits = _FEWEST_PIECES <= math.prod(self.extents[root] for root in found) <= _MOST_POINTS
+        return found if fits else ()
 
     def _can_be_turned(self, access: Access) -> bool:
         """A tile has a slot for each element, and only one thread may fill that."""
@@ -143,11 +165,13 @@ class Boxes:
                 homes.append(self.large.index(access))
         return [*homes[:_MOST_HOMES], None]
 
-    def abroad(self, home: int | None) -> list[Access]:
+    def abroad(self, box: Box) -> list[Access]:
         """The accesses that pass through shared memory."""
-        if home is None:
+        if box.stacked:
+            return [a for a in self.large if a.strides.keys() >= set(self.pieces)]
+        if box.home is None:
             return self.large
-        return [a for a in self.large if not self._agrees(a, self.large[home])]
+        return [a for a in self.large if not self._agrees(a, self.large[box.home])]
 
     def _sides(self, points: int) -> Sides:
         """Always lengthen the side that spares memory the most short runs."""
@@ -181,6 +205,27 @@ class Boxes:
         return 1 if self.structure.scans else math.ceil(steps / math.ceil(steps / blocks))
 
     def candidates(self, target: Target) -> Iterator[Box]:
+        for box in chain(self._stacked(), self._turning(target)):
+            sides, tiles = dict(zip(self.extents, box.sides, strict=True)), self.abroad(box)
+            held = sum(a.itemsize * math.prod(sides[r] for r in a.strides) for a in tiles)
+            if len(tiles) <= _MOST_TILES and 2 * held <= target.tile_bytes:
+                yield box
+
+    def _stacked(self) -> Iterator[Box]:
+        if not self.pieces or not self.large or math.prod(self.extents.values()) < _FEWEST_POINTS:
+            return
+        count = math.prod(self.extents[root] for root in self.pieces)
+        order = self.structure.in_memory_order(self.structure.main(loads=False))
+        for threads, each in _STACKS:
+            sides, room = dict(self.extents), threads * each
+            for root in (root for root in reversed(order) if root not in self.pieces):
+                if sides[root] > room:  # whole vectors, where it can be
+                    sides[root] = room - room % min(power_of_two_from(room + 1) // 2, _VECTOR)
+                room //= sides[root]
+            if each * count <= _MOST_POINTS:
+                yield Box(tuple(sides.values()), threads, None, stacked=True)
+
+    def _turning(self, target: Target) -> Iterator[Box]:
         if not self.are_promising:
             return
         homes, stages = self._homes(), len(self.structure.stages)
@@ -193,7 +238,4 @@ class Boxes:
             if self.sorts and volume > threads * sides[self.combined[0]]:
                 continue  # a thread sorts one line at most
             for home in homes:
-                tiles = self.abroad(home)
-                held = sum(a.itemsize * math.prod(sides[r] for r in a.strides) for a in tiles)
-                if len(tiles) <= _MOST_TILES and 2 * held <= target.tile_bytes:
-                    yield Box(tuple(sides.values()), threads, home, self._blocks(sides, target))
+                yield Box(tuple(sides.values()), threads, home, self._blocks(sides, target))

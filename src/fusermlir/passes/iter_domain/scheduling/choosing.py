@@ -28,6 +28,7 @@ C = TypeVar("C")
 _RESOLUTION = 1.1
 _PRICED_STAGES, _FEWEST_PRICED = 800, 4  # a long kernel gets fewer trials, for a short first call
 _WORTH_PRICING = 4 << 20  # bytes; a kernel that moves less takes about as long as its launch
+_POINTS_A_BYTE = 4  # that can be worked on in the time that one is moved
 
 
 class Offer(NamedTuple, Generic[C]):
@@ -92,8 +93,7 @@ class Chooser(Scheduler, Generic[C]):
     def _write(self, schedule: Schedule, structure: Structure, configuration: C | Box) -> None:
         if isinstance(configuration, Box):
             write_box(schedule, structure, configuration)
-            reason = f"its tensors lie differently: {configuration}"
-            schedule.finish(self.name.removeprefix("schedule-"), reason)
+            schedule.finish(self.name.removeprefix("schedule-"), configuration.reason)
         else:
             self.write(schedule, structure, configuration)
 
@@ -102,7 +102,8 @@ class Chooser(Scheduler, Generic[C]):
         varies = any(fiter.extent_of(root).terms for root in structure.roots)
         if varies and (structure.reductions or structure.scans):
             return False
-        return structure.moved_bytes() >= _WORTH_PRICING
+        points = structure.sizes.peek(structure.extent(structure.roots))
+        return max(structure.moved_bytes(), points // _POINTS_A_BYTE) >= _WORTH_PRICING
 
     def _ranked(
         self,

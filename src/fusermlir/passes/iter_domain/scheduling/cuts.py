@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
@@ -89,6 +89,7 @@ def separate_directions(schedule: Schedule, structure: Structure) -> None:
         lambda store: any(reduction.combined == moved for reduction in structure.behind[store]),
         "reductions in two directions do not fit one block",
     )
+    _load_what_is_stored(schedule, second, copies)
     prune(second.kernel)
     order = structure.load_order()
     for reduction in reversed(structure.reductions):
@@ -113,6 +114,23 @@ def _worth_loading(store: fiter.StoreOp) -> bool:
             behind.update(value.owner for value in stage.reads)
     loads = {s.buffer for s in behind if isinstance(s, fiter.LoadOp) and s.axes == store.axes}
     return sum(dtype_of(buffer).itemsize for buffer in loads) > dtype_of(store.value).itemsize
+
+
+def _load_what_is_stored(
+    first: Schedule,
+    second: Schedule,
+    copies: dict[SSAValue, SSAValue],
+    but: Collection[SSAValue] = (),
+) -> None:
+    """The second kernel reads the first's results, where that is less than what they come from."""
+    for store in first.kernel.stages():
+        if isinstance(store, fiter.StoreOp) and store.value not in but and _worth_loading(store):
+            copy = copies[store.value]
+            assert isinstance(copy.owner, Stage)
+            load = second.add(
+                fiter.LoadOp, [store.buffer], copy.owner.axes, copy.owner, index=store.index.data
+            )
+            copy.replace_all_uses_with(load.result)
 
 
 def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots) -> None:
@@ -140,14 +158,7 @@ def cut_after_reductions(schedule: Schedule, structure: Structure, order: Roots)
     )
     for value in passed:
         _hand_over(schedule, second, value, copies[value], order)
-    for store in schedule.kernel.stages():
-        if isinstance(store, fiter.StoreOp) and store.value not in passed and _worth_loading(store):
-            copy = copies[store.value]
-            assert isinstance(copy.owner, Stage)
-            load = second.add(
-                fiter.LoadOp, [store.buffer], copy.owner.axes, copy.owner, index=store.index.data
-            )
-            copy.replace_all_uses_with(load.result)
+    _load_what_is_stored(schedule, second, copies, passed)
     prune(schedule.kernel)
     prune(second.kernel)
 

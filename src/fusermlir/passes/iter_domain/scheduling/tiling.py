@@ -38,6 +38,7 @@ _WORTH_FOLDING = 1 << 20  # elements
 _WORTH_PERIODS = 1 << 22
 _NARROW_ACCESS = 8  # bytes
 _FIXED_REGISTERS, _RAGGED_REGISTERS, _STAGES_A_REGISTER = 28, 16, 8
+_MOST_BESIDE = 64
 _MANY_ROWS = 64  # with fewer, the wait for a light load shows
 
 
@@ -52,10 +53,12 @@ class Tiling:
     blocks: int = 1  # that share them, through a workspace
     # With reductions in the other direction too: the blocks that loop over the kept points.
     walkers: int = 0
+    abreast: bool = False  # a block's `rows` are of as many matrices of a batch, and not of one
     prefetch: bool = False
     occupancy: int = 0  # blocks that must fit a multiprocessor; 0 leaves it to the assembler
     lanes: int = 0  # of a vector; 0 for the most
     teams: Teams | None = None  # that hold the reduced points, and loop over the kept ones
+    beside: tuple[int, ...] = ()  # of each root, the kept points that one thread takes together
 
     def __str__(self) -> str:
         parts = [f"{self.threads} threads x {self.unroll}"]
@@ -63,7 +66,9 @@ class Tiling:
         parts += [f"split over {self.blocks} blocks"] * (self.blocks > 1)
         parts += [str(self.teams)] * bool(self.teams)
         parts += [f"{self.walkers} persistent blocks"] * (self.walkers > 0)
+        parts += [f"{self.rows} matrices abreast"] * self.abreast
         parts += [f"{self.lanes} lanes"] * (self.lanes > 0)
+        parts += [f"{math.prod(self.beside)} results to a thread"] * bool(self.beside)
         return ", ".join(parts)
 
 
@@ -123,6 +128,7 @@ class Reduction:
     """A kernel's roots as *points*: reduced and kept ones, of which the innermost are vectors.
 
     With `folds`, vectors may run across rows or short reduced roots, which a second kernel merges.
+    `beside` is a `Tiling`'s.
     """
 
     def __init__(
@@ -133,17 +139,21 @@ class Reduction:
         moving: bool = True,
         folds: bool = False,
         lanes: int = 0,
+        beside: tuple[int, ...] = (),
     ) -> None:
         self.structure, self.direction = structure, direction
-        main = structure.main(loads=True)
-        self.order = structure.in_memory_order(main)
+        main, folds = structure.main(loads=True), folds and not beside
+        self._beside = {r: n for r, n in zip(structure.roots, beside, strict=False) if n > 1}
+        whole = [root for root, n in self._beside.items() if fiter.extent_of(root).constant == n]
+        self.order = tuple(root for root in structure.in_memory_order(main) if root not in whole)
         self._folded = short_inner_run(structure, direction) if folds else ()
         reduced = set(direction) - set(self._folded)
         self.inner = self.order[-1] in reduced
         self._across = tuple(root for root in self.order if (root in reduced) != self.inner)
         along = tuple(root for root in self.order if (root in reduced) == self.inner)
         # What is summed down a column must stay with one thread, so rows may not move then.
-        self.vectors = vectors_for_stores(structure, main, along, moving and self.inner, lanes)
+        moving = moving and self.inner and not beside
+        self.vectors = vectors_for_stores(structure, main, along, moving, lanes)
         narrow = (
             folds
             and not lanes
@@ -157,6 +167,8 @@ class Reduction:
         other = ceil_div(structure.extent(self._across), self.vectors.period)
         self.reduced: Expr = count if self.inner else other
         self.kept: Expr = other if self.inner else count
+        if parted := [n for root, n in self._beside.items() if root not in whole]:
+            self.kept = ceil_div(self.kept, math.prod(parted))
         self.vector_bytes = self.vectors.lanes * main.itemsize
         self.line = min(max(LINE // self.vector_bytes, 1), WARP)
         self.point_bytes = max(self.vectors.lanes * structure.loaded_bytes(), 1)
@@ -173,6 +185,29 @@ class Reduction:
     def narrower(self) -> list[int]:
         """Lanes to try where some access is not along whole vectors."""
         return [] if self.vectors.lanes == 1 or self.structure.is_regular(self.vectors.run) else [1]
+
+    def shared_results(self) -> Iterator[tuple[int, ...]]:
+        """Values for `beside`: kept roots along which a load repeats, as in pairwise distances."""
+        structure = self.structure
+        reduced = set(self.direction)
+        loads = [a for a in structure.accesses if a.loads and reduced & a.strides.keys()]
+        if not all(map(structure.repeats, loads)):
+            return  # memory sets the pace
+        extents = {r: fiter.extent_of(r).constant or 0 for r in structure.roots if r not in reduced}
+        short = {root: n for root, n in extents.items() if 1 < n <= _MOST_BESIDE // 2}
+        long = [
+            root
+            for root, n in extents.items()
+            if n >= _MANY_ROWS and any(root not in access.strides for access in loads)
+            if root not in self.vectors.run
+        ]
+        for whole in (short, {}) if short else ({},):
+            for counts in (whole, *(whole | {r: n} for r in long[-1:] for n in (2, 4, 8))):
+                if 1 < math.prod(counts.values()) <= _MOST_BESIDE:
+                    beside = tuple(counts.get(root, 1) for root in structure.roots)
+                    narrowed = Reduction(structure, self.direction, beside=beside)
+                    if counts.keys().isdisjoint(narrowed.vectors.run):
+                        yield beside
 
     def by_few_threads(self, points: int, most_unroll: int) -> Iterator[Tiling]:
         """Short rows with fewer threads than read best: merging across threads costs too."""
@@ -195,7 +230,8 @@ class Reduction:
         )
 
         per_lane = sum(self.order[-1] in access.strides for access in structure.light_loads)
-        per_lane += 2 * twice + (0 if self.inner else state)
+        together = math.prod(self._beside.values())
+        per_lane += 2 * twice + (0 if self.inner else state * together)
         ragged = _RAGGED_REGISTERS * (self.vectors.left is not None or self.vectors.period > 1)
         return (
             _FIXED_REGISTERS
@@ -203,6 +239,7 @@ class Reduction:
             + len(structure.stages) // _STAGES_A_REGISTER
             + unroll * self.point_bytes // 4
             + lanes * per_lane
+            + 2 * state * (together - 1)
         )
 
     def write(self, schedule: Schedule, tiling: Tiling) -> None:
@@ -213,9 +250,14 @@ class Reduction:
         parts = folded * self.vectors.period * (tiling.walkers or tiling.blocks)
         partial = None
         if parts is not ONE:
-            partial = PartialResults(schedule, structure, crossing or own, self.order, parts)
+            order = (*self.order, *(root for root in self._beside if root not in self.order))
+            partial = PartialResults(schedule, structure, crossing or own, order, parts)
 
-        rows, phase = list(self._across), None
+        rests, together = {}, []
+        for root, count in self._beside.items():
+            rests[root], taken = schedule.peel(root, count, Binding.UNROLL, "own")
+            together.append(taken)
+        rows, phase = [rests.get(root) or root for root in self._across], None
         if self.vectors.period > 1:
             rows[-1], phase = schedule.split(rows[-1], self.vectors.period, ("rest", "phase"))
         teams = tiling.teams
@@ -224,8 +266,9 @@ class Reduction:
         if vectors.left is not None and not vectors.outer and not tiling.streams:
             vectors = vectors._replace(chunks=capacity)  # one resize, so one guard
         chunks, lane = vectors.write(schedule, phase)
-        along = schedule.merge([*self.vectors.outer, chunks], "vector")
-        across = schedule.merge(rows, "point")
+        along = schedule.merge([*(rests.get(r, r) for r in self.vectors.outer), chunks], "vector")
+        batch = [root for root in rows if root in structure.batch] if tiling.walkers else []
+        across = schedule.merge((root for root in rows if root not in batch), "point")
         reduced, kept = (along, across) if self.inner else (across, along)
         ours, theirs = (Binding.BLOCK_X, Binding.BLOCK_Y)[:: 1 if self.inner else -1]
         if reduced is not None and not tiling.streams and fiter.extent_of(reduced) is not capacity:
@@ -233,12 +276,18 @@ class Reduction:
         reduced, thread = schedule.peel(reduced, tiling.threads, ours, "thread")
         reduced, item = schedule.peel(reduced, tiling.unroll, Binding.UNROLL, "k")
         reduced, rank = schedule.peel(reduced, tiling.cluster, Binding.CLUSTER_X, "rank")
-        kept, row = schedule.peel(kept, tiling.rows, theirs, "slot")
+        matrices = schedule.merge(batch, "matrix")
+        if tiling.abreast:
+            matrices, row = schedule.peel(matrices, tiling.rows, theirs, "slot")
+        else:
+            kept, row = schedule.peel(kept, tiling.rows, theirs, "slot")
         turn = None
         if tiling.walkers:
             item = item or schedule.bind(reduced, Binding.UNROLL, "k")  # a row of one vector
-            kept, share = schedule.peel(kept, tiling.walkers, Binding.GRID_X, "share")
-            step, block = schedule.bind(kept, Binding.SERIAL, "step"), None
+            block = schedule.bind(matrices, Binding.GRID_X, "block")
+            dimension = Binding.GRID_Y if block else Binding.GRID_X
+            kept, share = schedule.peel(kept, tiling.walkers, dimension, "share")
+            step = schedule.bind(kept, Binding.SERIAL, "step")
         elif teams:
             block, turn, share, step = teams.bind(schedule, kept, reduced)
         else:
@@ -247,7 +296,7 @@ class Reduction:
                 reduced, tiling.blocks, Binding.GRID_Y if block else Binding.GRID_X, "share"
             )
             step = schedule.bind(reduced, Binding.SERIAL, "step")
-        schedule.place([block, share, rank, row, thread, turn, step, item, lane])
+        schedule.place([block, share, rank, row, thread, turn, step, item, *together, lane])
         if partial is not None:
             digits = [axis for axis in (share, phase, *self._folded) if axis is not None]
             strides = dense_strides([schedule.extent(axis) for axis in digits])
@@ -263,7 +312,7 @@ class Reduction:
             if merges_dearly(stage):  # a short list takes fewer steps to insert into
                 schedule.rfactor(nearest, [lane])
             schedule.go_over_twice(nearest)
-        if tiling.streams and not self.inner and row and thread and lane:
+        if tiling.streams and not self.inner and row and thread and lane and not together:
             merge_by_owners(schedule, own, thread, row, lane)
         along_lane = lane if self.inner else None
         if teams and teams.space is Space.SHARED:

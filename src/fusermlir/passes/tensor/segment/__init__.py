@@ -25,6 +25,7 @@ from fusermlir.passes.tensor.segment.groups import Grouper
 from fusermlir.passes.tensor.segment.heavy_cats import HeavyCats
 from fusermlir.passes.tensor.segment.host_plan import HostPlan
 from fusermlir.passes.tensor.segment.long_cats import bundle_pieces, shortened
+from fusermlir.passes.tensor.segment.narrow_cats import stack_narrow_pieces
 from fusermlir.passes.tensor.segment.origins import SMALL_BYTES, Origins
 
 # Their operands must be in memory before they run, and their results are in memory.
@@ -75,9 +76,10 @@ class _Segmenter:
             _refuse_unless_concrete(op, self._sizes)
         _stretch_first_factors(program)
         self._scheduled = {match.tensor.data for match in required_matches(program)}
-        self._assembled = set(
-            () if self._scheduled else HeavyCats(program, self._sizes).take_apart()
-        )
+        self._assembled: set[Operation] = set()
+        if not self._scheduled:
+            stack_narrow_pieces(list(program.block.ops), self._sizes)
+            self._assembled.update(HeavyCats(program, self._sizes).take_apart())
         whole = [op for op in program.block.ops if op not in self._assembled]
         self._assembled.update(filter(bundle_pieces, whole))
         self._ops = list(program.block.ops)

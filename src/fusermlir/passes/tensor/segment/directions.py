@@ -91,6 +91,8 @@ class Directions:
         if whole and (len(directions) == 1 or crosswise):
             return group.tiled
         tile = frozenset().union(*directions)
+        if whole and self._is_batch_of_matrices(group, directions):
+            return False
         sides = {tuple(root in direction for direction in directions) for root in tile}
         if len(sides) != 2 or not all(directions) or group.roots.keys() - tile - kept:
             raise Refused("it reduces other axes than the kernel before")
@@ -101,6 +103,15 @@ class Directions:
         if self._innermost(group) not in tile or not self._fits(group, tile):
             raise Refused("it reduces other axes than the kernel before, in tiles that do not fit")
         return True
+
+    def _is_batch_of_matrices(self, group: Group, directions: set[Direction]) -> bool:
+        """Of rows that stay on chip, and columns that are only summed, where no tile would fit."""
+        rows = [direction for direction in directions if self._holds_rows(group, direction)]
+        if len(directions) != 2 or len(rows) != 1 or frozenset.intersection(*directions):
+            return False
+        fixed = self._extent(group, group.roots).constant
+        large = fixed and not self._fits(group, frozenset.union(*directions))
+        return bool(large) and all(directions) and group.reused <= set(rows)
 
     def meets_again(self, op: CombiningOp, count: int) -> bool:
         """Whether something of `count` elements is soon computed from its result."""
@@ -114,6 +125,11 @@ class Directions:
 
     def _extent(self, group: Group, roots: Iterable[str]) -> Expr:
         return product(group.roots[root] for root in roots)
+
+    def keeps_rows(self, group: Group) -> bool:
+        """Whether it only reduces along rows that stay on chip."""
+        plain = len(group.directions) == 1 and not (group.products or group.chains)
+        return plain and self._holds_rows(group, *group.directions)
 
     def _holds_rows(self, group: Group, row: Direction) -> bool:
         short = not self._sizes.at_least(self._extent(group, row), LONGEST_SORT + 1)

@@ -8,6 +8,7 @@ what that kernel already has, so the cost is near linear.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -23,12 +24,13 @@ from fusermlir.dialects import tensor
 from fusermlir.dialects.target import Target
 from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
 from fusermlir.dialects.types import dtype_of, shape_of
-from fusermlir.index import ONE, ZERO, Expr, Index, product, var
+from fusermlir.index import ONE, ZERO, Expr, Index, product, var, within
 from fusermlir.passes.editing.rules import view_base
 from fusermlir.passes.tensor.segment.anchors import Anchor, Direction, Group, Refused
 from fusermlir.passes.tensor.segment.chains import admit_to_chain, comes_last
 from fusermlir.passes.tensor.segment.directions import Directions, parts_of
 from fusermlir.passes.tensor.segment.epilogues import Epilogues, is_local
+from fusermlir.passes.tensor.segment.narrow_cats import LONGEST_ROW
 from fusermlir.passes.tensor.segment.origins import (
     MOST_RECOMPUTED_SOURCES,
     SMALL_BYTES,
@@ -453,7 +455,19 @@ class Grouper:
             return False
         if self._points(group) < max(_TABLE_POINTS, _TABLE_USES * self._origins.count(value)):
             return False
-        return bool(roots) and roots[-1] in mentioned(request.at, group.roots)
+        along = bool(roots) and roots[-1] in mentioned(request.at, group.roots)
+        return along and not self._is_stacked(request, group, roots)
+
+    def _is_stacked(self, request: Request, group: Group, roots: list[str]) -> bool:
+        """Whether it is a piece of a stack in a short row. One thread has all its neighbours."""
+        choosing = mentioned([condition.expr for condition in request.guard], group.roots)
+        fixed = not group.combining and product(group.roots.values()).constant
+        if not (choosing and fixed and set(choosing) <= set(roots)):
+            return False
+        row = product(group.roots[r] for r in roots[min(map(roots.index, choosing)) :]).constant
+        facts = self._sizes.facts.with_ranges(group.roots.items())
+        pairs = zip(request.at, shape_of(request.value), strict=True)
+        return (row or math.inf) <= LONGEST_ROW and all(facts.prove(*within(*p)) for p in pairs)
 
     def _points(self, group: Group) -> int:
         if group.products:
@@ -493,6 +507,11 @@ class Grouper:
             if self._origins.count(value) <= self._origins.count(result):
                 # A reduction's epilogue is computed once, beside it, and not by every reader.
                 return self._holders[result][0]
+            # So is a norm that is stored anyway, and whose rows are read but once there.
+            norm = self._holders[result][0]
+            due = value in self.wanted and self._directions.keeps_rows(norm)
+            if due and value not in self._holders and self._origins.costs_more(value, 1):
+                return norm
         if value in self._holders and self._origins.costs_more(value, 2 - (value in self.wanted)):
             return self._holders[value][0]
         return None
