@@ -74,7 +74,7 @@ def biased_softmax(scores, bias):
     return (scores + bias).softmax(-1)
 
 
-def response_norm(x, weight, bias):
+def global_response_norm(x, weight, bias):
     norm = x.norm(dim=(1, 2), keepdim=True)
     return x + weight * (x * (norm / norm.mean(-1, keepdim=True))) + bias
 
@@ -152,7 +152,7 @@ _TRAINED = [
     ("small matrices", mixed_streams, _halves((8192, 4, 4), (8192, 4, 1024))),
     ("norms", modulated_norm, _halves((32, 1024, 1152), (32, 3456))),
     ("norms", biased_softmax, _halves((4096, 6, 64, 64), (6, 64, 64))),
-    ("norms", response_norm, _halves((64, 28, 28, 768), (768,), (768,))),
+    ("norms", global_response_norm, _halves((64, 28, 28, 768), (768,), (768,))),
     ("windows", short_convolution, _halves((8, 2048, 2048), (2048, 4))),
     ("windows", correlation, _halves((16, 64, 128, 256), (16, 64, 128, 256))),
     ("losses", rendering, _floats((65536, 128), (65536, 128, 3))),
