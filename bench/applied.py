@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from bench.checking import as_list, compare_beside_eager
 from bench.kinds import like
 from bench.workloads import F32, Workload
 
@@ -108,6 +109,13 @@ def correlation(a, b):
 
 def mixed_streams(logits, streams):
     return (logits.softmax(-1)[..., None] * streams[:, None]).sum(2)
+
+
+def check(workload, inputs, run):
+    """Gradients start from results that eager rounds."""
+    wide = [x.float() if x.is_floating_point() else x for x in inputs]
+    eagers, exact = (as_list(workload.function(*given)) for given in (inputs, wide))
+    compare_beside_eager(run(inputs), eagers, exact)
 
 
 def _gradients(workload: Workload) -> Workload:

@@ -18,24 +18,14 @@ from fusermlir.passes.convert_linalg_to_ftensor import ConvertLinalgToFtensor
 from fusermlir.passes.gpu.check_accesses import CheckAccesses
 from fusermlir.passes.iter_domain.analyze_vectorization import AnalyzeVectorization
 from fusermlir.passes.iter_domain.choose_cache_hints import ChooseCacheHints
-from fusermlir.passes.iter_domain.cut_directions import CutDirections
-from fusermlir.passes.iter_domain.cut_reductions import CutReductions
 from fusermlir.passes.iter_domain.lower_to_loop import LowerToLoop
 from fusermlir.passes.iter_domain.max_inline_position import MaxInlinePosition
 from fusermlir.passes.iter_domain.overwrite_workspaces import OverwriteWorkspaces
 from fusermlir.passes.iter_domain.protect_inputs import ProtectInputs
 from fusermlir.passes.iter_domain.schedule_chains import ScheduleChains
 from fusermlir.passes.iter_domain.schedule_few_rows import ScheduleFewRows
-from fusermlir.passes.iter_domain.schedule_inner_outer import ScheduleInnerOuter
-from fusermlir.passes.iter_domain.schedule_odd_rows import ScheduleOddRows
-from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
-from fusermlir.passes.iter_domain.schedule_plain import SchedulePlain
-from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
 from fusermlir.passes.iter_domain.schedule_products import ScheduleProducts
-from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
-from fusermlir.passes.iter_domain.schedule_scan import ScheduleScan
-from fusermlir.passes.iter_domain.schedule_tiles import ScheduleTiles
-from fusermlir.passes.iter_domain.schedule_transpose import ScheduleTranspose
+from fusermlir.passes.iter_domain.schedulers import MEMORY_BOUND
 from fusermlir.passes.loop.confine_guards import ConfineGuards
 from fusermlir.passes.loop.expand_collectives import ExpandCollectives
 from fusermlir.passes.loop.expand_composites import ExpandComposites
@@ -103,17 +93,7 @@ _PASSES: tuple[ProgramPass, ...] = (
     ScheduleChains(),
     ScheduleProducts(),
     ScheduleFewRows(),
-    ScheduleScan(),
-    ScheduleInnerOuter(),
-    ScheduleTiles(),
-    CutDirections(),
-    ScheduleOddRows(),
-    SchedulePersistent(),
-    CutReductions(),
-    ScheduleReduction(),
-    ScheduleTranspose(),
-    SchedulePointwise(),
-    SchedulePlain(),
+    *MEMORY_BOUND,
     MaxInlinePosition(),
     ProtectInputs(),
     OverwriteWorkspaces(),

@@ -14,6 +14,7 @@ from fusermlir.analysis.iter_domain.structure import Roots, Structure
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
+from fusermlir.dialects.host import program_of
 from fusermlir.dialects.iter_domain import extent_of, name_of
 from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
 from fusermlir.index import ZERO, ceil_div, const
@@ -203,7 +204,6 @@ class ScheduleScan(BoxChooser[Sweep]):
     rows: int = field(default=0, kw_only=True)
     lanes: int = field(default=0, kw_only=True)
     cooperative: bool = field(default=True, kw_only=True)
-    is_priced = False  # its steps overlap, which the cost model sees only roughly
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -212,6 +212,10 @@ class ScheduleScan(BoxChooser[Sweep]):
     def wants(self, kernel: fiter.KernelOp) -> bool:
         one_way = combined_axes(kernel, fiter.CombiningStage) == 1
         return one_way and bool(combined_axes(kernel, fiter.AlongStage))
+
+    def doubts(self, structure: Structure, favourite: Sweep | None) -> bool:
+        # Otherwise not: its steps overlap, which the cost model sees only roughly.
+        return any(_alone(structure, _Lines(structure), program_of(structure.kernel).target.data))
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Sweep]:
         lines = _Lines(structure, self.lanes)

@@ -143,13 +143,6 @@ class ScheduleTranspose(Chooser[Tile]):
     def wants(self, kernel: fiter.KernelOp) -> bool:
         return len(kernel.roots()) > 1 and not combined_axes(kernel, fiter.CombiningStage)
 
-    def doubts(self, structure: Structure, favourite: Tile | None) -> bool:
-        sides = _sides(structure) or ()
-        ragged = not all(side.is_aligned for side in sides)
-        unserved = sum(len(side.accesses) for side in sides) < len(structure.heavy)
-        narrow = favourite is None or min(favourite.width, favourite.height) < _EDGE // 2
-        return ragged or unserved or narrow
-
     def candidates(self, structure: Structure, target: Target) -> Iterator[Tile | None]:
         sides = _sides(structure)
         if not sides or not structure.sizes.at_least(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import cast
 
 from xdsl.ir import Operation, SSAValue
 
@@ -20,6 +21,7 @@ from fusermlir.dialects.types import buffer_of, buffer_type, shape_of, tensor_of
 from fusermlir.errors import FusionError
 from fusermlir.index import ONE, ZERO, Index, dense_strides, equal
 from fusermlir.passes.base import ProgramPass
+from fusermlir.passes.remarks import listening, remark
 from fusermlir.passes.tensor.segment.anchors import Anchor, Group
 from fusermlir.passes.tensor.segment.groups import Grouper
 from fusermlir.passes.tensor.segment.heavy_cats import HeavyCats
@@ -27,10 +29,12 @@ from fusermlir.passes.tensor.segment.host_plan import HostPlan
 from fusermlir.passes.tensor.segment.long_cats import bundle_pieces, shortened
 from fusermlir.passes.tensor.segment.narrow_cats import stack_narrow_pieces
 from fusermlir.passes.tensor.segment.origins import SMALL_BYTES, Origins
+from fusermlir.passes.tensor.segment.repeats import most_repeated, price_of, store
 
 # Their operands must be in memory before they run, and their results are in memory.
 _THROUGH_MEMORY = (tensor.LibraryOp, tensor.CutOp, tensor.ReinterpretOp)
 _STORE_OPERANDS = (tensor.OutputOp, tensor.LibraryOp)
+_LONGEST_TRIED, _MOST_STORED = 1000, 3  # ops and values; each trial schedules the whole program
 
 
 def _refuse_unless_concrete(op: Operation, sizes: Sizes) -> None:
@@ -67,21 +71,29 @@ def _stretch_first_factors(program: host.ProgramOp) -> None:
             )
 
 
-class _Segmenter:
-    """Works in rounds: first the library calls whose operands are ready, then kernels."""
+def _prepare(program: host.ProgramOp) -> set[SSAValue]:
+    """Gives the cats whose pieces are to be written one by one."""
+    sizes, assembled = Sizes(program), set[Operation]()
+    for op in program.block.ops:
+        _refuse_unless_concrete(op, sizes)
+    _stretch_first_factors(program)
+    if not required_matches(program):
+        stack_narrow_pieces(list(program.block.ops), sizes)
+        assembled.update(HeavyCats(program, sizes).take_apart())
+    whole = [op for op in program.block.ops if op not in assembled]
+    return {op.results[0] for op in (*assembled, *filter(bundle_pieces, whole))}
 
-    def __init__(self, program: host.ProgramOp) -> None:
+
+class _Segmenter:
+    """Works in rounds: first the library calls whose operands are ready, then kernels.
+
+    The program stays as it is until `finish`.
+    """
+
+    def __init__(self, program: host.ProgramOp, assembled: set[SSAValue]) -> None:
         self._program, self._sizes = program, Sizes(program)
-        for op in program.block.ops:
-            _refuse_unless_concrete(op, self._sizes)
-        _stretch_first_factors(program)
         self._scheduled = {match.tensor.data for match in required_matches(program)}
-        self._assembled: set[Operation] = set()
-        if not self._scheduled:
-            stack_narrow_pieces(list(program.block.ops), self._sizes)
-            self._assembled.update(HeavyCats(program, self._sizes).take_apart())
-        whole = [op for op in program.block.ops if op not in self._assembled]
-        self._assembled.update(filter(bundle_pieces, whole))
+        self._assembled = {value.owner for value in assembled}
         self._ops = list(program.block.ops)
         order = {op: number for number, op in enumerate(self._ops)}
         self._layouts = Layouts(self._ops, self._sizes)
@@ -97,8 +109,9 @@ class _Segmenter:
         self._anchors: defaultdict[int, list[Anchor]] = defaultdict(list)
         self._calls: defaultdict[int, list[Operation]] = defaultdict(list)
         self._targets: dict[Anchor, SSAValue] = {}
+        self._group()
 
-    def run(self) -> None:
+    def _group(self) -> None:
         outputs = [op for op in self._ops if isinstance(op, tensor.OutputOp)]
         self._orders = {op.value: op.order.data for op in reversed(outputs) if op.order is not None}
         self._returned = {op.value: f"out{n}" for n, op in enumerate(outputs)}
@@ -106,13 +119,22 @@ class _Segmenter:
         for op in self._ops:
             if op in live:
                 self._note(op)
-        returned = [self._output(op) for op in outputs]
+        self._results = [self._output(op) for op in outputs]
         rounds = range(max([*self._anchors, *self._calls], default=0) + 1)
-        steps: list[Operation | Group] = []
+        self._steps: list[Operation | Group] = []
         for number in rounds:
-            steps += [*self._calls[number], *self._grouper.group(self._anchors[number])]
-        self._build(steps)
-        self._plan.add(host.ReturnOp.make(returned))
+            self._steps += [*self._calls[number], *self._grouper.group(self._anchors[number])]
+
+    def repeated(self) -> list[SSAValue]:
+        """The values that may be better stored than computed as often as they now are."""
+        if self._scheduled or len(self._ops) > _LONGEST_TRIED:
+            return []
+        target = self._program.target.data
+        return most_repeated(self._grouper.groups, self._origins, self._sizes, target)
+
+    def finish(self) -> None:
+        self._build(self._steps)
+        self._plan.add(host.ReturnOp.make(self._results))
         for op in reversed(self._ops):
             self._program.block.erase_op(op)
         self._program.block.add_ops(self._plan.ops)
@@ -296,17 +318,49 @@ class _Segmenter:
             self._plan.add(op)
 
 
+def _tried(program: host.ProgramOp, assembled: set[SSAValue], stored: SSAValue | None) -> float:
+    """The price with one more value stored. What the trial assumes of the sizes is lost with it."""
+    copies: dict[SSAValue, SSAValue] = {}
+    trial = program.clone(copies)
+    if stored is not None:
+        store(copies[stored])
+    with listening(lambda op, text: None):
+        _Segmenter(trial, {copies[value] for value in assembled}).finish()
+        found = price_of(trial)
+    trial.drop_all_references()
+    return found
+
+
 @dataclass(frozen=True)
 class Segment(ProgramPass):
     """Cut the fusion into `ftensor.segment`s and library calls, by the bytes that sharing saves.
 
     Reductions and writes are grouped; what lies between them is recomputed, unless the cost model
-    finds it cheaper passed on. Outputs get their layouts, and mere views launch nothing.
+    finds it cheaper passed on. A value that one kernel needs at several indices is stored if that
+    is cheaper by the factor `gain`. Outputs get their layouts, and mere views launch nothing.
     """
 
     name = "segment"
     level = "tensor"
+    gain: float = field(default=1.15, kw_only=True)
 
     def run(self, program: host.ProgramOp) -> None:
-        if not isinstance(program.block.last_op, host.ReturnOp):
-            _Segmenter(program).run()
+        if isinstance(program.block.last_op, host.ReturnOp):
+            return
+        assembled, least = _prepare(program), None
+        segmenter = _Segmenter(program, assembled)
+        for _ in range(_MOST_STORED):
+            if not (repeated := segmenter.repeated()):
+                break
+            least = least or _tried(program, assembled, None)
+            prices = {value: _tried(program, assembled, value) for value in repeated}
+            best = min(prices, key=prices.__getitem__)
+            remark(
+                cast("Operation", best.owner),
+                f"{prices[best]:.1f} µs if it is stored, {least:.1f} µs if repeated",
+            )
+            if prices[best] * self.gain >= least:
+                break
+            store(best)
+            segmenter, least = _Segmenter(program, assembled), prices[best]
+        segmenter.finish()

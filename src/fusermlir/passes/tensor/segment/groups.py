@@ -437,13 +437,7 @@ class Grouper:
             if stages > MOST_STAGES:
                 raise Refused("the kernel would grow too long", value)
             copies = len(group.has.get(value, ())) + len(requests)
-            # A slice at a constant place is shared by the lanes of a vector, and a shifted one not.
-            shifted = all(
-                n is ONE or index.terms
-                for r in requests
-                for n, index in zip(shape_of(value), r.at, strict=True)
-            )
-            if self._origins.is_better_stored(value, copies, self._points(group), shifted):
+            if self._origins.is_better_stored(value, copies, self._points(group)):
                 raise Refused("a value would be recomputed too often", value)
 
     def _is_table(self, request: Request, group: Group, roots: list[str]) -> bool:

@@ -23,10 +23,7 @@ SMALL_BYTES = 1 << 20
 # Beyond these, a value that another kernel has is written there and read here.
 MOST_RECOMPUTED_OPS = 96
 MOST_RECOMPUTED_SOURCES = 6
-_FEWEST_COPIES, _FEW_COPIES, _MOST_COPIES = 4, 12, 49  # as of windows of 2 x 2, 3 x 3 and 7 x 7
-_WORTH_STORING, _FAR_CHEAPER = 8 << 20, 1.4
-_MOST_LOADS = 15  # for a point, which fill a thread's registers
-_LARGE = 8  # a source is, unless it has so many times fewer elements
+_FEW_COPIES, _MOST_COPIES = 12, 49  # as of windows of 3 x 3 and 7 x 7
 _LOAD = 3  # instructions for an element, with its guard
 _NOTICEABLE = 1.05
 
@@ -144,36 +141,19 @@ class Origins:
         )
         return narrower or count < self.count(origin.reduction.results[0])
 
-    def is_better_stored(self, value: SSAValue, copies: int, points: int, shifted: bool) -> bool:
+    def is_better_stored(self, value: SSAValue, copies: int, points: int) -> bool:
         """Than computed `copies` times at each of a kernel's `points`."""
         origin, size, times = (
             self._found[value],
             self.bytes_of(value),
             copies * points / max(self.count(value), 1),
         )
-        if times <= 2:  # it has several elements for each point
+        if times <= 2 or copies <= _FEW_COPIES:  # a trial decides those
             return False
-        if copies <= _FEW_COPIES:
-            stencil = shifted and copies >= _FEWEST_COPIES and size >= _WORTH_STORING
-            return stencil and self._is_far_cheaper_stored(value, times)
         if origin.ops is None or copies > _MOST_COPIES or len(origin.sources or ()) != 1:
             return True
         again = streamed(2 * size, times * self._arithmetic(origin.ops), self._target)
         return again > streamed(4 * size, 0, self._target)
-
-    def _is_far_cheaper_stored(self, value: SSAValue, times: float) -> bool:
-        """Storing takes memory too, and neighbouring points share some of their work."""
-        origin, size, target = self._found[value], self.bytes_of(value), self._target
-        if origin.ops is None or origin.sources is None:
-            return False
-        large = sum(_LARGE * self.count(source) >= self.count(value) for source in origin.sources)
-        if large > 1 and large * times >= _MOST_LOADS:
-            return True
-        read = sum(map(self.bytes_of, origin.sources))
-        work = self._arithmetic(origin.ops) + _LOAD * sum(map(self.count, origin.sources))
-        reading = streamed(1.5 * size, times * _LOAD * self.count(value), target)
-        stored = streamed(read + size, work, target) + reading
-        return streamed(read + size / 2, times * work, target) > _FAR_CHEAPER * stored
 
     def costs_more(self, value: SSAValue, passes: int) -> bool:
         """Whether recomputing costs more than moving the value's bytes `passes` times.
