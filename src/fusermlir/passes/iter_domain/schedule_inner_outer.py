@@ -24,6 +24,7 @@ from fusermlir.passes.iter_domain.scheduling.base import (
 )
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.tiles import parts_that_fit
 from fusermlir.passes.iter_domain.scheduling.tiling import Reduction, Tiling, whole_warps
 
 _IN_FLIGHT = 32 << 10  # bytes that a multiprocessor must have on their way, to keep memory busy
@@ -181,7 +182,11 @@ class ScheduleInnerOuter(Chooser[Tiling]):
         # Two blocks hide each other's barriers; more only add partial sums.
         occupancy = next(n for n in (2, 3, 1) if rows % n == 0 and (n == 1 or threads > WARP))
         side_by_side, resident = rows // occupancy, target.resident_clusters(cluster) * occupancy
-        kept = reduction.structure.sizes.capped(reduction.kept, resident * side_by_side)
+        structure, warp = reduction.structure, max(WARP // threads, 1)  # rows that shuffles merge
+        summed = (each for each in structure.reductions if each.combined != reduction.direction)
+        fitting = parts_that_fit(threads * unroll * reduction.vectors.lanes, summed, target)
+        side_by_side = min(side_by_side, max(fitting, 1) * warp)
+        kept = structure.sizes.capped(reduction.kept, resident * side_by_side)
         walkers = min(resident, math.ceil(kept / side_by_side))
         return Tiling(threads, unroll, side_by_side, cluster, walkers=walkers, occupancy=occupancy)
 

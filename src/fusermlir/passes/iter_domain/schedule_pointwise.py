@@ -22,6 +22,7 @@ from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 from fusermlir.passes.iter_domain.scheduling.vectors import Vectors, choose_vectors, in_periods
 
 _LONGEST_BODY = 256  # stages times unroll, beyond which unrolling only costs compile time
+_LONGEST_CODE = 4096  # stages times elements, for a candidate that reuses its loads
 _MOST_UNROLL = 8
 _MOST_ELEMENTS = 32  # of a thread
 _LONGEST_PERIODIC = 1024  # elements; a longer row loses little to its ragged ends
@@ -222,7 +223,8 @@ class SchedulePointwise(BoxChooser[Strip]):
                 continue
             seen.add(key)
             strip = Strip(self.threads, 1, lanes, runs=runs)
-            most = min(_MOST_ELEMENTS // vectors.lanes, _MOST_UNROLL)
+            elements = min(_MOST_ELEMENTS, _LONGEST_CODE // len(structure.stages))
+            most = min(max(elements // vectors.lanes, 1), _MOST_UNROLL)
             if runs == "whole":
                 yield strip
                 continue

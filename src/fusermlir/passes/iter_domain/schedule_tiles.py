@@ -28,7 +28,11 @@ from fusermlir.passes.iter_domain.scheduling.base import (
 from fusermlir.passes.iter_domain.scheduling.choosing import Chooser
 from fusermlir.passes.iter_domain.scheduling.recompute import keep_the_narrowest
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
-from fusermlir.passes.iter_domain.scheduling.tiles import column_friendly_layout, through_tile
+from fusermlir.passes.iter_domain.scheduling.tiles import (
+    column_friendly_layout,
+    parts_that_fit,
+    through_tile,
+)
 from fusermlir.passes.iter_domain.scheduling.tiling import whole_warps
 from fusermlir.passes.iter_domain.scheduling.vectors import choose_vectors
 
@@ -134,6 +138,15 @@ def _spreads(sides: _Sides, width: int, height: int, target: Target) -> list[tup
     return found
 
 
+def _can_meet(structure: Structure, sides: _Sides, spread: Spread, target: Target) -> bool:
+    """Whether shared memory holds what each warp, and then each block, has of the columns."""
+    down = [stage for stage in structure.reductions if {*stage.combined} == {*sides.down}]
+    warps = math.ceil(spread.rows / max(WARP // spread.threads, 1))
+    parts = warps * (warps > 1) + spread.stack * (spread.stack > 1)
+    columns = spread.threads * spread.unroll * sides.vectors.lanes
+    return parts * (1 + bool(sides.away)) <= parts_that_fit(columns, down, target)
+
+
 @dataclass(frozen=True)
 class ScheduleTiles(Chooser[Spread]):
     """Keep a tile in the registers of a block or cluster, and reduce over either side or both.
@@ -177,6 +190,7 @@ class ScheduleTiles(Chooser[Spread]):
             if width * height
             for odds, spread in _spreads(sides, width, height, target)
             if turned * spread.rows * spread.turns <= target.tile_bytes
+            and _can_meet(structure, sides, spread, target)
         ]
         best = sorted(found, key=lambda pair: pair[0])[:_OFFERED]
         yield from (self.spelled(spread) for _, spread in best)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fusermlir import FusionDefinition
+from fusermlir.fuzz.candidates import with_candidate
 from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
 
 
@@ -86,3 +87,33 @@ def test_threads_run_along_an_innermost_axis_that_is_looked_up(device):
     )
     torch.testing.assert_close(found, x[:, index].float().softmax(1), rtol=1e-3, atol=1e-6)
     assert ["a row stays" in kernel.reason for kernel in program.kernels] == [True]
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+def test_the_partial_sums_of_columns_fit_shared_memory(target, device):
+    def two_ways(ops, x):
+        y = x - ops.mean(x, [1], keepdim=True)
+        return ops.sum(y, [0]) + ops.sum(y * x, [0]) + ops.max(y, [0])
+
+    def nested(ops, x):
+        y = x - ops.sum(x, [0], keepdim=True)
+        return y * ops.rsqrt(ops.var(y, [0, 1], 0, True))
+
+    wide, tall = halves(16, 3920).double(), halves(64, 512).float()
+    centred, shifted = tall - tall.mean(1, True), wide - wide.sum(0)
+    for build, x, wanted in (
+        (two_ways, tall, centred.sum(0) + (centred * tall).sum(0) + centred.amax(0)),
+        (nested, wide, shifted / shifted.std(correction=0)),
+    ):
+        for rank in range(3):
+            with FusionDefinition(passes=with_candidate(2 * rank - 2)) as fd:
+                fd.add_output(build(fd.ops, fd.from_pytorch(x, static_sizes=True)))
+            assert fd.compile([x], target=target).kernels
+        torch.testing.assert_close(run(build, [x], device)[0], wanted.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_short_argmin_down_columns_has_every_candidate(device):
+    x, y = ((halves(8, 2, 8) * scale).int() for scale in (30, 7))
+    for passes in map(with_candidate, range(4)):
+        found, _ = run(lambda ops, x, y: ops.argmin(x * y, [0]), [x, y], device, passes=passes)
+        assert torch.equal(found, (x * y).argmin(0).float())

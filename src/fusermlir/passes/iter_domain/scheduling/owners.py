@@ -14,9 +14,8 @@ from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import Stage, extent_of, name_of
 from fusermlir.dialects.target import WARP
-from fusermlir.dialects.types import dtype_of
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule, present
-from fusermlir.passes.iter_domain.scheduling.tiles import SHARED_BYTES, passed_on
+from fusermlir.passes.iter_domain.scheduling.tiles import SHARED_BYTES, passed_on, state_bytes
 
 _FEWEST_LANES = 4
 
@@ -30,7 +29,7 @@ def merge_by_owners(
 ) -> None:
     """Once placed: `reductions` are left with `thread`, and their columns are `row` and `lane`."""
     threads, rows, lanes = (extent_of(axis).offset for axis in (thread, row, lane))
-    state = sum(dtype_of(result).itemsize for stage in reductions for result in stage.results)
+    state = state_bytes(reductions)
     stages = schedule.kernel.stages()
     if (
         not _FEWEST_LANES <= lanes <= threads <= WARP
@@ -41,8 +40,9 @@ def merge_by_owners(
         return
     if not all({thread, row, lane} <= set(stage.axes) for stage in reductions):
         return
-    if not all(isinstance(value.owner, Stage) for stage in reductions for value in stage.inputs):
-        return  # a thread has merged nothing yet, and part of its state is a constant
+    state_of = (value.owner for stage in reductions for value in stage.inputs)
+    if not all(isinstance(s, Stage) and {thread, row, lane} <= set(s.axes) for s in state_of):
+        return  # a thread has merged nothing yet, and part of its state is a constant or an index
     parts, across, within = (axis.owner.operands[0] for axis in (thread, row, lane))  # type: ignore[union-attr]
     rest, x = schedule.peel(
         schedule.join([across, within], "column"), rows, Binding.BLOCK_X, "owner"

@@ -12,8 +12,8 @@ from fusermlir.analysis.iter_domain.structure import Structure
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.target import WARP, Target
-from fusermlir.dialects.types import dtype_of
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
+from fusermlir.passes.iter_domain.scheduling.tiles import state_bytes
 
 THREADS = 512  # of a block, which has a multiprocessor to itself
 MANY = 1 << 10  # slices; all greater counts are treated alike
@@ -58,8 +58,7 @@ def shared_room(
 
     Each warp has a few of those, and each thread `slots` more. The block needs bytes `besides`.
     """
-    state = sum(dtype_of(result).itemsize for stage in stages for result in stage.results)
-    taken = state * THREADS * (slots * WARP + _WARP_SLOTS) // WARP + besides + _SPARE
+    taken = state_bytes(stages) * THREADS * (slots * WARP + _WARP_SLOTS) // WARP + besides + _SPARE
     return (target.shared_per_block - taken) // THREADS
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -10,11 +10,23 @@ from fusermlir.analysis.iter_domain.geometry import kept_axes
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.iter_domain import name_of
+from fusermlir.dialects.target import Target
+from fusermlir.dialects.types import dtype_of
 from fusermlir.index import ZERO, const, var
 from fusermlir.passes.iter_domain.scheduling.base import power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.schedule import Schedule
 
 SHARED_BYTES = 48 << 10  # for a block's tiles, so that several blocks fit a multiprocessor
+_OTHER_SLOTS = 16 << 10  # bytes, in which the threads of a row meet
+
+
+def state_bytes(stages: Iterable[fiter.CombiningStage]) -> int:
+    return sum(dtype_of(result).itemsize for stage in stages for result in stage.results)
+
+
+def parts_that_fit(columns: int, stages: Iterable[fiter.CombiningStage], target: Target) -> int:
+    """How many partial results of so many columns can meet in a block's shared memory."""
+    return (target.shared_per_block - _OTHER_SLOTS) // max(columns * state_bytes(stages), 1)
 
 
 def through_tile(
