@@ -28,7 +28,8 @@ from fusermlir.runtime import load
 from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.tuning import choosers, rivals
 
-_FIXED = ("cycles_per_us", "dram_byte", "next_launch")  # the clock, a copy's rate, a launch
+# The clock, a copy's rate, and what the segmenter and the products' tilings rest on too.
+_FIXED = ("cycles_per_us", "dram_byte", "launch", "next_launch", "instruction", "logic")
 _FOLDS = 4
 _BLUR = 0.02  # prices this close are taken to be about as likely to win
 

@@ -35,6 +35,9 @@ class Work:
     dram: float = 0  # bytes
     sectors: float = 0  # between L1 and L2
     lines: float = 0  # that those lie in
+    torn_sectors: float = 0  # of which a store fills only a part
+    torn_lines: float = 0  # that stores touch beyond those that their sectors would fill
+    shared_accesses: float = 0
     passes: float = 0  # through L1 or shared memory
     instructions: float = 0
     logic: float = 0  # of those: integers, tests and selections, whose unit is half as wide
@@ -70,6 +73,8 @@ def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
     spilled *= min(1 + (spilled * work.threads / _SPILLS_IN_L1) ** 2, _THRASHING)
     straight = work.instructions / max(work.round_trips, 1)  # the length of its code, roughly
     issuing = work.instructions * speeds.instruction + work.logic * speeds.logic
+    issuing += work.shared_accesses * speeds.shared_access
+    tearing = work.torn_sectors * speeds.torn_sector + work.torn_lines * speeds.torn_line
     own_units = warps * slowest(
         work.sectors * speeds.l2_sector + work.lines * speeds.l2_line,
         (work.passes + spilled * speeds.spill) * speeds.l1_pass,
@@ -85,7 +90,9 @@ def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
     )
 
     def wave(blocks: int) -> float:
-        memory = work.dram * blocks / work.blocks / target.sms * speeds.dram_byte
+        memory = (
+            (work.dram / work.blocks * speeds.dram_byte + warps * tearing) * blocks / target.sms
+        )
         each = slowest(own_units, speeds.block_issue)
         return slowest(memory, each * -(-blocks // target.sms), waits)
 

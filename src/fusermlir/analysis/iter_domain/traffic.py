@@ -21,7 +21,7 @@ from fusermlir.dialects.types import buffer_of, dtype_of
 from fusermlir.index import Expr, Relation, dot
 from fusermlir.scalars.numpy_types import Array
 
-_SAMPLED_WARPS = 4
+_SAMPLED_WARPS = 16
 _STAYS_IN_L1 = 32 << 10  # bytes of a buffer
 _SCRAMBLE = 2654435761
 _BANKS, _BANK = 32, 4
@@ -38,6 +38,14 @@ def _unique(values: Array) -> Array:
     """NumPy's own imports masked arrays, which takes longer than pricing a kernel."""
     ordered = np.sort(values, axis=None)
     return np.compress(np.append(True, ordered[1:] != ordered[:-1]), ordered)
+
+
+def _filled(addresses: Array, size: int) -> float:
+    """How many sectors accesses of `size` bytes cover whole, along the last axis, on average."""
+    ordered, each = np.sort(addresses, axis=-1), max(SECTOR // size, 1)
+    first, last = ordered[..., : WARP - each + 1], ordered[..., each - 1 :]
+    whole = (first % SECTOR == 0) & (last - first == SECTOR - size)
+    return int(np.count_nonzero(whole)) / math.prod(addresses.shape[:-1])
 
 
 class Traffic:
@@ -142,6 +150,8 @@ class Traffic:
             self._read.setdefault((stage.buffer, steps), []).append(addresses)
         else:  # L1 does not gather stores
             sectors = _distinct(addresses // SECTOR)
+            work.torn_sectors += steps * count * (sectors - _filled(addresses, width * itemsize))
+            work.torn_lines += steps * count * (lines - sectors * SECTOR / LINE)
             self._beyond_l1(
                 stage.buffer, True, steps * count * sectors, steps * count * lines, work
             )
@@ -155,6 +165,7 @@ class Traffic:
         phases = max(width * itemsize // _BANK, 1)  # a wide access serves part of a warp at a time
         words = _unique(offsets[0, 0, : WARP // phases] * itemsize // _BANK)
         work.passes += self.steps(stage) * len(offsets) * phases * np.bincount(words % _BANKS).max()
+        work.shared_accesses += self.steps(stage) * len(offsets)
         return len(offsets)
 
     def _beyond_l1(

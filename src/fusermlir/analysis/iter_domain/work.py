@@ -25,6 +25,7 @@ from fusermlir.scalars.effort import merge_instructions
 _WORD = 4  # bytes of a register
 _FIXED_REGISTERS = 18  # addresses, ids and counters
 _FIXED_INSTRUCTIONS = 20
+_ACCESS, _CHUNK, _BRANCH = 2, 5, 8  # instructions; a window's chunk is tested against its bounds
 
 
 def work_of(kernel: fiter.KernelOp) -> Work:
@@ -71,7 +72,7 @@ class _Counter:
         for window in self._widths.windows(_position):
             windowed.update(dict.fromkeys(window.picks, window.width))
             count = self._traffic.add_window(window, work)
-            work.instructions += 3 * count * self._steps(next(iter(window.picks)))
+            work.instructions += _CHUNK * count * self._steps(next(iter(window.picks)))
             words = max(window.width * dtype_of(window.buffer).itemsize / _WORD, 1)
             work.registers += count * words / 2  # the assembler uses some before it loads others
             self._loaded += count * words / 2
@@ -137,7 +138,9 @@ class _Counter:
     def _count_access(self, stage: fiter.AccessStage) -> None:
         work, itemsize = self._work, dtype_of(stage.operands[0]).itemsize
         count, (width, ragged, _) = self._traffic.add(stage, work), self._widths.widest(stage)
-        work.instructions += count * self._steps(stage) * (2 + ragged * width)
+        work.instructions += (
+            count * self._steps(stage) * (_ACCESS + ragged * (_BRANCH + _ACCESS * width))
+        )
         if isinstance(stage, fiter.LoadOp):
             held = self._points(
                 a for a in stage.loops[_position(stage) :] if binding_of(a).is_unrolled

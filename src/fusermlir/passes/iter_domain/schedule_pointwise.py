@@ -222,6 +222,8 @@ class SchedulePointwise(BoxChooser[Strip]):
             if vectors is None or (key := (vectors, runs == "whole")) in seen:
                 continue
             seen.add(key)
+            if vectors.left is not None and lanes <= word:
+                continue  # ragged ends cost more than such narrow vectors save
             strip = Strip(self.threads, 1, lanes, runs=runs)
             elements = min(_MOST_ELEMENTS, _LONGEST_CODE // len(structure.stages))
             most = min(max(elements // vectors.lanes, 1), _MOST_UNROLL)

@@ -24,8 +24,8 @@ from fusermlir.passes.remarks import listening, remark
 
 C = TypeVar("C")
 
-# The model tells no closer than this, so the favourite keeps a kernel until it is this much dearer.
-_RESOLUTION = 1.1
+# A favourite has no rivals if it is this near the floor, and wins until it is this much dearer.
+_NEAR_THE_FLOOR, _RESOLUTION = 1.1, 1.03
 _PRICED_STAGES, _FEWEST_PRICED = 800, 4  # a long kernel gets fewer trials, for a short first call
 _WORTH_PRICING = 4 << 20  # bytes; a kernel that moves less takes about as long as its launch
 _POINTS_A_BYTE = 4  # that can be worked on in the time that one is moved
@@ -114,7 +114,7 @@ class Chooser(Scheduler, Generic[C]):
     ) -> list[Offer[C]]:
         kernel, least = structure.kernel, floor(structure.moved_bytes(), target)
         offers = [favourite := self._offer(kernel, first)]
-        if self.rank or favourite.price > _RESOLUTION * least:
+        if self.rank or favourite.price > _NEAR_THE_FLOOR * least:
             offers += (self._offer(kernel, each) for each in others)
         offers.sort(key=lambda offer: offer.price / (_RESOLUTION if offer is favourite else 1))
         for offer in offers:

@@ -8,6 +8,7 @@ from typing import cast
 
 from xdsl.ir import Operation, SSAValue
 
+from fusermlir.analysis.cost import Work, floor, price
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.analysis.tensor.layouts import Layouts, as_view
 from fusermlir.analysis.tensor.matching import scatters_in_place
@@ -29,7 +30,7 @@ from fusermlir.passes.tensor.segment.host_plan import HostPlan
 from fusermlir.passes.tensor.segment.long_cats import bundle_pieces, shortened
 from fusermlir.passes.tensor.segment.narrow_cats import stack_narrow_pieces
 from fusermlir.passes.tensor.segment.origins import SMALL_BYTES, Origins
-from fusermlir.passes.tensor.segment.repeats import most_repeated, price_of, store
+from fusermlir.passes.tensor.segment.repeats import launches_of, most_repeated, store
 
 # Their operands must be in memory before they run, and their results are in memory.
 _THROUGH_MEMORY = (tensor.LibraryOp, tensor.CutOp, tensor.ReinterpretOp)
@@ -125,12 +126,13 @@ class _Segmenter:
         for number in rounds:
             self._steps += [*self._calls[number], *self._grouper.group(self._anchors[number])]
 
-    def repeated(self) -> list[SSAValue]:
-        """The values that may be better stored than computed as often as they now are."""
+    def repeated(self) -> dict[SSAValue, int]:
+        """Values that may be better stored than computed as often as they are, and their bytes."""
         if self._scheduled or len(self._ops) > _LONGEST_TRIED:
-            return []
+            return {}
         target = self._program.target.data
-        return most_repeated(self._grouper.groups, self._origins, self._sizes, target)
+        found = most_repeated(self._grouper.groups, self._origins, self._sizes, target)
+        return {value: self._origins.bytes_of(value) for value in found}
 
     def finish(self) -> None:
         self._build(self._steps)
@@ -318,15 +320,17 @@ class _Segmenter:
             self._plan.add(op)
 
 
-def _tried(program: host.ProgramOp, assembled: set[SSAValue], stored: SSAValue | None) -> float:
-    """The price with one more value stored. What the trial assumes of the sizes is lost with it."""
+def _tried(
+    program: host.ProgramOp, assembled: set[SSAValue], stored: SSAValue | None
+) -> list[Work]:
+    """The launches with one more value stored. What the trial assumes of the sizes is lost with it."""
     copies: dict[SSAValue, SSAValue] = {}
     trial = program.clone(copies)
     if stored is not None:
         store(copies[stored])
     with listening(lambda op, text: None):
         _Segmenter(trial, {copies[value] for value in assembled}).finish()
-        found = price_of(trial)
+        found = launches_of(trial)
     trial.drop_all_references()
     return found
 
@@ -342,25 +346,29 @@ class Segment(ProgramPass):
 
     name = "segment"
     level = "tensor"
-    gain: float = field(default=1.15, kw_only=True)
+    gain: float = field(default=1.1, kw_only=True)
 
     def run(self, program: host.ProgramOp) -> None:
         if isinstance(program.block.last_op, host.ReturnOp):
             return
-        assembled, least = _prepare(program), None
-        segmenter = _Segmenter(program, assembled)
+        assembled, target = _prepare(program), program.target.data
+        segmenter, launches = _Segmenter(program, assembled), None
         for _ in range(_MOST_STORED):
             if not (repeated := segmenter.repeated()):
                 break
-            least = least or _tried(program, assembled, None)
-            prices = {value: _tried(program, assembled, value) for value in repeated}
-            best = min(prices, key=prices.__getitem__)
-            remark(
-                cast("Operation", best.owner),
-                f"{prices[best]:.1f} µs if it is stored, {least:.1f} µs if repeated",
-            )
-            if prices[best] * self.gain >= least:
+            launches = launches or _tried(program, assembled, None)
+            before, moved = price(launches, target), sum(work.dram for work in launches)
+            tried = {
+                value: _tried(program, assembled, value)
+                for value, size in repeated.items()
+                if floor(moved + size, target) * self.gain < before
+            }
+            best = min(tried, key=lambda value: price(tried[value], target), default=None)
+            if best is None or (after := price(tried[best], target)) * self.gain >= before:
                 break
+            remark(
+                cast("Operation", best.owner), f"stored: {after:.1f} µs, against {before:.1f} µs"
+            )
             store(best)
-            segmenter, least = _Segmenter(program, assembled), prices[best]
+            segmenter, launches = _Segmenter(program, assembled), tried[best]
         segmenter.finish()

@@ -6,11 +6,11 @@ only in the schedules, so each way is taken as far as those on a copy of the pro
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from xdsl.ir import SSAValue
 
-from fusermlir.analysis.cost import price, streamed
+from fusermlir.analysis.cost import Work, streamed
 from fusermlir.analysis.iter_domain.work import work_of
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import iter_domain as fiter
@@ -28,42 +28,38 @@ from fusermlir.passes.tensor.segment.origins import Origins
 
 _WORTH_STORING = 4 << 20  # bytes
 _MOST_TRIED = 2
+_HARD_TO_TURN = 8  # indices; a tile for each would not fit, should their layout be another
 _COMPUTED = (tensor.MapOp, tensor.GatherOp, tensor.CatOp)
 
 
-def _waste(
-    group: Group, origins: Origins, sizes: Sizes, target: Target
-) -> Iterator[tuple[float, SSAValue]]:
-    """The time that each value's repeats may take beyond that of storing and loading it."""
-    points = sizes.peek(product(group.roots.values()))
-    for value, places in group.has.items():
-        if len(places) < 2 or value in group.reads or not isinstance(value.owner, _COMPUTED):
-            continue
-        size, count, origin = origins.bytes_of(value), origins.count(value), origins[value]
-        readers = (each for use in value.uses for each in use.operation.results)
-        if (
-            size < _WORTH_STORING
-            or origin.sources == ()
-            or all(
-                len(group.has.get(reader, places)) >= len(places)
-                and isinstance(reader.owner, _COMPUTED)
-                for reader in readers
-            )
-        ):
-            continue  # what is made of it point by point is repeated too, and saves more
-        repeats = (len(places) * points - count) * origins.instructions(value)
-        yield streamed(0, max(repeats, 0), target) - streamed(size, 0, target), value
+def _fans_out(value: SSAValue, group: Group) -> bool:
+    """Whether it is the last that is needed so often: what comes before it would save less."""
+    count, readers = len(group.has[value]), (r for use in value.uses for r in use.operation.results)
+    return any(
+        len(group.has[reader]) < count or not isinstance(reader.owner, _COMPUTED)
+        for reader in readers
+        if reader in group.has
+    )
 
 
 def most_repeated(
     groups: Iterable[Group], origins: Origins, sizes: Sizes, target: Target
 ) -> list[SSAValue]:
-    plain = (group for group in groups if not (group.products or group.chains))
-    found = [
-        pair for group in plain for pair in _waste(group, origins, sizes, target) if pair[0] > 0
-    ]
-    found.sort(key=lambda pair: -pair[0])
-    return list(dict.fromkeys(value for _, value in found))[:_MOST_TRIED]
+    """By the time that their repeats may take beyond that of storing them."""
+    losses: dict[SSAValue, float] = {}
+    for group in (group for group in groups if not (group.products or group.chains)):
+        points = sizes.peek(product(group.roots.values()))
+        for value, places in group.has.items():
+            if len(places) < 2 or value in group.reads or not isinstance(value.owner, _COMPUTED):
+                continue
+            size = origins.bytes_of(value)
+            if size >= _WORTH_STORING and origins[value].sources != () and _fans_out(value, group):
+                repeats = max(len(places) * points - origins.count(value), 0)
+                work = repeats * origins.instructions(value)
+                loss = streamed(0, work, target) - streamed(size, 0, target)
+                if loss > 0 or len(places) >= _HARD_TO_TURN:
+                    losses[value] = loss
+    return sorted(losses, key=lambda value: -losses[value])[:_MOST_TRIED]
 
 
 def store(value: SSAValue) -> None:
@@ -78,9 +74,9 @@ def store(value: SSAValue) -> None:
     )
 
 
-def price_of(segmented: ProgramOp) -> float:
-    """Of its memory-bound kernels, in microseconds. It is left scheduled."""
+def launches_of(segmented: ProgramOp) -> list[Work]:
+    """Of its memory-bound kernels. It is left scheduled."""
     for step in (LowerToIter(), *MEMORY_BOUND):
         step.run(segmented)
     scheduled = (each for each in kernels(segmented, fiter.KernelOp) if each.scheduler is not None)
-    return price(list(map(work_of, scheduled)), segmented.target.data)
+    return list(map(work_of, scheduled))
