@@ -323,7 +323,7 @@ class _Segmenter:
 def _tried(
     program: host.ProgramOp, assembled: set[SSAValue], stored: SSAValue | None
 ) -> list[Work]:
-    """The launches with one more value stored. What the trial assumes of the sizes is lost with it."""
+    """With one more value stored. What the trial assumes of the sizes is lost with it."""
     copies: dict[SSAValue, SSAValue] = {}
     trial = program.clone(copies)
     if stored is not None:
