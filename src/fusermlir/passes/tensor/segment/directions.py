@@ -63,6 +63,8 @@ class Directions:
         """Whether the kernel needs tiles with this anchor. Refuses what it cannot take."""
         if anchor.combines is not None and group.anchors:
             return self._admit_direction(anchor.combines, placement, group)
+        if self._crosses_in_part(anchor, placement, group):
+            raise Refused("it writes across the order of the kernel before, at only some points")
         if self._crosses(anchor, placement, group):
             if not self._can_turn(anchor, placement, group):
                 # A scan's own result has no other kernel to be written by.
@@ -159,6 +161,19 @@ class Directions:
         whole = len(mentioned(placement.at, group.roots)) == len(group.roots)
         large = self._origins.bytes_of(anchor.value) > SMALL_BYTES
         return whole and large and self._innermost(group) not in written
+
+    def _crosses_in_part(self, anchor: Anchor, placement: Embedding, group: Group) -> bool:
+        """No tile can turn a write that some of a pointwise kernel's roots do not move."""
+        if group.combining or not group.anchors or anchor.innermost is None:
+            return False
+        used, main = mentioned(placement.at, group.roots), group.anchors[0]
+        if len(used) == len(group.roots) or self._origins.bytes_of(anchor.value) <= SMALL_BYTES:
+            return False
+        if main.innermost is None:
+            return False
+        theirs = _quick_roots(main.placement.at[main.innermost], group)[-1:]
+        mine = _quick_roots(placement.at[anchor.innermost], group)
+        return any(root in used and root not in mine for root in theirs)
 
     def _boxes_serve(self, group: Group) -> bool:
         """Whether its scheduler can turn what it writes, a box at a time."""

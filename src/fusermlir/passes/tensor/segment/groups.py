@@ -496,7 +496,9 @@ class Grouper:
         """The kernel that should write `value` for others, if one should."""
         if origin.reduction is not None:
             result = origin.reduction.results[0]
-            if self._origins.outgrows_its_product(value):
+            if self._origins.outgrows_its_product(value) or self._origins.follows_a_better_one(
+                value
+            ):
                 return None
             if self._origins.count(value) <= self._origins.count(result):
                 # A reduction's epilogue is computed once, beside it, and not by every reader.

@@ -12,8 +12,9 @@ from fusermlir.analysis.cost import streamed
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.dialects import tensor
 from fusermlir.dialects.target import Target
-from fusermlir.dialects.tensor.compute import CombiningOp
+from fusermlir.dialects.tensor.compute import AlongOp, CombiningOp
 from fusermlir.dialects.types import Tensor, dtype_of, tensor_of
+from fusermlir.passes.editing.rules import view_base
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.effort import COSTLY, instructions_of
 from fusermlir.scalars.functions import FUNCTIONS
@@ -141,6 +142,25 @@ class Origins:
         )
         return narrower or count < self.count(origin.reduction.results[0])
 
+    def follows_a_better_one(self, value: SSAValue) -> bool:
+        """Whether it is made from a scan alone, by way of a narrower value or a shared one."""
+        origin, count, size = self._found[value], self.count(value), self.bytes_of(value)
+        if not isinstance(origin.reduction, AlongOp) or origin.ops is None:
+            return False
+        behind = (op.results[0] for op in (origin.reduction, *origin.ops) if op is not value.owner)
+        return any(
+            self.bytes_of(x) < size or (self.bytes_of(x) == size and not x.has_one_use())
+            for x in behind
+            if self.count(x) == count and self._is_on_every_path(x, origin)
+        )
+
+    def _is_on_every_path(self, value: SSAValue, later: Origin) -> bool:
+        own = self._found[value]
+        if own.sources != later.sources or own.ops is None or later.ops is None:
+            return False
+        operands = (self._found[x] for op in later.ops - own.ops for x in op.operands)
+        return all(own.ops <= (each.ops or frozenset()) for each in operands if each.reduction)
+
     def is_better_stored(self, value: SSAValue, copies: int, points: int) -> bool:
         """Than computed `copies` times at each of a kernel's `points`."""
         origin, size, times = (
@@ -155,6 +175,13 @@ class Origins:
         again = streamed(2 * size, times * self._arithmetic(origin.ops), self._target)
         return again > streamed(4 * size, 0, self._target)
 
+    def _read(self, source: SSAValue, ops: frozenset[Operation]) -> int:
+        """The bytes of `source` that `ops` take, which may be only slices of it."""
+        operands = {x for op in ops for x in op.operands if view_base(x) is source}
+        return min(
+            self.bytes_of(source), sum(map(self.bytes_of, operands)) or self.bytes_of(source)
+        )
+
     def costs_more(self, value: SSAValue, passes: int) -> bool:
         """Whether recomputing costs more than moving the value's bytes `passes` times.
 
@@ -163,7 +190,7 @@ class Origins:
         origin, size = self._found[value], self.bytes_of(value)
         if origin.sources is None or origin.ops is None:
             return True
-        read = sum(map(self.bytes_of, origin.sources))
+        read = sum(self._read(source, origin.ops) for source in origin.sources)
         again = streamed(read + size, self._arithmetic(origin.ops), self._target)
         moved = streamed((passes + 1) * size, 0, self._target)
         return read > passes * size or again > _NOTICEABLE * moved
