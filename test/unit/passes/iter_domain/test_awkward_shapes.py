@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from fusermlir import FusionDefinition
 from fusermlir.fuzz.candidates import with_candidate
 from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
+from fusermlir.passes.iter_domain.schedule_pointwise import SchedulePointwise
 
 
 def run(build, inputs, device, static=True, **settings):
@@ -60,7 +61,7 @@ def test_a_channels_last_group_norm_reads_whole_pixels(cooperative, device):
         return x - ops.mean(x * 1.0, [1, 2, 4], keepdim=True)
 
     def passes(default):
-        ours = SchedulePersistent(cooperative=cooperative)
+        ours = SchedulePersistent(cooperative=cooperative, rank=int(cooperative))
         return [ours if step == SchedulePersistent() else step for step in default]
 
     found, program = run(centred, [x], device, passes=passes)
@@ -72,7 +73,12 @@ def test_a_channels_last_group_norm_reads_whole_pixels(cooperative, device):
 
 def test_a_bias_on_short_odd_rows_serves_several_periods(device):
     x, bias = halves(700001, 7), halves(7)
-    found, program = run(lambda ops, x, bias: x + bias, [x, bias], device)
+
+    def passes(default):
+        ours = SchedulePointwise(runs="periods")
+        return [ours if step == SchedulePointwise() else step for step in default]
+
+    found, program = run(lambda ops, x, bias: x + bias, [x, bias], device, passes=passes)
     assert torch.equal(found, x.float() + bias.float())
     assert "several rows" in program.kernels[0].reason
 

@@ -49,7 +49,9 @@ def test_arithmetic_is_counted():
 
 
 @pytest.mark.parametrize(
-    "worse", [{"blocks": 16, "sectors": 65536}, {"instructions": 5000}, {"passes": 2000}], ids=str
+    "worse",
+    [{"blocks": 16, "sectors": 65536, "lines": 16384}, {"instructions": 5000}, {"passes": 2000}],
+    ids=str,
 )
 def test_each_limit_can_set_the_time(worse):
     assert price([replace(STREAM, **worse)], H100) > 1.5 * price([STREAM], H100)
@@ -58,3 +60,10 @@ def test_each_limit_can_set_the_time(worse):
 def test_registers_are_shared_out_by_quarters_of_a_multiprocessor():
     assert resident_blocks(Work(1, threads=224, registers=86), H100) == 2
     assert resident_blocks(Work(1, threads=128, registers=32), H100) == 16
+
+
+def test_stores_that_tear_sectors_and_lines_are_dearer():
+    whole = work("schedule-pointwise")
+    assert whole.torn_sectors == whole.torn_lines == 0
+    torn = replace(whole, torn_sectors=whole.sectors, torn_lines=whole.lines)
+    assert price([torn], H100) > 1.2 * price([whole], H100)

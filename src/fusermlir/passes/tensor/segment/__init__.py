@@ -78,7 +78,7 @@ def _prepare(program: host.ProgramOp) -> set[SSAValue]:
     for op in program.block.ops:
         _refuse_unless_concrete(op, sizes)
     _stretch_first_factors(program)
-    if not required_matches(program):
+    if not list(required_matches(program)):
         stack_narrow_pieces(list(program.block.ops), sizes)
         assembled.update(HeavyCats(program, sizes).take_apart())
     whole = [op for op in program.block.ops if op not in assembled]
