@@ -92,7 +92,9 @@ class _Sides:
         self.vectors = choose_vectors(structure, home, self.across, moving=False)
         self.width = structure.extent(self.vectors.outer) * self.vectors.chunks
         self.vector_bytes = self.vectors.lanes * home.itemsize
-        self.point_bytes = self.vectors.lanes * max(structure.loaded_bytes(), 1)
+        # All loads are under way at once, a stencil's taps too.
+        loaded = sum(access.itemsize for access in structure.heavy if access.loads)
+        self.point_bytes = self.vectors.lanes * max(loaded, 1)
 
 
 def _sides(structure: Structure) -> _Sides | None:
