@@ -155,7 +155,8 @@ class Graph(Builder):
     def facts_about(self, *exprs: Expr) -> Facts:
         """All that is known before the arguments come: no extent of theirs is negative."""
         names = sorted(frozenset().union(*(expr.variables for expr in exprs)))
-        return self._facts.assume(*(at_least(var(n), 0) for n in names if not self._symbols[n]))
+        extents = (name for name in names if not self._symbols.get(name, True))
+        return self._facts.assume(*(at_least(var(name), 0) for name in extents))
 
     def nonnegative(self, expr: Expr) -> bool:
         return self.facts_about(expr).nonnegative(expr) if expr.terms else expr.offset >= 0

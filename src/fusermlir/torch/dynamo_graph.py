@@ -12,6 +12,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fusermlir.graphs import reachable
 from fusermlir.torch.graph import op_name
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -69,6 +70,23 @@ def may_change(node: fx.Node) -> list[fx.Node]:
     if _IN_PLACE.fullmatch(name):
         fx.node.map_arg(node.args[:1], changed.append)
     return changed
+
+
+def is_written_through(view: fx.Node) -> bool:
+    """Whether an op assigns to this view, or to a view of it."""
+    memory = memory_of(view)
+    views = reachable([view], lambda x: [y for y in x.users if memory_of(y) == memory])
+    return any(
+        user.kwargs.get("out") is each or (user.args and user.args[0] is each and _assigns(user))
+        for each in views
+        for user in each.users
+    )
+
+
+def _assigns(node: fx.Node) -> bool:
+    name = op_name(node.target)
+    is_augmented = getattr(operator, name, None) is node.target and works_in_place(node)
+    return is_augmented or bool(_IN_PLACE.fullmatch(name) or node.kwargs.get("inplace"))
 
 
 def user_line(node: fx.Node) -> tuple[str, int] | None:

@@ -179,3 +179,55 @@ def test_products_are_row_major_and_get_no_trial(normal, monkeypatch, products):
     inputs = (normal(*shape).permute(2, 1, 0) for shape in ((4, 3, 2), (5, 4, 2), (5, 3, 2)))
     assert_like_eager(f, *inputs, options={"products": products})
     assert not any("mm" in op for op in asked)
+
+
+def _added(x):
+    x.unfold(0, 2, 3).add_(1)
+    return x + 0
+
+
+def _assigned(x):
+    y = x.sin()
+    y.unfold(1, 2, 2)[::2] = 7
+    return y
+
+
+def _augmented(x):
+    y = x.sin()
+    windows = y.unfold(1, 1, 3)[..., 0]
+    windows *= 2
+    return y
+
+
+@pytest.mark.parametrize("function", [_added, _assigned, _augmented])
+def test_a_write_through_windows_keeps_what_lies_between_them(function, normal):
+    ours, theirs = (x := normal(7, 5)).clone(), x.clone()
+    found = compiled(function)(ours)
+    assert_close((found, ours), (function(theirs), theirs), check_stride=True)
+
+
+def test_windows_of_what_was_changed_before_are_fused(normal):
+    assert_like_eager(lambda x: (x * 2).relu_().unfold(1, 2, 3).sum(-1), normal(7, 5))
+
+
+def test_sizes_that_torch_spells_at_length_are_taken(normal):
+    def marked(x):
+        rows = x.reshape(-1, x.shape[2])
+        diagonal = rows.diagonal(1, 0, 1)
+        rows[:, 0] = rows.sum(1)
+        return x < diagonal
+
+    x = normal(4, 3, 4, 3)
+    assert torch.equal(compiled(marked, dynamic=True)(x.clone()), marked(x.clone()))
+
+
+def test_a_condition_on_sizes_that_turns_out_constant_is_dropped(device):
+    def shuffled(x, divisor, other):
+        y = F.pixel_shuffle(x, 2)
+        y.diagonal(0, 2, 0).fill_(0.25)
+        rows = torch.arange(x.shape[0] - 1, -1, -2, device=x.device)
+        return [y / (divisor.abs() + 1), (x**2).index_copy(0, rows, other.index_select(0, rows))]
+
+    learned = Operand(0, (4, 2, 6), kind="learned", order=(1, 2, 0))
+    calls = [[learned, Operand(1, (4, 12)), Operand(2, (4, 2, 6), gap=3)]]
+    check(shuffled, calls, device=device, dynamic=True)

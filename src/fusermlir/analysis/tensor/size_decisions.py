@@ -272,6 +272,7 @@ class SizeDecisions:
 
 def _not_implied(conditions: Sequence[Condition], example: Mapping[str, int]) -> Guard:
     """Those that do not follow from the ones before. Unrelated symbols stay apart, for speed."""
+    conditions = [condition for condition in conditions if condition.variables]  # the rest hold
     related = Families((min(c.variables), name) for c in conditions for name in c.variables)
     known: dict[str, Facts] = {}
     kept = []

@@ -13,7 +13,13 @@ from torch.utils import _pytree as pytree
 
 from fusermlir.backend_nvptx import driver
 from fusermlir.errors import FusionError
-from fusermlir.torch.dynamo_graph import all_nodes, example_of, may_change, memory_of
+from fusermlir.torch.dynamo_graph import (
+    all_nodes,
+    example_of,
+    is_written_through,
+    may_change,
+    memory_of,
+)
 from fusermlir.torch.graph import op_name
 
 # The ops that count from the start of a storage, and the position of their offset.
@@ -27,6 +33,8 @@ def why_untraced(module: fx.GraphModule, examples: Sequence[Any], simulate: bool
         return "an input of its graph is a zero tensor, which has no memory"
     if _is_in_forward_mode():
         return "it is called under forward-mode AD, and a kernel would drop the tangents"
+    if any(op_name(x.target) == "unfold" and is_written_through(x) for x in all_nodes(module)):
+        return "its graph writes through unfold, and a trace would zero what no window holds"
     return _storage_hazard(module)
 
 
