@@ -8,42 +8,10 @@ from typing import cast
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.cost import Work, floor, price
-from fusermlir.analysis.sizes import Sizes as Sizes
-from fusermlir.analysis.tensor.layouts import Layouts as Layouts
-from fusermlir.analysis.tensor.layouts import as_view as as_view
-from fusermlir.analysis.tensor.matching import scatters_in_place as scatters_in_place
 from fusermlir.dialects import host
-from fusermlir.dialects import tensor as tensor
-from fusermlir.dialects.base import describe as describe
-from fusermlir.dialects.base import named as named
-from fusermlir.dialects.hardware import Space as Space
-from fusermlir.dialects.schedule import required_matches as required_matches
-from fusermlir.dialects.tensor.builder import Builder as Builder
-from fusermlir.dialects.tensor.compute import CombiningOp as CombiningOp
-from fusermlir.dialects.types import buffer_of as buffer_of
-from fusermlir.dialects.types import buffer_type as buffer_type
-from fusermlir.dialects.types import shape_of as shape_of
-from fusermlir.dialects.types import tensor_of as tensor_of
-from fusermlir.errors import FusionError as FusionError
-from fusermlir.index import ONE as ONE
-from fusermlir.index import ZERO as ZERO
-from fusermlir.index import Index as Index
-from fusermlir.index import dense_strides as dense_strides
-from fusermlir.index import equal as equal
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.remarks import listening, remark
-from fusermlir.passes.tensor.segment.anchors import Anchor as Anchor
-from fusermlir.passes.tensor.segment.anchors import Group as Group
-from fusermlir.passes.tensor.segment.groups import Grouper as Grouper
-from fusermlir.passes.tensor.segment.heavy_cats import HeavyCats as HeavyCats
-from fusermlir.passes.tensor.segment.host_plan import HostPlan as HostPlan
-from fusermlir.passes.tensor.segment.long_cats import bundle_pieces as bundle_pieces
-from fusermlir.passes.tensor.segment.long_cats import shortened as shortened
-from fusermlir.passes.tensor.segment.narrow_cats import stack_narrow_pieces as stack_narrow_pieces
-from fusermlir.passes.tensor.segment.origins import SMALL_BYTES as SMALL_BYTES
-from fusermlir.passes.tensor.segment.origins import Origins as Origins
 from fusermlir.passes.tensor.segment.repeats import launches_of, store
-from fusermlir.passes.tensor.segment.repeats import most_repeated as most_repeated
 from fusermlir.passes.tensor.segment.segmenter import Segmenter, prepare
 
 _MOST_STORED = 3  # values, of those that a kernel would repeat
