@@ -74,8 +74,8 @@ def may_change(node: fx.Node) -> list[fx.Node]:
 
 def is_written_through(view: fx.Node) -> bool:
     """Whether an op assigns to this view, or to a view of it."""
-    memory = memory_of(view)
-    views = reachable([view], lambda x: [y for y in x.users if memory_of(y) == memory])
+    shared = {memory_of(view)} - {None}
+    views = reachable([view], lambda x: [y for y in x.users if memory_of(y) in shared])
     return any(
         user.kwargs.get("out") is each or (user.args and user.args[0] is each and _assigns(user))
         for each in views

@@ -19,7 +19,7 @@ from support.built import (
 
 from fusermlir import DataType
 from fusermlir.fuzz import Input
-from fusermlir.passes.tensor import segment
+from fusermlir.passes.tensor.segment import segmenter
 from fusermlir.pipeline import default_passes
 
 both_ways = pytest.mark.parametrize("static", [True, False], ids=["static", "run-time"])
@@ -268,7 +268,7 @@ JOINS = {
 
 @pytest.mark.parametrize("name", JOINS)
 def test_normalised_rows_are_written_straight_into_a_cat(name, device, monkeypatch):
-    monkeypatch.setattr(segment, "SMALL_BYTES", 0)
+    monkeypatch.setattr(segmenter, "SMALL_BYTES", 0)
     join, kernels = JOINS[name]
     inputs = floats(20, 64), floats(20, 64, coarse=True)
     program = checked(lambda ops, x, y: join(ops, ops.softmax(x), y), *inputs, device=device)
