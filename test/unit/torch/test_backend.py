@@ -153,6 +153,12 @@ def test_a_negative_index_is_refused_where_eager_refuses_it(f):
         compiled(f)(torch.randn(2, 3), torch.tensor([1, -1]))
 
 
+@pytest.mark.parametrize(("dynamic", "axis"), [(False, "extent 5"), (True, "run-time extent")])
+def test_a_bad_index_names_its_axis_in_the_users_terms(dynamic, axis):
+    with pytest.raises(FusionError, match=f"out of range for an axis of {axis}"):
+        compiled(lambda x, at: x[at] + 1, dynamic=dynamic)(torch.randn(5, 3), torch.tensor([1, 7]))
+
+
 def test_only_matrix_work_is_said_to_be_a_librarys(place):
     x = torch.rand(4, 4, device=place)
     left = ["digamma", "igamma"]

@@ -97,6 +97,12 @@ def as_view(
     return offset, tuple(d if n is ONE else s for s, d, n in zip(found, dense, shape, strict=True))
 
 
+def is_dense(shape: Index, strides: Index, order: Sequence[int], sizes: Sizes) -> bool:
+    """Whether these are the strides of that memory order, on every axis longer than 1."""
+    axes = zip(shape, strides, dense_strides(shape, order), strict=True)
+    return all(extent is ONE or sizes.same(stride, dense) for extent, stride, dense in axes)
+
+
 def too_long(index: Index) -> bool:
     """Reshapes of permutes of reshapes can double an index's length each time."""
     return sum(len(repr(i)) for i in index) > 1500

@@ -125,7 +125,9 @@ class _KernelLowering:
         wrapped = build("where", build("lt", given, zero), build("add", given, extent), given)
         outside = build("bitwise_or", build("lt", wrapped, zero), build("ge", wrapped, extent))
         guard = conjoin(frame.guard(stage), self._values.overhang(stage))
-        complaint = f"an index is out of range for an axis of extent {stage.extent.data}"
+        # A symbol's name is ours, and would tell the user nothing.
+        size = "run-time extent" if stage.extent.data.terms else f"extent {stage.extent.data}"
+        complaint = f"an index is out of range for an axis of {size}"
         build.add(loop.FaultOp, [named(outside, "outside")], complaint=complaint, guard=guard)
         return build("where", outside, zero, wrapped)
 

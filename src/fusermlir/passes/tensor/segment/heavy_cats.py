@@ -12,13 +12,13 @@ from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.cost import floor, streamed
 from fusermlir.analysis.sizes import Sizes
-from fusermlir.analysis.tensor.layouts import Layouts, as_view
+from fusermlir.analysis.tensor.layouts import Layouts, as_view, is_dense
 from fusermlir.dialects import host, tensor
 from fusermlir.dialects.target import LINE, WIDEST_ACCESS
 from fusermlir.dialects.tensor import CatOp, MapOp, ReduceOp, ReshapeOp
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of, with_axis
-from fusermlir.index import ONE, dense_strides, product
+from fusermlir.index import dense_strides, product
 from fusermlir.passes.editing.rules import view_base
 from fusermlir.passes.remarks import remark
 from fusermlir.passes.tensor.segment.origins import SMALL_BYTES, Origins
@@ -138,9 +138,8 @@ class HeavyCats:
             return False
         view = as_view(part, whole, dense_strides(shape_of(whole), order), self._sizes)
         given = op.order if isinstance(op, tensor.OutputOp) else None
-        wanted = dense_strides(shape_of(part), given.data if given else self._layouts.order(part))
-        strides = zip(view[1], wanted, shape_of(part), strict=True) if view else ()
-        return bool(view) and all(n is ONE or self._sizes.same(a, b) for a, b, n in strides)
+        wanted = given.data if given else self._layouts.order(part)
+        return view is not None and is_dense(shape_of(part), view[1], wanted, self._sizes)
 
     def _has_long_runs(self, flow: _Flow, stored: SSAValue, order: list[int]) -> bool:
         inner = order[order.index(flow.axes[stored]) + 1 :]

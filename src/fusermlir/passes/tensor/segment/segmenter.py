@@ -7,7 +7,7 @@ from collections import defaultdict
 from xdsl.ir import Operation, SSAValue
 
 from fusermlir.analysis.sizes import Sizes
-from fusermlir.analysis.tensor.layouts import Layouts, as_view
+from fusermlir.analysis.tensor.layouts import Layouts, as_view, is_dense
 from fusermlir.analysis.tensor.matching import scatters_in_place
 from fusermlir.dialects import host, tensor
 from fusermlir.dialects.base import describe, named
@@ -17,7 +17,7 @@ from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.tensor.compute import CombiningOp
 from fusermlir.dialects.types import buffer_of, buffer_type, shape_of, tensor_of
 from fusermlir.errors import FusionError
-from fusermlir.index import ONE, ZERO, Index, dense_strides, equal
+from fusermlir.index import ONE, ZERO, Index, equal
 from fusermlir.passes.tensor.segment.anchors import Anchor, Group
 from fusermlir.passes.tensor.segment.groups import Grouper
 from fusermlir.passes.tensor.segment.heavy_cats import HeavyCats
@@ -273,11 +273,8 @@ class Segmenter:
         buffer = self._buffer(value)
         overwritten = host.storage_of(buffer) in map(self._buffers.get, self._updated)
         fits = buffer_of(buffer).space is Space.GLOBAL and not overwritten
-        if op.order is not None:
-            strides = zip(
-                buffer_of(buffer).strides, dense_strides(shape, op.order.data), shape, strict=True
-            )
-            fits = fits and all(n is ONE or self._sizes.same(a, b) for a, b, n in strides)
+        if fits and op.order is not None:
+            fits = is_dense(shape, buffer_of(buffer).strides, op.order.data, self._sizes)
         if not fits:
             order = self._layouts.order(value) if op.order is None else list(op.order.data)
             buffer = self._plan.allocate(value, order, self._returned[value])
