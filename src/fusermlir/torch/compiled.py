@@ -150,7 +150,7 @@ class Compiled:
             )
         else:
             run = write_sequence(graph, cut.steps, launches, detached)
-        recorder.publish(distinct)
+        recorder.publish(distinct, {region: x.plan for region, x in launches.items() if x.plan})
         return run
 
 

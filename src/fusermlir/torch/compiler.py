@@ -31,6 +31,7 @@ from fusermlir.torch.rewrite.attention_distances import compute_by_distance
 from fusermlir.torch.rewrite.attention_dropout import redraw_dropout
 from fusermlir.torch.rewrite.attention_gradients import recompute_scores
 from fusermlir.torch.rewrite.attention_masks import drop_known_masks
+from fusermlir.torch.rewrite.attention_updates import respell_updates
 from fusermlir.torch.rewrite.calls import replace_calls
 from fusermlir.torch.rewrite.compared_products import save_compared_products
 from fusermlir.torch.rewrite.decompositions import decomposition_table
@@ -171,6 +172,7 @@ class Tracer:
         return forward, backward
 
     def _prepare_attention(self, graph: fx.Graph) -> None:
+        respell_updates(graph)
         if not self._options.fallback_random:
             redraw_dropout(graph)
         harden_masks(graph)

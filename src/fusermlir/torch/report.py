@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import fx
 
+from fusermlir.runtime.specialise.plan import Plan
 from fusermlir.torch.dynamo_graph import example_of, user_line
 from fusermlir.torch.graph import Node, Role, op_name
 from fusermlir.torch.lower.conversion import Region
+
+_APART = "generated alone: what lies between the products has their scores stored"
 
 
 class Unfused(NamedTuple):
@@ -68,7 +71,7 @@ class Recorder:
         self.kind, self._steps, self._prints, self._cache = kind, steps, prints, cache
         self.refused: dict[Region, str] = {}
         self._notes: tuple[str, ...] = ()
-        self._distinct = 0
+        self._distinct, self._unchained = 0, set[Region]()
         self._published: list[GraphReport] = []
 
     def refuse(self, region: Region, reason: str) -> None:
@@ -80,8 +83,14 @@ class Recorder:
         self._notes = (note,)
         self._revise()
 
-    def publish(self, distinct: int) -> None:
+    def publish(self, distinct: int, plans: Mapping[Region, Plan]) -> None:
+        """Only a region's plan shows whether the passes made attention of its products."""
         self._distinct = distinct
+        self._unchained = {
+            region
+            for region, plan in plans.items()
+            if all(launch.scheduler != "chains" for launch in plan.launches)
+        }
         self._published = _publish(self._report(), self._prints)
 
     def _revise(self) -> None:
@@ -102,11 +111,18 @@ class Recorder:
             else:
                 regions.append(tuple(node.op for node in ops))
         distinct = min(self._distinct, len(regions))
-        groups = ([step] if isinstance(step, Node) else step.nodes for step in self._steps)
-        products = tuple(f"{n.op} is {n.verdict}" for nodes in groups for n in nodes if n.verdict)
+        products = tuple(each for step in self._steps for each in self._verdicts(step))
         return GraphReport(
             self.kind, tuple(regions), distinct, tuple(unfused), self._notes, self._cache, products
         )
+
+    def _verdicts(self, step: Node | Region) -> Iterator[str]:
+        for node in [step] if isinstance(step, Node) else step.nodes:
+            if node.verdict and step in self.refused:
+                yield f"{node.op} is left to torch, with its region"
+            elif node.verdict:
+                is_apart = node.team and step in self._unchained
+                yield f"{node.op} is {_APART if is_apart else node.verdict}"
 
 
 def record_untraced(module: fx.GraphModule, reason: str, prints: bool) -> None:

@@ -14,6 +14,7 @@ from fusermlir.runtime.python_source import tuple_text
 from fusermlir.runtime.specialise.compilation import Compilation
 from fusermlir.runtime.specialise.overlap import check_updatable
 from fusermlir.runtime.specialise.placement import Site, gpu_for
+from fusermlir.runtime.specialise.plan import Plan
 from fusermlir.scalars.dtypes import Number
 
 _BINDING = "fusermlir_binding"  # the attribute by which `prepare_all` knows a bound function
@@ -48,11 +49,13 @@ class _Binding:
     def _allocator(self) -> Allocator:
         return arrays.allocator(*self._site, True)
 
+    def select(self) -> Compilation:
+        return self._dispatcher._select(self._arguments, self._allocator.device)[0]
+
     def compile(self) -> Compilation | None:
         """What NVRTC has still to assemble, which on the simulator is nothing."""
-        device = self._allocator.device
-        compilation, _ = self._dispatcher._select(self._arguments, device)
-        return None if device.is_simulated else compilation
+        compilation = self.select()
+        return None if self._allocator.device.is_simulated else compilation
 
     def prepare(self) -> Run:
         dispatcher = self._dispatcher
@@ -94,6 +97,12 @@ def _is_concrete(example: Any) -> bool:
         return isinstance(example, Number)
     sizes = (*example.shape, *example.stride(), example.storage_offset())
     return all(isinstance(size, int) for size in sizes)
+
+
+def plan_behind(call: Callable[..., list[Any]]) -> Plan | None:
+    """Of what `Executor.bind` gave, unless that compiles only when it is called."""
+    binding = getattr(call, _BINDING, None)
+    return binding and binding.select().plan
 
 
 def prepare_all(

@@ -13,6 +13,8 @@ from fusermlir.torch.rewrite.attention_scores import PRODUCTS
 
 _BETWEEN = ("amax", "sum")
 _LONGEST = 200  # nodes between the products
+_STORED = "its scores or weights are also returned, or saved for the backward"
+_SIZES = f"that takes {FEWEST_KEYS} keys or more, and heads of 2 to {WIDEST_HEAD}"
 
 
 def _is_product(node: Node) -> bool:
@@ -36,22 +38,30 @@ def _leading_to(scores: Node) -> Iterator[Node]:
 
 
 def _firsts(second: Node, side: int, kept: set[Node]) -> list[Node]:
-    """The products from which one operand of `second` can be computed on its way."""
+    """The products from which one operand of `second` can be computed on its way.
+
+    If that is a softmax and they cannot, the verdict of `second` says why.
+    """
     scores, values = factors_of(second)[:: 1 - 2 * side]
     keys, columns = values.tensor.sizes[-2:][:: 1 - 2 * side]
-    if keys < FEWEST_KEYS or not 1 < columns <= WIDEST_HEAD:
+    fits = keys >= FEWEST_KEYS and 1 < columns <= WIDEST_HEAD
+    if not fits and second.op != "bmm":
         return []
     between = list(_leading_to(scores))
-    firsts = [node for node in between if _is_product(node) and _size(node) == _size(scores)]
-    firsts = [node for node in firsts if factors_of(node)[0].tensor.sizes[-1] <= WIDEST_HEAD]
-    follow = {node for node in between if not set(firsts).isdisjoint(_leading_to(node))}
+    alike = [node for node in between if _is_product(node) and _size(node) == _size(scores)]
+    firsts = [node for node in alike if factors_of(node)[0].tensor.sizes[-1] <= WIDEST_HEAD]
+    follow = {node for node in between if not set(firsts or alike).isdisjoint(_leading_to(node))}
     ops = {node.op for node in follow}
     stored = (node for node in follow & kept if node.layout and _size(node) == _size(scores))
-    if "amax" in ops and any(node.tensor.dtype.is_floating_point for node in stored):
+    is_softmax = "amax" in ops
+    is_stored = is_softmax and any(node.tensor.dtype.is_floating_point for node in stored)
+    if is_stored or not (fits and firsts):
+        if is_softmax:
+            second.verdict = f"it is not attention, as {_STORED if fits and firsts else _SIZES}"
         return []
     # Without a softmax, two plain matrices in a row are a small network, and not attention.
     is_attention = "exp" in ops or "bmm" in ops
-    return firsts if is_attention and ("sum" not in ops or "amax" in ops or firsts[1:]) else []
+    return firsts if is_attention and ("sum" not in ops or is_softmax or firsts[1:]) else []
 
 
 def choose_attention(graph: Graph, choice: str) -> None:

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import is_contiguous_or_false
 
+from fusermlir.torch.rewrite.attention_paths import LINEAR, OWN_GRADIENTS, SCALING, Path
 from fusermlir.torch.rewrite.attention_scores import (
-    COPIES,
-    PRODUCTS,
     PUTS,
     Scores,
     behind,
@@ -29,45 +27,6 @@ from fusermlir.torch.rewrite.attention_scores import (
 
 aten = torch.ops.aten
 
-_SCALING = ("mul", "native_dropout_backward", "masked_fill")
-_OWN_GRADIENTS = ("div", "tril", "triu")  # linear in their first argument
-_LINEAR = (*COPIES, *_SCALING, *_OWN_GRADIENTS)
-_REORDERS = ("permute", "transpose", "t", "unsqueeze", "squeeze")
-
-
-def _is_linear(node: fx.Node, scores: fx.Node) -> bool:
-    name = name_of(node)
-    keeps_zeros = name != "masked_fill" or bool(node.args[2] == 0)
-    if name == "div" and (node.kwargs or isinstance(node.args[1], fx.Node)):
-        return False
-    if not (name in _LINEAR and keeps_zeros and has_rows_of(node, scores)):
-        return False
-    return bool(example(node).is_floating_point() and example(node).itemsize > 1)
-
-
-def _keeps_order(source: fx.Node, view: fx.Node) -> bool:
-    """An `einsum` moves axes about, and back."""
-    return view is source or all(is_contiguous_or_false(example(x)) for x in (source, view))
-
-
-def _forward_path(weights: fx.Node) -> list[fx.Node] | None:
-    """From a softmax to the product that alone reads it, that product last."""
-    path, in_order = [weights], weights
-    while name_of(path[-1]) not in PRODUCTS:
-        readers = [user for user in path[-1].users if not is_backward(user)]
-        readers = [r for r in readers if r.op == "output" or (r.users and name_of(r) != "sym_size")]
-        if len(readers) != 1:
-            return None
-        (reader,) = readers
-        if name_of(reader) not in _REORDERS:
-            if not _keeps_order(in_order, path[-1]):
-                return None
-            if name_of(reader) not in ("bmm", "mm") and not _is_linear(reader, weights):
-                return None
-            in_order = reader
-        path.append(reader)
-    return path if path[-1].args[0] is path[-2] is not path[-1].args[1] else None
-
 
 def _is_softmax(node: Any) -> bool:
     return name_of(node) == "div" and name_of(node.args[0]) == "exp"
@@ -75,26 +34,26 @@ def _is_softmax(node: Any) -> bool:
 
 def _factors(path: list[Any]) -> Counter[Any]:
     """What scales or masks the weights, or their gradient, along a path."""
-    scaling = (node for node in path if name_of(node) in _SCALING)
+    scaling = (node for node in path if name_of(node) in SCALING)
     factors = Counter[Any](uncast(x) for node in scaling for x in node.args if x not in path)
-    others = (node for node in path if name_of(node) in _OWN_GRADIENTS and not _is_softmax(node))
+    others = (node for node in path if name_of(node) in OWN_GRADIENTS and not _is_softmax(node))
     return factors + Counter((node.target, node.args[1:], bool(node.kwargs)) for node in others)
 
 
-def _result_gradient(grad: Any, path: list[Any]) -> Any:
+def _result_gradient(grad: Any, path: Path) -> Any:
     """The second product's, if the weights' gradient comes from it by that path reversed.
 
     A hook or a custom function may scale it otherwise.
     """
-    weights, back = path[0], [grad]
-    while name_of(grad) in (*_LINEAR, *_REORDERS):
+    (weights, *_), back = path.keys, [grad]
+    while name_of(grad) in LINEAR:
         sources = list(filter(is_backward, grad.all_input_nodes))
         sources = [x for x in sources if len(sources) == 1 or has_rows_of(x, weights)]
         if len(sources) != 1:
             return None
         back.append(grad := sources[0])
-    is_reversed = name_of(grad) in ("bmm", "mm") and _factors(back) == _factors(path)
-    return grad.args[0] if is_reversed else None
+    is_reversed = name_of(grad) in ("bmm", "mm") and _factors(back) == _factors([*path.keys])
+    return grad.args[path.side] if is_reversed else None
 
 
 def _is_summed_again(total: fx.Node) -> bool:
@@ -127,16 +86,17 @@ def recompute_scores(graph: fx.Graph) -> None:
         # The gradient of a factor of whole rows is such a sum too, but nothing is taken from it.
         is_subtracted = along_rows and any(name_of(user) == "sub" for user in terms.users)
         if is_subtracted and _is_softmax(weights):
-            path = _forward_path(weights)
+            path = Path.of(weights)
             result_grad = _result_gradient(grad, path) if path else None
             if path and result_grad and name_of(weights.args[0].args[0]) == "sub":
                 _Softmax(graph, path).rewrite(total, result_grad)
 
 
 class _Softmax:
-    def __init__(self, graph: fx.Graph, path: list[Any]) -> None:
-        self._graph, (*self._path, self._result) = graph, path
-        self._operand, self._shift = path[0].args[0].args[0].args
+    def __init__(self, graph: fx.Graph, path: Path) -> None:
+        self._graph, self._path, self._result = graph, path, path.product
+        self._steps = list(path.keys)
+        self._operand, self._shift = self._steps[0].args[0].args[0].args
         self._scores = Scores(self._operand, self._result)
 
     def rewrite(self, total: fx.Node, result_grad: fx.Node) -> None:
@@ -163,8 +123,9 @@ class _Softmax:
         with self._graph.inserting_before(total):
             pair = result_grad, self._result
             wide = [call(total, aten._to_copy.default, x, dtype=example(total).dtype) for x in pair]
-            sums = call(total, total.target, call(total, aten.mul.Tensor, *wide), [-1])
-            total.replace_all_uses_with(self._reshaped(sums, total))
+            terms = call(total, aten.mul.Tensor, *wide)
+            sums = call(total, total.target, terms, [-1 - self._path.side])
+            total.replace_all_uses_with(self._reshaped(self._path.in_softmax_order(sums), total))
 
     def _reshaped(self, sums: fx.Node, like: fx.Node) -> fx.Node:
         shape = list(example(like).shape)
@@ -175,7 +136,7 @@ class _Softmax:
 
     def _weights_again(self) -> list[fx.Node]:
         """The backward's own copy of the path from the softmax. It gives the nodes to recompute."""
-        weights, scores, shift = self._path[0], self._operand, self._shift
+        weights, scores, shift = self._steps[0], self._operand, self._shift
         with self._graph.inserting_before(weights):
             if is_modest := self._scores.is_modest():
                 logarithm = call(weights, aten.log.default, weights.args[1])
@@ -186,12 +147,12 @@ class _Softmax:
                 share = call(weights, aten.reciprocal.default, weights.args[1])
                 made.append(call(weights, aten.mul.Tensor, made[-1], share))
         copies = {weights: made[-1]}
-        for node in self._path[1:]:
+        for node in self._steps[1:]:
             with self._graph.inserting_before(self._result):
                 copies[node] = self._graph.node_copy(node, lambda x: copies.get(x, x))
         for old, new in copies.items():
             old.replace_all_uses_with(new, is_backward)
         powers = weights.args[0]  # the cut merges our copies with what they repeat
-        given = (x for x in _factors(self._path) if isinstance(x, fx.Node))
+        given = (x for x in _factors(self._steps) if isinstance(x, fx.Node))
         factors = filter(is_repeatable, behind(given, is_repeatable))
         return [powers, powers.args[0], *made, *copies.values(), *factors]

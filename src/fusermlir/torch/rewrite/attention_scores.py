@@ -130,22 +130,33 @@ def firsts_behind(node: fx.Node) -> set[fx.Node]:
     return {x for x in sources if x.meta.get(_IS_FIRST) and has_rows_of(x, node)}
 
 
+def _side_of(scores: fx.Node, second: Any) -> int:
+    """An `einsum` may make them the product's second operand."""
+
+    def leads_to(operand: fx.Node) -> bool:
+        return scores in behind([operand], lambda x: is_repeatable(x) or name_of(x) in _DROPS)
+
+    return int(leads_to(second.args[1]) and not leads_to(second.args[0]))
+
+
 class Scores:
     """The nodes from which a second product's operand, or its softmax's, can be computed again."""
 
     def __init__(self, scores: Any, second: Any) -> None:
-        self.between, self._second = behind([scores], is_repeatable), second
+        side = _side_of(scores, second)
+        self.between, self._values = behind([scores], is_repeatable), second.args[1 - side]
         products = (node for node in self.between if name_of(node) in PRODUCTS)
         self.firsts: list[Any] = [node for node in products if has_rows_of(node, scores)]
         operands = [*(example(factors_of(node)[0]) for node in self.firsts), example(second)]
-        narrow = all(_is_narrow(x.size(-1)) for x in operands)
+        widths = (*(x.size(-1) for x in operands[:-1]), example(second).size(-1 - side))
+        narrow = all(map(_is_narrow, widths))
         halves = {x.dtype for x in operands} in ({torch.float16}, {torch.bfloat16})
         is_short = statically_known_true(example(scores).size(-1) < FEWEST_KEYS)
         self.are_generated = bool(self.firsts) and narrow and halves and not is_short
 
     def never_save(self, *more: fx.Node) -> None:
         """Nor a copy of an operand, as a head that is repeated."""
-        operands = [self._second.args[1], *(x for node in self.firsts for x in factors_of(node))]
+        operands = [self._values, *(x for node in self.firsts for x in factors_of(node))]
         moved = filter(_only_moves, behind(operands, _only_moves))
         never_save((*filter(is_repeatable, self.between), *self.firsts, *moved, *more))
         for first in self.firsts:

@@ -94,6 +94,7 @@ def choose_products(graph: Graph, choice: str) -> None:
     verdicts = {node: verdict(node) for node in products} if choice == "auto" else {}
     for node in products:
         generates, reason = verdicts.get(node, (choice == "generate", f'products="{choice}"'))
+        reason += f"; {node.verdict}" if node.verdict else ""  # why it is not attention
         node.verdict = f"{'generated' if generates else 'left to the library'}: {reason}"
         if not generates:
             node.role, node.reason = Role.TORCH, LIBRARY

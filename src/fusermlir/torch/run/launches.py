@@ -13,6 +13,7 @@ from fusermlir.errors import FusionError, SettingError
 from fusermlir.passes.runner import CompilerBug
 from fusermlir.runtime import Executor, prepare_all
 from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.runtime.launch.bound import plan_behind
 from fusermlir.runtime.saved.code import SavedCode
 from fusermlir.runtime.saved.executor import SavedExecutor
 from fusermlir.settings import Settings
@@ -98,7 +99,9 @@ class _Variant:
         fixed = not region.variables and not all(map(region.is_scalar, region.inputs))
         # Torch may hand over a conjugate view that the trace does not show, and binding ignores.
         fixed &= not any(node.layout and node.layout.dtype.is_complex for node in region.inputs)
-        return Launch(_GeneralCall(self.executor, region, refuse), self.bound if fixed else None)
+        general = _GeneralCall(self.executor, region, refuse)
+        plan = plan_behind(self.bound) if any(node.team for node in region.nodes) else None
+        return Launch(general, self.bound if fixed else None, plan)
 
 
 def _prepare(variants: Sequence[_Variant], title: str) -> None:

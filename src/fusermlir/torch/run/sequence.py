@@ -12,6 +12,7 @@ import torch
 
 from fusermlir.index import Expr, var
 from fusermlir.runtime.python_source import PythonSource, tuple_text
+from fusermlir.runtime.specialise.plan import Plan
 from fusermlir.torch.graph import Graph, Node, Role, map_leaves, nodes_in
 from fusermlir.torch.lower import lowering_of
 from fusermlir.torch.lower.conversion import LIBRARY, Region
@@ -42,6 +43,7 @@ class Launch(NamedTuple):
 
     general: Callable[..., list[Any]]
     bound: Callable[..., list[Any]] | None  # for inputs with just the layouts that their nodes say
+    plan: Plan | None = None  # for the example's sizes, if it holds attention's products
 
 
 class Piece(NamedTuple):

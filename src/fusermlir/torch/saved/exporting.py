@@ -12,7 +12,6 @@ from torch.utils import _pytree as pytree
 from fusermlir.errors import FusionError
 from fusermlir.runtime.saved.archive import FilePath, Writer, writing
 from fusermlir.torch.graph import Graph, Node
-from fusermlir.torch.lower.conversion import Region
 from fusermlir.torch.options import Options
 from fusermlir.torch.report import Recorder
 from fusermlir.torch.saved import guards
@@ -72,7 +71,7 @@ def _write(writer: Writer, captured: Captured, options: Options) -> None:
         writer.manifest["default_dtype"] = str(torch.get_default_dtype()).removeprefix("torch.")
     writer.manifest["fusions"] = [_fusion(writer, at, each) for at, each in enumerate(fusions)]
     write_weights(writer, list(captured.weights.values()))
-    _report(captured, fusion_of, options)
+    _report(captured, fusions, options)
 
 
 def _takes_default_dtype(call: Node) -> bool:
@@ -134,9 +133,10 @@ def _fusion(writer: Writer, number: int, fusion: Fusion) -> dict[str, Any]:
     return {"device": fusion.regions[0].device.type, "code": code}
 
 
-def _report(captured: Captured, fusion_of: Mapping[Region, int], options: Options) -> None:
+def _report(captured: Captured, fusions: list[Fusion], options: Options) -> None:
+    plans = {region: fusion.plan for fusion in fusions for region in fusion.regions}
     recorder = Recorder("inference", captured.cut.steps, options.report, None)
     for region in captured.cut.regions:
-        if region not in fusion_of:
+        if region not in plans:
             recorder.refuse(region, "the compiler refused its region")
-    recorder.publish(len(set(fusion_of.values())))
+    recorder.publish(len(fusions), plans)

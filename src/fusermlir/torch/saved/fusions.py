@@ -14,6 +14,7 @@ from fusermlir.runtime import Executor
 from fusermlir.runtime.cache.binaries import assemblers
 from fusermlir.runtime.saved.code import SavedCode, SavedText
 from fusermlir.runtime.specialise.compilation import Compilation
+from fusermlir.runtime.specialise.plan import Plan
 from fusermlir.settings import Settings
 from fusermlir.torch.graph import Graph
 from fusermlir.torch.lower.conversion import Region
@@ -24,6 +25,7 @@ class Fusion(NamedTuple):
     regions: list[Region]  # that are alike
     ir: SavedText  # at the tensor level
     code: list[SavedCode]  # that for the example's sizes first
+    plan: Plan  # of that
 
 
 def fusions_of(
@@ -55,9 +57,10 @@ def fusions_of(
                     with suppress(FusionError):  # it is met again if those sizes ever come
                         examples = examples_of(region, {**graph.example, **sizes}, fake_mode)
                         _cover(executor, examples, where, found)
-            started.append((group, module, [pool.submit(SavedCode.of, each) for each in found]))
-        for group, module, code in started:
-            yield Fusion(group, SavedText.of(module), [each.result() for each in code])
+            code = [pool.submit(SavedCode.of, each) for each in found]
+            started.append((group, module, code, found[0]))
+        for group, module, code, first in started:
+            yield Fusion(group, SavedText.of(module), [each.result() for each in code], first.plan)
 
 
 def _distinct(sizes: Sequence[Mapping[str, int]], names: list[str]) -> list[Mapping[str, int]]:

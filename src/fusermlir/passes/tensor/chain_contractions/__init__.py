@@ -40,6 +40,7 @@ from fusermlir.passes.tensor.chain_contractions.scores import (
     Scores,
     Unchained,
     is_pointwise,
+    own_index,
     stored_base,
 )
 from fusermlir.passes.tensor.chain_contractions.softmax import Softmax, is_normalised
@@ -127,6 +128,7 @@ class _Chainer:
             softmax.take_apart(given)
             given, weights = softmax.scores, softmax.weights
             self._check_statistics(softmax, [values, *(place.value for _, place in weights)])
+            moved = self._moved_rows(softmax, order)
         firsts = self._first_products([given, *(place for _, place in weights)])
         atom = self._atom([*firsts], values)
         build, domain = self._build, self._domain
@@ -160,7 +162,10 @@ class _Chainer:
         for function, factor in reversed(softmax.factors):
             sums = self._applied(function, sums, self._of_rows(factor, known))
         for old, new in self._meanings(softmax, *statistics).items():
-            old.replace_all_uses_with(build.make(tensor.ReshapeOp, [new], shape_of(old)))
+            if moved:
+                old.replace_all_uses_with(self._placed(new, moved, shape_of(old)))
+            else:
+                old.replace_all_uses_with(build.make(tensor.ReshapeOp, [new], shape_of(old)))
         return sums
 
     def _unscaled(self, given: Place) -> tuple[Place, float | None]:
@@ -266,18 +271,23 @@ class _Chainer:
         return parts if self._sizes.at_least(keys, parts * FEWEST_KEYS) else 1
 
     def _check_statistics(self, softmax: Softmax, operands: list[SSAValue]) -> None:
-        peak, (*rows, _, keys) = softmax.maximum, self._domain
-        kept = [i for axis, i in enumerate(softmax.scores.at) if axis not in peak.axes.data]
-        theirs = dot(kept, dense_strides(shape_of(peak.results[0])))
-        ours = dot(
-            [coordinate(a) * (n is not ONE) for a, n in enumerate(rows)], dense_strides(rows)
-        )
+        peak, keys = softmax.maximum, self._domain[-1]
         whole = self._sizes.same(product(peak.domain), self._points())
         whole = whole and self._sizes.same(product(peak.domain[a] for a in peak.axes.data), keys)
-        if not whole or not self._facts.same(theirs, ours):
-            raise Unchained("the rows of the softmax are moved before the second product")
+        if not whole:
+            raise Unchained("the rows of the softmax are picked before the second product")
         if any(peak in behind(value, lambda op: True) for value in operands):
             raise Unchained("the second product's other operand follows from the softmax")
+
+    def _moved_rows(self, softmax: Softmax, order: list[int]) -> Index | None:
+        """Where the chain has each of the softmax's statistics, unless in the same order."""
+        peak, rows = softmax.maximum, self._domain[:-2]
+        kept = [i for axis, i in enumerate(softmax.scores.at) if axis not in peak.axes.data]
+        theirs = dot(kept, dense_strides(shape_of(peak.results[0])))
+        if self._facts.same(theirs, dot(own_index(rows), dense_strides(rows))):
+            return None
+        start = softmax.start_of_row()
+        return (*(start[axis] for axis in order[:-2]), ZERO)
 
     def _meanings(
         self, softmax: Softmax, peak: SSAValue, total: SSAValue, *, divides: bool = False

@@ -9,10 +9,18 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.tensor.matching import arguments_of, behind, constant_of, without_unit_views
 from fusermlir.dialects import tensor
+from fusermlir.dialects.tensor.movement import regroup
 from fusermlir.dialects.types import dtype_of, shape_of
-from fusermlir.index import ONE, Facts, var
-from fusermlir.passes.tensor.chain_contractions.scores import Place, Unchained, is_pointwise
+from fusermlir.index import ONE, ZERO, Facts, Index, product, var
+from fusermlir.passes.tensor.chain_contractions.scores import (
+    Place,
+    Unchained,
+    is_pointwise,
+    own_index,
+)
 from fusermlir.scalars.dtypes import DType, Kind
+
+_KEEP_ORDER = (tensor.ReshapeOp, tensor.BroadcastOp, tensor.SqueezeOp)
 
 
 def is_normalised(value: SSAValue) -> bool:
@@ -39,6 +47,7 @@ class Softmax:
     keys: str
     weights: list[tuple[str, Place]] = field(default_factory=list)
     factors: list[tuple[str, Place]] = field(default_factory=list)
+    views: list[tensor.ViewOp] = field(default_factory=list)  # after the exponential, last first
     is_guarded: bool = False  # nothing is subtracted from a row of -inf
     is_selected: bool = False  # some weights become 0 after the division, even if they were NaN
     scores: Place = field(init=False)
@@ -67,9 +76,25 @@ class Softmax:
                 divides = any(each == "div" for each, _ in self.factors)
                 self.is_selected |= self._varies(operands[0]) and not divides
                 self._note("if" if carriers == [1] else "unless", operands[0])
-            elif function not in ("view", "cast", "round_to_bf16", "round_to_f16"):
+            elif isinstance(op, tensor.ViewOp):
+                self.views.append(op)
+            elif function not in ("cast", "round_to_bf16", "round_to_f16"):
                 raise Unchained(f"{function} follows the softmax")
         self._match_exponential(place)
+
+    def start_of_row(self) -> Index:
+        """In the product's operand, in terms of the coordinates of the softmax's statistics."""
+        peak, kept = self.maximum, iter(own_index(shape_of(self.maximum.results[0])))
+        index = tuple(ZERO if a in peak.axes.data else next(kept) for a in range(len(peak.domain)))
+        for view in reversed(self.views):
+            old, new = shape_of(view.source), shape_of(view.result)
+            if isinstance(view, tensor.PermuteOp):
+                index = tuple(index[axis] for axis in view.axes.data)
+            elif isinstance(view, _KEEP_ORDER) and product(old) is product(new):
+                index = regroup(index, old, new)
+            else:
+                raise Unchained("the rows of the softmax are picked before the second product")
+        return index
 
     def _note(self, function: str, factor: Place) -> None:
         (self.weights if self._varies(factor) else self.factors).append((function, factor))
