@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from fusermlir.analysis.iter_domain.structure import Structure
+from fusermlir.analysis.products.chains import FEW_ROWS, LONG_CHAIN
 from fusermlir.analysis.products.sides import varies_along
 from fusermlir.dialects import host
 from fusermlir.dialects import iter_domain as fiter
@@ -23,6 +24,7 @@ from fusermlir.scalars.dtypes import DType
 
 _MOST_KEYS = 1 << 30
 _FEWEST_KEYS = 512  # with fewer, the table takes longer than what it could skip
+_STREAMED = 16 << 20  # bytes; half of them take as long as the table, however short the parts
 _FEWEST_USES = 2  # of each element of the mask
 
 Test = tuple[SSAValue, bool]  # a bool, and what it is where a point counts
@@ -48,9 +50,15 @@ class Table:
             bool(self._tests)
             and not chain.keys[1:]
             and sizes.at_least(extent(others), _FEWEST_USES)
-            and sizes.at_least(extent(chain.keys), _FEWEST_KEYS)
+            and (sizes.at_least(extent(chain.keys), _FEWEST_KEYS) or self._streams())
             and not sizes.at_least(extent(chain.keys), _MOST_KEYS)
         )
+
+    def _streams(self) -> bool:
+        """Whether it reads a large cache for few rows, which decoding does in short parts."""
+        structure, chain = self._structure, self._chain
+        rows, keys = (structure.sizes.peek(structure.extent(x)) for x in (chain.rows, chain.keys))
+        return rows < FEW_ROWS and keys >= LONG_CHAIN and structure.moved_bytes() >= _STREAMED
 
     def make(self) -> None:
         """While the chain's kernel is still unscheduled."""
