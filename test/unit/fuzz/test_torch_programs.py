@@ -1,12 +1,14 @@
 """Random torch programs agree with eager, and stop agreeing when the backend is broken."""
 
+import random
+
 import pytest
 import torch
 
 from fusermlir.fuzz import Mismatch
 from fusermlir.fuzz.torch_programs import Operand, check
 from fusermlir.fuzz.torch_programs.campaign import main, try_seed
-from fusermlir.fuzz.torch_programs.generator import generate, is_valid
+from fusermlir.fuzz.torch_programs.generator import _Blanks, _Draft, generate, is_valid
 from fusermlir.fuzz.torch_programs.program import Program
 from fusermlir.fuzz.torch_programs.shrinker import shrink
 from fusermlir.torch import compiler
@@ -45,6 +47,15 @@ def test_programs_follow_their_seeds_and_cover_the_ground():
     assert any(x.order for x in operands) and any(x.offset for x in operands)
     assert any(len(program.calls) > 1 for program in programs)
     assert any(len(program.values) < len(program.lines) for program in programs)
+
+
+def test_a_mask_is_drawn_for_a_value_whose_rank_differs_between_calls():
+    draft = _Draft(random.Random(0), [])
+    draft.values = {"v0": [torch.zeros(3, 4), torch.zeros(3, 2, 4)]}
+    name = _Blanks(draft)["mask"]
+    masks = dict(draft.program.inputs)[name]
+    for mask, value in zip(masks, draft.values["v0"], strict=True):
+        assert torch.broadcast_shapes(mask.shape, value.shape) == value.shape
 
 
 @pytest.mark.parametrize(

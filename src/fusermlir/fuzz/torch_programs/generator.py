@@ -183,6 +183,7 @@ class _Blanks(dict[str, str]):
             return self._tensor([x[part] for x in self._shapes], dtype, tuple.__eq__)
         first = rng.choice((0, 0, 0, rng.randint(0, self._rank)))
         kept = [rng.random() < 0.85 for _ in range(self._rank)]
+        kept += [True] * max(map(len, self._shapes))  # `squeeze` may leave a later call more axes
         shapes = [tuple(x[a] if kept[a] else 1 for a in range(first, len(x))) for x in self._shapes]
         dtype = torch.bool if blank == "mask" else self._draft.other_dtype(dtype)
         return self._tensor(shapes, dtype, _broadcasts_to)
