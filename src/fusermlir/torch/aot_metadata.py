@@ -1,9 +1,11 @@
 """What AOTAutograd does around a graph, read from its descriptions of the inputs and outputs."""
 
-from itertools import chain, starmap
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
-from torch import fx, strided
+from torch import Tensor, fx, ops, strided
+from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import (
     InputMutationAOTOutput,
     IntermediateBaseAOTOutput,
@@ -11,7 +13,8 @@ from torch._functorch._aot_autograd.descriptors import (
     SubclassGetAttrAOTInput,
     SubclassGetAttrAOTOutput,
 )
-from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusermlir.index.layout import may_overlap
@@ -54,14 +57,19 @@ def check_shared_bases(joint: fx.Graph) -> None:
             raise MistakenViews("torch takes a reshape of its outputs for a view, but it copies")
 
 
-def has_overlapping_outputs(dynamo_graph: fx.Graph) -> bool:
-    """As windows are. Torch would copy their gradients to the same strides, if those are fixed."""
-    outputs = dynamo_graph.output_node().all_input_nodes
-    examples: Any = (node.meta.get("example_value") for node in outputs)
-    tracked = (x for x in examples if getattr(x, "requires_grad", False))
-    layouts = ((x.shape, x.stride()) for x in tracked if x.layout is strided and not x.is_nested)
-    fixed = (each for each in layouts if all(type(n) is int for n in chain(*each)))
-    return any(starmap(may_overlap, fixed))
+def gradients_without_overlap() -> AbstractContextManager[Any]:
+    """Torch copies an output's gradient to that output's strides, even where those overlap, as
+    windows do. Its own switch for that would change the layouts of all the other gradients too."""
+    torchs = MemoryFormatMeta.from_tensor
+
+    def expected(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_fixed = x.layout is strided and not x.is_nested
+        is_fixed = is_fixed and all(type(n) is int for n in (*x.shape, *x.stride()))
+        if is_fixed and may_overlap(x.shape, x.stride()):
+            return MemoryFormatMeta(memory_format=suggest_memory_format(x))
+        return torchs(x, *args, **kwargs)
+
+    return patch.object(MemoryFormatMeta, "from_tensor", staticmethod(expected))
 
 
 def views_of_inputs(graph: fx.Graph, metadata: Any) -> set[int]:
@@ -74,6 +82,32 @@ def views_of_inputs(graph: fx.Graph, metadata: Any) -> set[int]:
         and output.idx < len(metadata.output_info)
         and metadata.output_info[output.idx].output_type in remade
     }
+
+
+def measured_views(graph: fx.Graph, metadata: Any) -> dict[int, fx.Node]:
+    """Of `views_of_inputs`, those that torch places by the strides and offset of what the graph
+    returns, each with its input. It repeats the ops of a view only if they take no dynamic size."""
+    inputs = graph.find_nodes(op="placeholder")[len(metadata.tokens) :]
+    outputs, found = _outputs(graph), {}
+    for position in views_of_inputs(graph, metadata):
+        info = metadata.output_info[outputs[position].idx]
+        steps = aot_config.view_replay_for_aliased_outputs and info.view_meta_sequence
+        repeats = steps and not any(step.has_symbolic_inputs for step in steps.sequence)
+        if info.output_type is OutputType.alias_of_input and not repeats:
+            found[position] = inputs[info.base_idx]
+    return found
+
+
+def new_values(graph: fx.Graph, changed: fx.Node) -> list[Any]:
+    """What is copied into an input at the end, by the graph or by torch after it."""
+    copies = (user for user in changed.users if user.target is ops.aten.copy_.default)
+    outputs: Any = graph.output_node().args[0]
+    return [copy.args[1] for copy in copies if copy.args[0] is changed] + [
+        node
+        for what, node in zip(_outputs(graph), outputs, strict=False)
+        if isinstance(what, InputMutationAOTOutput)
+        and what.mutated_input == changed.meta.get("desc")
+    ]
 
 
 def has_plain_gradients(metadata: Any, graph: Graph) -> bool:

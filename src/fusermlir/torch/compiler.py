@@ -43,6 +43,7 @@ from fusermlir.torch.rewrite.large_masks import harden_masks
 from fusermlir.torch.rewrite.logits import cut_logits, mark_logits
 from fusermlir.torch.rewrite.nested_regions import inline_nested_regions, inline_regions_that_write
 from fusermlir.torch.rewrite.old_values import save_old_values, updated_inputs
+from fusermlir.torch.rewrite.returned_views import return_views_of_inputs
 from fusermlir.torch.rewrite.shared_heads import share_heads
 from fusermlir.torch.rewrite.softmax_spellings import respell_softmaxes
 from fusermlir.torch.rewrite.strided_views import rewrite_strided_views
@@ -117,7 +118,7 @@ class Tracer:
 
         with (
             _backward_outside_autocast(),
-            _gradients_without_overlap(module),
+            aot_metadata.gradients_without_overlap(),
             # By this torch keeps a draw that nothing uses, and checkpoints with eager's generator.
             inductor_config.patch(fallback_random=self._options.fallback_random),
             accounts(describes) as self._accounts,
@@ -202,6 +203,8 @@ class Tracer:
         cut_logits(module.graph)
         rewrite_strided_views(module.graph)
         write_in_place(module.graph, remade, infers=kind == "inference")
+        if remade:
+            return_views_of_inputs(module.graph, self.metadata)
         if self._options.fallback_random:
             draw_in_place(module.graph)
         visible = self._visible if kind == "forward" else None
@@ -213,12 +216,6 @@ def _backward_outside_autocast() -> Any:
     chosen = aot_config.backward_pass_autocast
     patch: Any = aot_config.patch
     return patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
-
-
-def _gradients_without_overlap(module: fx.GraphModule) -> Any:
-    overlap = aot_metadata.has_overlapping_outputs(module.graph)
-    patch: Any = aot_config.patch
-    return patch({"guess_tangent_strides_as_outputs": False} if overlap else {})
 
 
 def _without_zero_gradients(compiled: Callable[..., Any], metadata: Any) -> Callable[..., Any]:

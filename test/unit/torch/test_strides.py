@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fusermlir.fuzz.torch_programs import Operand, check
 from fusermlir.runtime.cache.bounded import BoundedCache
+from fusermlir.torch import reports
 from fusermlir.torch.rewrite import eager_strides
 
 _LAYOUTS = {"channels last": (0, 2, 3, 1), "reversed": (3, 2, 1, 0), "mixed": (1, 0, 3, 2)}
@@ -150,6 +151,56 @@ def test_overlapping_inputs_that_move_in_their_storage(device):
 
     calls = [[Operand(0, (6,), offset=a), Operand(0, (6,), offset=b)] for a, b in ((0, 2), (1, 4))]
     check(f, calls, device=device)
+
+
+def _piece_of_a_changed_piece(x):
+    piece = x.chunk(2, 1)[1]
+    piece[:, 1] = piece.sum(1)
+    return [piece[::2]]
+
+
+def _rows_after_a_change_to_all(x):
+    x.t().cumsum_(0)
+    return [x[x.shape[0] // 2 :], x.sin()]
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "gap"),
+    [
+        (_piece_of_a_changed_piece, "plain", 0),
+        (_rows_after_a_change_to_all, "plain", 1),
+        (_rows_after_a_change_to_all, "computed", 0),
+    ],
+)
+def test_a_view_of_a_changed_input_at_dynamic_sizes(device, function, kind, gap):
+    calls = [[Operand(0, (4, 6), kind=kind, offset=start, gap=gap)] for start in (2, 3)]
+    check(function, calls, device=device, dynamic=True)
+
+
+def test_an_update_is_fused_though_a_view_of_it_is_returned(normal):
+    compiled(_rows_after_a_change_to_all, dynamic=True)(normal(4, 6))
+    assert not reports()[-1].unfused
+
+
+def _beside_a_view_of_an_input(x, y):
+    return [x * y, y.expand(2, 4, 3)]
+
+
+def _beside_its_own_windows(x, y):
+    product = x * y
+    return [product.unfold(0, 2, 1), product]
+
+
+def _beside_other_windows(x, y):
+    return [x.sin(), y.sin().unfold(0, 2, 1)]
+
+
+@pytest.mark.parametrize(
+    "function", [_beside_a_view_of_an_input, _beside_its_own_windows, _beside_other_windows]
+)
+def test_an_output_that_overlaps_leaves_the_other_gradients_their_strides(device, function):
+    x, y = Operand(0, (4, 3), kind="learned", order=(1, 0)), Operand(1, (4, 3), kind="learned")
+    check(function, [[x, y]], device=device)
 
 
 def test_outputs_that_share_a_reshape_which_only_eagers_strides_make_a_copy(device):
