@@ -18,7 +18,7 @@ from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import data_type_of, element_type
 from fusermlir.frontend.definition import FusionDefinition
 from fusermlir.fuzz.inputs import Arrays, Input
-from fusermlir.fuzz.tolerance import distance, radii
+from fusermlir.opt.tolerance import distance, radii
 from fusermlir.passes.remarks import listening
 from fusermlir.passes.tensor.chain_contractions import CHAINED, ChainContractions
 from fusermlir.runtime.program import Kernel, Program

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from xdsl.dialects.builtin import ModuleOp
 from fusermlir.dialects import host
 from fusermlir.dialects.hardware import Space
 from fusermlir.opt.inputs import parameters
+from fusermlir.opt.leeway import Leeway
+from fusermlir.opt.tolerance import distance
 from fusermlir.runtime import load
 from fusermlir.runtime.arrays.base import HOST
 from fusermlir.runtime.arrays.numpy_arrays import NUMPY
@@ -89,8 +91,10 @@ def _numpy_library(program: host.ProgramOp) -> Library:
     return call
 
 
-def difference(expected: Results, found: Results) -> str | None:
-    """The first way in which `found` is wrong."""
+def difference(
+    expected: Results, found: Results, leeway_of: Callable[[str], Leeway | None] = lambda _: None
+) -> str | None:
+    """The first way in which `found` is wrong. A leeway is costly, so it is asked for last."""
     for label in {**expected, **found}:
         if label not in expected or label not in found:
             missing = label in expected
@@ -101,6 +105,10 @@ def difference(expected: Results, found: Results) -> str | None:
         if str(want) != str(got):
             return f"{label} is {got}, expected {want}"
         wrong = ~_close(want.values, got.values, want.dtype)
+        if wrong.any() and (leeway := leeway_of(label)):
+            wrong &= distance(got.values, want.values) > leeway.radius
+            if not wrong.any() and (complaint := leeway.inaccuracy(want.values, got.values)):
+                return f"{label} has {complaint}"
         if wrong.any():
             at = np.unravel_index(np.argmax(wrong), wrong.shape)
             return (

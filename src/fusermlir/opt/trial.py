@@ -16,6 +16,7 @@ from fusermlir.dialects.upstream import upstream_ops
 from fusermlir.errors import FusionError
 from fusermlir.opt.execution import Results, difference, execute
 from fusermlir.opt.inputs import load_files, make_arguments
+from fusermlir.opt.leeway import Leeway, leeways
 from fusermlir.passes.base import level_of, refuse_foreign
 from fusermlir.passes.convert_linalg_to_ftensor import ConvertLinalgToFtensor
 from fusermlir.passes.runner import run_passes
@@ -41,7 +42,7 @@ class Trial:
         self._remaining = settings.passes_for
         self._seed, self._device, self._context = seed, device, context
         self._files = load_files(files)
-        self._begun = False
+        self._begun, self._caveat = False, ""
         if _is_all_ours(module):
             self._begin(module)
 
@@ -68,7 +69,7 @@ class Trial:
             self._begin(module)
         title, results = self._program.title.data, self._executed(module)
         checked = _can_evaluate(self._source)
-        if checked and (fault := difference(self._expected, results)):
+        if checked and (fault := self._difference(results)):
             raise FusionError(f"{title} differs from the tensor evaluator: {fault}")
         lines = []
         for label, result in results.items():
@@ -81,10 +82,10 @@ class Trial:
 
     def _check_after(self, step: ModulePass, module: ModuleOp) -> None:
         """Below the tensor level, IR is run by taking a copy the rest of the way."""
-        expected = self._expected
-        if fault := self._fault(expected, module, evaluated=_can_evaluate(module)):
+        _ = self._expected  # if the input itself cannot run, that is no fault of this pass
+        if fault := self._fault(module, evaluated=_can_evaluate(module)):
             finishing = not _can_evaluate(module) and _can_evaluate(self._last_right)
-            if finishing and self._fault(expected, self._last_right, evaluated=False):
+            if finishing and self._fault(self._last_right, evaluated=False):
                 raise FusionError(f"{self._suspect(self._last_right)}: {fault}")
             raise FusionError(f"{step.name} is the first pass to change the result: {fault}")
         self._last_right = module.clone()
@@ -97,15 +98,29 @@ class Trial:
                 results = self._executed(module, passes[:index] + passes[index + 1 :])
             except FusionError:
                 continue
-            if not difference(self._expected, results):
+            if not self._difference(results):
                 return f"{step.name} changes the result, which is right without it"
         return "a pass below the tensor level, which cannot be left out, changes the result"
 
-    def _fault(self, expected: Results, module: ModuleOp, *, evaluated: bool) -> str | None:
+    def _fault(self, module: ModuleOp, *, evaluated: bool) -> str | None:
         try:
-            return difference(expected, (self._evaluated if evaluated else self._executed)(module))
+            return self._difference((self._evaluated if evaluated else self._executed)(module))
         except FusionError as error:
             return str(error)
+
+    def _difference(self, results: Results) -> str | None:
+        fault = difference(self._expected, results, lambda label: self._leeways.get(label))
+        return fault and fault + self._caveat
+
+    @cached_property
+    def _leeways(self) -> dict[str, Leeway]:
+        if not _can_evaluate(self._source):
+            return {}
+        try:
+            return leeways(self._program, make_arguments(self._program, self._seed, self._files))
+        except FusionError as error:
+            self._caveat = f"; a product's rounding may explain that, but {error}"
+            return {}
 
     @cached_property
     def _expected(self) -> Results:

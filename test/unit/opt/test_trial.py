@@ -10,6 +10,7 @@ from fusermlir.dialects.host import programs
 from fusermlir.dialects.text import parse_module
 from fusermlir.opt.execution import Result, difference
 from fusermlir.opt.inputs import make_arguments
+from fusermlir.opt.leeway import Leeway
 from fusermlir.passes.base import ProgramPass
 from fusermlir.scalars.dtypes import DType
 
@@ -48,6 +49,43 @@ fuser.program product {
   ftensor.output %wide
 }
 """
+ATTENTION = """
+fuser.program attention {
+  %q = ftensor.input 0 : bf16[32, 64]
+  %k = ftensor.input 1 : bf16[256, 64]
+  %v = ftensor.input 2 : bf16[256, 32]
+  %kt = ftensor.permute %k axes [1, 0] : bf16[64, 256]
+  %dots = ftensor.library matmul(%q, %kt) : bf16[32, 256]
+  %wide = ftensor.map cast(%dots) : f32[32, 256]
+  %scale = ftensor.constant 0.125 : f32[]
+  %scores = ftensor.map mul(%wide, %scale) : f32[32, 256]
+  %peak = ftensor.reduce max(%scores) axes [1] : f32[32]
+  %peaks = ftensor.broadcast %peak axes [0] : f32[32, 1]
+  %below = ftensor.map sub(%scores, %peaks) : f32[32, 256]
+  %powers = ftensor.map exp(%below) : f32[32, 256]
+  %total = ftensor.reduce sum(%powers) axes [1] : f32[32]
+  %totals = ftensor.broadcast %total axes [0] : f32[32, 1]
+  %weights = ftensor.map div(%powers, %totals) : f32[32, 256]
+  %narrow = ftensor.map cast(%weights) : bf16[32, 256]
+  %out = ftensor.library matmul(%narrow, %v) : bf16[32, 32]
+  ftensor.output %out
+}
+"""
+# A product that is only reduced is not rounded in between.
+SUMMED = """
+fuser.program summed {
+  %a = ftensor.input 0 : bf16[128, 64]
+  %b = ftensor.input 1 : bf16[64, 64]
+  %c = ftensor.library matmul(%a, %b) : bf16[128, 64]
+  %wide = ftensor.map cast(%c) : f32[128, 64]
+  %scale = ftensor.constant 0.125 : f32[]
+  %scaled = ftensor.map mul(%wide, %scale) : f32[128, 64]
+  %total = ftensor.reduce sum(%scaled) axes [1] : f32[128]
+  ftensor.output %total
+}
+"""
+GENERATE = ("--attention=generate", "--products=generate")
+JOIN = "concretize-broadcasts,chain-contractions,find-contractions"
 
 
 def test_run_checks_outputs_and_updates(save, device):
@@ -152,3 +190,62 @@ def test_check_each_finds_a_fault_in_the_pipeline_that_it_runs_by(save, monkeypa
     monkeypatch.setattr(pipeline, "passes_for", lambda module: [*sound(module), LateSabotage()])
     error = fuser_opt(save(), "-p", "fuser-pipeline", "--check-each").error()
     assert "sabotage changes the result, which is right without it" in error
+
+
+def rescaling(factor):
+    class Rescale(Sabotage):
+        def run(self, program):
+            for op in program.walk():
+                if isinstance(op, tensor.ConstantOp) and op.value.data == 0.125:
+                    op.set(value=0.125 * factor)
+
+    return lambda: {"sabotage": lambda: Rescale}
+
+
+@pytest.mark.parametrize(
+    "text", [ATTENTION, ATTENTION.replace("bf16", "f16"), SUMMED], ids=["bf16", "f16", "summed"]
+)
+def test_a_generated_kernel_may_round_in_other_places(save, device, text):
+    assert "matches" in fuser_opt(save(text), "--run", "--device", device, *GENERATE).output()
+
+
+@pytest.mark.parametrize("text", [ATTENTION, SUMMED], ids=["attention", "summed"])
+@pytest.mark.parametrize(("factor", "complaint"), [(1.02, "root-mean-square"), (2, "elements")])
+def test_a_wrong_generated_kernel_is_noticed(save, monkeypatch, text, factor, complaint):
+    monkeypatch.setattr(catalog, "_foreign_passes", rescaling(factor))
+    error = fuser_opt(save(text), "-p", f"{JOIN},sabotage", "--run", *GENERATE).error()
+    assert "differs from the tensor evaluator" in error and complaint in error
+
+
+def test_check_each_blames_the_pass_that_breaks_attention(save, monkeypatch):
+    monkeypatch.setattr(catalog, "_foreign_passes", rescaling(1.02))
+    error = fuser_opt(save(ATTENTION), "-p", f"{JOIN},sabotage", "--check-each", *GENERATE).error()
+    assert "sabotage is the first pass to change the result" in error
+
+
+def test_an_input_that_is_already_chained_is_judged_too(save, monkeypatch):
+    monkeypatch.setattr(catalog, "_foreign_passes", rescaling(1.02))
+    chained = fuser_opt(save(ATTENTION), "-p", JOIN, *GENERATE).output()
+    assert "ftensor.chain" in chained
+    assert "matches" in fuser_opt(save(chained), "--run").output()
+    assert "differs" in fuser_opt(save(chained), "-p", "sabotage", "--run").error()
+
+
+def test_an_op_with_no_bound_is_named(save):
+    sort = """%keys = ftensor.input 2 : i32[8]
+      %sorted = ftensor.sort min(%keys) axes [0] : i32[8]
+      ftensor.output %sorted
+    }"""
+    error = fuser_opt(save(SUMMED.replace("}", sort)), "--run", *GENERATE)
+    assert "no error bound is known for ftensor.sort" in error.error()
+
+
+def test_only_an_element_that_rounding_can_flip_may_be_far_off():
+    exact = np.linspace(1, 2, 500)
+    expected = exact.astype(np.float16).astype(np.float32)
+    found, radius = expected.copy(), np.ones(500)
+    found[7] = 2
+    assert Leeway(radius, exact).inaccuracy(expected, found)
+    radius[7] = np.inf
+    assert not Leeway(radius, exact).inaccuracy(expected, found)
+    assert Leeway(np.full(500, np.inf), exact).inaccuracy(expected, expected * 1.01)

@@ -8,7 +8,7 @@ from support.kernels import program
 
 from fusermlir import DataType, FusionDefinition
 from fusermlir.fuzz import Input, check
-from fusermlir.fuzz.tolerance import distance, radii
+from fusermlir.opt.tolerance import distance, radii
 
 X = np.random.default_rng(0).normal(size=(4, 1000)).astype(np.float32)
 EPS = np.finfo(np.float32).eps

@@ -17,7 +17,7 @@ from xdsl.ir import Operation, SSAValue
 from fusermlir.analysis.tensor.matching import behind
 from fusermlir.dialects import tensor
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.types import dtype_of
+from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.passes.tensor.chain_contractions.scores import is_pointwise
 from fusermlir.scalars import numpy_types
@@ -37,6 +37,7 @@ _PERIODIC = ("frac", "mod", "fmod", "remainder", "sin", "cos")
 # These take their extremes at a jump within an interval, not at its ends.
 _SAWTOOTH = ("frac", "mod", "fmod", "remainder", "atan2")
 _FUNCTION_ULPS = 8  # CUDA documents up to 6 for the functions that we call
+_TF32_EPS = 2.0**-10
 _NARROW = {
     DType.BF16: (2.0**-7, 2.0**-133),
     DType.F16: (2.0**-10, 2.0**-24),
@@ -72,6 +73,20 @@ def radii(
     return found
 
 
+def multiply(op: Operation, operands: Sequence[Array]) -> Array:
+    """The sums of a product op, not rounded to its dtype."""
+    if isinstance(op, tensor.LibraryOp):
+        return _multiply(op.function.data, operands)
+    return reductions.contract(operands[0], operands[1], _summed_axes(op), DType.F64)
+
+
+def _summed_axes(op: Operation) -> Sequence[int]:
+    """Of a product's first operand."""
+    if isinstance(op, tensor.ContractOp):
+        return op.axes.data
+    return [len(shape_of(op.operands[0])) - 1]
+
+
 def _multiply(function: str, operands: Sequence[Array]) -> Array:
     if function not in ("matmul", "linear"):
         raise FusionError(f"no error bound is known for this {function}")
@@ -86,9 +101,11 @@ def _library(
     return [numpy_types.encode(product, results[0])]
 
 
-def _follows_product(value: SSAValue) -> bool:
-    earlier = (op for op in behind(value, is_pointwise) if isinstance(op, tensor.LibraryOp))
-    return any(dtype_of(op.results[0]) in _NARROW for op in earlier)
+def follows_product(value: SSAValue) -> bool:
+    """Whether it is computed pointwise from a product of 16-bit floats."""
+    earlier = behind(value, is_pointwise)
+    products = (op for op in earlier if isinstance(op, tensor.LibraryOp | tensor.ContractOp))
+    return any(dtype_of(op.operands[0]) in _NARROW for op in products)
 
 
 def distance(a: Array, b: Array) -> Array:
@@ -138,8 +155,10 @@ class _Step:
                 return [sum(spread[1:], self._apply([spread[0], *self._operands[1:]]))]
             case tensor.ScatterOp():
                 return [self._scattered(op)]
-            case tensor.LibraryOp():
-                return [self._product(op.function.data)]
+            case tensor.LibraryOp() | tensor.ContractOp() | tensor.DotOp():
+                return [self._product()]
+            case tensor.ChainOp():
+                return self._chain()
             case tensor.ViewOp() | tensor.PadOp() | tensor.CatOp() | tensor.CutOp():
                 return [self._apply(spread)]
         raise FusionError(f"no error bound is known for {op.name}")
@@ -251,16 +270,24 @@ class _Step:
         spread = fold("sum", slack * (2 * deviation + slack)) + loss * np.nan_to_num(m2)
         return [drift, spread, np.zeros(())]
 
-    def _product(self, function: str) -> Array:
+    def _product(self) -> Array:
+        op = self._op
+        if self._results[0].dtype.kind not in "fc":
+            return np.asarray(np.inf if any(r.any() for r in self._spread) else 0.0)
         sizes = [np.abs(reductions.precise(x)) for x in self._operands]
         widest = [x + r for x, r in zip(sizes, self._spread, strict=True)]
-        if is_chained := self._is_chained and _follows_product(self._op.operands[0]):
+        weights = [side for side in (0, 1) if follows_product(op.operands[side])]
+        is_chained = self._is_chained and bool(weights)
+        for side in weights[:1] if is_chained else ():
             # A chain rounds the weights before it divides them, and so may round each otherwise.
-            eps, least = _NARROW.get(dtype_of(self._op.operands[0]), (0, 0))
-            widest[0] = widest[0] + sizes[0] * eps + least
-        near, far = _multiply(function, sizes), _multiply(function, widest)
+            eps, least = _NARROW.get(dtype_of(op.operands[side]), (0, 0))
+            widest[side] = widest[side] + sizes[side] * eps + least
+        near, far = multiply(op, sizes), multiply(op, widest)
         # The library rounds for both sides of the comparison, each in its own order.
-        loss = 2 * (_growth(sizes[0].shape[-1]) + 1) * float(np.finfo(self._results[0].dtype).eps)
+        terms = math.prod(sizes[0].shape[axis] for axis in _summed_axes(op))
+        loss = 2 * (_growth(terms) + 1) * float(np.finfo(self._results[0].dtype).eps)
+        if isinstance(op, tensor.ContractOp) and op.rough.data:
+            loss += 2 * _TF32_EPS
         radius = far - near + loss * far
         # Either side may round to 16 bits the other way, and a generated product not at all.
         eps, least = _NARROW.get(dtype_of(self._op.results[0]), (0, 0))
@@ -270,7 +297,25 @@ class _Step:
         # A term that is surely NaN makes the sum so, in any order.
         pairs = zip(sizes, self._spread, strict=True)
         nans = [np.where(np.isnan(x) & np.isfinite(r), np.nan, 0.0) for x, r in pairs]
-        return np.where(np.isnan(_multiply(function, nans)), 0.0, radius)
+        return np.where(np.isnan(multiply(op, nans)), 0.0, radius)
+
+    def _chain(self) -> list[Array]:
+        scores, values, *weights = map(reductions.precise, self._operands)
+        spread, statistics = self._spread, []
+        loss = 2 * (_growth(scores.shape[-1]) + _FUNCTION_ULPS) * float(np.finfo(np.float32).eps)
+        size, widest = np.abs(scores), np.abs(scores) + spread[0]
+        if weights:
+            peak = np.nan_to_num(scores.max(-1, keepdims=True), neginf=0)
+            reach = spread[0] + 2 * _ulp(self._operands[0])
+            drift = np.where(scores == -np.inf, spread[0], reach).max(-1, keepdims=True)
+            size, widest = np.exp(scores - peak), np.exp(scores - peak + reach + drift)
+            statistics = [drift[..., :1, 0], (widest * (1 + loss) - size).sum(-1)[..., :1]]
+            size, widest = size * np.abs(weights[0]), widest * (np.abs(weights[0]) + spread[2])
+        # A kernel rounds each weight while the maximum is only that of the keys so far.
+        eps, least = _NARROW.get(dtype_of(self._op.operands[1]), (0, 0))
+        near = multiply(self._op, [size, np.abs(values)])
+        far = multiply(self._op, [widest * (1 + eps) + least, np.abs(values) + spread[1]])
+        return [far - near + loss * far, *statistics]
 
     def _scattered(self, op: tensor.ScatterOp) -> Array:
         (updates, base, *indices), spread = self._operands, self._spread[:2]
