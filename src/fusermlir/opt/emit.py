@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.ir import Attribute
 
+from fusermlir.analysis.names import Names
 from fusermlir.dialects import gpu
 from fusermlir.dialects.host import ProgramOp, programs
 from fusermlir.dialects.text import print_module
@@ -67,6 +68,9 @@ def _compiled(program: ProgramOp, kind: str, line_info: bool) -> bytes:
             assemble(kernel)
     if kind == "cuda" and not line_info:
         return emit_program(program).encode()
+    names = Names()
+    for kernel in kernels(program, gpu.KernelOp) if kind != "cuda" else ():
+        kernel.set(title=names.fresh(kernel.title.data))  # one binary holds them all
     units = [emit_cuda(kernel, line_info=line_info) for kernel in kernels(program, gpu.KernelOp)]
     if kind == "cuda":
         return "\n".join(units).encode()

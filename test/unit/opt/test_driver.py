@@ -190,3 +190,12 @@ def test_a_third_partys_pass_is_found(save, tmp_path):
         text=True,
     )
     assert "fuser.program renamed" in result.stdout, result.stderr
+
+
+def test_kernels_of_one_name_share_a_binary(save):
+    chained = TWO_KERNELS.replace(
+        "  ftensor.output %e",
+        "  %again = ftensor.cut %e\n  %f = ftensor.map exp(%again) : f64[m]\n  ftensor.output %f",
+    )
+    ptx = fuser_opt(save(chained), "-p", "fuser-pipeline", "--emit=ptx").output()
+    assert ".entry row_sum_pointwise(" in ptx and ".entry row_sum_pointwise2(" in ptx

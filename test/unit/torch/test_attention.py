@@ -17,6 +17,7 @@ from support.attention import (
 )
 from support.torch_backend import assert_like_eager
 
+from fusermlir import DataType, FusionDefinition
 from fusermlir.torch import reports
 
 
@@ -85,6 +86,22 @@ def test_a_mask_of_the_least_float_where_another_hides_the_keys_that_it_leaves(n
     padding = k.new_zeros(1, 1, 1, 1024)
     padding[..., :5] = torch.finfo(torch.bfloat16).min
     assert_like_eager(attend, q, k, v, padding, tolerance=0.02)
+
+
+@pytest.mark.parametrize(("keys", "skips"), [(8000, True), (1024, False)])
+def test_a_large_cache_in_short_parts_is_read_only_up_to_its_length(keys, skips):
+    with FusionDefinition() as fd:
+        q, k, v = (fd.define_tensor([8, n, 128], dtype=DataType.BFloat16) for n in (4, keys, keys))
+        valid = fd.define_tensor([1, 1, keys], dtype=DataType.Bool)
+        scores = fd.ops.cast(fd.ops.matmul(q, fd.ops.permute(k, [0, 2, 1])), DataType.Float)
+        scores = fd.ops.where(valid, scores, -torch.inf)
+        powers = fd.ops.exp(scores - fd.ops.max(scores, [2], keepdim=True))
+        weights = powers / fd.ops.sum(powers, [2], keepdim=True)
+        fd.add_output(fd.ops.matmul(fd.ops.cast(weights, DataType.BFloat16), v))
+    inputs = [torch.empty(8, n, 128, dtype=torch.bfloat16) for n in (4, keys, keys)]
+    program = fd.compile([*inputs, torch.ones(1, 1, keys, dtype=torch.bool)], target="sm_90")
+    (chain,) = (kernel for kernel in program.kernels if kernel.scheduler == "chains")
+    assert ("skipping" in chain.reason) == skips
 
 
 @pytest.mark.parametrize("reduce", [torch.softmax, torch.logsumexp, torch.amax])

@@ -38,6 +38,12 @@ def _clamped(q, k, v, table):
     return _attend(q, k, v, table[_distance(q, k).clamp(-8, 8)].permute(2, 0, 1), causal=True)
 
 
+def _added_in_place(q, k, v, table):
+    scores = q @ k.mT
+    scores += table[:, _distance(q, k) + k.size(-2) - 1]
+    return (scores * 0.2).softmax(-1) @ v
+
+
 def _buckets_in_two_layers(q, k, v, table):
     buckets = torch.log1p(_distance(q, k).abs().float()).long()
     bias = F.embedding(buckets, table).permute(2, 0, 1)[None]
@@ -52,6 +58,7 @@ BIASES = {
     "of_batch": (_attend, lambda m, n: (BATCH, 1, m, n)),
     "of_all": (_attend, lambda m, n: (m, n)),
     "table": (_table, lambda m, n: (HEADS, m + n - 1)),
+    "in_place": (_added_in_place, lambda m, n: (HEADS, m + n - 1)),
     "clamped": (_clamped, lambda m, n: (17, HEADS)),
     "buckets": (_buckets_in_two_layers, lambda m, n: (8, HEADS)),
 }
@@ -70,7 +77,7 @@ def _gradients(function, grad, *inputs):
 
 CASES = on_devices(
     list(product(BIASES, PATHS)),
-    [("of_heads", "warps"), ("clamped", "warps")],
+    [("of_heads", "warps"), ("clamped", "warps"), ("in_place", "warps")],
 )
 
 
