@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.torch_backend import assert_like_eager, compiled
+from torch._functorch import config as aot_config
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -198,6 +199,7 @@ def _beside_other_windows(x, y):
 @pytest.mark.parametrize(
     "function", [_beside_a_view_of_an_input, _beside_its_own_windows, _beside_other_windows]
 )
+@aot_config.patch(guess_tangent_strides_as_outputs=True)  # torch 2.11 has it off
 def test_an_output_that_overlaps_leaves_the_other_gradients_their_strides(device, function):
     x, y = Operand(0, (4, 3), kind="learned", order=(1, 0)), Operand(1, (4, 3), kind="learned")
     check(function, [[x, y]], device=device)

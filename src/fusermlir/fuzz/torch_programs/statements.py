@@ -151,6 +151,7 @@ _WEIGHTS = """
     ($).softmax(-1) * {pairs}
     ($).softmax(-1).masked_fill({hidden}, 0)
     ($).softmax(-2)
+    ($).transpose(0, -2).softmax(-1).transpose(0, -2)
     ($).sigmoid() * ({apart} < -{reach})
     ($).relu().tril({reach}) / 8
 """
@@ -158,6 +159,8 @@ _WEIGHED = """
     ($).to({x}.dtype) @ {values}
     ($).to({x}.dtype) @ {keys}
     torch.einsum("...ij,...jd->...id", ($).to({x}.dtype), {values})
+    torch.einsum("...ij,...jd->i...d", ($).to({x}.dtype), {values})
+    torch.einsum("...ij,...jd->...di", ($).to({x}.dtype), {values})
 """
 
 _IMAGES = """
