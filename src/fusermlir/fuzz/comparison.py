@@ -18,6 +18,7 @@ from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import data_type_of, element_type
 from fusermlir.frontend.definition import FusionDefinition
 from fusermlir.fuzz.inputs import Arrays, Input
+from fusermlir.opt.leeway import Leeway, unrounded
 from fusermlir.opt.tolerance import distance, radii
 from fusermlir.passes.remarks import listening
 from fusermlir.passes.tensor.chain_contractions import CHAINED, ChainContractions
@@ -72,7 +73,9 @@ def check(
     chained = _chained(compiled)
     with _refusing():
         fresh = _Call(Arrays(), inputs).arguments
-        allowed = radii(program, fresh, _sizes(program, fresh), chained)
+        allowed = radii(program, fresh, sizes := _sizes(program, fresh), chained)
+        # Over many keys, a chain's bound is as large as its result.
+        exact = unrounded(program, fresh, sizes) if chained else [None] * len(allowed)
     runner = fd if passes is None and target is None else compiled
     call.finish(runner.execute(call.arguments, device=device))
 
@@ -80,15 +83,15 @@ def check(
         raise Mismatch(f"expected {len(reference.results)} results, got {len(call.results)}")
     results = enumerate(zip(call.results, reference.results, strict=True))
     sinks = (op for op in program.block.ops if isinstance(op, tensor.OutputOp | tensor.UpdateOp))
-    for op, radius in zip(sinks, allowed, strict=True):
+    for op, leeway in zip(sinks, map(Leeway, allowed, exact), strict=True):
         if isinstance(op, tensor.OutputOp):
             number, (got, expected) = next(results)
-            _compare(f"result {number}", dtype_of(op.value), got, expected, radius)
+            _compare(f"result {number}", dtype_of(op.value), got, expected, leeway)
         else:
             assert isinstance(op.input.owner, tensor.InputOp)
             position = op.input.owner.position.data
             got, expected = call.tensors[position], reference.tensors[position]
-            _compare(f"updated input {position}", dtype_of(op.value), got, expected, radius)
+            _compare(f"updated input {position}", dtype_of(op.value), got, expected, leeway)
             got[...] = expected
     for position, memory in call.memories.items():
         if memory.tobytes() != reference.memories[position].tobytes():
@@ -152,17 +155,19 @@ def _sizes(program: ProgramOp, arguments: Sequence[Any]) -> dict[str, int]:
     return sizes
 
 
-def _compare(what: str, dtype: DType, got: Array, expected: Array, radius: Array) -> None:
+def _compare(what: str, dtype: DType, got: Array, expected: Array, leeway: Leeway) -> None:
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         raise Mismatch(
             f"wrong type: {what} is {got.dtype}{list(got.shape)}, "
             f"expected {expected.dtype}{list(expected.shape)}"
         )
     got, expected = numpy_types.decode(got, dtype), numpy_types.decode(expected, dtype)
-    wrong = distance(got, expected) > radius
+    wrong = distance(got, expected) > leeway.radius
     if wrong.any():
         at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
         raise Mismatch(
             f"wrong values: {wrong.sum()} of {wrong.size} in {what}; at {list(at)} "
-            f"got {got[at]}, expected {expected[at]} within {radius[at]:.3g}"
+            f"got {got[at]}, expected {expected[at]} within {leeway.radius[at]:.3g}"
         )
+    if complaint := leeway.inaccuracy(expected, got):
+        raise Mismatch(f"wrong values: {what} has {complaint}")

@@ -6,7 +6,8 @@ as large as the result. So the result as a whole must also be about as accurate 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,22 +76,30 @@ def leeways(program: ProgramOp, arguments: Sequence[Any]) -> dict[str, Leeway]:
         for position, op in enumerate(ops)
         if _is_product(op) and any(map(follows_product, op.operands[:2]))
     ]
-    bounds = iter(radii(program, arguments, program.example(), chained))
+    labels, outputs = [], count()
+    for op in ops:
+        if isinstance(op, tensor.OutputOp):
+            labels.append(f"output {next(outputs)}")
+        elif isinstance(op, tensor.UpdateOp):
+            assert isinstance(op.input.owner, tensor.InputOp)
+            labels.append(f"input {op.input.owner.position.data}")
+    sizes = program.example()
+    bounds, exact = radii(program, arguments, sizes, chained), unrounded(program, arguments, sizes)
+    return dict(zip(labels, map(Leeway, bounds, exact), strict=True))
+
+
+def unrounded(
+    program: ProgramOp, arguments: Sequence[Any], sizes: Mapping[str, int]
+) -> list[Array | None]:
+    """For each value that `radii` bounds, what a `Leeway` measures it against."""
+    ops, evaluator = list(program.block.ops), _Unrounded(arguments, sizes, None)
     # The evaluator keeps all the bits that a rough product drops, so it is no yardstick for one.
     is_rough = any(isinstance(op, tensor.ContractOp) and op.rough.data for op in ops)
-    evaluator, found = _Unrounded(arguments, program.example(), None), {}
     with np.errstate(all="ignore"):
         for op in ops:
             evaluator.run(op)
-            if isinstance(op, tensor.OutputOp):
-                label = f"output {len(evaluator.outputs) - 1}"
-            elif isinstance(op, tensor.UpdateOp):
-                assert isinstance(op.input.owner, tensor.InputOp)
-                label = f"input {op.input.owner.position.data}"
-            else:
-                continue
-            found[label] = Leeway(next(bounds), None if is_rough else evaluator.values[op.value])
-    return found
+    sinks = (op for op in ops if isinstance(op, tensor.OutputOp | tensor.UpdateOp))
+    return [None if is_rough else evaluator.values[op.value] for op in sinks]
 
 
 class _Unrounded(Evaluator):

@@ -8,7 +8,9 @@ from support.kernels import program
 
 from fusermlir import DataType, FusionDefinition
 from fusermlir.fuzz import Input, check
+from fusermlir.fuzz.comparison import Mismatch
 from fusermlir.opt.tolerance import distance, radii
+from fusermlir.passes.tensor.chain_contractions import _Chainer
 
 X = np.random.default_rng(0).normal(size=(4, 1000)).astype(np.float32)
 EPS = np.finfo(np.float32).eps
@@ -120,3 +122,17 @@ def test_only_a_chain_may_round_its_weights_otherwise():
     x = X[0, :256].reshape(16, 16).astype(np.float16)
     (apart,), (chained,) = (radii(program(text), [x], {}, ends) for ends in ((), (2,)))
     np.testing.assert_allclose(chained - apart, abs(x @ x) @ abs(x) * 2.0**-10, rtol=0.01)
+
+
+def test_the_fuzzer_finds_attention_that_is_a_little_off_everywhere(monkeypatch):
+    shapes = (16, 16), (16, 512), (512, 16)
+    with FusionDefinition() as fd:
+        q, k, v = (fd.define_tensor(list(shape), dtype=DataType.BFloat16) for shape in shapes)
+        weights = fd.ops.sigmoid(fd.ops.cast(fd.ops.matmul(q, k), DataType.Float) / 16) * 0.75
+        fd.add_output(fd.ops.matmul(fd.ops.cast(weights, DataType.BFloat16), v))
+    inputs = [Input(DataType.BFloat16, shape) for shape in shapes]
+    check(fd, inputs, torch=True)
+    unscaled = _Chainer._unscaled
+    monkeypatch.setattr(_Chainer, "_unscaled", lambda *given: (unscaled(*given)[0], 0.76))
+    with pytest.raises(Mismatch, match="root-mean-square error"):
+        check(fd, inputs, torch=True, sms=8)
