@@ -205,6 +205,19 @@ def test_an_output_that_overlaps_leaves_the_other_gradients_their_strides(device
     check(function, [[x, y]], device=device)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_saved_reshape_of_an_image_that_stays_channels_last(device, dynamic):
+    def program(x, weight):
+        pooled = F.avg_pool2d(F.conv2d(x, weight), 2, 1)
+        return [pooled @ pooled.mT]
+
+    x, weight = (
+        Operand(0, (4, 5, 4, 3), order=(0, 2, 3, 1)),
+        Operand(1, (2, 5, 2, 2), kind="learned"),
+    )
+    check(program, [[x, weight]], device=device, dynamic=dynamic)
+
+
 def test_outputs_that_share_a_reshape_which_only_eagers_strides_make_a_copy(device):
     def program(x, scale):
         x.cumsum_(3).mul_(scale)

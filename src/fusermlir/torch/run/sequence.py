@@ -24,9 +24,10 @@ Run: TypeAlias = Callable[[list[Any]], list[Any]]  # it empties the list
 Step: TypeAlias = Node | Region
 
 # Torch's own bindings take a few microseconds less than `torch.ops`. Unlike `view`, `reshape` also
-# takes a saved tensor that comes back in another layout.
+# takes a saved tensor that is left, or comes back, in another layout.
 _FASTER: dict[Any, Any] = {
     aten.view.default: torch.Tensor.reshape,
+    aten._unsafe_view.default: lambda x, shape: x.reshape(shape).detach(),  # no view, to autograd
     aten.t.default: torch.Tensor.t,
     aten.transpose.int: torch.Tensor.transpose,
     aten.permute.default: torch.Tensor.permute,
