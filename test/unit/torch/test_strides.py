@@ -218,6 +218,14 @@ def test_a_saved_reshape_of_an_image_that_stays_channels_last(device, dynamic):
     check(program, [[x, weight]], device=device, dynamic=dynamic)
 
 
+def test_one_pixel_passes_on_the_format_that_eager_gives_it(device):
+    def program(x):
+        pixel = F.pixel_unshuffle(x, 2)
+        return [F.pixel_shuffle(pixel + pixel.flatten().view(1, -1, 1, 1), 2)]
+
+    check(program, [[Operand(0, (1, 6, 2, 2), order=(0, 2, 3, 1))]], device=device)
+
+
 def test_outputs_that_share_a_reshape_which_only_eagers_strides_make_a_copy(device):
     def program(x, scale):
         x.cumsum_(3).mul_(scale)

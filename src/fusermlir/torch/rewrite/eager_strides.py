@@ -129,8 +129,11 @@ def _is_row_major(x: Any) -> bool:
 
 
 def _has_a_choice(x: Any) -> bool:
-    layout = _layout(x)
-    return layout is not None and layout.numel > 0 and sum(n > 1 for n in layout.sizes) > 1
+    """One pixel has none for its own elements, but later kernels follow its format."""
+    if (layout := _layout(x)) is None or not layout.numel:
+        return False
+    is_flipped = _format_of(layout) in (torch.channels_last, torch.channels_last_3d)
+    return is_flipped or sum(n > 1 for n in layout.sizes) > 1
 
 
 def _dense_order(x: Any) -> Order | None:
