@@ -68,9 +68,10 @@ def _compiled(program: ProgramOp, kind: str, line_info: bool) -> bytes:
             assemble(kernel)
     if kind == "cuda" and not line_info:
         return emit_program(program).encode()
-    names = Names()
-    for kernel in kernels(program, gpu.KernelOp) if kind != "cuda" else ():
-        kernel.set(title=names.fresh(kernel.title.data))  # one binary holds them all
+    if kind != "cuda":  # one binary holds them all
+        names = Names()
+        for kernel in kernels(program, gpu.KernelOp):
+            kernel.set(title=names.fresh(kernel.title.data))
     units = [emit_cuda(kernel, line_info=line_info) for kernel in kernels(program, gpu.KernelOp)]
     if kind == "cuda":
         return "\n".join(units).encode()

@@ -132,8 +132,8 @@ def _has_a_choice(x: Any) -> bool:
     """One pixel has none for its own elements, but later kernels follow its format."""
     if (layout := _layout(x)) is None or not layout.numel:
         return False
-    is_flipped = _format_of(layout) in (torch.channels_last, torch.channels_last_3d)
-    return is_flipped or sum(n > 1 for n in layout.sizes) > 1
+    flipped = (torch.channels_last, torch.channels_last_3d)
+    return sum(n > 1 for n in layout.sizes) > 1 or _format_of(layout) in flipped
 
 
 def _dense_order(x: Any) -> Order | None:

@@ -25,7 +25,7 @@ from fusermlir.analysis.tensor.matching import arguments_of, behind, constant_of
 from fusermlir.dialects import tensor
 from fusermlir.dialects.atoms import MatrixAtom, best_atom
 from fusermlir.dialects.host import ProgramOp
-from fusermlir.dialects.tensor import ChainOp, ContractOp, coordinate
+from fusermlir.dialects.tensor import ChainOp, ContractOp
 from fusermlir.dialects.tensor.builder import Builder, joint_shape
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
 from fusermlir.index import ONE, ZERO, Expr, Index, at_least, dense_strides, dot, product
@@ -43,7 +43,7 @@ from fusermlir.passes.tensor.chain_contractions.scores import (
     own_index,
     stored_base,
 )
-from fusermlir.passes.tensor.chain_contractions.softmax import Softmax, is_normalised
+from fusermlir.passes.tensor.chain_contractions.softmax import ROWS_PICKED, Softmax, is_normalised
 from fusermlir.passes.tensor.chain_contractions.sums import Dots, Summer, is_sum
 from fusermlir.scalars.dtypes import DType
 
@@ -106,7 +106,7 @@ class _Chainer:
             raise Unchained(f"the second sums fewer than {FEWEST_KEYS} elements")
         if not self._sizes.at_least(product(self._domain), 1):
             raise Unchained("they are empty")
-        own = [ZERO if n is ONE else coordinate(axis) for axis, n in enumerate(self._domain)]
+        own = own_index(self._domain)
         ranges = ((str(i), n) for i, n in zip(own, self._domain, strict=True) if i is not ZERO)
         self._facts, self._keys = self._sizes.facts.with_ranges(ranges), str(own[-1])
         at = tuple(ZERO if a in columns else own[order.index(a)] for a in range(len(order)))
@@ -275,7 +275,7 @@ class _Chainer:
         whole = self._sizes.same(product(peak.domain), self._points())
         whole = whole and self._sizes.same(product(peak.domain[a] for a in peak.axes.data), keys)
         if not whole:
-            raise Unchained("the rows of the softmax are picked before the second product")
+            raise Unchained(ROWS_PICKED)
         if any(peak in behind(value, lambda op: True) for value in operands):
             raise Unchained("the second product's other operand follows from the softmax")
 

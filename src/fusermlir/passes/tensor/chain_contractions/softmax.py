@@ -20,6 +20,7 @@ from fusermlir.passes.tensor.chain_contractions.scores import (
 )
 from fusermlir.scalars.dtypes import DType, Kind
 
+ROWS_PICKED = "the rows of the softmax are picked before the second product"
 _KEEP_ORDER = (tensor.ReshapeOp, tensor.BroadcastOp, tensor.SqueezeOp)
 
 
@@ -93,7 +94,7 @@ class Softmax:
             elif isinstance(view, _KEEP_ORDER) and product(old) is product(new):
                 index = regroup(index, old, new)
             else:
-                raise Unchained("the rows of the softmax are picked before the second product")
+                raise Unchained(ROWS_PICKED)
         return index
 
     def _note(self, function: str, factor: Place) -> None:
