@@ -45,6 +45,7 @@ from fusermlir.torch.rewrite.logits import cut_logits, mark_logits
 from fusermlir.torch.rewrite.nested_regions import inline_nested_regions, inline_regions_that_write
 from fusermlir.torch.rewrite.old_values import save_old_values, updated_inputs
 from fusermlir.torch.rewrite.returned_views import return_views_of_inputs
+from fusermlir.torch.rewrite.running_products import linear_cumprod_gradient
 from fusermlir.torch.rewrite.shared_heads import share_heads
 from fusermlir.torch.rewrite.softmax_spellings import respell_softmaxes
 from fusermlir.torch.rewrite.strided_views import rewrite_strided_views
@@ -120,6 +121,7 @@ class Tracer:
         with (
             _backward_outside_autocast(),
             aot_metadata.gradients_without_overlap(),
+            linear_cumprod_gradient(),
             # By this torch keeps a draw that nothing uses, and checkpoints with eager's generator.
             inductor_config.patch(fallback_random=self._options.fallback_random),
             accounts(describes) as self._accounts,

@@ -131,9 +131,9 @@ KNOWN = [
         r"\(complex",
     ),
     Known(
-        "prod cumprod",
-        r"\w+ non-finite value: #0 (nan, not -?inf|-?inf, not nan)",
-        "whether a complex product's infinite part meets a zero depends on their order too",
+        "prod cumprod linalg.vander",
+        r"\w+ non-finite value: #0 (nan, not -?inf|\S+, not nan)",
+        "whether a complex product's infinite part meets a zero depends on their order and first 1",
         r"\(complex.*special",
     ),
     Known(

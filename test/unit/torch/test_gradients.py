@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fusermlir.fuzz.torch_programs import Operand, check
+from fusermlir.torch import reports
 
 
 def _norm_of_a_sum(x, shift):
@@ -221,3 +222,27 @@ def test_a_columns_factor_serves_its_rows_and_its_sums(normal, shape):
         f, x.requires_grad_(), mean, variance, weight.requires_grad_(), tolerance=1e-3
     )
     assert not unfused()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("axis", [0, -1])
+def test_a_running_product_with_zeros(normal, dtype, axis):
+    x = normal(6, 9).to(dtype) * (1 + 1j if dtype.is_complex else 1)
+    x[0, 0] = x[1, 3] = x[1, 4] = x[1, 7] = x[4, 3] = x[5, 8] = 0
+    assert_like_eager(lambda x: x.cumprod(axis), x.requires_grad_(), tolerance=1e-4)
+
+
+def test_one_short_trace_serves_running_products_of_any_length(normal):
+    run = compiled(function := lambda x: (1 + x / 99).cumprod(1), dynamic=True)
+    for length in (700, 1100):
+        assert_like_eager(function, normal(3, length).requires_grad_(), run=run, tolerance=1e-3)
+    assert len(reports()) == 2
+
+
+def test_a_running_products_second_derivative_at_a_zero(normal):
+    def slope(x):
+        return torch.func.grad(lambda x: x.cumprod(0).sum())(x).square().sum()
+
+    x = normal(5)
+    x[2] = 0
+    assert_close(compiled(torch.func.grad(slope))(x), torch.func.grad(slope)(x))
