@@ -32,6 +32,7 @@ _TAKE_LITERALS = (
     aten.copy.default,
     aten.fill.Tensor,
     aten.index_put.default,
+    aten.masked_fill.Tensor,
     aten.where.self,
     aten._to_copy.default,
 )
@@ -129,7 +130,7 @@ class _Reader:
                 node.parts = tuple(map(self.symbols.layout, example))
             if node.op in KEEP_GAPS and node.layout and not shows_strides(source):
                 node.layout = node.layout.dense_in(node.layout.order)
-            if node.target is aten.lift_fresh_copy.default:
+            if node.target in (aten.lift_fresh_copy.default, aten.zeros.default):
                 _read_literal(node, source)
             elif node.target is aten._to_copy.default and not isinstance(node.args[0], Node):
                 _read_number(node, source)
@@ -173,16 +174,22 @@ def _is_on_gpu(graph: Graph) -> bool:
 
 
 def _read_literal(node: Node, source: fx.Node) -> None:
-    """The 7 of `x[0] = 7` is traced as a host tensor. Make it where its users are, as a number."""
-    constant, results = node.args[0].target, [user.meta.get("val") for user in source.users]
+    """The 7 of `x[0] = 7` is traced as a host tensor, and so is the 0 that its gradient takes.
+
+    Make it where its users are, as a number.
+    """
+    results = [user.meta.get("val") for user in source.users]
     devices = {x.device if isinstance(x, torch.Tensor) else None for x in results}
-    if type(constant) is not torch.Tensor or constant.ndim or len(devices) != 1:
+    is_host_number = node.layout and not node.layout.sizes and node.layout.device.type == "cpu"
+    if not is_host_number or len(devices) != 1 or not (device := devices.pop()):
         return
-    device = devices.pop()
-    if device and constant.is_cpu and all(user.target in _TAKE_LITERALS for user in source.users):
+    constant = None if node.target is aten.zeros.default else node.args[0].target
+    is_known = constant is None or type(constant) is torch.Tensor
+    if is_known and all(user.target in _TAKE_LITERALS for user in source.users):
         with unset_fake_temporarily():
-            node.target, node.args = aten.full.default, ([], constant.item())
-        node.kwargs = {"dtype": constant.dtype, "device": device}
+            number = 0 if constant is None else constant.item()
+        node.target, node.args = aten.full.default, ([], number)
+        node.kwargs = {"dtype": node.tensor.dtype, "device": device}
         node.layout = node.tensor._replace(device=device)
 
 
