@@ -79,6 +79,15 @@ class ScheduleChains(Chooser[Stepping]):
         schedule.finish("chains", reason + ", skipping masked steps" * skips, configuration.blocks)
 
 
+def _spans(roots: Roots, first: Expr, count: int) -> dict[str, tuple[Expr, Expr]]:
+    """Where each root starts in a tile of their joint axis, and how many values it takes there."""
+    spans = {name_of(root): (ZERO, extent_of(root)) for root in roots}
+    inner = math.prod(extent_of(root).constant or 0 for root in roots[1:])
+    if inner and not count % inner:
+        spans[name_of(roots[0])] = first // inner, ONE * (count // inner)
+    return spans
+
+
 class _Writer:
     def __init__(
         self, schedule: Schedule, structure: Structure, chain: Chain, stepping: Stepping
@@ -283,11 +292,10 @@ class _Writer:
     def _of_tiles(self, unmasked: Guard, rows: Roots) -> Guard:
         """Each linear condition, at the corner of a tile where it holds best."""
         keys, stepping, found = self._chain.keys, self._stepping, list[Condition]()
-        spans = {name_of(root): (ZERO, extent_of(root)) for root in rows}
-        if len(rows) == 1:
-            spans[name_of(rows[0])] = self._first_row, ONE * stepping.rows
-        spans[name_of(keys[0])] = self._first_key, ONE * stepping.keys
-        for condition in unmasked if len(keys) == 1 else ():
+        spans = _spans(rows, self._first_row, stepping.rows)
+        spans |= _spans(keys, self._first_key, stepping.keys)
+        moves = spans[name_of(keys[0])][0] is not ZERO
+        for condition in unmasked if moves else ():
             varying, best = condition.expr.split_by(set(spans))
             paces = {
                 n: varying.substitute({m: ONE * (m == n) for m in spans}).constant for n in spans

@@ -19,6 +19,7 @@ from fusermlir.errors import ScheduleRefused
 from fusermlir.index import Guard, var
 from fusermlir.passes.iter_domain.schedule_products.matrices import access_of
 
+_STEP = 64  # keys; each step takes a multiple of this
 _ENOUGH_ROWS = 64  # that a tile need not take those of several heads
 
 
@@ -57,11 +58,20 @@ class Chain:
             raise ScheduleRefused("a chain that only sums needs two first products")
         moving = varies_along(self.moving)
         free = [root for root in kept if root not in moving]
-        self.rows = (kept[-1],) if self.across else self._run(free, staying)
+        self.rows = (kept[-1],) if self.across else self._run(free)
         self.batch = tuple(root for root in kept if root not in self.rows)
         self.masks = Masks(structure.stages)
         on_keys = (stage for stage in structure.reductions if set(stage.combined) == set(self.keys))
         self.softmax = next(on_keys, None)
+        self.keys = self._masked_first(self.keys)
+
+    def _masked_first(self, keys: Roots) -> Roots:
+        """Only the outermost root bounds the steps, and a sum over groups of heads has two."""
+        tested = {name for condition in self.unmasked() for name in condition.expr.variables}
+        masked = [root for root in keys if name_of(root) in tested]
+        others = [root for root in keys if root not in masked]
+        inner = self._structure.extent(others).constant
+        return (*masked, *others) if len(masked) == 1 and inner and not _STEP % inner else keys
 
     def _are_sides(self, roots: list[SSAValue]) -> bool:
         """Whether no operand has both, and none has the same as its fellow."""
@@ -79,14 +89,12 @@ class Chain:
     def moving(self) -> list[SSAValue]:
         return [*(both[1] for both in self.sides.values()), *(s.inputs[1] for s in self.seconds)]
 
-    def _run(self, free: list[SSAValue], staying: list[SSAValue]) -> Roots:
-        """The last few, so that heads which share their keys share a tile if they have few rows."""
-        structure, count = self._structure, 1
-        while count < len(free):
-            if structure.sizes.at_least(structure.extent(free[-count:]), _ENOUGH_ROWS):
-                break
-            count += 1
-        return tuple(free[-count:])
+    def _run(self, free: list[SSAValue]) -> Roots:
+        """One long root, or the last few: heads with few rows and the same keys share a tile."""
+        structure = self._structure
+        runs = [*([root] for root in reversed(free)), *(free[-n:] for n in range(2, len(free)))]
+        long = (r for r in runs if structure.sizes.at_least(structure.extent(r), _ENOUGH_ROWS))
+        return tuple(next(long, free) if free[1:] else free)
 
     def width(self, roots: Iterable[SSAValue]) -> int:
         return -(-self._structure.sizes.peek(self._structure.extent(roots)) // 16) * 16
