@@ -45,6 +45,8 @@ class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op_name(op) == "as_strided" and any(_shares(args[0], x) for x in self._with_scratch):
             raise Undefined(f"{op} could read what an op left in its result's memory")
+        if "batch_norm" in op_name(op) and any(x.stride() == (0,) for x in _tensors(args)):
+            raise Undefined(f"on the host, the gradient of {op} reads past an expanded weight")
         if op._schema.is_mutable:
             target, *others = _tensors((args, kwargs))
             if any(_shares(target, x) for x in others) or may_overlap(
