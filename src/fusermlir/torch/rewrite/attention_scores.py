@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusermlir.analysis.products.chains import FEWEST_KEYS, WIDEST_HEAD
@@ -15,6 +14,7 @@ from fusermlir.graphs import reachable
 from fusermlir.torch.graph import op_name
 from fusermlir.torch.lower.products import factors_of
 from fusermlir.torch.partition.symbols import UnknownSize, hint
+from fusermlir.torch.rewrite.new_nodes import add_call
 
 aten = torch.ops.aten
 
@@ -89,12 +89,7 @@ def uncast(node: Any) -> Any:
 
 def call(like: fx.Node, target: Any, *args: Any, **options: Any) -> fx.Node:
     """A new node, of the same pass and source line as `like`."""
-    node = like.graph.call_function(target, args, options)
-    examples = pytree.tree_map_only(fx.Node, example, args)
-    with example(like).fake_mode:
-        node.meta = like.meta | {"val": target(*examples, **options)}
-    node.meta.pop("tensor_meta", None)
-    return node
+    return add_call(like, target, args, options, like.meta)
 
 
 def summed_axes(total: Any) -> list[int]:

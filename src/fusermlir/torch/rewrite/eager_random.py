@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from fusermlir.torch.graph import op_name
+from fusermlir.torch.rewrite.new_nodes import add_call
 
 aten = torch.ops.aten
 
@@ -16,7 +17,6 @@ def draw_in_place(graph: fx.Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=functional):
             (*_, (_, called)), x = node.meta.get("source_fn_stack") or [("", "")], node.args[0]
             if op_name(called) != "bernoulli":
-                with graph.inserting_before(node), x.meta["val"].fake_mode:
-                    copy = graph.call_function(aten.clone.default, (x,))
-                    copy.meta.update(node.meta, val=x.meta["val"].clone())
+                with graph.inserting_before(node):
+                    copy = add_call(x, aten.clone.default, (x,), {}, node.meta)
                 node.target, node.args = in_place, (copy, *node.args[1:])

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from fusermlir.torch.aot_metadata import measured_views, new_values
+from fusermlir.torch.rewrite.new_nodes import add_call
 from fusermlir.torch.rewrite.strided_views import is_view
 
 
@@ -24,20 +25,16 @@ def return_views_of_inputs(graph: fx.Graph, metadata: Any) -> None:
             continue
         results[position] = changed
         for view in reversed(views):
-            results[position] = _repeated(view, results[position], changed.meta["val"].fake_mode)
+            results[position] = _repeated(view, results[position])
         output.args = (tuple(results),)
         for view in views:
             if not view.users:
                 graph.erase_node(view)
 
 
-def _repeated(view: Any, base: fx.Node, fake_mode: Any) -> fx.Node:
+def _repeated(view: Any, base: fx.Node) -> fx.Node:
     """As early as it can be, since an update is not fused if its input is used after it."""
     graph, args = view.graph, (base, *view.args[1:])
     last_input = graph.find_nodes(op="placeholder")[-1]
     with graph.inserting_after(max(last_input, base, *view.all_input_nodes[1:])):
-        twin: fx.Node = graph.call_function(view.target, args, view.kwargs)
-    examples, options = fx.node.map_arg((args, view.kwargs), lambda node: node.meta["val"])
-    with fake_mode:
-        twin.meta.update(view.meta, val=view.target(*examples, **options))
-    return twin
+        return add_call(base, view.target, args, view.kwargs, view.meta)

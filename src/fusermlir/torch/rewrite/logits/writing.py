@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fusermlir.torch.rewrite.logits.columns import CASTS, FACTORIES, RESHAPES, aten, example
+from fusermlir.torch.rewrite.new_nodes import add_call
 
 _SIZED = (*RESHAPES, *FACTORIES, aten.expand.default)
 _INHERITED = ("stack_trace", "nn_module_stack", "custom")
@@ -23,12 +24,9 @@ class Writer:
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Any:
         anchor, key = self._anchor, repr((target, args, kwargs))
         if key not in self._made:
+            meta = {name: anchor.meta[name] for name in _INHERITED if name in anchor.meta}
             with anchor.graph.inserting_before(anchor):
-                node = self._made[key] = anchor.graph.call_function(target, args, kwargs)
-            node.meta.update({k: anchor.meta[k] for k in _INHERITED if k in anchor.meta})
-            given: Any = fx.map_arg((args, kwargs), example)
-            with example(anchor).fake_mode, torch._C._DisableAutocast():
-                node.meta["val"] = target(*given[0], **given[1])
+                self._made[key] = add_call(anchor, target, args, kwargs, meta)
         return self._made[key]
 
     def cast(self, x: Any, dtype: torch.dtype) -> Any:
