@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from xdsl.ir import SSAValue
 
-from fusermlir.analysis.iter_domain.geometry import SUMMARIES, is_collective
+from fusermlir.analysis.iter_domain.geometry import SUMMARIES, Geometry, is_collective
 from fusermlir.dialects import iter_domain as fiter
 from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.iter_domain import Stage, binding_of, extent_of, name_of, roots_of
@@ -38,6 +38,16 @@ def _exchanged(stages: list[Stage]) -> set[Stage]:
     """Those that a barrier follows. A product's tiles have waits of their own."""
     tiles = not any(isinstance(stage, fiter.ContractOp) for stage in stages)
     return {s for s in stages if is_collective(s) or (tiles and s.space.data is Space.SHARED)}
+
+
+def _taking_turns(kernel: fiter.KernelOp, facts: Facts) -> set[SSAValue]:
+    """The loops whose steps pass through one laid-out buffer, so that each must finish with it."""
+    staged = [s for s in kernel.stages() if isinstance(s, fiter.CopyOp) and s.layout is not None]
+    if not staged:
+        return set()
+    geometry = Geometry(kernel, facts)
+    apart = ((stage, geometry.determined_by(geometry.buffer_axes(stage))) for stage in staged)
+    return {loop for stage, known in apart for loop in stage.loops if loop not in known}
 
 
 def loops_to_recompute_in(
@@ -64,8 +74,8 @@ def loops_to_recompute_in(
 class Inlining:
     """`positions` has the loops that each stage shares, and `obstacles` why it shares no more."""
 
-    def __init__(self, kernel: fiter.KernelOp) -> None:
-        self._readers = readers_in(kernel)
+    def __init__(self, kernel: fiter.KernelOp, facts: Facts) -> None:
+        self._readers, self._taking_turns = readers_in(kernel), _taking_turns(kernel, facts)
         stages = list(self._readers)
         self._number = {stage: number for number, stage in enumerate(stages)}
         self._loops = {stage: stage.loops for stage in stages}
@@ -113,7 +123,7 @@ class Inlining:
         binding = binding_of(loop[0])
         if isinstance(producer, SUMMARIES) and name_of(loop[0]) in producer.over.data:
             return "it reduces the next loop"
-        if binding.is_unrolled and is_collective(producer):
+        if binding.is_unrolled and is_collective(producer) and loop[0] not in self._taking_turns:
             return "one exchange between threads serves its whole buffer"
         if isinstance(reader, fiter.CopyOp):
             changed = {name for name, _ in reader.substitutions.data}

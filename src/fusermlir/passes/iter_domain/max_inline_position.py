@@ -67,7 +67,7 @@ class OrderStages(RewritePattern):
 
 def inline_most(kernel: fiter.KernelOp, facts: Facts) -> None:
     rewrite(kernel, RecomputeInReadersLoops(readers_in(kernel), facts), reverse=True)
-    inlining = Inlining(kernel)
+    inlining = Inlining(kernel, facts)
     rewrite(kernel, InlineStage(inlining), OrderStages(inlining))
 
 

@@ -77,7 +77,7 @@ def load_early(schedule: Schedule, part: SSAValue, held: int) -> None:
             ahead.append(load)
             each *= 2
         room, left = room - each, left - registers(load)
-    positions = Inlining(kernel).positions if ahead else {}
+    positions = Inlining(kernel, schedule.sizes.facts).positions if ahead else {}
     for load in ahead:
         if positions[load] == depths[load] + 1:
             load.set(prefetch=name_of(part))
