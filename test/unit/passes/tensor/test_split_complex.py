@@ -81,6 +81,15 @@ def test_squares_of_the_parts_may_overflow_or_vanish(function):
     assert_within_ulps(apply(function, DType.C64, z), getattr(torch, function)(wide(z)).numpy(), 8)
 
 
+@pytest.mark.parametrize("dtype", [DType.C64, DType.C128], ids=str)
+@pytest.mark.parametrize("function", ["sqrt", "log"])
+def test_parts_at_the_ends_of_the_range(function, dtype):
+    limits = np.finfo(storage(dtype))
+    z = grid([limits.smallest_subnormal, 3 * limits.smallest_subnormal, 1.0, limits.max], dtype)
+    want = getattr(np, function)(z.astype(np.clongdouble))
+    assert_within_ulps(apply(function, dtype, z), want, 8)
+
+
 def test_large_real_parts():
     z = np.array([88.9 + 0.8j, 200 + 0j, -np.inf + 1j], np.complex64)
     want = torch.exp(wide(z)).to(torch.complex64).numpy()

@@ -18,6 +18,8 @@ from xdsl.ir import SSAValue
 from fusermlir.analysis.tensor.matching import constant_of
 from fusermlir.dialects.tensor.builder import Builder
 
+_FAR, _RAISE = 2.0**100, 2.0**54  # the second makes a subnormal normal, and leaves 1 / _FAR small
+
 
 @dataclass(frozen=True)
 class Real:
@@ -155,11 +157,25 @@ def _expm1(z: Complex) -> Complex:
     return Complex(real, z.im.apply("sin") * z.re.apply("exp"))
 
 
+def _by_range(z: Complex, huge: float, tiny: float, usual: float) -> Real:
+    """One of these numbers, by the larger part."""
+    large = abs(z.re).apply("maximum", abs(z.im))
+    return _where(large > _FAR, huge, _where(large < 1 / _FAR, tiny, large.like(usual)))
+
+
+def _within_range(z: Complex) -> Complex:
+    """Scaled so that its size neither overflows nor loses bits."""
+    factor = _by_range(z, 1 / 4, _RAISE, 1)
+    return Complex(z.re * factor, z.im * factor)
+
+
 def _log(z: Complex) -> Complex:
     large, small = abs(z.re).apply("maximum", abs(z.im)), abs(z.re).apply("minimum", abs(z.im))
     near_one = ((large - 1) * (large + 1) + small * small).apply("log1p") * 0.5
-    size = z.re.apply("hypot", z.im)
-    real = _where((size > 0.7) & (size < 1.4), near_one, size.apply("log"))
+    scaled = _within_range(z)
+    size = scaled.re.apply("hypot", scaled.im)
+    far = size.apply("log") + _by_range(z, math.log(4), -math.log(_RAISE), 0)
+    real = _where((size > 0.7) & (size < 1.4), near_one, far)
     return Complex(real, z.im.apply("atan2", z.re))
 
 
@@ -171,8 +187,9 @@ def _log1p(z: Complex) -> Complex:
 
 
 def _sqrt(z: Complex) -> Complex:
-    half = abs(z.re) * 0.5
-    large = (half + half.apply("hypot", z.im * 0.5)).apply("sqrt")
+    scaled = _within_range(z)
+    large = ((abs(scaled.re) + scaled.re.apply("hypot", scaled.im)) * 0.5).apply("sqrt")
+    large *= _by_range(z, 2, _RAISE**-0.5, 1)
     small = _where(large.equals(0), 0, abs(z.im) / large * 0.5)
     large, small = (_where(z.im.apply("isinf"), math.inf, part) for part in (large, small))
     left = z.re < 0
