@@ -166,6 +166,29 @@ def test_interpolation_under_transforms(randn, f):
     assert_like_eager(f, randn(2, 2, 3, 4, grad=True))
 
 
+def _enlarged(x):
+    """By a scale that is not the ratio of the sizes. Torch's own trace gets that wrong."""
+    return F.interpolate(x, scale_factor=1.7, mode="bilinear").sin()
+
+
+_slope = torch.func.grad(lambda x: _enlarged(x).sum())
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: torch.func.vjp(_enlarged, x)[1](_enlarged(x))[0],
+        lambda x: torch.func.jvp(_enlarged, (x,), (x.cos(),)),
+        lambda x: torch.vmap(_slope, 1)(torch.stack([x, x * 2, x * 3], 1)),
+        torch.func.grad(lambda x: _slope(x).square().sum()),
+    ],
+    ids=["vjp", "jvp", "vmap of grad", "grad of grad"],
+)
+def test_a_fractional_scale_under_torch_func(randn, f):
+    assert_like_eager(f, randn(2, 2, 3, 5), tolerance=1e-4)
+    assert "fusermlir.interpolate" in fused()
+
+
 @both_layouts
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 @pytest.mark.parametrize(

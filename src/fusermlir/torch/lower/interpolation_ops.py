@@ -77,3 +77,35 @@ def _backward_of_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 resized.register_autograd(_backward, setup_context=_remember)
 _gradient.register_autograd(_backward_of_gradient, setup_context=_remember)
+
+
+class Transformable(torch.autograd.Function):
+    """Either op with its derivatives, for `torch.func`, which refuses those of a custom op."""
+
+    @staticmethod
+    def forward(x: Tensor, forwards: bool, shape: Sequence[int], *settings: Any) -> Any:
+        return (resized if forwards else _gradient)(x, shape, *settings)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.shape, ctx.arguments = inputs[0].shape, inputs[1:]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        forwards, _, *settings = ctx.arguments
+        found = transformable(*grads, not forwards, ctx.shape, *settings)
+        return found, *[None] * len(ctx.arguments)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+        return transformable(tangents[0], *ctx.arguments)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
+        x, forwards, shape, *settings = arguments
+        images = x.movedim(in_dims[0], 0).flatten(0, 1)
+        found = transformable(images, forwards, [images.shape[0], *shape[1:]], *settings)
+        return found.unflatten(0, (info.batch_size, shape[0])), 0
+
+
+transformable: Any = Transformable.apply

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from fusermlir.torch.dynamo_graph import all_nodes, example_of
 from fusermlir.torch.graph import op_name
-from fusermlir.torch.lower.interpolation_ops import KERNELS, resized
+from fusermlir.torch.lower.interpolation_ops import KERNELS, resized, transformable
 from fusermlir.torch.rewrite.embedding_bags import embedding_bag
 
 
@@ -41,22 +41,26 @@ def _interpolate(
     if scales:
         numbers = [math.trunc(n * by) for n, by in zip(input.shape[2:], scales, strict=True)]
     shape, kept = [*input.shape[:2], *numbers], None if recompute_scale_factor else scales
-    return resized(input.to(dtype), shape, mode, bool(align_corners), kept)
+    x, settings = input.to(dtype), (shape, mode, bool(align_corners), kept)
+    if torch._C._are_functorch_transforms_active():
+        return transformable(x, True, *settings)
+    return resized(x, *settings)
 
 
 _REPLACEMENTS: dict[Any, Any] = {F.interpolate: _interpolate, F.embedding_bag: embedding_bag}
 
 
+def _is_plain(x: Tensor, among_duals: bool) -> bool:
+    inside = torch.func.debug_unwrap(x)
+    return isinstance(inside, FakeTensor) and not (among_duals and inside is x)
+
+
 def replace_calls(module: fx.GraphModule) -> None:
-    """But not for subclasses, `torch.func` or forward-mode gradients, which need torch's ops."""
+    """But not for subclasses or the dual tensors of `forward_ad`, which need torch's ops."""
     nodes = [node for node in all_nodes(module) if node.op == "call_function"]
-    found = [
-        node
-        for node in nodes
-        if node.target in _REPLACEMENTS and isinstance(example_of(node), FakeTensor)
-    ]
-    if not found or any("_dual" in op_name(node.target) for node in nodes):
-        return
+    found = [node for node in nodes if node.target in _REPLACEMENTS]
+    duals = bool(found) and any("_dual" in op_name(node.target) for node in nodes)
+    found = [node for node in found if _is_plain(example_of(node), duals)]
     for node in found:
         node.target, node.args = _REPLACEMENTS[node.target], (example_of(node).dtype, *node.args)
     for part in {node.graph.owning_module for node in found}:

@@ -25,6 +25,7 @@ def embedding_bag(
     # The gradient of the scales would have every looked-up row saved.
     learns_scales = scales is not None and scales.requires_grad and torch.is_grad_enabled()
     special = max_norm is not None or scale_grad_by_freq or sparse or learns_scales
+    special |= torch._C._are_functorch_transforms_active()  # under `vmap`, eager has other strides
     plain = not input.is_nested and weight.is_floating_point() and 0 not in _static_sizes(input)
     needs_order = mode == "max" or torch.are_deterministic_algorithms_enabled()
     if special or not plain or (offsets is not None and needs_order):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -11,7 +12,7 @@ _BACKWARD = torch.ops.aten.cumprod_backward.default
 _KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _gradient(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Tensor:
+def _gradient(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Any:
     """Zeros aside, a product's derivative is its quotient. Past the first zero it is 0."""
     is_differentiated = torch.is_grad_enabled() and (grad.requires_grad or x.requires_grad)
     if is_differentiated or not x.ndim or x.shape[dim] <= 1:
