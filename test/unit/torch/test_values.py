@@ -195,6 +195,11 @@ def test_progressions_truncate_as_eagers_do(place):
     assert_same_bits(f, [place([0.0])])
 
 
+@pytest.mark.parametrize("sizes", [(3,), (300,), (2, 70000), (0,)])
+def test_an_identity_of_any_size(place, sizes):
+    assert_like_eager(lambda x: torch.eye(*sizes, device=x.device) * x, place([2.0]))
+
+
 def test_powers_of_special_values(place):
     def f(x, batch):
         exponents = {"root": 0.5, "inverse root": -0.5, "zero": 0, "changing": len(batch) / 10}

@@ -43,7 +43,7 @@ _TORCHS_OWN = """
     nan_to_num logaddexp heaviside sinc deg2rad rad2deg special_entr special_xlog1py linalg_cross
 
     index_add index_copy select_backward slice_backward stack
-    roll rot90 eye pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d
+    roll rot90 pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d
     upsample_nearest2d upsample_nearest3d upsample_bilinear2d diag_embed dist
 """
 
@@ -172,6 +172,13 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     return aten.index_put(x, [*[None] * (dim % x.ndim), index.reshape(-1)], value.to(x))
 
 
+def _eye(rows: int, columns: int | None = None, **options: Any) -> Any:
+    """Torch's may count in uint16, for which it has no kernels."""
+    counts = (rows, rows if columns is None else columns)
+    down, across = (torch.arange(n, device=options.get("device")) for n in counts)
+    return (down[:, None] == across).to(options.get("dtype") or torch.get_default_dtype())
+
+
 def _centred_group_norm(torchs: Callable[..., Any]) -> Callable[..., Any]:
     """On the CPU torch scales before it subtracts the mean, so a constant group is not 0."""
 
@@ -257,6 +264,7 @@ def _built_in() -> dict[Any, Callable[..., Any]]:
     table = dict(get_decompositions([getattr(aten, name) for name in names]))
     table |= {op: mend(table[op]) for op, mend in _MENDED.items()}
     table[aten.index_fill.int_Scalar] = table[aten.index_fill.int_Tensor] = _index_fill
+    table[aten.eye.default] = table[aten.eye.m] = _eye
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
     table[aten.soft_margin_loss_backward.default] = _soft_margin_loss_backward
