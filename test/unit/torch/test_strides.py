@@ -305,3 +305,12 @@ def test_a_condition_on_sizes_that_turns_out_constant_is_dropped(device):
     learned = Operand(0, (4, 2, 6), kind="learned", order=(1, 2, 0))
     calls = [[learned, Operand(1, (4, 12)), Operand(2, (4, 2, 6), gap=3)]]
     check(shuffled, calls, device=device, dynamic=True)
+
+
+@pytest.mark.parametrize("window", [2, 3, 5])
+def test_the_extents_of_overlapping_windows_decide_their_order(normal, window):
+    def f(x):
+        windows = x.unfold(2, window, 1)
+        return windows.cos(), windows.mT.cos(), windows.mT * 2 + windows.mT, windows.mT.double()
+
+    assert_like_eager(f, normal(3, 6, 4).mT)

@@ -181,11 +181,13 @@ def _eager_orders(
         return [operands[0].order] * len(results)
     if op_name(op) in PRODUCTS:  # a trial would start cuBLAS, and make a whole result
         return [tuple(range(len(x.sizes))) for x in traced]
-    if torch.Tag.pointwise in op.tags:
-        leaves = [_miniature(leaf) if isinstance(leaf, Layout) else leaf for leaf in leaves]
+    shrinks = not any(map(_has_ties, operands))
+    small = [_miniature(x) if shrinks and isinstance(x, Layout) else x for x in leaves]
+    if shrinks and torch.Tag.pointwise in op.tags:
+        leaves = small
     elif max(x.numel * x.dtype.itemsize for x in (*operands, *traced)) > _LARGEST_TRIAL:
         return unknown
-    key = (op, repr([_miniature(leaf) if isinstance(leaf, Layout) else leaf for leaf in leaves]))
+    key = (op, repr(small))
     orders = _orders.get(key) or _orders.put(key, _ask_kernel(op, leaves, tree))
     return orders if len(orders) == len(results) else unknown
 
@@ -196,6 +198,12 @@ def _described(leaf: Any) -> Any:
             return layout
         raise UnknownSize
     return hint(leaf) if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool) else leaf
+
+
+def _has_ties(layout: Layout) -> bool:
+    """Between the axes of overlapping windows. A kernel then goes by their extents."""
+    steps = [step for step, n in zip(layout.strides, layout.sizes, strict=True) if step and n > 1]
+    return len(set(steps)) < len(steps)
 
 
 def _miniature(layout: Layout) -> Layout:
