@@ -94,6 +94,14 @@ def test_a_thread_takes_several_results(function, normal):
         assert "results to a thread" in reasons(function, *inputs, reduction={"results": results})
 
 
+def test_the_softmax_of_a_short_sum_is_written_out_with_it(normal):
+    def blended(logits, values):
+        return (logits.softmax(1) * values).sum(1)
+
+    said = reasons(blended, normal(1, 9, 104, 72), normal(2, 9, 1, 72))
+    assert said.count("nothing is reduced") == 1 and "reduction:" not in said
+
+
 def modulated(x, scale):
     centred = x - x.mean(-1, keepdim=True)
     return centred * scale[:, None], (centred * x).mean(1), centred.amax(1)

@@ -31,12 +31,14 @@ from fusermlir.dialects.tensor import (
 )
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
+from fusermlir.graphs import reachable
 from fusermlir.index import ONE, ZERO, const
 from fusermlir.passes.editing.rules import Replacement, Rule, Rules, TensorPass, sweep
 from fusermlir.scalars.combiners import COMBINERS
 
 _MOST_STAGES = 400
 _LOOK_AHEAD = 16  # values
+_MOST_REPEATS = 4  # of a statistic, for results that share it
 _WORTH_IT = 1 << 16  # elements; a smaller result costs next to nothing to store
 
 
@@ -116,27 +118,55 @@ def _merges(op: ReduceOp | ScanOp, build: Builder) -> Iterator[Sequence[SSAValue
         yield state
 
 
+def _can_unroll(op: ReduceOp, sizes: Sizes, longest: int) -> bool:
+    combiner = COMBINERS[op.combiner.data]
+    is_simple = len(combiner.state) <= 2 and not combiner.two_pass
+    is_large = sizes.peek(tensor_of(op.operands[0]).numel) >= _WORTH_IT
+    return 0 < _count(op, longest) <= longest and is_simple and is_large
+
+
+def _pays(op: ReduceOp, sizes: Sizes, longest: int, rearranged: set[ReduceOp]) -> bool:
+    count, inputs = _count(op, longest), _Inputs(op.operands[0], sizes)
+    if inputs.stages * count > _MOST_STAGES:
+        return False
+    if 2 * inputs.largest <= sizes.peek(tensor_of(op.operands[0]).numel):
+        return True
+    return count <= longest // 4 and (op in rearranged or _is_reduced_again(op))
+
+
+def _statistics_of(op: ReduceOp, sizes: Sizes, longest: int) -> list[ReduceOp]:
+    """The reductions that normalise its terms, as a softmax does the weights of a sum."""
+
+    def sources(value: SSAValue) -> Sequence[SSAValue]:
+        return value.owner.operands if isinstance(value.owner, MapOp | ViewOp) else ()
+
+    count, elements = _count(op, longest), sizes.peek(tensor_of(op.operands[0]).numel)
+    behind = (value.owner for value in islice(reachable(op.operands, sources), 2 * _LOOK_AHEAD))
+    found = [each for each in dict.fromkeys(behind) if isinstance(each, ReduceOp)]
+    found = [
+        each
+        for each in found
+        if _count(each, longest) == count and _can_unroll(each, sizes, longest)
+        if elements <= _MOST_REPEATS * sizes.peek(tensor_of(each.operands[0]).numel)
+    ]
+    stages = sum(_Inputs(each.operands[0], sizes).stages for each in (op, *found))
+    return found if stages * count <= _MOST_STAGES else []
+
+
 def _unroll(
     sizes: Sizes, longest: int, rearranged: set[ReduceOp], op: ReduceOp, build: Builder
 ) -> Replacement:
-    combiner, axes = COMBINERS[op.combiner.data], op.axes.data
-    count, elements = _count(op, longest), sizes.peek(tensor_of(op.operands[0]).numel)
-    if (
-        not 0 < count <= longest
-        or len(combiner.state) > 2
-        or combiner.two_pass
-        or elements < _WORTH_IT
-    ):
+    if not _can_unroll(op, sizes, longest) or not _pays(op, sizes, longest, rearranged):
         return None
-    inputs = _Inputs(op.operands[0], sizes)
-    outgrows = 2 * inputs.largest <= elements
-    pays = outgrows or op in rearranged or _is_reduced_again(op)
-    if inputs.stages * count > _MOST_STAGES or not pays:
-        return None
-    if not outgrows and count > longest // 4:
-        return None
+    for each in _statistics_of(op, sizes, longest):
+        for old, new in zip(each.results, _written_out(each, Builder(each)), strict=True):
+            old.replace_all_uses_with(new)
+    return _written_out(op, build)
+
+
+def _written_out(op: ReduceOp, build: Builder) -> list[SSAValue]:
     *_, state = _merges(op, build)
-    return [build.squeeze(value, axes) for value in state]
+    return [build.squeeze(value, op.axes.data) for value in state]
 
 
 def _unroll_scan(sizes: Sizes, longest: int, op: ScanOp, build: Builder) -> Replacement:
@@ -155,8 +185,8 @@ class UnrollReductions(TensorPass):
     """Turn a reduction over at most `longest` elements into pointwise work on its slices.
 
     That is done where a broadcast made its input, as in distances and small matrix products, and
-    for a very short one whose result is reduced again, moved or transposed. No tensor in between
-    is then stored. A scan an eighth as long is written out too.
+    for a very short one whose result is reduced again, moved or transposed. A softmax of its terms
+    goes with it. No tensor in between is then stored. A scan an eighth as long is written out too.
     """
 
     name = "unroll-reductions"
