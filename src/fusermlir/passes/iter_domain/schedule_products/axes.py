@@ -134,3 +134,16 @@ class TileAxes:
             schedule.bind(run, Binding.UNROLL, "run"),
             schedule.bind(lane, Binding.LANES, "lane"),
         ]
+
+    def down_rows(self, lanes: int) -> list[SSAValue]:
+        """Leaves in a part whose memory runs down its rows."""
+        schedule, split = self._schedule, self._schedule.split
+        vectors, lane = split(self._row, lanes, ("vectors", "lanes"))
+        sweep, columns = split(self.column, WARP * lanes // WARP_ROWS, ("sweeps", "columns"))
+        down, across = split(schedule.join([columns, vectors], "threads"), 4, ("down", "across"))
+        return [
+            schedule.bind(down, Binding.BLOCK_Y, "line"),
+            schedule.bind(across, Binding.BLOCK_X, "thread"),
+            schedule.bind(sweep, Binding.UNROLL, "sweep"),
+            schedule.bind(lane, Binding.LANES, "lane"),
+        ]

@@ -102,7 +102,7 @@ class Epilogue:
         """The values that pass from the atom's layout to memory's: as few bytes as can be."""
         return self._stored if self._turns_last else self._sums
 
-    def _along_memory(self, axes: TileAxes, *, apart: bool) -> list[SSAValue]:
+    def _along_memory(self, axes: TileAxes, sides: Sides, *, apart: bool) -> list[SSAValue]:
         """As many lanes as the rows' starts allow, and then threads enough for a whole line."""
         widest = max((access.itemsize for access in self.heavy), default=1)
         lanes = min(WIDEST_ACCESS // widest, _MOST_LANES)
@@ -110,6 +110,9 @@ class Epilogue:
             lanes = math.gcd(lanes, access.aligned, *(n for n in access.strides.values() if n != 1))
         for root in {access.innermost for access in self.heavy if access.innermost}:
             self._structure.sizes.holds(equal(extent_of(root) % lanes, 0))
+        stays = apart or self.moves or not self.heavy
+        if not stays and all(access.innermost in sides.rows for access in self.heavy):
+            return axes.down_rows(lanes)  # two products cannot change sides with their shared one
         across = min(max(LINE // (lanes * widest), WARP // 4), WARP, PIECE // lanes)
         return axes.along_memory(lanes, 4 if apart else across)
 
@@ -151,7 +154,7 @@ class Epilogue:
             each.move_to(schedule.nest([*axes.outer, axes.part, *axes.fragments, *sides.summed]))
         inside = axes.fragments
         if turned:
-            inside = self._along_memory(axes, apart=not early.issuperset(reductions))
+            inside = self._along_memory(axes, sides, apart=not early.issuperset(reductions))
             schedule.place([*axes.outer, axes.part, *inside], (s for s in stages if s not in early))
             for value in turned:
                 self._turn(schedule, axes, value, inside, early)
