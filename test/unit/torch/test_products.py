@@ -34,6 +34,14 @@ def test_a_product_and_its_epilogue(device, name, path):
     assert len(kernels) == case.kernels
 
 
+def test_a_norm_and_a_rotation_in_a_tile_of_several_parts(device):
+    """They pass through one buffer, so a part's rotation cannot wait for the next part's norm."""
+    _needs_hopper(device, "cluster")
+    case = TILED["rotated_head_norm"]
+    run, _ = generated(case.function, PATHS["cluster"])
+    assert_near_float32(run, case.function, inputs_of(case, device))
+
+
 @pytest.mark.parametrize("name", STREAMED)
 def test_few_rows_stream_their_weights(device, name):
     case = STREAMED[name]
@@ -114,6 +122,19 @@ def _of_bytes(x, weight):
     return F.linear(x, weight.to(x.dtype))
 
 
+def _of_bytes_across(x, weight):
+    return x @ weight.view(weight.shape[::-1]).to(x.dtype)
+
+
+def _bytes_by_a_vector(x, weight):
+    return weight.to(x.dtype) @ x[0]
+
+
+def _of_chosen_rows(x, weight):
+    return F.linear(x, weight[torch.arange(len(weight) // 2) * 3 % len(weight)])
+
+
+BYTES = (torch.bfloat16, torch.int8)
 HALF = (torch.bfloat16, torch.bfloat16)
 LEFT, TIMES = "left to the library: ", r"about \d+ µs generated, and \d+ with a library.*"
 
@@ -132,7 +153,11 @@ LEFT, TIMES = "left to the library: ", r"about \d+ µs generated, and \d+ with a
         (F.linear, (8192, 2048, 256), HALF, "auto", f"{LEFT}nothing would fuse with it"),
         (_softmax, (8192, 2048, 256), HALF, "auto", f"{LEFT}nothing would fuse with it"),
         (_softmax_of_heads, (8192, 2048, 256), HALF, "auto", f"generated: {TIMES}"),
-        (_of_bytes, (8, 4096, 4096), (torch.bfloat16, torch.int8), "auto", f"generated: {TIMES}"),
+        (_of_bytes, (8, 4096, 4096), BYTES, "auto", f"generated: {TIMES}"),
+        (_of_bytes_across, (8, 4096, 4096), BYTES, "auto", f"generated: {TIMES}"),
+        (_bytes_by_a_vector, (1, 4096, 4096), BYTES, "auto", f"generated: {TIMES}"),
+        (_bytes_by_a_vector, (1, 4096, 4096), HALF, "auto", f"{LEFT}one side is a vector"),
+        (_of_chosen_rows, (32, 8192, 4096), HALF, "auto", f"generated: {TIMES}"),
         (_gelu, (16, 8192, 8192), HALF, "auto", f"generated: {TIMES}"),
         (_gelu, (32, 8192, 8192), HALF, "auto", f"{LEFT}{TIMES}"),
         (_mean_softplus, (8192, 4096, 1024), HALF, "auto", f"{LEFT}{TIMES}"),
@@ -149,7 +174,7 @@ def test_the_report_gives_the_verdict(function, extents, dtypes, products, verdi
         compiled(function, options={"products": products})(*inputs)
     (report,) = reports()
     (line,) = report.products
-    assert re.fullmatch(rf"\w*mm is {verdict}", line) and line in str(report)
+    assert re.fullmatch(rf"\w*m[mv] is {verdict}", line) and line in str(report)
     assert len(report.unfused) == verdict.startswith(LEFT)
 
 

@@ -37,11 +37,6 @@ class Term:
     detail: Any = None
     held: Place | None = field(default=None, compare=False)
 
-    @property
-    def variables(self) -> frozenset[str]:
-        own = {"read": lambda: self.detail[1:], "test": lambda: self.detail}.get(self.function)
-        return frozenset().union(*(e.variables for e in (*self.operands, *(own() if own else ()))))
-
 
 def writers_of(buffer: SSAValue) -> list[Operation]:
     users = dict.fromkeys(use.operation for use in buffer.uses)

@@ -160,18 +160,29 @@ def _stored_bytes(value: V, graph: Graph[V], depth: int = 12) -> int:
     return max((_stored_bytes(each, graph, depth - 1) for each in facts.operands), default=0)
 
 
+def _is_made_for_one(value: V, graph: Graph[V]) -> bool:
+    """Whether only one reader needs it computed, as with the weights of the chosen experts."""
+    facts = graph(value)
+    if facts.leaves or len(facts.users) != 1:
+        return False
+    if facts.nature is Nature.MOVES and len(facts.operands) == 1:
+        return _is_made_for_one(facts.operands[0], graph)
+    return facts.nature is Nature.COMPUTES
+
+
 def judge(
     product: V,
-    weight: V | None,
+    factors: tuple[V, V],
+    runs_along: bool,
     graph: Graph[V],
     extents: Extents,
     atom: MatrixAtom | None,
     target: Target,
     packed: int = 0,
 ) -> Verdict:
-    """`weight` is the operand with the columns, if its memory runs along the summed axis.
+    """`runs_along` is whether the second factor's memory runs along the summed axis.
 
-    So many bytes of the operands would have to be `packed` first.
+    So many bytes of the factors would have to be `packed` first.
     """
     if atom is None or not extents.results * extents.depth:
         return Verdict(False, "no tensor core takes it")
@@ -185,14 +196,20 @@ def judge(
     apart = 0.0
     if epilogue.is_needed:
         apart = floor(0, target) + streamed(size + epilogue.moved, epilogue.instructions, target)
-    streams = weight is not None and extents.rows <= FEW_ROWS
-    streams = streams and extents.columns * extents.depth >= _FEWEST_WEIGHTS
-    if streams and weight is not None:
-        whole, stored = graph(weight).numel * itemsize, _stored_bytes(weight, graph)
+    weight, few, many = factors[1], extents.rows, extents.columns
+    if many <= FEW_ROWS < few:
+        weight, few, many, runs_along = factors[0], many, few, False
+    whole = graph(weight).numel * itemsize
+    streams = few <= FEW_ROWS and many * extents.depth >= _FEWEST_WEIGHTS
+    stored = _stored_bytes(weight, graph) if streams else whole
+    is_made = stored < whole or _is_made_for_one(weight, graph)
+    if streams := streams and (runs_along or is_made):
         apart += floor(whole, target) / _LIBRARY_STREAMED_SHARE
-        apart += floor(stored + whole, target) if stored < whole else 0
-        share = _STREAMED_SHARE if extents.rows <= FEW_ROWS // 2 else _STREAMED_SHARE_OF_MORE
+        apart += floor(min(stored, whole) + whole, target) if is_made else 0
+        share = _STREAMED_SHARE if few <= FEW_ROWS // 2 else _STREAMED_SHARE_OF_MORE
         fused = floor(min(stored, whole), target) / share
+    elif extents.columns == 1:
+        return Verdict(False, "one side is a vector")
     elif epilogue.is_needed:
         bare = extents._replace(moved=graph(product).itemsize)
         theirs = best_atom(atom.a, atom.b, target, rough=True) or atom  # it mends rough sums

@@ -113,7 +113,7 @@ class _Finder:
         along = rows <= FEW_ROWS and Layouts(ops, self._sizes).order(b)[-1] == summed
         extents = Extents(batch, rows, columns, peek(shape_of(b)[summed]))
         graph = partial(_facts, self._sizes)
-        verdict = judge(result, b if along else None, graph, extents, atom, self._target)
+        verdict = judge(result, (a, b), along, graph, extents, atom, self._target)
         remark(op, f"{'generated' if verdict.generates else 'left to a library'}: {verdict.reason}")
         return verdict.generates
 

@@ -70,8 +70,7 @@ def choose_products(graph: Graph, choice: str) -> None:
     def verdict(node: Node) -> Verdict:
         a, b = factors_of(node)
         device, sizes = node.tensor.device, b.tensor.sizes
-        if len(sizes) < 2:
-            return Verdict(False, "one side is a vector")
+        sizes, depth = (sizes, -2) if len(sizes) > 1 else ((*sizes, 1), -1)
         if is_outer(a.tensor.shape, b.tensor.shape, element_type(a.tensor.dtype)):
             return Verdict(True, "it is an outer product, and sums nothing")
         if not all(_is_aligned(operand.tensor) for operand in (a, b)):
@@ -85,11 +84,12 @@ def choose_products(graph: Graph, choice: str) -> None:
         turns = atom is not None and atom.can_turn
         packed = sum(
             x.nbytes
-            for x, summed in ((a, -1), (b, -2))
+            for x, summed in ((a, -1), (b, depth))
             if 1 not in (x.tensor.strides[-2:] if turns else [x.tensor.strides[summed]])
         )
-        weight = b if b.tensor.strides[-2] == 1 else None
-        return judge(node, weight, facts, extents, atom, target, packed)
+        return judge(
+            node, (a, b), b.tensor.strides[depth] == 1, facts, extents, atom, target, packed
+        )
 
     verdicts = {node: verdict(node) for node in products} if choice == "auto" else {}
     for node in products:

@@ -33,6 +33,21 @@ fuser.program ragged {
 
 // -----
 
+// Where memory runs across the weights' rows, a vector has one weight of each of 8 rows.
+// CHECK-LABEL: fuser.program across
+// CHECK:         fiter.kernel {{.*}} by few_rows because "64 rows of weights to a block, over 8 warps"
+// CHECK:           %[[REST:.*]], %few = fiter.split %i1 by 8
+// CHECK:           fiter.parallelize %few lanes
+fuser.program across {
+  %x = ftensor.input 0 : bf16[8, 1, 4096]
+  %w = ftensor.input 1 strides [0, 1, 1024] : i8[1, 1024, 4096]
+  %weights = ftensor.map cast(%w) : bf16[1, 1024, 4096]
+  %y = ftensor.contract sum(%x, %weights) axes [2] : bf16[8, 1024]
+  ftensor.output %y
+}
+
+// -----
+
 // CHECK-LABEL: fuser.program many_rows
 // CHECK-NOT:     fiter.parallelize
 // CHECK:         fuser.return

@@ -3,12 +3,12 @@
 // Both halves of each byte, less 8: one subtraction takes off the exponent's 128 and the 8.
 // CHECK-LABEL: floop.kernel nibbles
 // CHECK:         %weights = floop.alloc : i32[4] register
-// CHECK-DAG:     %[[EXCESS:.*]] = fuser.constant -1022835960 : i32
-// CHECK:           %[[WORD:.*]] = fuser.apply join_bytes(
-// CHECK-NEXT:      %[[HIGH:.*]] = fuser.apply rotate_right(%[[WORD]],
-// CHECK-NEXT:      %[[BOTH:.*]] = fuser.apply permute_bytes(%[[WORD]], %[[HIGH]],
-// CHECK-NEXT:      %[[FLOATS:.*]] = fuser.apply masked_xor(%[[BOTH]],
-// CHECK-NEXT:      fuser.apply fma_pairs_bf16(%[[FLOATS]], %{{.*}}, %[[EXCESS]])
+// CHECK:         %[[WORD:.*]] = fuser.apply join_bytes(
+// CHECK:         %[[HIGH:.*]] = fuser.apply rotate_right(%[[WORD]],
+// CHECK:         %[[BOTH:.*]] = fuser.apply permute_bytes(%[[WORD]], %[[HIGH]],
+// CHECK:         %[[FLOATS:.*]] = fuser.apply masked_xor(%[[BOTH]],
+// CHECK:         %[[EXCESS:.*]] = fuser.constant -1022835960 : i32
+// CHECK-NEXT:    fuser.apply fma_pairs_bf16(%[[FLOATS]], %{{.*}}, %[[EXCESS]])
 // CHECK:         fuser.mma mma.bf16 %weights[0, 1, 2, 3] by %row[0, 2]
 
 // A whole byte does not fit under bfloat16's exponent.

@@ -241,9 +241,9 @@ class StageValues:
         if not isinstance(producer, Stage) or producer.space.data is not Space.REGISTER:
             raise refuse(reader, "the operands of a streamed product are in registers")
         axes = [axis for axis in producer.loops if axis not in self.stack.axes]
-        extents = {axis: self.geometry.extent(axis).offset for axis in axes}
-        depth = math.prod(n for axis, n in extents.items() if kept.isdisjoint(fiter.roots_of(axis)))
-        lines, held = math.prod(extents.values()) // depth, self.geometry.buffer_axes(producer)
+        depth = math.prod(self._summed_part(axis, kept) for axis in axes)
+        lines = math.prod(self.geometry.extent(axis).offset for axis in axes) // depth
+        held = self.geometry.buffer_axes(producer)
         if value not in self._picks and held[len(held) - len(axes) :] == axes:
             buffer = self._buffers[value]
             first = [ZERO if axis in axes else var(name_of(axis)) for axis in held]
@@ -253,6 +253,14 @@ class StageValues:
             index = tuple(var(name_of(axis)) for axis in axes)
             self.stack.build.store(self.read(value, producer), gathered, index)
         return Fragment(gathered, ZERO, lines, depth)
+
+    def _summed_part(self, axis: SSAValue, kept: set[SSAValue]) -> int:
+        """Of an extent. One axis may have been merged from rows and their depth."""
+        if kept.isdisjoint(fiter.roots_of(axis)):
+            return self.geometry.extent(axis).offset
+        if isinstance(op := axis.owner, fiter.ParallelizeOp | fiter.MergeOp):
+            return math.prod(self._summed_part(part, kept) for part in op.operands)
+        return 1
 
     def whole(self, value: SSAValue, reader: Stage) -> SSAValue:
         """The registers in which a thread has all of a value."""

@@ -11,8 +11,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.rewriter import Rewriter
 
 from fusermlir.analysis.loop.scopes import scoped
-from fusermlir.analysis.loop.terms import Opaque, Term, Terms, writers_of
-from fusermlir.analysis.names import Names, names_in_use
+from fusermlir.analysis.loop.terms import Opaque, Terms, writers_of
 from fusermlir.dialects import loop, tiles
 from fusermlir.dialects.atoms import ATOMS
 from fusermlir.dialects.hardware import Binding, Space
@@ -23,8 +22,6 @@ from fusermlir.passes.base import LoopPass
 from fusermlir.passes.loop.pair_operands.pairs import Pairs
 from fusermlir.passes.remarks import remark
 from fusermlir.scalars.dtypes import DType
-
-_GROUPS = (8, 16)  # elements, after which their places in a word repeat
 
 
 def _rounded_to(operand: SSAValue) -> DType | None:
@@ -37,38 +34,30 @@ def _rounded_to(operand: SSAValue) -> DType | None:
     return dtype if dtype.itemsize == 2 and dtype_of(operand) is DType.F32 else None
 
 
-def _in_pairs(store: loop.StoreOp, dtype: DType, group: int, name: str, facts: Facts) -> None:
+def _in_pairs(store: loop.StoreOp, dtype: DType, facts: Facts) -> None:
     """Replaces the loop of lanes around `store`, or raises `Opaque`."""
     lanes, buffer = store.parent_op(), store.buffer
     assert isinstance(lanes, loop.ForOp)
     lane, count = var(lanes.variable.data), lanes.extent.data.offset
     start = store.index.data[0] - lane
-    if count % group or facts.divisor(start) % 2 or lane.name in start.variables:
+    if count % 2 or facts.divisor(start) % 2 or lane.name in start.variables:
         raise Opaque
-    before, inside = Builder(Block(), store.location), Builder(Block(), store.location)
-    facts, terms = facts.with_range(name, count // group), Terms(lanes)
-    pairs = Pairs(dtype, before, inside, name)
-    elements: list[Term] = [
-        terms.of(store.value, {str(lane): var(name) * group + at}, facts) for at in range(group)
-    ]
-    words = list(map(pairs.rounded, elements[::2], elements[1::2]))
+    build, terms = Builder(Block(), store.location), Terms(lanes)
+    pairs = Pairs(dtype, build)
+    elements = (terms.of(store.value, {str(lane): const(at)}, facts) for at in range(count))
+    words = list(map(pairs.rounded, elements, elements))
     if not pairs.has_fields:
         raise Opaque
     kind = buffer_type(DType.I32, [buffer_of(buffer).numel // 2], Space.REGISTER)
     buffer = Rewriter.replace_value_with_new_type(buffer, kind)
     for at, word in enumerate(words):
-        place = facts.simplify(start // 2) + var(name) * (group // 2) + at
-        inside.store(word, buffer, (place,), flat=True)
-    groups = before.add(
-        loop.ForOp, variable=name, extent=const(count // group), binding=Binding.UNROLL
-    )
-    groups.block.add_ops([inside.block.detach_op(op) for op in list(inside.block.ops)])
-    before.insert_before(lanes)
+        build.store(word, buffer, (facts.simplify(start // 2) + at,), flat=True)
+    build.insert_before(lanes)
     Rewriter.erase_op(store)
     for atom in (use.operation for use in buffer.uses):
         if isinstance(atom, tiles.MmaOp):
             atom.set(a_place=tuple(Facts().simplify(at // 2) for at in atom.a_place.data))
-    remark(groups, f"bit fields become {dtype} in pairs")
+    remark(lanes, f"bit fields become {dtype} in pairs")
 
 
 class PairOperands(LoopPass):
@@ -92,8 +81,5 @@ class PairOperands(LoopPass):
                 and lanes.binding.data is Binding.LANES
                 and store.is_flat
             ):
-                name = Names(names_in_use(kernel)).fresh("group")
-                for group in _GROUPS:
-                    with suppress(Opaque):
-                        _in_pairs(store, dtypes[store.buffer], group, name, known)
-                        break
+                with suppress(Opaque):
+                    _in_pairs(store, dtypes[store.buffer], known)

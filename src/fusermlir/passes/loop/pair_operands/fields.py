@@ -70,6 +70,9 @@ def span_of(term: Term) -> Span | None:
     term = uncast(term)
     if is_exact_sum(term):
         return _span_of_sum(term)
+    mask = number_of(term.operands[1]) if term.function == "bitwise_and" else None
+    if mask is not None and mask >= 0:
+        return 0, mask
     return term.dtype.limits if term.dtype.kind is Kind.INTEGER else None
 
 

@@ -12,7 +12,7 @@ from fusermlir.dialects.atoms import WORD
 from fusermlir.dialects.loop_builder import Builder
 from fusermlir.dialects.scalar import ConstantOp
 from fusermlir.dialects.types import dtype_of, scalar_type
-from fusermlir.index import ZERO, Expr
+from fusermlir.index import Expr
 from fusermlir.passes.loop.pair_operands.fields import (
     Field,
     field_of,
@@ -30,14 +30,12 @@ _SUMS = {"add": 1, "sub": -1}
 
 
 class Pairs:
-    """What varies with the index `group` is built `inside` its loop, and the rest `before`."""
-
-    def __init__(self, dtype: DType, before: Builder, inside: Builder, group: str) -> None:
-        self._dtype, self._before, self._inside, self._group = dtype, before, inside, group
+    def __init__(self, dtype: DType, build: Builder) -> None:
+        self._dtype, self._build = dtype, build
         self._unit = 1 << _FRACTION_BITS[dtype]  # from here on, the last bit is worth 1
         self.has_fields = False
         self._scalar, self._word = cache(self._build_scalar), cache(self._build_word)
-        self._joined = cache(self._build_joined)
+        self._joined, self._constant = cache(self._build_joined), cache(self._build_constant)
 
     def rounded(self, low: Term, high: Term) -> SSAValue:
         """Each as the nearest 16-bit float."""
@@ -45,13 +43,13 @@ class Pairs:
         if word := self._fields(low, high, 0):
             return word
         function, operands = low.function, list(zip(low.operands, high.operands, strict=False))
-        if function != high.function or not self._reads_fields(low):
+        if low == high or function != high.function or not self._reads_fields(low):
             return self._joined(low, high)
         if function == f"round_to_{self._dtype}":
             return self.rounded(*operands[0])
         if function == "where" and low.operands[0] == high.operands[0]:
             choices = (self.rounded(*each) for each in operands[1:])
-            return self._inside("where", self._scalar(low.operands[0]), *choices)
+            return self._build("where", self._scalar(low.operands[0]), *choices)
         is_float = low.dtype is high.dtype is DType.F32
         if function in _SUMS and (is_float or (is_exact_sum(low) and is_exact_sum(high))):
             return self._sum(_SUMS[function], *operands)
@@ -87,7 +85,7 @@ class Pairs:
         exact = float(convert(excess, DType.F64, self._dtype)) == excess and plus == int(plus)
         if a.zeros or b.zeros or 1 << a.width > self._unit or a.width > 8 or not exact:
             return None
-        self.has_fields, build = True, self._inside
+        self.has_fields, build = True, self._build
         order = a.first // 8 * 0x11 + (WORD + b.first // 8) * 0x1100
         both = build("permute_bytes", self._shifted(a), self._shifted(b), self._integer(order))
         mask = self._integer(((1 << a.width) - 1) * _BOTH_HALVES)
@@ -98,15 +96,15 @@ class Pairs:
     def _shifted(self, field: Field) -> SSAValue:
         """Its word, moved so that the field starts a byte."""
         word, bits = self._word(field.buffer, field.word), field.first % 8
-        return self._inside("rotate_right", word, self._integer(bits)) if bits else word
+        return self._build("rotate_right", word, self._integer(bits)) if bits else word
 
     def _build_word(self, buffer: SSAValue, number: Expr) -> SSAValue:
         count = WORD // dtype_of(buffer).itemsize
-        parts = [_load(self._inside, buffer, number * count + at) for at in range(count)]
-        return self._inside("join_bytes", *parts) if count > 1 else parts[0]
+        parts = [_load(self._build, buffer, number * count + at) for at in range(count)]
+        return self._build("join_bytes", *parts) if count > 1 else parts[0]
 
     def _fma(self, *operands: SSAValue) -> SSAValue:
-        return self._inside(f"fma_pairs_{self._dtype}", *operands)
+        return self._build(f"fma_pairs_{self._dtype}", *operands)
 
     def _bits(self, number: float) -> int:
         return int(encode(number, self._dtype).view("u2"))
@@ -117,29 +115,24 @@ class Pairs:
     def _integer(self, bits: int) -> SSAValue:
         return self._constant(bits - (bits >> 31 << 32), DType.I32)
 
-    def _constant(self, number: Number, dtype: DType) -> SSAValue:
-        return self._before.add(ConstantOp, (), [scalar_type(dtype)], value=number).result
-
-    def _builder(self, *terms: Term) -> Builder:
-        return self._inside if any(self._group in t.variables for t in terms) else self._before
+    def _build_constant(self, number: Number, dtype: DType) -> SSAValue:
+        return self._build.add(ConstantOp, (), [scalar_type(dtype)], value=number).result
 
     def _build_joined(self, low: Term, high: Term) -> SSAValue:
-        build, halves = self._builder(low, high), []
+        build, halves = self._build, []
         for value in map(self._scalar, (low, high)):
             is_whole = dtype_of(value).kind is not Kind.FLOAT
             halves.append(build.apply("cast", [value], DType.F32) if is_whole else value)
         return build(f"pair_{self._dtype}", *halves)
 
     def _build_scalar(self, term: Term) -> SSAValue:
-        build = self._builder(term)
+        build = self._build
         if term.function == "constant":
             return self._constant(term.detail, term.dtype)
         if term.function == "test":
             return build.test(term.detail)
         if term.held:
-            buffer, offset = term.held
-            alike = {self._group: ZERO} if build is self._before else {}
-            return _load(build, buffer, offset.substitute(alike))
+            return _load(build, *term.held)
         if term.function == "read":
             raise Opaque
         return build.apply(term.function, list(map(self._scalar, term.operands)), term.dtype)

@@ -82,8 +82,9 @@ class _Chooser:
             return self._by_scalars(op, build, rows, columns)
         order = self._runs_along.get(b) or self._layouts.order(b)
         along = [axis for axis in order if shape_of(b)[axis] is not ONE][-1] in op.axes.data
-        streams = along and not sizes.at_least(rows, FEW_ROWS + 1)
-        if rows is ONE and (not along or isinstance(view_base(b).owner, InputOp)):
+        is_stored = isinstance(view_base(b).owner, InputOp)
+        streams = (along or not is_stored) and not sizes.at_least(rows, FEW_ROWS + 1)
+        if rows is ONE and is_stored:
             return self._by_scalars(op, build, rows, columns)
         if not streams:
             return self._in_tiles(op, build, depth)

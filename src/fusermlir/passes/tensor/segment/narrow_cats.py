@@ -1,19 +1,23 @@
 """Writes a cat of equal, narrow pieces as a reshaped stack, as in a positional encoding.
 
-Each piece is then needed at one index for all of a row, and is computed once for it.
+Each piece is then needed at one index for all of a row, and is computed once for it. The same
+serves streamed weights whose low and high bit fields are put side by side.
 """
 
 from __future__ import annotations
 
-from xdsl.ir import Operation
+from collections.abc import Sequence
+
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from fusermlir.analysis.sizes import Sizes
 from fusermlir.analysis.tensor.layouts import Layouts
 from fusermlir.dialects.target import LINE
-from fusermlir.dialects.tensor import CatOp, ReshapeOp
+from fusermlir.dialects.tensor import CatOp, ContractOp, MapOp, ReshapeOp, ViewOp
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import shape_of, tensor_of
+from fusermlir.graphs import reachable
 from fusermlir.index import ONE, const, product
 from fusermlir.passes.tensor.segment.origins import SMALL_BYTES
 
@@ -21,12 +25,15 @@ LONGEST_ROW = 128  # elements
 _FEWEST_PIECES = 3
 
 
+def _has_equal_pieces(op: CatOp) -> bool:
+    shape, *others = set(map(shape_of, op.pieces))
+    return not others and shape[op.axis.data] is not ONE
+
+
 def _is_narrow(op: CatOp) -> bool:
-    if len(op.pieces) < _FEWEST_PIECES:
+    if len(op.pieces) < _FEWEST_PIECES or (tensor_of(op.result).numel.constant or 0) < SMALL_BYTES:
         return False
-    (shape, *others), axis = set(map(shape_of, op.pieces)), op.axis.data
-    if others or shape[axis] is ONE or (tensor_of(op.result).numel.constant or 0) < SMALL_BYTES:
-        return False
+    shape, axis = shape_of(op.pieces[0]), op.axis.data
     width = product(shape[axis:]).offset
     return (
         width * tensor_of(op.result).dtype.itemsize < LINE // 2
@@ -34,10 +41,24 @@ def _is_narrow(op: CatOp) -> bool:
     )
 
 
+def _computed_from(value: SSAValue) -> Sequence[SSAValue]:
+    return value.owner.operands if isinstance(value.owner, MapOp | ViewOp) else ()
+
+
+def _unpacks(op: CatOp) -> bool:
+    """Whether all its pieces are computed from one tensor."""
+    sources = (set(reachable([piece], _computed_from)) for piece in op.pieces)
+    return any(shape_of(value) == shape_of(op.pieces[0]) for value in set.intersection(*sources))
+
+
 def stack_narrow_pieces(ops: list[Operation], sizes: Sizes) -> None:
-    cats = [op for op in ops if isinstance(op, CatOp) and _is_narrow(op)]
-    layouts = Layouts(ops if cats else (), sizes)
-    for op in [op for op in cats if (order := layouts.order(op.result)) == sorted(order)]:
+    cats = [op for op in ops if isinstance(op, CatOp) and _has_equal_pieces(op)]
+    streamed = (op.operands[1] for op in ops if isinstance(op, ContractOp) and op.streamed.data)
+    weights = set(reachable(streamed, _computed_from))
+    narrow = [op for op in cats if _is_narrow(op)]
+    layouts = Layouts(ops if narrow else (), sizes)
+    narrow = [op for op in narrow if (order := layouts.order(op.result)) == sorted(order)]
+    for op in [op for op in cats if op in narrow or (op.result in weights and _unpacks(op))]:
         _stack(op)
 
 
