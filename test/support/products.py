@@ -8,6 +8,7 @@ from support.torch_backend import compiled, relative_error, torch_device, unfuse
 from torch.utils import _pytree as pytree
 
 from bench import contractions as suite
+from bench import fresh_contractions as fresh
 from fusermlir.catalog import parse_passes
 from fusermlir.dialects import gpu, tiles
 from fusermlir.passes.base import ProgramPass
@@ -32,15 +33,6 @@ def _whole(r, low, high, *shape, dtype=torch.int64):
 
 def _head_norm(x, weight, scale):
     return F.rms_norm(F.linear(x, weight).view(x.shape[0], -1, 64), (64,), scale, 1e-6)
-
-
-def _rotated_head_norm(x, weight, scale, cos):
-    y = F.rms_norm(F.linear(x, weight).view(x.shape[0], -1, 128), (128,), scale, 1e-6)
-    return y * cos + torch.cat([-y[..., 64:], y[..., :64]], -1)
-
-
-def _gated_channels_first(x, gate, up):
-    return (F.linear(x, gate).sigmoid() * F.linear(x, up)).t().contiguous()
 
 
 def _heads_first(x, weight, bias):
@@ -72,28 +64,6 @@ def _beside_a_plain_sum(grad, x, weight):
 
 def _of_a_table(x, packed, table):
     return F.linear(x, table[torch.stack([packed & 15, packed >> 4], -1).flatten(1).long()])
-
-
-def _nibbles(words, axis):
-    shifts = torch.arange(0, 32, 4, device=words.device, dtype=words.dtype)
-    fields = words.unsqueeze(axis + 1) >> shifts.view(-1, *[1] * (1 - axis))
-    return (fields & 15).flatten(axis, axis + 1)
-
-
-def _of_words(axis):
-    """GPTQ packs the summed axis, and AWQ the columns. Both have a row for each summed element."""
-
-    def product(x, words, zeros, scales):
-        groups = _nibbles(words, axis).unflatten(0, (len(scales), -1)) - _nibbles(zeros, 1)[:, None]
-        return x @ (groups.to(x.dtype) * scales[:, None]).flatten(0, 1)
-
-    return product
-
-
-def _of_blocks(x, packed, scales):
-    """As in GGUF, a block's low fields come before its high ones."""
-    fields = torch.cat([packed & 15, packed >> 4], -1).to(x.dtype)
-    return F.linear(x, ((fields - 8) * scales[..., None]).flatten(1))
 
 
 def _of_thirds(x, packed):
@@ -142,11 +112,15 @@ TILED = {
         suite.project_rope, lambda r: [r(72, 64), r(256, 64), r(72, 1, 128), r(72, 1, 128)]
     ),
     "head_norm": Case(_head_norm, lambda r: [r(72, 64), r(192, 64), r(64)]),
-    "gated_and_turned": Case(_gated_channels_first, lambda r: [r(72, 64), r(72, 64), r(72, 64)]),
-    "rotated_head_norm": Case(
-        _rotated_head_norm, lambda r: [r(72, 64), r(256, 64), r(128), r(72, 1, 128)]
+    "gated_and_turned": Case(
+        fresh.gated_channels_first, lambda r: [r(72, 64), r(72, 64), r(72, 64)]
     ),
-    "gated_and_ragged": Case(_gated_channels_first, lambda r: [r(77, 64), r(40, 64), r(40, 64)]),
+    "rotated_head_norm": Case(
+        fresh.rotated_head_norm, lambda r: [r(72, 64), r(256, 64), r(128), *r(2, 72, 1, 128)]
+    ),
+    "gated_and_ragged": Case(
+        fresh.gated_channels_first, lambda r: [r(77, 64), r(40, 64), r(40, 64)]
+    ),
     "heads_first": Case(_heads_first, lambda r: [r(144, 64), r(128, 64), r(128)]),
     "cross_entropy": Case(
         suite.linear_cross_entropy, lambda r: [r(72, 64), r(600, 64), _whole(r, 0, 600, 72)], 2
@@ -171,16 +145,18 @@ STREAMED = {
     "table": Case(
         _of_a_table, lambda r: [r(8, 272), _whole(r, 0, 256, 40, 136, dtype=torch.uint8), r(16)]
     ),
-    "gguf": Case(_of_blocks, lambda r: [r(5, 288), _bytes(r, 40, 9, 16).byte(), r(40, 9)]),
-    "gptq": Case(_of_words(0), lambda r: [r(3, 256), _words(r, 32, 40), _words(r, 2, 5), r(2, 40)]),
+    "gguf": Case(fresh.of_blocks, lambda r: [r(5, 288), _bytes(r, 40, 9, 16).byte(), r(40, 9)]),
+    "gptq": Case(
+        fresh.of_words(0), lambda r: [r(3, 256), _words(r, 32, 40), _words(r, 2, 5), r(2, 40)]
+    ),
     "awq": Case(
-        _of_words(1), lambda r: [r(19, 96), _words(r, 96, 18), _words(r, 3, 18), r(3, 144)]
+        fresh.of_words(1), lambda r: [r(19, 96), _words(r, 96, 18), _words(r, 3, 18), r(3, 144)]
     ),
     "bytes_across": Case(lambda x, w: x @ w.to(x.dtype), lambda r: [r(9, 77), _bytes(r, 77, 37)]),
     "thirds_across": Case(_of_thirds, lambda r: [r(5, 108), _bytes(r, 36, 32)]),
     "stored_across": Case(lambda x, w: x @ w.cumsum(0), lambda r: [r(5, 64), r(64, 48)], 2),
     "experts": Case(
-        lambda x, w, chosen: x @ w[chosen],
+        fresh.chosen_experts,
         lambda r: [r(3, 1, 64), r(4, 64, 48), _whole(r, 0, 4, 3)],
     ),
 }
