@@ -156,7 +156,7 @@ _DECODE = {
         chosen_experts,
         lambda r: [
             r(4, 1, 2048),
-            _weight(r, 16, 2048, 7168),
+            r(16, 2048, 7168),
             torch.arange(0, 16, 4).to(r(1).device),
         ],
     ),
