@@ -47,6 +47,8 @@ class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
             raise Undefined(f"{op} could read what an op left in its result's memory")
         if "batch_norm" in op_name(op) and any(x.stride() == (0,) for x in _tensors(args)):
             raise Undefined(f"on the host, the gradient of {op} reads past an expanded weight")
+        if op_name(op) == "pixel_unshuffle" and not args[0].numel():
+            raise Undefined(f"on the host, {op} gives an empty tensor its operand's shape")
         if op._schema.is_mutable:
             target, *others = _tensors((args, kwargs))
             if any(_shares(target, x) for x in others) or may_overlap(
