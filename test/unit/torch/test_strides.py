@@ -314,3 +314,18 @@ def test_the_extents_of_overlapping_windows_decide_their_order(normal, window):
         return windows.cos(), windows.mT.cos(), windows.mT * 2 + windows.mT, windows.mT.double()
 
     assert_like_eager(f, normal(3, 6, 4).mT)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "copy",
+    [lambda x: torch.full_like(x, 0.5), lambda x: x.double(), lambda x: x.clone().add_(1)],
+    ids=["full_like", "cast", "update"],
+)
+def test_a_copied_stride_of_zero_settles_a_later_tie(normal, copy, dynamic):
+    def f(x, y):
+        return copy(x), copy(x) * y, x.sin()
+
+    x = normal(4, 2, 3).as_strided((4, 1, 2, 3), (6, 0, 3, 1))
+    y = normal(4, 1, 3, 1).permute(0, 3, 1, 2)
+    assert_like_eager(f, x.requires_grad_(), y.requires_grad_(), dynamic=dynamic)

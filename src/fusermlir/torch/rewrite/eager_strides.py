@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import cache, partial, reduce
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -27,11 +27,18 @@ from fusermlir.torch.lower.products import PRODUCTS
 from fusermlir.torch.lower.table import lowered_overloads
 from fusermlir.torch.partition.symbols import UnknownSize, hint
 
-Order = tuple[int, ...]  # axes, from outermost to innermost
 Decomposition = Callable[..., Any]
 
 _IN_PLACE = "fusermlir_in_place"  # marks a node of Dynamo's
 _LARGEST_TRIAL = 1 << 30  # bytes of one tensor
+
+
+class Order(NamedTuple):
+    """How a kernel lays out a dense result."""
+
+    axes: tuple[int, ...]  # from outermost to innermost
+    idle: tuple[int, ...] = ()  # those of extent 1 and stride 0, which later kernels do not weigh
+
 
 _orders: BoundedCache[Hashable, tuple[Order | None, ...]] = BoundedCache(1 << 12)
 _within_op: ContextVar[bool] = ContextVar("within_op", default=False)
@@ -64,7 +71,7 @@ def _trace(op: Any, decompose: Decomposition | None, *args: Any, **kwargs: Any) 
     if _within_op.get():
         return decompose(*args, **kwargs) if decompose else NotImplemented
     operands = [x for x in pytree.arg_tree_leaves(*args, **kwargs) if isinstance(x, Tensor)]
-    row_major = all(map(_is_row_major, operands))
+    row_major = all(_is_row_major(x) and not _idle_axes(_layout(x)) for x in operands)
     if row_major and not decompose:
         return NotImplemented
     token = _within_op.set(True)
@@ -138,7 +145,14 @@ def _has_a_choice(x: Any) -> bool:
 
 def _dense_order(x: Any) -> Order | None:
     layout = _layout(x)
-    return layout.order if layout and layout.is_dense else None
+    return Order(layout.order, _idle_axes(layout)) if layout and layout.is_dense else None
+
+
+def _idle_axes(layout: Layout | None) -> tuple[int, ...]:
+    """Some kernels copy the strides of a dense operand, these too."""
+    if not layout or 0 not in layout.strides or layout.numel < 2 or not layout.is_dense:
+        return ()
+    return tuple(axis for axis, stride in enumerate(layout.strides) if not stride)
 
 
 def _format_of(layout: Layout) -> torch.memory_format:
@@ -154,13 +168,15 @@ def _format_of(layout: Layout) -> torch.memory_format:
 def _laid_out(x: Any, order: Order | None) -> Any:
     """By ops that a region absorbs, and that the backward pass may repeat."""
     layout = _layout(x)
-    if not layout or order is None or len(order) != x.ndim:
+    if not layout or order is None or len(order.axes) != x.ndim:
         return x
-    wanted = layout.dense_in(order)
-    if layout.is_like(wanted) and _format_of(layout) is _format_of(wanted):
-        return x
-    inverse = [order.index(axis) for axis in range(x.ndim)]
-    return x.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)
+    wanted = layout.dense_in(order.axes)
+    if not layout.is_like(wanted) or not (order.idle or _format_of(layout) is _format_of(wanted)):
+        inverse = [order.axes.index(axis) for axis in range(x.ndim)]
+        x = x.permute(order.axes).clone(memory_format=torch.contiguous_format).permute(inverse)
+    for axis in sorted({*order.idle} - {*_idle_axes(_layout(x))}):
+        x = x.expand([2 if at == axis else -1 for at in range(x.ndim)]).narrow(axis, 0, 1)
+    return x
 
 
 def _eager_orders(
@@ -178,9 +194,9 @@ def _eager_orders(
     if not operands or not operands[0].numel:  # no index into it would be valid
         return unknown
     if get_current_meta().get(_IN_PLACE) and [x.sizes for x in traced] == [operands[0].sizes]:
-        return [operands[0].order] * len(results)
+        return [Order(operands[0].order, _idle_axes(operands[0]))] * len(results)
     if op_name(op) in PRODUCTS:  # a trial would start cuBLAS, and make a whole result
-        return [tuple(range(len(x.sizes))) for x in traced]
+        return [Order(tuple(range(len(x.sizes)))) for x in traced]
     shrinks = not any(map(_has_ties, operands))
     small = [_miniature(x) if shrinks and isinstance(x, Layout) else x for x in leaves]
     if shrinks and torch.Tag.pointwise in op.tags:
