@@ -100,6 +100,21 @@ def test_shrinking_keeps_only_what_fails():
     assert small.calls == [[Operand(0, (3, 4))]]
 
 
+@pytest.mark.parametrize(
+    ("shape", "order", "kind", "is_drawn"),
+    [
+        ((3, 4), None, "plain", False),
+        ((3, 4, 2, 2), (0, 2, 3, 1), "plain", False),
+        ((3, 4, 2, 2), (0, 2, 3, 1), "learned", True),
+        ((3, 4, 2, 2), None, "plain", True),
+    ],
+)
+def test_a_group_norm_is_drawn_only_where_eager_is_sound(shape, order, kind, is_drawn):
+    x, weight = Operand(0, shape, kind=kind, order=order), Operand(1, (4,), kind="learned")
+    lines = ("v0 = F.group_norm(x0, 4, x1, x1)",)
+    assert is_valid(Program((("x0", (x,)), ("x1", (weight,))), lines, ("v0",))) == is_drawn
+
+
 def test_a_shown_program_is_a_script_that_runs(capsys):
     assert main(["--show", "--seed", "2", "--count", "1"]) == 0
     scope = {}

@@ -246,3 +246,12 @@ def test_a_running_products_second_derivative_at_a_zero(normal):
     x = normal(5)
     x[2] = 0
     assert_close(compiled(torch.func.grad(slope))(x), torch.func.grad(slope)(x))
+
+
+def test_only_the_parameters_of_a_channels_last_group_norm_learn(normal):
+    x, seed = normal(2, 4, 3, 5), normal(2, 4, 3, 5)
+    parameters = [normal(4).requires_grad_() for _ in range(2)]
+    ours = compiled(F.group_norm)(x.to(memory_format=torch.channels_last), 2, *parameters)
+    theirs = F.group_norm(x, 2, *parameters)  # with channels last, eager's CPU kernel crashes
+    assert_close(*(torch.autograd.grad(y, parameters, seed) for y in (ours, theirs)))
+    assert not unfused()

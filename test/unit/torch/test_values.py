@@ -274,6 +274,11 @@ def test_a_constant_channel_normalises_to_its_bias(place, dtype):
         assert torch.equal(result, bias[:, None].expand_as(x))
 
 
+def test_a_group_of_one_element_gives_its_bias(place):
+    x, (weight, bias) = place(torch.randn(3, 2)), place(torch.randn(2, 2))
+    assert torch.equal(compiled(F.group_norm)(x, 2, weight, bias), bias.expand_as(x))
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.5, 1e-50, 0.5])
 @pytest.mark.parametrize("additive", [False, True])
 def test_a_causal_mask_hides_keys_at_any_scale(place, scale, additive):

@@ -35,6 +35,23 @@ def _shares(x: Tensor, y: Tensor) -> bool:
     return x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
 
 
+def _flaw_on_host(name: str, args: Any) -> str | None:
+    """Where eager's kernels for the CPU are no reference."""
+    if "batch_norm" in name and any(x.stride() == (0,) for x in _tensors(args)):
+        return "reads past an expanded weight in its gradient"
+    if name == "pixel_unshuffle" and not args[0].numel():
+        return "gives an empty tensor its operand's shape"
+    if name == "native_group_norm":
+        x, *parameters = _tensors(args)
+        channels, positions, groups = args[4:7]
+        if channels * positions == groups:
+            return "rounds away its bias's last digits where a group has one element"
+        learns_only_parameters = not x.requires_grad and any(p.requires_grad for p in parameters)
+        if learns_only_parameters and not x.is_contiguous():
+            return "crashes in the gradient of its parameters alone, with channels last"
+    return None
+
+
 class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Refuses writes whose result depends on their order, and values that are out of bounds."""
 
@@ -45,10 +62,8 @@ class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op_name(op) == "as_strided" and any(_shares(args[0], x) for x in self._with_scratch):
             raise Undefined(f"{op} could read what an op left in its result's memory")
-        if "batch_norm" in op_name(op) and any(x.stride() == (0,) for x in _tensors(args)):
-            raise Undefined(f"on the host, the gradient of {op} reads past an expanded weight")
-        if op_name(op) == "pixel_unshuffle" and not args[0].numel():
-            raise Undefined(f"on the host, {op} gives an empty tensor its operand's shape")
+        if flaw := _flaw_on_host(op_name(op), args):
+            raise Undefined(f"on the host, {op} {flaw}")
         if op._schema.is_mutable:
             target, *others = _tensors((args, kwargs))
             if any(_shares(target, x) for x in others) or may_overlap(
