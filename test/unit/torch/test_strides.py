@@ -145,6 +145,25 @@ def test_as_strided_of_a_result_sees_eagers_layout(device):
     check(f, [[Operand(0, (4, 5), order=(1, 0))]], device=device)
 
 
+_SCATTERS = {
+    "select": lambda x: x.select_scatter(x[0] * 2, 0, -1),
+    "slice": lambda x: x.slice_scatter(x[:, :2] + 1, 1, 1, 3),
+    "diagonal": lambda x: x.diagonal_scatter(x[0, :3] * 3),
+    "update": lambda x: (y := x.slice_scatter(x[:1] - 1, 0, 2), y[:-1].mul_(2))[0],
+}
+
+
+@pytest.mark.parametrize("second", _SCATTERS)
+@pytest.mark.parametrize("first", _SCATTERS)
+@pytest.mark.parametrize("place", [{"gap": 1}, {"offset": 2}], ids=["gap", "offset"])
+def test_scatters_in_a_row_keep_the_storage_around_their_base(device, first, second, place):
+    def f(x):
+        y = _SCATTERS[second](_SCATTERS[first](x))
+        return [y, y.as_strided((2, 3), (1, 3), 0) + 1]
+
+    check(f, [[Operand(0, (3, 4), **place)]], device=device)
+
+
 def test_overlapping_inputs_that_move_in_their_storage(device):
     def f(x, y):
         x.mul_(2)

@@ -23,7 +23,7 @@ from fusermlir.torch.graph import (
 from fusermlir.torch.lower import lowering_of
 from fusermlir.torch.lower.conversion import IN_PLACE, refusal
 from fusermlir.torch.partition.symbols import Symbols
-from fusermlir.torch.rewrite.strided_views import shows_strides
+from fusermlir.torch.rewrite.strided_views import shows_strides, shows_surroundings
 
 aten = torch.ops.aten
 
@@ -137,6 +137,8 @@ class _Reader:
             elif node.target is aten._efficientzerotensor.default:  # which has no memory
                 node.target = aten.zeros.default
             self._add(node)
+            if node.op in KEEP_GAPS and shows_surroundings(source):
+                node.role, node.reason = Role.TORCH, "as_strided sees the storage that it copies"
         self._values[source] = node
 
     def _add(self, node: Node) -> None:

@@ -1,6 +1,7 @@
 """Where a graph looks at memory rather than at elements, as `as_strided` does."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusermlir.graphs import reachable
+from fusermlir.torch.graph import KEEP_GAPS, op_name
 
 aten = torch.ops.aten
 
 _BY_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy, aten.sym_stride)
+_SCATTERS = (*KEEP_GAPS, "diagonal_scatter")
 
 
 def is_view(node: Any) -> bool:
@@ -33,8 +36,30 @@ def counts_from_storage(node: fx.Node) -> bool:
 
 def shows_strides(node: fx.Node) -> bool:
     """Whether the caller, or an op, could tell the tensor from a dense copy of it."""
-    users = reachable(node.users, lambda user: user.users if is_view(user) else ())
+    users = (user for alike in reachable([node], _inherit_strides) for user in alike.users)
     return any(user.op == "output" or counts_from_storage(user) for user in users)
+
+
+def shows_surroundings(scatter: fx.Node) -> bool:
+    """Whether an op could see that eager copies the whole storage of a scatter's base."""
+    base = _under_scatters(scatter)
+    return (base.op == "placeholder" or is_view(base)) and any(
+        counts_from_storage(user) and user.args[0] is alike
+        for alike in reachable([scatter], _inherit_strides)
+        for user in alike.users
+    )
+
+
+def _under_scatters(node: Any) -> fx.Node:
+    while op_name(node.target) in _SCATTERS and node.args:
+        node = node.args[0]
+    return node  # type: ignore[no-any-return]
+
+
+def _inherit_strides(node: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        if is_view(user) or (op_name(user.target) in _SCATTERS and user.args[0] is node):
+            yield user
 
 
 def rewrite_strided_views(graph: fx.Graph) -> None:
@@ -61,7 +86,7 @@ def _reshapes(base: Any, size: Any, stride: Any, storage_offset: Any = None) -> 
     if any(count is None for count in counts):
         return False
     # An input may be elsewhere in its storage at the next call.
-    is_ours = viewed(base).op != "placeholder"
+    is_ours = viewed(_under_scatters(viewed(base))).op != "placeholder"
     in_place = offset is None or (is_ours and statically_known_true(offset == x.storage_offset()))
     return in_place and statically_known_true(counts[0] == counts[1])
 
