@@ -115,6 +115,12 @@ def test_a_group_norm_is_drawn_only_where_eager_is_sound(shape, order, kind, is_
     assert is_valid(Program((("x0", (x,)), ("x1", (weight,))), lines, ("v0",))) == is_drawn
 
 
+@pytest.mark.parametrize(("least", "is_drawn"), [(0.0, True), (1e-7, False), (1e-3, True)])
+def test_no_rounding_error_is_cast_to_bool(least, is_drawn):
+    lines = (f"v0 = torch.where(x0 > 0, 1.0, {least}).bool()",)
+    assert is_valid(Program((("x0", (Operand(0, (3, 4)),)),), lines, ("v0",))) == is_drawn
+
+
 def test_a_shown_program_is_a_script_that_runs(capsys):
     assert main(["--show", "--seed", "2", "--count", "1"]) == 0
     scope = {}

@@ -35,6 +35,13 @@ def _shares(x: Tensor, y: Tensor) -> bool:
     return x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
 
 
+def _has_residues(x: Tensor) -> bool:
+    """Elements that may be all that is left of terms that cancel. No noise makes those zero."""
+    if not x.is_floating_point() or not x.numel():
+        return False
+    return bool(((x != 0) & (x.abs() <= 4 * torch.finfo(x.dtype).eps * x.abs().max())).any())
+
+
 def _flaw_on_host(name: str, args: Any) -> str | None:
     """Where eager's kernels for the CPU are no reference."""
     if "batch_norm" in name and any(x.stride() == (0,) for x in _tensors(args)):
@@ -64,6 +71,8 @@ class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
             raise Undefined(f"{op} could read what an op left in its result's memory")
         if flaw := _flaw_on_host(op_name(op), args):
             raise Undefined(f"on the host, {op} {flaw}")
+        if (kwargs or {}).get("dtype") is torch.bool and any(map(_has_residues, _tensors(args))):
+            raise Undefined(f"{op} asks whether a rounding error is zero")
         if op._schema.is_mutable:
             target, *others = _tensors((args, kwargs))
             if any(_shares(target, x) for x in others) or may_overlap(
