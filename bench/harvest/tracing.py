@@ -27,6 +27,8 @@ def regions_of(make_step: Callable[[], Step]) -> Iterator[tuple[str, Region]]:
         FakeTensorMode(allow_non_fake_inputs=True),
         patch.object(compiled, "compile_regions", keep),
         patch.object(sequence, "chain_of", lambda _: None),  # its shortcut needs real tensors
+        patch("torch.nn.init._no_grad_trunc_normal_", lambda x, *_, **__: x),  # it reads values
+        patch.object(torch.Tensor, "__deepcopy__", lambda x, _: x),  # of a graph's real constants
     ):
         step = make_step()
         loss = torch.compile(step, backend=backend, dynamic=False, options={"simulate": True})()
