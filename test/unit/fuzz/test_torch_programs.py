@@ -121,6 +121,12 @@ def test_no_rounding_error_is_cast_to_bool(least, is_drawn):
     assert is_valid(Program((("x0", (Operand(0, (3, 4)),)),), lines, ("v0",))) == is_drawn
 
 
+@pytest.mark.parametrize(("step", "is_drawn"), [(1, False), (2, True)])
+def test_no_scatter_is_drawn_into_windows_that_overlap(step, is_drawn):
+    lines = (f"v0 = x0.unfold(0, 2, {step}).select_scatter(x0[:2] * 2, 0, 0)",)
+    assert is_valid(Program((("x0", (Operand(0, (6,)),)),), lines, ("v0",))) == is_drawn
+
+
 def test_a_shown_program_is_a_script_that_runs(capsys):
     assert main(["--show", "--seed", "2", "--count", "1"]) == 0
     scope = {}

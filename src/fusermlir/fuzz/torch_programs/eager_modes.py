@@ -35,6 +35,11 @@ def _shares(x: Tensor, y: Tensor) -> bool:
     return x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
 
 
+def _overlaps_unnoticed(x: Tensor) -> bool:
+    """Torch knows an overlap only by a stride of zero."""
+    return may_overlap(x.shape, x.stride()) and all(x.stride())
+
+
 def _has_residues(x: Tensor) -> bool:
     """Elements that may be all that is left of terms that cancel. No noise makes those zero."""
     if not x.is_floating_point() or not x.numel():
@@ -73,6 +78,8 @@ class Defined(TorchDispatchMode):  # type: ignore[no-untyped-call]
             raise Undefined(f"on the host, {op} {flaw}")
         if (kwargs or {}).get("dtype") is torch.bool and any(map(_has_residues, _tensors(args))):
             raise Undefined(f"{op} asks whether a rounding error is zero")
+        if op_name(op).endswith("_scatter") and _overlaps_unnoticed(args[0]):
+            raise Undefined(f"{op} writes to a copy whose memory overlaps as its base's does")
         if op._schema.is_mutable:
             target, *others = _tensors((args, kwargs))
             if any(_shares(target, x) for x in others) or may_overlap(

@@ -118,6 +118,8 @@ _MOVEMENT = """
     {x}.index_copy({d}, {unique}, {same}.index_select({d}, {unique}))
     {x}.index_fill({d}, {any}, {number})
     {x}.select_scatter({same}.select({d}, 0), {d}, {end})
+    {x}.slice_scatter({same}.narrow({d}, 0, 1), {d}, 1, 2)
+    {x}.diagonal_scatter({same}.diagonal(0, {d}, {e}), 0, {d}, {e})
     F.embedding({any} % {x}.shape[0], {x})
     {x}.sort(dim={d}, stable=True)[0]
     {x} @ {x}.mT
