@@ -23,7 +23,7 @@ from fusermlir.torch.graph import (
 from fusermlir.torch.lower import lowering_of
 from fusermlir.torch.lower.conversion import IN_PLACE, refusal
 from fusermlir.torch.partition.symbols import Symbols
-from fusermlir.torch.rewrite.strided_views import shows_strides, shows_surroundings
+from fusermlir.torch.rewrite.strided_views import with_visible_strides, with_visible_surroundings
 
 aten = torch.ops.aten
 
@@ -89,6 +89,8 @@ class _Reader:
     def __init__(self, module: fx.GraphModule, symbols: Symbols, eager_random: bool) -> None:
         self._module, self._eager_random = module, eager_random
         self._values: dict[fx.Node, Any] = {}
+        self._visible_strides = with_visible_strides(module.graph)
+        self._visible_surroundings = with_visible_surroundings(module.graph)
         self.symbols = symbols
         self.inputs: list[Node] = []
         self.nodes: list[Node] = []
@@ -128,7 +130,7 @@ class _Reader:
                 node.layout, node.is_number = _NUMBER, True
             if isinstance(example, list | tuple):
                 node.parts = tuple(map(self.symbols.layout, example))
-            if node.op in KEEP_GAPS and node.layout and not shows_strides(source):
+            if node.op in KEEP_GAPS and node.layout and source not in self._visible_strides:
                 node.layout = node.layout.dense_in(node.layout.order)
             if node.target in (aten.lift_fresh_copy.default, aten.zeros.default):
                 _read_literal(node, source)
@@ -137,7 +139,7 @@ class _Reader:
             elif node.target is aten._efficientzerotensor.default:  # which has no memory
                 node.target = aten.zeros.default
             self._add(node)
-            if node.op in KEEP_GAPS and shows_surroundings(source):
+            if node.op in KEEP_GAPS and source in self._visible_surroundings:
                 node.role, node.reason = Role.TORCH, "as_strided sees the storage that it copies"
         self._values[source] = node
 

@@ -1,7 +1,6 @@
 """Where a graph looks at memory rather than at elements, as `as_strided` does."""
 
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,32 +33,32 @@ def counts_from_storage(node: fx.Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in _BY_STRIDES
 
 
-def shows_strides(node: fx.Node) -> bool:
-    """Whether the caller, or an op, could tell the tensor from a dense copy of it."""
-    users = (user for alike in reachable([node], _inherit_strides) for user in alike.users)
-    return any(user.op == "output" or counts_from_storage(user) for user in users)
+def with_visible_strides(graph: fx.Graph) -> set[fx.Node]:
+    """The tensors that the caller, or an op, could tell from a dense copy."""
+    viewers = (node for node in graph.nodes if node.op == "output" or counts_from_storage(node))
+    return set(reachable((x for node in viewers for x in node.all_input_nodes), _laid_out_by))
 
 
-def shows_surroundings(scatter: fx.Node) -> bool:
-    """Whether an op could see that eager copies the whole storage of a scatter's base."""
-    base = _under_scatters(scatter)
-    return (base.op == "placeholder" or is_view(base)) and any(
-        counts_from_storage(user) and user.args[0] is alike
-        for alike in reachable([scatter], _inherit_strides)
-        for user in alike.users
-    )
+def with_visible_surroundings(graph: fx.Graph) -> set[fx.Node]:
+    """The scatters where an op could see that eager copies the whole storage of their base."""
+    seen = reachable((x.args[0] for x in graph.nodes if counts_from_storage(x)), _laid_out_by)
+    bases = {x: _under_scatters(x) for x in seen if _is_scatter(x)}
+    return {x for x, base in bases.items() if base.op == "placeholder" or is_view(base)}
+
+
+def _is_scatter(node: fx.Node) -> bool:
+    return node.op == "call_function" and op_name(node.target) in _SCATTERS
 
 
 def _under_scatters(node: Any) -> fx.Node:
-    while op_name(node.target) in _SCATTERS and node.args:
+    while _is_scatter(node):
         node = node.args[0]
     return node  # type: ignore[no-any-return]
 
 
-def _inherit_strides(node: fx.Node) -> Iterator[fx.Node]:
-    for user in node.users:
-        if is_view(user) or (op_name(user.target) in _SCATTERS and user.args[0] is node):
-            yield user
+def _laid_out_by(node: Any) -> tuple[Any, ...]:
+    """The operand from whose strides a node has its own, if there is one."""
+    return tuple(node.args[:1]) if is_view(node) or _is_scatter(node) else ()
 
 
 def rewrite_strided_views(graph: fx.Graph) -> None:
