@@ -136,4 +136,7 @@ WORKLOADS = [
     Workload("decode_1000", "decode", grouped_attention, _cache(32, 32, 8, 1000, 128)),
     Workload("decode_8191", "decode", grouped_attention, _cache(8, 28, 4, 8191, 64)),
     Workload("decode_32000", "decode", grouped_attention, _cache(1, 32, 8, 32000, 128)),
+    Workload("decode_4096", "decode", grouped_attention, _cache(4, 32, 8, 4096, 128)),
+    Workload("decode_1500", "decode", grouped_attention, _cache(64, 12, 4, 1500, 64)),
+    Workload("decode_12000", "decode", grouped_attention, _cache(3, 40, 8, 12000, 128)),
 ]

@@ -179,7 +179,7 @@ def _stopwatch() -> Stopwatch:
 
 def _time(workload: Workload, inputs: list[Tensor], run: Run, found: Measurement) -> None:
     work, watch = partial(run, inputs), _stopwatch()
-    floor = watch.floor([*(workload.reads(*inputs) if workload.reads else inputs), *work()])
+    floor = watch.floor([*workload.read_of(inputs), *work()])
     found.extra_bytes, found.time = extra_memory(work), watch.time(work)
     found.share = floor / found.time
 

@@ -159,6 +159,7 @@ _DECODE = {
             r(16, 2048, 7168),
             torch.arange(0, 16, 4).to(r(1).device),
         ],
+        lambda x, weights, chosen: [x, weights[: len(chosen)], chosen],
     ),
 }
 WORKLOADS = [

@@ -52,8 +52,7 @@ def measure(
         if compiler == OURS:
             found.kernels = [_describe(k) for k in definitions[0].compile(inputs).kernels]
         outputs = check(workload, inputs, run)
-        read = workload.reads(*inputs) if workload.reads else inputs
-        floor = stopwatch.floor([*read, *outputs])
+        floor = stopwatch.floor([*workload.read_of(inputs), *outputs])
         del outputs
         found.extra_bytes = extra_memory(lambda: run(inputs))
         found.time = stopwatch.time(lambda: run(inputs), runs)

@@ -112,7 +112,7 @@ def _race(workload: Workload, contenders: Sequence[str], turns: Turns) -> dict[s
             pairs = zip(results, exact, strict=True)
             row[who].error = max(float((x - y).norm() / y.float().norm()) for x, y in _wide(pairs))
             row[who].repeats = all(map(torch.equal, results, run(inputs)))
-            floor = watch.floor([*inputs, *results])
+            floor = watch.floor([*workload.read_of(inputs), *results])
         times = watch.in_turn([partial(run, inputs) for run in runs.values()])
         for who, taken in zip(runs, times, strict=True):
             row[who].time, row[who].share = taken, floor / taken

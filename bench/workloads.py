@@ -4,7 +4,7 @@ Each workload is a function and a maker of its inputs. The bytes it must move ar
 inputs' storage (an expanded dimension counts once) plus those of its outputs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,9 @@ class Workload:
             return torch.randn(shape, dtype=dtype, device=device)
 
         return self.make(randn)
+
+    def read_of(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.reads(*inputs) if self.reads else inputs
 
 
 def bias_gelu(x, bias):
