@@ -48,16 +48,25 @@ def test_reordered_rows_train_without_stored_scores(device, name, keys):
     assert len(seen.chains) >= 3 and not unfused()
 
 
-@pytest.mark.parametrize(("device", "groups"), on_devices([(2,), (3,), (4,)], [(2,)]))
-def test_grouped_heads_in_one_einsum_skip_masked_steps(device, groups):
+GROUPED = {"heads_inside": ("btkgh", "bskh"), "heads_first": ("bkgth", "bksh")}
+
+
+@pytest.mark.parametrize(
+    ("device", "layout", "groups"),
+    on_devices([(x, n) for x in GROUPED for n in (2, 3, 4)], [(x, 2) for x in GROUPED]),
+)
+def test_grouped_heads_in_one_einsum_skip_masked_steps(device, layout, groups):
+    queries, keys = GROUPED[layout]
+
     def attend(q, k, v):
-        hidden = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).triu(1)
-        scores = torch.einsum("btkgh,bskh->bkgts", q, k).masked_fill(hidden, -math.inf)
-        return torch.einsum("bkgts,bskh->btkgh", (scores * 0.5).softmax(-1), v)
+        scores = torch.einsum(f"{queries},{keys}->bkgts", q, k)
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        weights = (scores.masked_fill(hidden, -math.inf) * 0.5).softmax(-1)
+        return torch.einsum(f"bkgts,{keys}->{queries}", weights, v)
 
     run, seen = generated(attend)
     sizes = SIZES | {"b": 1, "g": groups, "t": 200, "s": 200}
-    assert_near_float32(run, attend, _inputs(("btkgh", "bskh", "bskh"), device, sizes, grad=True))
+    assert_near_float32(run, attend, _inputs((queries, keys, keys), device, sizes, grad=True))
     skipping = sum("skipping" in reason for reason in seen.chains)
     assert skipping == len(seen.chains) if 64 % groups == 0 else skipping >= 2
 

@@ -173,4 +173,7 @@ class HostPlan:
             for value in ([] if fixed else heaviest[:8])
             for at in list(group.has.get(value, ()))[:2]
         ]
+        # A chain skips what a mask hides only where its indices are linear in the roots.
+        indices = (v for v in group.has if group.chains and isinstance(v.owner, tensor.IndexOp))
+        offsets += (i for value in indices for at in group.has[value] for i in at)
         return refine(group.roots, offsets, self._sizes)
