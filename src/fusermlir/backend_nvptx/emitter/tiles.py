@@ -34,10 +34,12 @@ def _shared(pointer: str) -> str:
     return f'"r"(shared_address({pointer}))'
 
 
+_UNIT = 16  # bytes, in which a descriptor counts
 _DESCRIBE = """
-// The start, the bytes to the next 64 rows or columns and to the next 8 rows, and the swizzle.
-u32 low = (shared_address(start) & 0x3ffff) >> 4 | (turned ? 8192 >> 4 : 1) << 16;
-return low | (u64)(1024 >> 4) << 32 | 1ull << 62;
+// In units of 16 bytes: the start, the way to the next 64 rows or columns and to the next 8 rows.
+// Then the swizzle.
+u32 low = (shared_address(ring) & 0x3ffff) >> 4 | (turned ? 8192 >> 4 : 1) << 16;
+return (low + offset) | (u64)(1024 >> 4) << 32 | 1ull << 62;
 """
 _SIGNAL = _shared("signal")
 TILE_HELPERS = {
@@ -47,7 +49,7 @@ TILE_HELPERS = {
         "u32 shared_address(const void* pointer)", "return (u32)__cvta_generic_to_shared(pointer);"
     ),
     "describe_tile": device_function(
-        "u64 describe_tile(const void* start, bool turned)", _DESCRIBE
+        "u64 describe_tile(const void* ring, int offset, bool turned)", _DESCRIBE
     ),
     "async_fill": _volatile(
         "void async_fill(void* target, const void* source, int bytes)",
@@ -290,9 +292,16 @@ class Tiles:
         )
         return f"{call};"
 
+    def _descriptor(self, ring: SSAValue, place: Index, turned: bool) -> str:
+        """The ring stands apart, so that each atom only adds to a part that loops never change."""
+        offset, unit = dot(place, buffer_of(ring).strides), _UNIT // dtype_of(ring).itemsize
+        units = offset // unit if offset.content % unit else offset.scaled_down(unit)
+        name, text = self._buffers.identifiers[ring], self._indices.text(units)
+        return f"describe_tile({name}, {text}, {str(turned).lower()})"
+
     def _operand(self, buffer: SSAValue, place: Index, dtype: DType, turned: bool) -> list[str]:
         if buffer_of(buffer).space is Space.SHARED:
-            return [f"describe_tile({self._in_ring(buffer, place)}, {str(turned).lower()})"]
+            return [self._descriptor(buffer, place, turned)]
         word = self._buffers.word
         if dtype_of(buffer) not in (dtype, DType.I32):
             return [f"pack_{dtype}({word(buffer, at)}, {word(buffer, at + 1)})" for at in place]
