@@ -36,15 +36,17 @@ def verify_keys(op: Op, combiner: str, dtype: DType) -> None:
     op.expect(combiner == "min" and dtype in (DType.I32, DType.I64), "sorts i32 or i64 by min")
 
 
-def verify_combiner(op: Op, combiner: str, states: Sequence[DType]) -> None:
+def verify_combiner(op: Op, combiner: str, states: Sequence[DType], in_order: bool = False) -> None:
+    """`in_order` is whether the op merges its elements one after another."""
     op.expect(combiner in COMBINERS, f"unknown combiner {combiner}")
+    op.expect(in_order or combiner != "decaying", "decaying runs only over a thread's own loops")
     parts = COMBINERS[combiner].state
     op.expect(
         len(states) == len(parts), f"{combiner} takes ({', '.join(parts)}), got {len(states)}"
     )
     narrow = [dtype for dtype in states if dtype.is_narrow]
     op.expect(not narrow, f"{narrow and narrow[0]} accumulates in f32: cast it first")
-    if combiner in ("welford", "softmax", "logsumexp"):
+    if combiner in ("welford", "softmax", "logsumexp", "decaying"):
         alike = states[0].kind >= Kind.FLOAT and len(set(states)) == 1
         op.expect(alike, f"{combiner} takes floats of one dtype, got {list(states)}")
     elif combiner in ("argmax", "argmin"):

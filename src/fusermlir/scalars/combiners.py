@@ -88,6 +88,10 @@ def _two_pass_exponentials(emit: Emit[V], reduce: Reduce, state: Sequence[V]) ->
     return peak, reduce("sum", [_rescale(emit, state, _finite_or_zero(emit, peak))], "sum")
 
 
+def _merge_decaying(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[V, ...]:
+    return emit("mul", a[0], b[0]), emit("fma", a[1], b[0], b[1])
+
+
 def _merge_best(better: str) -> Merge:
     def merge(emit: Emit[V], a: Sequence[V], b: Sequence[V]) -> tuple[V, ...]:
         a_nan, b_nan = emit("ne", a[0], a[0]), emit("ne", b[0], b[0])
@@ -167,6 +171,8 @@ COMBINERS: dict[str, Combiner] = {
         _merge_exponentials,
         two_pass=_two_pass_exponentials,
     ),
+    # Each term enters with a factor for the sum of those before it.
+    "decaying": Combiner(("factor", "sum"), lambda dtype: (1, 0), _merge_decaying, False),
     "logsumexp": Combiner(("logsumexp",), lambda dtype: (float("-inf"),), _merge_logarithms),
     # The greatest sort keys, in falling order. One enters with the least integer after it.
     **{f"top{count}": _top(count) for count in TOPS},

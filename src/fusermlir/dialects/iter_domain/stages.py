@@ -392,7 +392,8 @@ class CombiningStage(Stage):
 
     def verify_(self) -> None:
         super().verify_()
-        verify_combiner(self, self.combiner.data, [dtype_of(value) for value in self.inputs])
+        in_order = not any(binding_of(axis).is_hardware for axis in self.combined)
+        verify_combiner(self, self.combiner.data, list(map(dtype_of, self.inputs)), in_order)
         for name in self.over.data:
             self.expect(name in map(name_of, self.axes), f"{name} is not in its nest")
 
@@ -401,6 +402,8 @@ class CombiningStage(Stage):
 class ReduceOp(CombiningStage):
     """A reduction. Its results lack the axes that it runs `over`, and no reader shares those loops.
 
+    The inputs of a `padded` one are the identity outside the iteration space, so it has no guard.
+
     ```mlir
     %part = fiter.reduce sum(%e) over [k, v] in %all
     %whole = fiter.reduce sum(%part) over [t] in %threads
@@ -408,7 +411,8 @@ class ReduceOp(CombiningStage):
     """
 
     name = "fiter.reduce"
-    SYNTAX: ClassVar = f" $combiner($inputs) over $over {PLACEMENT}"
+    SYNTAX: ClassVar = f" $combiner($inputs) over $over <<padded $padded>> {PLACEMENT}"
+    padded = prop_def(Flag, default_value=Flag(False))
 
     def verify_(self) -> None:
         super().verify_()

@@ -7,7 +7,9 @@
 // CHECK:           %q_tile = fiter.load {{.*}} space shared box [64, 64]{{$}}
 // CHECK:           %k_tile = fiter.load {{.*}} space shared box [64, 64] stages 3
 // CHECK:           fiter.contract wgmma.bf16(%q_tile, %k_tile) over []
-// CHECK:           %running_max = fiter.scan max({{.*}}) over [step]
+// CHECK:           fiter.reduce max({{.*}}) over [atom, pair] padded
+// CHECK:           fiter.scan max({{.*}}) over [step] exclusive
+// CHECK:           fiter.reduce decaying(%decay, {{.*}}) over [step]
 // CHECK:           fiter.contract wgmma.bf16(%powers, %v_tile, %decay) over [step] decays {{.*}}if (
 // CHECK-NOT:     fiter.kernel
 //

@@ -134,7 +134,9 @@ def check_scan(combiner, seed, device):
     np.testing.assert_array_equal(result, merge.accumulate(shifted, -2), str(extents))
 
 
-@pytest.mark.parametrize("combiner", sorted(COMBINERS.keys() - {"sample", "top16", "top32"}))
+@pytest.mark.parametrize(
+    "combiner", sorted(COMBINERS.keys() - {"sample", "decaying", "top16", "top32"})
+)
 def test_reductions(combiner, device):
     for seed in range(16 if combiner == "sum" else 4):
         check_reduction(combiner, seed, device)

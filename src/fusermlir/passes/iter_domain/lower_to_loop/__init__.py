@@ -141,7 +141,8 @@ class _KernelLowering:
             _check_sort(stage, self._geometry)
             serial = []  # the collective does it all
         state = [values.read(operand, stage) for operand in stage.inputs]
-        guard = self._geometry.frame(stage).validity_along(combined)
+        is_padded = isinstance(stage, fiter.ReduceOp) and stage.padded.data
+        guard = () if is_padded else self._geometry.frame(stage).validity_along(combined)
         guard = conjoin(guard, values.overhang(stage, combined))
         if isinstance(stage, fiter.ScanOp) and serial:
             first = stage.loops.index(serial[0])

@@ -22,6 +22,7 @@ from fusermlir.dialects.target import Target
 from fusermlir.dialects.types import dtype_of, scalar_type
 from fusermlir.errors import ScheduleRefused
 from fusermlir.index import ONE, ZERO, Condition, Expr, Guard, Relation, at_least, below, equal
+from fusermlir.passes.iter_domain.schedule_chains.biases import biases_of
 from fusermlir.passes.iter_domain.schedule_chains.links import Chain, is_chained
 from fusermlir.passes.iter_domain.schedule_chains.online import exponent_of, run_online
 from fusermlir.passes.iter_domain.schedule_chains.scales import fold_scales
@@ -49,7 +50,8 @@ class ScheduleChains(Chooser[Stepping]):
 
     A block's `warps` take 16 rows each, and so many `keys` in a step, with the tiles of so many
     `stages` under way. So many `blocks` share a multiprocessor. A softmax runs along, and steps
-    that a mask hides are skipped: by proof, or through a table that a kernel before fills.
+    that a mask hides are skipped: by proof, or through a table that a kernel before fills. A bias
+    that many heads share is packed by such a kernel too, and with `packs` any bias is.
     """
 
     name = "schedule-chains"
@@ -58,6 +60,7 @@ class ScheduleChains(Chooser[Stepping]):
     keys: int = 0
     stages: int = 0
     blocks: int = 0
+    packs: bool = False
 
     def wants(self, kernel: fiter.KernelOp) -> bool:
         return any(map(is_chained, contractions(kernel)))
@@ -74,7 +77,7 @@ class ScheduleChains(Chooser[Stepping]):
         self.expect(configuration.keys in (64, 128, 192, 256), "keys", "64, 128, 192 or 256")
         self.expect(configuration.stages >= 2, "stages", "at least 2")
         chain = Chain(structure)
-        skips = _Writer(schedule, structure, chain, configuration).write()
+        skips = _Writer(schedule, structure, chain, configuration).write(self.packs)
         reason = f"{chain.atom.name} on {configuration.rows} rows, {configuration.keys} keys a step"
         schedule.finish("chains", reason + ", skipping masked steps" * skips, configuration.blocks)
 
@@ -95,13 +98,16 @@ class _Writer:
         self._schedule, self._structure = schedule, structure
         self._chain, self._stepping = chain, stepping
 
-    def write(self) -> bool:
+    def write(self, packs: bool) -> bool:
         schedule, chain, stepping = self._schedule, self._chain, self._stepping
         split, bind, unmasked = schedule.split, schedule.bind, chain.unmasked()
         tests = [test for test, condition in chain.masks.tests.items() if condition in unmasked]
         table = Table(self._structure, chain, tests, stepping.rows)
         if has_table := not chain.across and table.pays():
             table.make()
+        biases = [each for each in biases_of(self._structure, chain) if packs or each.pays()]
+        for bias in biases:
+            bias.pack()
         registers = min(_THREAD_REGISTERS, _SHARED_REGISTERS // (stepping.warps * stepping.blocks))
         room, rows = registers - chain.links().sums(stepping.keys), self._rows()
         matrices = self._matrices(rows)
@@ -140,6 +146,8 @@ class _Writer:
         for stage in (each for each in schedule.kernel.stages() if each not in products):
             leaves = sums if set(stage.axes).isdisjoint(chain.keys) else scores
             schedule.place(leaves, [stage])
+        for bias in biases:
+            bias.read_packed(schedule, scores)
         for total in totals:
             schedule.rfactor(total, [axis for axis in scores if axis is not scores[4]])
         for first in chain.firsts:

@@ -26,8 +26,12 @@ def exponent_of(softmax: fiter.ReduceOp) -> fiter.MapOp:
 def run_online(
     schedule: Schedule, softmax: fiter.ReduceOp, step: SSAValue, quad: SSAValue
 ) -> SSAValue:
-    """Gives the factor by which each step scales down the sums so far."""
+    """Gives the factor by which each step scales down the sums so far.
+
+    The scores past the last key must be -inf already.
+    """
     exponent, scores = exponent_of(softmax), softmax.inputs[0]
+    whole = list(softmax.axes)
     own = [axis for axis in softmax.combined if axis not in (step, quad)]
     of_lane = [axis for axis in softmax.axes if axis not in own]
     of_row = [axis for axis in of_lane if axis is not quad]
@@ -45,23 +49,24 @@ def run_online(
             kind, state, axes, exponent, None, combiner=combiner, over=names, **more
         )
 
-    (peak,) = combined(fiter.ReduceOp, "max", [scores], list(softmax.axes), own).results
+    (peak,) = combined(fiter.ReduceOp, "max", [scores], whole, own, padded=True).results
     (peak,) = combined(fiter.ReduceOp, "max", [peak], of_lane, [quad]).results
-    (running,) = combined(fiter.ScanOp, "max", [peak], of_row, [step]).results
     (earlier,) = combined(fiter.ScanOp, "max", [peak], of_row, [step], exclusive=True).results
     emit = StageEmitter(schedule, exponent)
-    is_masked = emit("eq", named(running, "running_max"), emit.constant(-math.inf, running))
+    running = named(emit("maximum", earlier, peak), "running_max")
+    is_masked = emit("eq", running, emit.constant(-math.inf, running))
     shift = emit("where", is_masked, emit.constant(0, running), running)
     decay = named(emit("exp_flush", emit("sub", earlier, shift)), "decay")
     exponent.operands[1] = named(shift, "shift")
 
     powers = exponent.result.get_user_of_unique_use()
     assert isinstance(powers, Stage)
-    (part,) = combined(fiter.ReduceOp, "sum", [powers.results[0]], list(softmax.axes), own).results
-    whole = combined(fiter.ReduceOp, "softmax", [running, part], of_lane, [step, quad])
-    for old, new in zip(softmax.results, whole.results, strict=True):
+    (part,) = combined(fiter.ReduceOp, "sum", [powers.results[0]], whole, own, padded=True).results
+    _, of_steps = combined(fiter.ReduceOp, "decaying", [decay, part], of_lane, [step]).results
+    lanes = [axis for axis in of_lane if axis is not step]
+    (total,) = combined(fiter.ReduceOp, "sum", [of_steps], lanes, [quad]).results
+    (greatest,) = combined(fiter.ReduceOp, "max", [peak], of_row, [step]).results
+    for old, new in zip(softmax.results, (greatest, total), strict=True):
         old.replace_all_uses_with(named(new, old.name_hint))
-    assert isinstance(whole, fiter.ReduceOp)
-    schedule.rfactor(whole, [step])
     put_in_order(schedule.kernel.block)
     return decay
