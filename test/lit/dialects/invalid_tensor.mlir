@@ -167,6 +167,14 @@ fuser.program bad {
 
 fuser.program bad {
   %a = ftensor.input 0 : f32[4, 8]
+  // expected-error @below {{decaying runs only over a thread's own loops}}
+  %factor, %sum = ftensor.reduce decaying(%a, %a) axes [1] : f32[4], f32[4]
+}
+
+// -----
+
+fuser.program bad {
+  %a = ftensor.input 0 : f32[4, 8]
   // expected-error @below {{welford takes (mean, m2, count), got 1}}
   %v = ftensor.reduce welford(%a) axes [1] : f32[4]
 }
