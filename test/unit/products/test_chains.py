@@ -107,3 +107,16 @@ def test_a_product_is_priced_beside_a_sum_with_no_results(device):
         fd.add_output(fd.ops.sum(fd.ops.slice(product, [0, 0], [0, 16]), [1]))
     centred, nothing = fd.execute([np.ones((16, 16), np.float16)] * 2, device=device)
     assert (centred == -240).all() and nothing.shape == (0,)
+
+
+def test_a_chain_of_which_only_the_softmax_is_needed(device):
+    with FusionDefinition() as fd:
+        shapes = [1, 16], [16, 296], [296, 16]
+        q, k, v = (fd.define_tensor(shape, dtype=DataType.Half) for shape in shapes)
+        weights = fd.ops.softmax(fd.ops.matmul(q, k), -1)
+        fd.add_output(weights)
+        fd.add_output(fd.ops.slice(fd.ops.matmul(weights, v), [1, 0], [1, 16]))
+    random = np.random.default_rng(0)
+    inputs = [random.integers(-1, 2, shape).astype(np.float16) / 2 for shape in shapes]
+    found, wanted = fd.execute(inputs, device=device), fd.evaluate(inputs)
+    np.testing.assert_allclose(found[0], wanted[0], rtol=2e-3)

@@ -256,13 +256,13 @@ class _Roles:
             Rewriter.erase_op(copy)
         tiled.use_slot(use % tiled.stages)
         waits = [op for op in tiled.op.block.ops if isinstance(op, tiles.MmaWaitOp)]
-        if waits[1:]:  # the atoms need each other's sums
+        if waits[1:] or _is_read_in_its_step(waits[0]):
             self._end_step(waits, use)
         else:
             self._run_on(waits[0], team)
 
     def _end_step(self, waits: list[tiles.MmaWaitOp], use: Expr) -> None:
-        build, tiled, (first, *_, last) = self._build, self._tiled, waits
+        build, tiled, first, last = self._build, self._tiled, waits[0], waits[-1]
         if not self._can_straddle(waits):
             _merge(waits)
             self._release(use)
@@ -326,6 +326,13 @@ class _Roles:
                 raise FusionError(describe(self._turns, "only the last turns may lack a tile"))
             turns = minimum(self._turns.extent.data, (room + stride) // stride)
             self._turns.set(extent=self._facts.simplify(turns))
+
+
+def _is_read_in_its_step(wait: tiles.MmaWaitOp) -> bool:
+    assert wait.parent is not None
+    ops, sums = list(wait.parent.ops), set(wait.operands)
+    later = (each for op in ops[ops.index(wait) + 1 :] for each in op.walk())
+    return any(not sums.isdisjoint(op.operands) for op in later)
 
 
 def _merge(waits: list[tiles.MmaWaitOp]) -> None:
