@@ -251,3 +251,28 @@ def test_masks_and_divisors_after_a_softmax_train(device, after):
     run, seen = generated(attend)
     assert_near_float32(run, attend, _inputs([(2, 32, 16)] * 3, device, ALL))
     assert (len(seen.chains), unfused()) == (3, [])
+
+
+FACTORS = {
+    "divisor": lambda weights, b: weights / b,
+    "root": lambda weights, b: weights * b.rsqrt(),
+    "distance": lambda w, b: w / (len(b) - torch.arange(len(b), device=b.device)),
+}
+
+
+@pytest.mark.parametrize(
+    ("device", "factor", "queries", "keys"),
+    on_devices(
+        [(name, *sizes) for name in FACTORS for sizes in ((20, 70), (130, 261), (1, 1031))],
+        [("divisor", 20, 70), ("root", 1, 1031), ("distance", 20, 70)],
+    ),
+)
+def test_a_factor_that_would_be_infinite_past_the_last_key(device, factor, queries, keys):
+    def attend(q, k, v, b):
+        return FACTORS[factor]((q @ k.mT * 0.25).float().softmax(-1), b).to(v.dtype) @ v
+
+    torch.manual_seed(0)
+    inputs = [*(torch.randn(n, 16).bfloat16() for n in (queries, keys, keys)), torch.rand(keys) + 1]
+    run, seen = generated(attend)
+    assert_near_float32(run, attend, [x.to(torch_device(device)) for x in inputs])
+    assert seen.chains

@@ -254,14 +254,18 @@ class _Writer:
         return found  # type: ignore[return-value]
 
     def _hide_overhang(self) -> None:
-        """The last step's scores past the end must weigh nothing. They also get all their axes."""
+        """The last step's scores past the end must weigh nothing. They also get all their axes.
+
+        A factor after the softmax may be infinite there, so its product is hidden too.
+        """
         schedule, chain = self._schedule, self._chain
         is_whole = schedule.sizes.facts.prove(
             equal(self._structure.extent(chain.keys) % self._stepping.keys, 0)
         )
         readers: list[list[Stage]] = [[each] for each in chain.seconds]
         if chain.softmax is not None:
-            readers = [[chain.softmax, exponent_of(chain.softmax)]]
+            readers = [each for each in readers if parts_of(each[0].operands[0])[0] == "mul"]
+            readers.append([chain.softmax, exponent_of(chain.softmax)])
         for first, *others in readers if not is_whole else ():
             value, outermost = first.operands[0], chain.keys[0]
             guard = (below(at(outermost), extent_of(outermost)),)
