@@ -107,6 +107,10 @@ def _heads(batch, heads, length, width, dtype=torch.bfloat16):
     return lambda r: [r(batch, heads, length, width, dtype=dtype) for _ in "qkv"]
 
 
+def _biased(batch, heads, length, width):
+    return lambda r: [*_heads(batch, heads, length, width)(r), r(heads, length, length)]
+
+
 def _learned(name, function, shape, parameter) -> Workload:
     def make(r):
         return [r(*each).requires_grad_() for each in (shape, shape, shape, parameter)]
@@ -119,9 +123,15 @@ def _cache(batch, heads, groups, length, width):
 
 
 _TUNED = [w for w in contractions.WORKLOADS if w.family == "attention"]
+_TUNED += [
+    Workload("causal_64", "narrow", contractions.causal_attention, _heads(8, 12, 2000, 64)),
+    Workload("biased_32", "narrow", contractions.biased_attention, _biased(48, 12, 576, 32)),
+]
 # Nothing is tuned on these.
 _FRESH = [
-    Workload("causal_64", "fresh", contractions.causal_attention, _heads(8, 12, 2000, 64)),
+    Workload("causal_2900", "fresh", contractions.causal_attention, _heads(3, 16, 2900, 128)),
+    Workload("window_96", "fresh", contractions.capped_window_attention, _heads(2, 24, 3500, 96)),
+    Workload("biased_785", "fresh", contractions.biased_attention, _biased(24, 6, 785, 64)),
     Workload("alibi_80", "fresh", alibi_attention, _heads(2, 32, 2048, 80, torch.float16)),
     Workload("plain_256", "fresh", plain_attention, _heads(4, 8, 1536, 256)),
 ]
