@@ -13,7 +13,7 @@ from xdsl.parser import AttrParser
 from fusermlir.dialects.attributes import Int, Plain, SpaceAttr, Values, listed
 from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.target import WIDEST_ACCESS
-from fusermlir.index import ONE, Expr, Facts, Index, dense_strides, dot, product
+from fusermlir.index import ONE, Expr, Facts, Index, dense_strides, product
 from fusermlir.scalars.dtypes import DTYPES, DType
 
 _MAX_RANK = 64
@@ -91,8 +91,12 @@ class Buffer(NamedTuple):
 
     def is_dense(self, facts: Facts) -> bool:
         """Whether its offsets are just those from 0 up to `numel`."""
-        last = dot([extent - 1 for extent in self.shape], self.strides)
-        return all(map(facts.nonnegative, self.strides)) and facts.same(last + 1, self.numel)
+        axes, step = list(zip(self.shape, self.strides, strict=True)), ONE
+        axes = [axis for axis in axes if not facts.same(axis[0], ONE)]
+        while following := next((axis for axis in axes if facts.same(axis[1], step)), None):
+            axes.remove(following)
+            step *= following[0]
+        return not axes
 
 
 @irdl_attr_definition

@@ -348,3 +348,16 @@ def test_a_copied_stride_of_zero_settles_a_later_tie(normal, copy, dynamic):
     x = normal(4, 2, 3).as_strided((4, 1, 2, 3), (6, 0, 3, 1))
     y = normal(4, 1, 3, 1).permute(0, 3, 1, 2)
     assert_like_eager(f, x.requires_grad_(), y.requires_grad_(), dynamic=dynamic)
+
+
+def test_a_repeated_diagonal_is_not_taken_for_dense_memory(normal):
+    x = normal(4)
+    assert_like_eager(lambda y: y.to(torch.bool), x.as_strided((2, 2), (0, 3)))
+
+
+@pytest.mark.parametrize("size", [6, 10, 14])
+def test_a_row_is_covered_though_choosing_its_tiling_pins_a_size(device, size):
+    def both(x):
+        return [x.flatten(1).log_softmax(1), F.pixel_unshuffle(x.tril(1), 2)]
+
+    check(both, [[Operand(0, (size, size, 4), kind="computed")]], device=device, dynamic=True)

@@ -10,7 +10,7 @@ from fusermlir.analysis.iter_domain.structure import Access, Roots, Structure
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import name_of
 from fusermlir.dialects.target import WARP, WIDEST_ACCESS, Target
-from fusermlir.index import ZERO, const
+from fusermlir.index import ZERO
 from fusermlir.passes.iter_domain.schedule_persistent import SchedulePersistent
 from fusermlir.passes.iter_domain.schedule_reduction import ScheduleReduction
 from fusermlir.passes.iter_domain.scheduling.base import (
@@ -116,9 +116,7 @@ class ScheduleOddRows(Chooser[Batch]):
         computing = [stage for stage in schedule.kernel.stages() if stage not in moving]
 
         capacity = math.ceil(repeat * unroll / lanes) * lanes * threads * slots
-        rest, lane = schedule.peel(
-            schedule.resize(flat, ZERO, const(capacity), "padded"), lanes, Binding.LANES, "lane"
-        )
+        rest, lane = schedule.peel(schedule.padded(flat, capacity), lanes, Binding.LANES, "lane")
         rest, x = schedule.peel(rest, threads, Binding.BLOCK_X, "mover")
         rest, y = schedule.peel(rest, slots, Binding.BLOCK_Y, "team")
         schedule.place([block, y, x, schedule.bind(rest, Binding.UNROLL, "chunk"), lane], moving)
@@ -126,7 +124,7 @@ class ScheduleOddRows(Chooser[Batch]):
             if access.loads:
                 access.stage.set(limit=0)  # all loads are issued before the first is used
 
-        padded = schedule.resize(column, ZERO, const(threads * unroll), "padded")
+        padded = schedule.padded(column, threads * unroll)
         items, thread = schedule.peel(padded, threads, Binding.BLOCK_X, "thread")
         turns, slot = schedule.peel(local, slots, Binding.BLOCK_Y, "slot")
         item, turn = (

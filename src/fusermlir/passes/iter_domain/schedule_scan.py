@@ -17,7 +17,7 @@ from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.host import program_of
 from fusermlir.dialects.iter_domain import extent_of, name_of
 from fusermlir.dialects.target import LINE, SECTOR, WARP, Target
-from fusermlir.index import ZERO, ceil_div, const
+from fusermlir.index import ZERO, ceil_div
 from fusermlir.passes.iter_domain.scheduling.base import (
     FINE_STEPS,
     SMALL_BLOCK,
@@ -238,7 +238,7 @@ class ScheduleScan(BoxChooser[Sweep]):
         line, others = (vectors, points) if lines.along else (points, vectors)
         ours, theirs = (Binding.BLOCK_X, Binding.BLOCK_Y)[:: 1 if lines.along else -1]
         if lines.whole and line is not None and extent_of(line).constant != threads * unroll:
-            line = schedule.resize(line, ZERO, const(threads * unroll), "padded")
+            line = schedule.padded(line, threads * unroll)
         parts = [(threads, ours, "thread"), (unroll, Binding.UNROLL, "k")]
         parts = [*parts[:: -1 if lines.in_runs else 1], (held, Binding.SERIAL, "held")]
         if blocks > 1 and line is not None:

@@ -70,8 +70,8 @@ class Chooser(Scheduler, Generic[C]):
         return replace(configuration, **{name: getattr(self, name) for name in names})
 
     def schedule(self, schedule: Schedule, structure: Structure, target: Target) -> None:
-        candidates = self.candidates(structure, target)
-        if not (first := list(islice(candidates, 1))):
+        first, candidates = self._settled(structure, target)
+        if not first:
             return
         chosen: C | Box | None = first[0]
         if self.is_sorted:
@@ -86,6 +86,20 @@ class Chooser(Scheduler, Generic[C]):
                 chosen = offers[min(self.rank, len(offers) - 1)].configuration
         if chosen is not None:
             self._write(schedule, structure, chosen)
+
+    def _settled(
+        self, structure: Structure, target: Target
+    ) -> tuple[list[C | None], Iterator[C | None]]:
+        """The favourite, if any, and the others.
+
+        `write` asks its questions again. So that it gets the same answers, the favourite is found
+        anew for as long as that assumes more of the sizes.
+        """
+        program, before = program_of(structure.kernel), None
+        while before != (assumed := set(program.assumed.data)):
+            before, candidates = assumed, self.candidates(structure, target)
+            first = list(islice(candidates, 1))
+        return first, candidates
 
     def _boxes(self, structure: Structure, target: Target) -> list[Box]:
         return []

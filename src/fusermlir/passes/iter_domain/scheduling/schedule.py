@@ -15,7 +15,8 @@ from fusermlir.dialects.base import named
 from fusermlir.dialects.hardware import Binding
 from fusermlir.dialects.iter_domain import Stage, extent_of, lineage, name_of, roots_of
 from fusermlir.dialects.types import dtype_of, scalar_type
-from fusermlir.index import ZERO, Expr, ExprLike, const, equal, var
+from fusermlir.errors import ScheduleRefused
+from fusermlir.index import ZERO, Expr, ExprLike, at_least, const, equal, var
 from fusermlir.passes.remarks import remark
 from fusermlir.scalars.combiners import COMBINERS
 from fusermlir.scalars.dtypes import DType, Number
@@ -111,6 +112,8 @@ class Schedule:
 
     def padded(self, axis: SSAValue, extent: int) -> SSAValue:
         """`axis`, lengthened at its end if it is not known to have this extent."""
+        if not self.sizes.holds(at_least(extent, extent_of(axis))):
+            raise ScheduleRefused(f"axis {name_of(axis)} is longer than the {extent} meant for it")
         fits = extent_of(axis).constant == extent
         return axis if fits else self.resize(axis, ZERO, const(extent), "padded")
 

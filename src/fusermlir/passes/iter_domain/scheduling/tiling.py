@@ -15,7 +15,7 @@ from fusermlir.dialects.hardware import Binding, Space
 from fusermlir.dialects.iter_domain import binding_of, name_of
 from fusermlir.dialects.target import LINE, WARP, WIDEST_ACCESS
 from fusermlir.dialects.types import dtype_of
-from fusermlir.index import ONE, ZERO, Expr, ceil_div, const, dense_strides, dot, product, var
+from fusermlir.index import ONE, Expr, ceil_div, const, dense_strides, dot, product, var
 from fusermlir.passes.iter_domain.scheduling.base import SMALL_BLOCK, power_of_two_from
 from fusermlir.passes.iter_domain.scheduling.cuts import PartialResults
 from fusermlir.passes.iter_domain.scheduling.owners import merge_by_owners
@@ -271,8 +271,8 @@ class Reduction:
         across = schedule.merge((root for root in rows if root not in batch), "point")
         reduced, kept = (along, across) if self.inner else (across, along)
         ours, theirs = (Binding.BLOCK_X, Binding.BLOCK_Y)[:: 1 if self.inner else -1]
-        if reduced is not None and not tiling.streams and fiter.extent_of(reduced) is not capacity:
-            reduced = schedule.resize(reduced, ZERO, capacity, "padded")
+        if reduced is not None and not tiling.streams:
+            reduced = schedule.padded(reduced, capacity.offset)
         reduced, thread = schedule.peel(reduced, tiling.threads, ours, "thread")
         reduced, item = schedule.peel(reduced, tiling.unroll, Binding.UNROLL, "k")
         reduced, rank = schedule.peel(reduced, tiling.cluster, Binding.CLUSTER_X, "rank")
