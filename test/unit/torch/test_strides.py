@@ -355,9 +355,14 @@ def test_a_repeated_diagonal_is_not_taken_for_dense_memory(normal):
     assert_like_eager(lambda y: y.to(torch.bool), x.as_strided((2, 2), (0, 3)))
 
 
-@pytest.mark.parametrize("size", [6, 10, 14])
-def test_a_row_is_covered_though_choosing_its_tiling_pins_a_size(device, size):
-    def both(x):
-        return [x.flatten(1).log_softmax(1), F.pixel_unshuffle(x.tril(1), 2)]
+def test_a_row_is_covered_though_choosing_its_tiling_pins_a_size(device):
+    def program(x, mean, variance, weight):
+        rows, lower = x.flatten(1), x.tril(1)
+        logs, shuffled = rows.log_softmax(1), F.pixel_unshuffle(lower, 2)
+        part = lower.detach()[0, 1:]
+        return [logs, shuffled, F.batch_norm(part, mean, variance.abs(), weight, weight), part]
 
-    check(both, [[Operand(0, (size, size, 4), kind="computed")]], device=device, dynamic=True)
+    kinds = enumerate(("buffer", "buffer", "parameter"), 1)
+    others = (Operand(seed, (4,), kind=kind) for seed, kind in kinds)
+    operands = [Operand(0, (6, 6, 4), kind="computed"), *others]
+    check(program, [operands], device=device, dynamic=True)
