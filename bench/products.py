@@ -21,7 +21,7 @@ from bench import attention, contractions, fresh_contractions
 from bench.checking import Run, as_list
 from bench.contest import Turns
 from bench.measuring import OURS, cell, torch_backend
-from bench.timing import Stopwatch, empty_caches
+from bench.timing import Stopwatch, empty_caches, stored_bytes
 from bench.workloads import Workload
 from fusermlir.catalog import parse_passes
 from fusermlir.fuzz.workers import Lost, in_workers
@@ -90,7 +90,9 @@ def _exact(workload: Workload, inputs: list[Tensor]) -> list[Tensor]:
     return _with_gradients(workload.function, wide)
 
 
-def _race(workload: Workload, contenders: Sequence[str], turns: Turns) -> dict[str, Entry]:
+def _race(
+    workload: Workload, contenders: Sequence[str], turns: Turns, copy_rate: float
+) -> dict[str, Entry]:
     torch.compiler.reset()
     torch.manual_seed(1)
     inputs, row, runs = workload.inputs("cuda"), {who: Entry() for who in contenders}, {}
@@ -112,7 +114,7 @@ def _race(workload: Workload, contenders: Sequence[str], turns: Turns) -> dict[s
             pairs = zip(results, exact, strict=True)
             row[who].error = max(float((x - y).norm() / y.float().norm()) for x, y in _wide(pairs))
             row[who].repeats = all(map(torch.equal, results, run(inputs)))
-            floor = watch.floor([*workload.read_of(inputs), *results])
+            floor = sum(map(stored_bytes, [*workload.read_of(inputs), *results])) / copy_rate
         times = watch.in_turn([partial(run, inputs) for run in runs.values()])
         for who, taken in zip(runs, times, strict=True):
             row[who].time, row[who].share = taken, floor / taken
@@ -125,22 +127,25 @@ def _wide(pairs):
     return ((x.float(), y.float()) for x, y in pairs)
 
 
-def in_worker(races: Sequence[tuple[str, Sequence[str]]], lock: str, number: int) -> tuple:
+def in_worker(
+    races: Sequence[tuple[str, Sequence[str]]], lock: str, copy_rate: float, number: int
+) -> tuple:
     torch.set_num_threads(1)
     inductor_config.compile_threads = 1
     torch._dynamo.config.recompile_limit = 64
     name, contenders = races[number]
     workload = next(w for suite in SUITES.values() for w in suite if w.name == name)
     try:
-        return _race(workload, contenders, Turns(lock)), True
+        return _race(workload, contenders, Turns(lock), copy_rate), True
     except Exception as error:  # after a kernel's fault, this process can launch no more
         return Lost(" ".join(str(error).split())[:200]), False
 
 
 def run_races(races: Sequence[tuple[str, Sequence[str]]], workers: int, patience=_PATIENCE):
     """Each race's workload, and its entries or else what was lost; as they come."""
+    copy_rate = _stopwatch().copy_rate  # now, as workers' first calls would slow the copy
     with tempfile.NamedTemporaryFile() as lock:
-        task = partial(in_worker, races, lock.name)
+        task = partial(in_worker, races, lock.name, copy_rate)
         for number, row in in_workers(task, range(len(races)), workers, patience):
             yield races[number][0], row
 
