@@ -42,9 +42,10 @@ def _case(kind, device, queries, keys, *, grad):
     return attend, [*operands, make(random, queries, keys)]
 
 
-def _copies(seen, rows):
-    """The shapes of packed biases end in the rows and in what four threads load at once."""
-    return [shape for shape in seen.buffers if shape[-2:] in ([rows, n] for n in (16, 32, 64))]
+def _copies(seen, rows, keys):
+    """A packed bias's shape ends in its pieces, the rows, and what four threads load at once."""
+    ends = [[-(-keys // n), rows, n] for n in (16, 32, 64)]
+    return [shape for shape in seen.buffers if shape[-3:] in ends]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_gradients_read_packed_biases(device, kind, length):
     attend, inputs = _case(kind, device, length, length + 10, grad=True)
     run, seen = generated(attend, PACKS)
     assert_near_float32(run, attend, inputs)
-    assert _copies(seen, length) and _copies(seen, length + 10)
+    assert _copies(seen, length, length + 10) and _copies(seen, length + 10, length)
 
 
 def test_packing_at_run_time_sizes(device):
@@ -78,7 +79,7 @@ def test_packing_at_run_time_sizes(device):
     run, seen = generated(attend, PACKS, dynamic=True)
     for queries, keys in ((20, 40), (23, 71), (19, 64)):
         assert_near_float32(run, attend, _case("halves", device, queries, keys, grad=False)[1])
-    assert _copies(seen, 20)
+    assert _copies(seen, 20, 40)
 
 
 @pytest.mark.parametrize(
