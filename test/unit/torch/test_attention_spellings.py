@@ -7,10 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.attention import assert_near_float32, generated, on_devices, plain, results
-from support.torch_backend import assert_like_eager, compiled, torch_device, unfused
+from support.torch_backend import assert_like_eager, compiled, relative_error, torch_device, unfused
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
+
+from bench.contractions import causal_attention
 
 QKV = (2, 24, 32), (2, 40, 32), (2, 40, 32)
 HEADS = tuple((1, *shape) for shape in QKV)
@@ -276,3 +278,19 @@ def test_a_factor_that_would_be_infinite_past_the_last_key(device, factor, queri
     run, seen = generated(attend)
     assert_near_float32(run, attend, [x.to(torch_device(device)) for x in inputs])
     assert seen.chains
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_errors_are_within_half_as_much_again_as_flash_attentions(device, dtype):
+    def attend(q, k, v):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    torch.manual_seed(0)
+    inputs = list(torch.randn(3, 1, 1, 264, 32).to(torch_device(device), dtype))
+    inputs = [x.requires_grad_() for x in inputs]
+    run, seen = generated(causal_attention)
+    exact = results(causal_attention, [x.float() for x in inputs])
+    for ours, its, wide in zip(results(run, inputs), results(attend, inputs), exact, strict=True):
+        assert relative_error([ours], [wide]) <= 1.5 * relative_error([its], [wide])
+    assert len(seen.chains) == 3
