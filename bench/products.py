@@ -21,7 +21,7 @@ from bench import attention, contractions, fresh_contractions
 from bench.checking import Run, as_list
 from bench.contest import Turns
 from bench.measuring import OURS, cell, torch_backend
-from bench.timing import Stopwatch, empty_caches, stored_bytes
+from bench.timing import Stopwatch, empty_caches
 from bench.workloads import Workload
 from fusermlir.catalog import parse_passes
 from fusermlir.fuzz.workers import Lost, in_workers
@@ -81,8 +81,8 @@ def _with_gradients(function: Callable, inputs: Sequence[Tensor]) -> list[Tensor
 
 
 @cache
-def _stopwatch() -> Stopwatch:
-    return Stopwatch()
+def _stopwatch(copy_rate: float) -> Stopwatch:
+    return Stopwatch(copy_rate)
 
 
 def _exact(workload: Workload, inputs: list[Tensor]) -> list[Tensor]:
@@ -108,13 +108,13 @@ def _race(
             traceback.print_exc(limit=-3, file=sys.stderr)
             entry.failure = f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
     with turns.take():
-        watch, exact = _stopwatch(), _exact(workload, inputs)
+        watch, exact = _stopwatch(copy_rate), _exact(workload, inputs)
         for who, run in runs.items():
             results = run(inputs)
             pairs = zip(results, exact, strict=True)
             row[who].error = max(float((x - y).norm() / y.float().norm()) for x, y in _wide(pairs))
             row[who].repeats = all(map(torch.equal, results, run(inputs)))
-            floor = sum(map(stored_bytes, [*workload.read_of(inputs), *results])) / copy_rate
+            floor = watch.floor([*workload.read_of(inputs), *results])
         times = watch.in_turn([partial(run, inputs) for run in runs.values()])
         for who, taken in zip(runs, times, strict=True):
             row[who].time, row[who].share = taken, floor / taken
@@ -143,7 +143,7 @@ def in_worker(
 
 def run_races(races: Sequence[tuple[str, Sequence[str]]], workers: int, patience=_PATIENCE):
     """Each race's workload, and its entries or else what was lost; as they come."""
-    copy_rate = _stopwatch().copy_rate  # now, as workers' first calls would slow the copy
+    copy_rate = Stopwatch().copy_rate  # now, as workers' first calls would slow the copy
     with tempfile.NamedTemporaryFile() as lock:
         task = partial(in_worker, races, lock.name, copy_rate)
         for number, row in in_workers(task, range(len(races)), workers, patience):

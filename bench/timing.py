@@ -18,11 +18,14 @@ _REST = 0.2  # seconds
 
 
 class Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, copy_rate: float | None = None) -> None:
         self._flush = torch.zeros(256 << 20, dtype=torch.uint8, device="cuda").view(torch.float32)
+        self.copy_rate = copy_rate or self._time_a_copy()  # bytes a µs
+
+    def _time_a_copy(self) -> float:
         source = torch.zeros(1 << 30, dtype=torch.uint8, device="cuda")
         target = torch.empty_like(source)
-        self.copy_rate = 2 * source.numel() / self.time(lambda: target.copy_(source))  # bytes a µs
+        return 2 * source.numel() / self.time(lambda: target.copy_(source))
 
     def time(self, work: Callable[[], object], runs: int = _RUNS) -> float:
         """The median, in microseconds."""
