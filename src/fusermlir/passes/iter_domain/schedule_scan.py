@@ -237,7 +237,7 @@ class ScheduleScan(BoxChooser[Sweep]):
         points = schedule.merge(lines.others if lines.along else lines.line, "point")
         line, others = (vectors, points) if lines.along else (points, vectors)
         ours, theirs = (Binding.BLOCK_X, Binding.BLOCK_Y)[:: 1 if lines.along else -1]
-        if lines.whole and line is not None and extent_of(line).constant != threads * unroll:
+        if lines.whole and line is not None:
             line = schedule.padded(line, threads * unroll)
         parts = [(threads, ours, "thread"), (unroll, Binding.UNROLL, "k")]
         parts = [*parts[:: -1 if lines.in_runs else 1], (held, Binding.SERIAL, "held")]
