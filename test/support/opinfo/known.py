@@ -163,10 +163,10 @@ KNOWN = [
         "cpu",
     ),
     Known(
-        "native_layer_norm nn.functional.layer_norm",
-        r"output zero's sign: #0 -0.0, not 0.0",
-        "the CPU's kernel adds +0 for a bias that is not there",
-        r"^(?!(.*float\d+\[){3})",
+        "logit",
+        r"gradient non-finite value: #0 nan, not -?0.0",
+        "the CPU's vector loop takes NaN for clamped, and its scalar loop and the GPU do not",
+        "special",
         "cpu",
     ),
     Known(

@@ -183,6 +183,37 @@ def test_scaled_sums_round_once(place):
     assert_same_bits(f, place(torch.randn(2, 256)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_lerp_to_either_end_has_eagers_zero(place, dtype):
+    def f(x, y):
+        ones = torch.ones_like(x)
+        return {"0": x.lerp(y, 0.0), "1": x.lerp(y, 1.0), "ones": x.lerp(y, ones)}
+
+    # 64 dense pairs, as the CPU's scalar loop has the GPU's zero, and its vector loop the other.
+    assert_same_bits(f, [x.contiguous() for x in pairs(place, SPECIAL[:8], dtype)])
+
+
+@pytest.mark.parametrize("eps", [None, 0.25, -0.5])
+def test_the_slope_of_logit_is_nan_at_nan(place, eps):
+    def slope(x):
+        return torch.ops.aten.logit_backward(torch.ones_like(x), x, eps)
+
+    x = place([*SPECIAL[2:], 0.0, 0.25, 0.75, -0.25])
+    one_by_one = torch.cat([slope(each) for each in x.split(1)])  # the CPU's vector loop gives 0
+    assert one_by_one[x.isnan()].isnan().all()
+    assert differences({"x": compiled(slope)(x)}, {"x": one_by_one}) == []
+    assert unfused() == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [2, 8])
+def test_a_layer_norm_without_a_bias_has_eagers_zero(place, width, dtype):
+    def f(x, weight):
+        return {"y": F.layer_norm(x, [width], weight)}
+
+    assert_same_bits(f, [place([[-1, 1] * (width // 2)], dtype), place([0] * width, dtype)])
+
+
 def test_progressions_truncate_as_eagers_do(place):
     def f(x):
         return {

@@ -95,7 +95,8 @@ def _lerp(out: Result, start: Value, end: Value, weight: Operand) -> Value:
     start, end = out.operand(start), out.operand(end)
     share = out.coefficient(weight) if is_host_scalar(weight) else out.operand(weight)
     near_start = share.apply("abs") < 0.5
-    step, origin = near_start.select(share, share - 1), near_start.select(start, end)
+    back = (1 - share).apply("neg") if out.on_gpu else share - 1  # they differ in a zero's sign
+    step, origin = near_start.select(share, back), near_start.select(start, end)
     return multiply_add(step, end - start, origin)
 
 

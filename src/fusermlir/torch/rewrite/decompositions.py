@@ -4,6 +4,7 @@ Softmax, norms and losses are, so that their pieces can be recomputed. Attention
 are not, nor is any op with a lowering of its own: a lowering is far cheaper than a trace.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 from torch._decomp.decompositions import embedding_dense_backward, pw_cast_for_opmath
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusermlir.torch.lower.table import REGISTERED
 from fusermlir.torch.rewrite import indexed_ops, patches
@@ -38,7 +40,7 @@ _TORCHS_OWN = """
 
     celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
     hardswish_backward hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward
-    log_sigmoid_backward logit logit_backward mish mish_backward _prelu_kernel
+    log_sigmoid_backward logit mish mish_backward _prelu_kernel
     _prelu_kernel_backward sigmoid_backward softplus softplus_backward softshrink tanh_backward
     nan_to_num logaddexp heaviside sinc deg2rad rad2deg special_entr special_xlog1py linalg_cross
 
@@ -108,6 +110,13 @@ def _binary_cross_entropy_backward(
     slope = grad * (x - target) / (x * (1 - x)).clamp(min=float(np.float32(1e-12)))
     slope = slope if weight is None else slope * weight
     return slope / x.numel() if reduction == 1 else slope
+
+
+@pw_cast_for_opmath
+def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
+    """Torch's asks whether `x` is inside the bounds, and so takes NaN for clamped."""
+    least, beyond = (0.0, torch.nan) if eps is None or eps < 0 else (eps, 0.0)
+    return (grad / (x * (1 - x))).masked_fill((x < least) | (x > 1 - least), beyond)
 
 
 def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -195,6 +204,18 @@ def _centred_group_norm(torchs: Callable[..., Any]) -> Callable[..., Any]:
     return decompose
 
 
+def _with_a_bias_of_zero(torchs: Callable[..., Any]) -> Callable[..., Any]:
+    """Eager's kernels add +0 for a missing bias, but for the GPU's that loads four at a time."""
+
+    def decompose(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+        odd = statically_known_true(math.prod(shape) % 4 != 0)
+        if bias is None and (x.is_cpu or odd or x.dtype is torch.float64):
+            bias = (x if weight is None else weight).new_zeros(shape)
+        return torchs(x, shape, weight, bias, eps)
+
+    return decompose
+
+
 def _keeping_nan(torchs: Callable[..., Any]) -> Callable[..., Any]:
     """Torch's takes the sign of the difference, which is 0 for NaN."""
 
@@ -221,6 +242,7 @@ def _if_real(torchs: Callable[..., Any]) -> Callable[..., Any]:
 
 _MENDED = {
     aten.linalg_cross.default: _if_real,
+    aten.native_layer_norm.default: _with_a_bias_of_zero,
     aten.native_layer_norm_backward.default: _summing_one_row,
     aten._fused_rms_norm_backward.default: _summing_one_row,
     aten.smooth_l1_loss_backward.default: _keeping_nan,
@@ -269,6 +291,7 @@ def _built_in() -> dict[Any, Callable[..., Any]]:
     table[aten.nll_loss2d_backward.default] = _nll_loss_backward
     table[aten.soft_margin_loss_backward.default] = _soft_margin_loss_backward
     table[aten.binary_cross_entropy_backward.default] = _binary_cross_entropy_backward
+    table[aten.logit_backward.default] = _logit_backward
     table[aten._safe_softmax.default] = _safe_softmax
     table[aten.embedding_dense_backward.default] = _embedding_backward
     table[aten.convolution.default] = _convolution
