@@ -36,6 +36,14 @@ def padded_rank(fd, rank):
     return [ones(*[2] * rank)]
 
 
+def pads(fd, count):
+    x = fd.define_tensor([-1] * 4)
+    for _ in range(count):
+        x = fd.ops.pad(x, [fd.define_scalar(dtype=DataType.Int) for _ in range(8)])
+    fd.add_output(x * 2)
+    return [ones(2, 2, 2, 2), *(1 + n % 3 for n in range(8 * count))]
+
+
 def rolls(fd, count):
     x = fd.define_tensor([-1])
     for _ in range(count):
@@ -58,6 +66,7 @@ CASES = {
     dynamic_inputs: (512, 2048),
     unrelated_reductions: (32, 128),
     padded_rank: (5, 10, 20),
+    pads: (2, 8),
     rolls: (8, 32),
     slices: (32, 128),
 }

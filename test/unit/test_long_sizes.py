@@ -62,3 +62,30 @@ def test_a_pad_of_high_rank(shape, device):
 def test_a_crop_of_high_rank_cannot_leave_a_negative_extent():
     with pytest.raises(FusionError, match="would be -1"):
         flattened_pad(6, [-1, -1]).execute([np.ones((1, 3, 3, 3, 3, 3), np.float32)], device="sim")
+
+
+def padded_by_inputs(count, rank=3):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1] * rank)
+        for _ in range(count):
+            x = fd.ops.pad(x, [fd.define_scalar(dtype=DataType.Int) for _ in range(2 * rank)])
+        fd.add_output(x * 2)
+        fd.add_output(fd.ops.sum(x, [1, 2]) + fd.ops.sum(x * x, [1, 2]))
+    return fd
+
+
+def test_a_few_long_sums_are_not_multiplied_out():
+    def code(count):
+        inputs = [np.ones((2, 3, 4), np.float32), *(1 + n % 3 for n in range(6 * count))]
+        return padded_by_inputs(count).compile(inputs, target="sm_90").ir("iter")
+
+    assert len(code(4)) < 5 * len(code(1))
+
+
+@pytest.mark.parametrize("widths", [[1, 2, 0, 3, 2, 1], [0, 0, 4, 4, 1, 0]])
+def test_chained_pads_by_run_time_widths(widths, device):
+    a = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    expected = np.pad(a, 3 * np.reshape(widths, (3, 2))[::-1])
+    doubled, sums = padded_by_inputs(3).execute([a, *widths * 3], device=device)
+    np.testing.assert_array_equal(doubled, expected * 2)
+    np.testing.assert_array_equal(sums, (expected + expected**2).sum((1, 2)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from fusermlir.frontend.data_types import label, literal
 from fusermlir.index import (
     ONE,
     ZERO,
+    Atom,
     Condition,
     Expr,
     Facts,
@@ -36,8 +38,8 @@ MAX_INPUTS = 2048
 
 _LONG_EXPRESSION = 160  # characters, from which on a size gets a name
 _NAMED = "size"
-_MOST_SUMS = 4  # among the extents of one shape; each doubles the terms in its count of elements
-_INNERMOST = 2  # the axes whose extents always stay open, since wide accesses depend on them
+_MOST_TERMS = 27  # in a shape's count of elements, once its extents are multiplied out
+_OPEN_TERMS = 4  # what is left of more than those, by sealing the outer extents
 
 
 def meet(extents: Iterable[Expr]) -> Expr:
@@ -46,14 +48,6 @@ def meet(extents: Iterable[Expr]) -> Expr:
     if len(distinct) <= 1:
         return distinct[0] if distinct else ONE
     return broadcast_extent(*distinct)
-
-
-def _may_be_a_sum(extent: Expr) -> bool:
-    """Now, or once its `min` and `max` are decided."""
-    calls = any(
-        atom.args and not atom.is_call("sealed", "broadcast", "div") for atom in extent.atoms()
-    )
-    return calls or len(extent.terms) + bool(extent.offset) > 1
 
 
 def common_shape(shapes: Sequence[Index]) -> Index:
@@ -109,6 +103,7 @@ class Graph(Builder):
         self.outputs: list[SSAValue] = []
         self._symbols: dict[str, bool] = {}  # whether each may be negative
         self._named: dict[Expr, ft.SizeOp] = {}
+        self._named_terms: dict[str, int] = {}
         self._placed = 0
         self._facts = Facts()
         self._types: dict[Tensor, TensorType] = {}
@@ -173,21 +168,33 @@ class Graph(Builder):
         if size not in self._named or self._named[size].parent is None:
             name = f"{_NAMED}{len(self._symbols)}"
             self._symbols[name] = not self.nonnegative(size)
+            self._named_terms[name] = self._terms(size)
             self._named[size] = self.insert(ft.SizeOp.make(variable=name, value=size))
         return var(self._named[size].defined_size)
 
+    def _terms(self, size: Expr) -> int:
+        """How many it may have, once its names are resolved and its `min` and `max` decided."""
+
+        def of_atom(atom: Atom) -> int:
+            if atom.is_call("min", "max", "broadcast"):
+                return max(map(self._terms, atom.args))
+            return self._named_terms.get(atom.text, 1)
+
+        terms = (math.prod(map(of_atom, monomial)) for monomial, _ in size.terms)
+        return max(sum(terms) + bool(size.offset), 1)
+
     def _compact(self, shape: Index) -> Index:
         """The same extents, spelled so that neither they nor their product can grow very long."""
-        shape = tuple(map(self.short, shape))
-        if len(shape) <= _MOST_SUMS or sum(map(_may_be_a_sum, shape)) <= _MOST_SUMS:
-            return shape
-        outer = shape[:-_INNERMOST]
-        for extent in filter(_may_be_a_sum, outer):
-            self.require(at_least(extent, 0), "an extent would be {}", extent)
-        return (
-            *(call("sealed", n) if _may_be_a_sum(n) else n for n in outer),
-            *shape[-_INNERMOST:],
-        )
+        extents = list(map(self.short, shape))
+        terms = list(map(self._terms, extents))
+        if math.prod(terms) <= _MOST_TERMS:
+            return tuple(extents)
+        # The innermost sum always stays open, since wide accesses depend on it.
+        for axis in [axis for axis, count in enumerate(terms) if count > 1][:-1]:
+            if math.prod(terms[axis:]) > _OPEN_TERMS:
+                self.require(at_least(extents[axis], 0), "an extent would be {}", extents[axis])
+                extents[axis] = call("sealed", extents[axis])
+        return tuple(extents)
 
     def _type(self, dtype: DType, shape: Index) -> TensorType:
         tensor = Tensor(dtype, self._compact(shape))

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 _BATCHES = (1, 4, 8)  # cases in each round; the last repeats
-_LONGEST_BATCH = 100  # seconds
 _LISTED_FOR_AN_OP = 4  # faults in the file
 _LISTED = 60  # ops in the summary
 
@@ -29,6 +28,15 @@ class Batch(NamedTuple):
     op: str
     numbers: range
     all_ours: bool = False
+
+
+class Stage(NamedTuple):
+    whose: str  # fault it is, if the process dies or hangs
+    seconds: int  # that it may take
+
+
+IN_EAGER, RUNNING = Stage("torch's", 100), Stage("ours", 100)
+TRACING = Stage("ours", 250)  # `aot_eager` takes 100 s for eight dynamic `conv_transpose3d`
 
 
 class Verdict(NamedTuple):
@@ -70,7 +78,7 @@ class _Worker:
         self.process = context.Process(target=_work, args=(theirs, options.device, options.seed))
         self.process.start()
         theirs.close()
-        self.ready, self.batch, self.in_our_code, self.since = False, None, False, time.monotonic()
+        self.ready, self.batch, self.stage, self.since = False, None, IN_EAGER, time.monotonic()
 
     def give(self, batch):
         self.batch, self.since = batch, time.monotonic()
@@ -116,8 +124,8 @@ class _Campaign:
 
     def hear(self, worker):
         message = worker.pipe.recv()
-        if isinstance(message, bool):
-            worker.in_our_code = message
+        if isinstance(message, Stage):
+            worker.stage, worker.since = message, time.monotonic()
         elif isinstance(message, Outcome):
             self.record(worker.batch, message)
             worker.batch = None
@@ -131,9 +139,8 @@ class _Campaign:
         if not worker.ready:
             raise SystemExit("a worker could not start")
         if batch := worker.batch:
-            whose = "ours" if worker.in_our_code else "torch's"
-            verdict = Verdict(whose, f"{batch.op}, cases {list(batch.numbers)}: the process {what}")
-            self.record(batch, Outcome([verdict]))
+            detail = f"{batch.op}, cases {list(batch.numbers)}: the process {what}"
+            self.record(batch, Outcome([Verdict(worker.stage.whose, detail)]))
         return _Worker(self.options)
 
     def run(self, workers):
@@ -146,7 +153,7 @@ class _Campaign:
                 try:
                     if worker.pipe in heard:
                         self.hear(worker)
-                    elif worker.batch and time.monotonic() - worker.since > _LONGEST_BATCH:
+                    elif worker.batch and time.monotonic() - worker.since > worker.stage.seconds:
                         workers[at] = self.replace(worker, "hung")
                 except (EOFError, ConnectionError):
                     workers[at] = self.replace(worker, "died")

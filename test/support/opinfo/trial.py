@@ -7,7 +7,7 @@ import warnings
 from dataclasses import replace
 
 import torch
-from support.opinfo.campaign import Outcome, Verdict
+from support.opinfo.campaign import IN_EAGER, RUNNING, TRACING, Outcome, Verdict
 from support.opinfo.cases import cases_of, map_leaves, tensors_in
 from support.opinfo.comparing import Difference, differences, reconciled
 from support.opinfo.known import reason_for
@@ -180,22 +180,28 @@ def _setting_of(batch, seed):
 
 
 def run_batch(batch, device, seed, announce):
-    """`announce` is told whether our code is about to run, in case the process dies."""
+    """`announce` is told of each stage, in case the process dies or hangs."""
+
+    @functools.wraps(backend)
+    def ours(module, examples):
+        traced = backend(module, examples)
+        return lambda *arguments: announce(RUNNING) or traced(*arguments)
+
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "fusermlir leaves a region to torch")
     dynamic, default = _setting_of(batch, seed)
     setting = " dynamic" * dynamic + f" default {default}" * (default is not torch.float32)
-    announce(False)
+    announce(IN_EAGER)
     cases = list(cases_of(batch.op, batch.numbers, device, seed, batch.all_ours))
     if device == "cuda":
         cases = [c for c in cases if c.variant not in ("special", "mixed") or not _would_assert(c)]
     with _default_dtype(default):
         references = [_Reference(case, device) for case in cases]
         references = [each for each in references if not isinstance(each.expected, Exception)]
-        announce(True)
+        announce(TRACING)
         reports(clear=True)
         cases = [reference.case for reference in references]
-        results = _compiled(cases, backend, dynamic) if cases else []
+        results = _compiled(cases, ours, dynamic) if cases else []
         graphs, verdicts = reports(clear=True), []
         for reference, found in zip(references, results, strict=True):
             whose, detail = _judged(reference, found, dynamic)

@@ -311,5 +311,8 @@ def _plainest_first(condition: Condition) -> tuple[int, int, int]:
     return 2, relation is not Relation.EQ, len(repr(expr))
 
 
-def _shortest_first(expr: Expr) -> tuple[bool, bool, bool, int, str]:
-    return bool(expr.terms), expr.name is None, _has_calls(expr), len(repr(expr)), repr(expr)
+def _shortest_first(expr: Expr) -> tuple[bool, bool, bool, bool, int, str]:
+    """A sum that was sealed somewhere counts as short, or it would be opened everywhere."""
+    is_open = expr.atom is None or not expr.atom.is_call("sealed")
+    text = repr(expr)
+    return bool(expr.terms), expr.name is None, is_open, _has_calls(expr), len(text), text
