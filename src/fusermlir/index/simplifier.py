@@ -26,6 +26,8 @@ from fusermlir.index.expr import (
 )
 from fusermlir.index.ranges import Ranges
 
+_NARROW = 1 << 27  # a span of values that still fits 32 bits when a vector's width scales it
+
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     """`monomial` divided by `factors`, if it holds them all."""
@@ -260,6 +262,13 @@ class Simplifier:
             return quotient + remainder // d
         return quotient if remainder is ZERO else None
 
+    def _is_better(self, new: Expr, old: Expr) -> bool:
+        """Shorter, and not by terms that need 64 bits only to cancel."""
+        if _weight(new) >= _weight(old):
+            return False
+        (low, high), (old_low, old_high) = self._ranges.bounds(new), self._ranges.bounds(old)
+        return high - low <= max(_NARROW, 2 * (old_high - old_low))
+
     def _recombine(self, expr: Expr) -> Expr:
         """Undo splits: `(x div d)*d + x mod d` is `x`, and `x - x mod d` is `(x div d)*d`."""
         if len(expr.terms) < 2 or not expr.has_calls:
@@ -275,10 +284,10 @@ class Simplifier:
                 quotient = self._divide(x, d)[0]
                 rest = expr - scale * atom.expr
                 opened = rest + scale * (x - quotient * d)
-                if _weight(opened) < _weight(expr):
+                if self._is_better(opened, expr):
                     return self._recombine(opened)
                 joined = self._join_digits(rest, scale, x, d)
-                if joined is not None and _weight(joined) < _weight(expr):
+                if joined is not None and self._is_better(joined, expr):
                     return self._recombine(joined)
         return self._recombine_quotients(expr)
 
@@ -293,7 +302,7 @@ class Simplifier:
                     count = self._exact(scale, d) if self._nonnegative(d - 1) else None
                     if count is not None:
                         opened = expr - scale * atom.expr + count * (x - self._divide(x, d)[1])
-                        if _weight(opened) < _weight(expr):
+                        if self._is_better(opened, expr):
                             return self._recombine(opened)
         return expr
 

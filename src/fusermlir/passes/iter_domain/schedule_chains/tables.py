@@ -42,6 +42,8 @@ class Table:
         self._batch = [root for root in chain.batch if root in self._spanned]
         self._row = next((r for r in chain.rows if r in self._spanned and not chain.rows[1:]), None)
         self._chain = chain
+        # The closer this is, the likelier an offset from a key is known to fit 32 bits.
+        self._past_the_last = extent_of(self._key).constant or _MOST_KEYS
 
     def pays(self) -> bool:
         chain, sizes, extent = self._chain, self._structure.sizes, self._structure.extent
@@ -106,7 +108,7 @@ class Table:
         tests = (copies[v] if truth else emit("bitwise_not", copies[v]) for v, truth in self._tests)
         counts = reduce(lambda a, b: emit("bitwise_and", a, b), tests)
         over = tuple(str(at(axis)) for axis in spanned if axis not in kept)
-        for place, combiner, neutral in ((index, "min", _MOST_KEYS), (after, "max", 0)):
+        for place, combiner, neutral in ((index, "min", self._past_the_last), (after, "max", 0)):
             operands = [counts, place.result, emit.constant(neutral, place.result)]
             chosen = schedule.add(fiter.MapOp, operands, spanned, last, kind, function="where")
             found = schedule.add(
@@ -127,10 +129,10 @@ class Table:
         for buffer, name in zip(self._buffers, ("first_key", "end_key"), strict=True):
             load = schedule.add(fiter.LoadOp, [buffer], [block], before, index=index)
             lookup = schedule.add(
-                fiter.LookupOp, load.results, [block], before, extent=const(_MOST_KEYS + 1)
+                fiter.LookupOp, load.results, [block], before, extent=const(self._past_the_last + 1)
             )
             emit = StageEmitter(schedule, lookup)  # so that it is known to be in range
-            limits = (emit.constant(limit, load.result) for limit in (0, _MOST_KEYS))
+            limits = (emit.constant(limit, load.result) for limit in (0, self._past_the_last))
             lookup.operands[0] = emit("clamp", load.result, *limits)
             found.append(named(lookup.result, schedule.names.fresh(name)))
         return found

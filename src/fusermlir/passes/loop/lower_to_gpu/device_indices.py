@@ -116,8 +116,15 @@ class DeviceIndices:
         x, d = (arg.substitute(lets) for arg in atom.args)
         shifts = not d.terms and d.offset > 0 and not d.offset & (d.offset - 1)
         masks = shifts and atom.name == "mod"  # whatever the sign
-        if masks or not facts.nonnegative(x) or not facts.nonnegative(d - ONE):
+        if masks or not facts.nonnegative(d - ONE):
             return call(atom.name, *args)
+        if not facts.nonnegative(x):
+            low, high = facts.bounds(x)
+            if shifts or d.terms or max(high, 0) - low + d.offset >= _LIMIT:
+                return call(atom.name, *args)
+            lift = -(int(low) // d.offset)  # whole divisors, which bring `x` up to 0
+            lifted = call(f"u{atom.name}", args[0] + d * lift, d)
+            return lifted - lift if atom.name == "div" else lifted
         if not (self._narrow and d.terms and d.variables <= self._symbols):
             return call(f"u{atom.name}", *args)
         magic, shift = (self._argument(call(part, d), part) for part in ("magic", "shift"))
