@@ -215,3 +215,17 @@ fuser.program crowd {
     floop.barrier grid
   }
 }
+
+// -----
+
+// What may be negative, but not by much, is lifted by whole divisors and divided unsigned.
+// CHECK-LABEL: fuser.program lifted
+// CHECK:         fgpu.load %x[udiv(tx - bx + 102, 6)*6 - umod(tx - bx + 102, 6) + 5]
+fuser.program lifted {
+  %x = fuser.input 0 : f32[256] global
+  %y = fuser.alloc : f32[100, 32] global
+  floop.kernel lifted launch (grid.x = 100, block.x = 32) {
+    %v = floop.load %x[((tx - bx) div 6)*6 - (tx - bx) mod 6 + 107] flat : f32
+    floop.store %v to %y[bx*32 + tx] flat
+  }
+}
