@@ -20,6 +20,7 @@ from fusermlir.dialects.target import (
 
 _REGISTER_UNIT = 8  # a thread gets a multiple of this
 _SPILLS_IN_L1, _THRASHING = 28_000, 10  # registers of a block; beyond, each costs this much more
+_FEW_ROUND_TRIPS = 2  # an index, and what it points at
 _QUARTERS = 4  # of a multiprocessor, each with its own warps and registers
 
 
@@ -35,6 +36,8 @@ class Work:
     dram: float = 0  # bytes
     sectors: float = 0  # between L1 and L2
     lines: float = 0  # that those lie in
+    repeated_lines: float = 0  # that a load wants of L1 after another has fetched them
+    footprint: float = 0  # bytes of L1 that the loads of one step need for that
     torn_sectors: float = 0  # of which a store fills only a part
     torn_lines: float = 0  # that stores touch beyond those that their sectors would fill
     shared_accesses: float = 0
@@ -75,8 +78,11 @@ def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
     issuing = work.instructions * speeds.instruction + work.logic * speeds.logic
     issuing += work.shared_accesses * speeds.shared_access
     tearing = work.torn_sectors * speeds.torn_sector + work.torn_lines * speeds.torn_line
+    wanted = work.footprint * warps * min(resident, -(-work.blocks // target.sms))
+    evicted = max(1 - (target.shared_per_sm - resident * work.shared) / max(wanted, 1), 0)
     own_units = warps * slowest(
-        work.sectors * speeds.l2_sector + work.lines * speeds.l2_line,
+        work.sectors * speeds.l2_sector
+        + (work.lines + min(evicted, 1) * work.repeated_lines) * speeds.l2_line,
         (work.passes + spilled * speeds.spill) * speeds.l1_pass,
         issuing * (1 + straight / speeds.long_code),
     )
@@ -89,12 +95,17 @@ def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
         + slowest(own_units, work.instructions * speeds.dependent_instruction)
     )
 
+    # A block that loads all and then computes needs others beside it, and out of step with it.
+    loads_once = work.round_trips <= _FEW_ROUND_TRIPS and not work.grid_barriers
+    is_alone = resident == 1 and work.barriers > 0 and loads_once
+    bare = is_alone + (work.cluster > 1) * speeds.in_cluster * resident / max(work.round_trips, 1)
+
     def wave(blocks: int) -> float:
         memory = (
             (work.dram / work.blocks * speeds.dram_byte + warps * tearing) * blocks / target.sms
         )
         each = slowest(own_units, speeds.block_issue)
-        return slowest(memory, each * -(-blocks // target.sms), waits)
+        return slowest(memory, each * -(-blocks // target.sms), waits) + bare * warps * issuing
 
     at_once = target.resident_clusters(work.cluster) * work.cluster * resident
     whole, rest = divmod(work.blocks, at_once)

@@ -49,6 +49,7 @@ class Speeds:
     grid_barrier: float = 5670.0
     gathered_word: float = 0.0974
     in_step: float = 0.117  # the share of a cooperative grid's arithmetic that hides no traffic
+    in_cluster: float = 0.3  # the same, of a cluster's
     spill: float = 3.0  # passes through L1, for each register too many
     # How far different limits hide each other: the time is this norm of theirs.
     overlap: float = 3.82

@@ -191,6 +191,13 @@ KNOWN = [
         r"^(?!.*stable=True).*(\((b?float16|u?int|bool)|special)",
     ),
     Known(
+        "argsort",
+        r"output value",
+        "among equals we take the first, and on a GPU eager any, unless it is asked to be stable",
+        r"^(?!.*stable=True).*special",
+        "cuda",
+    ),
+    Known(
         "msort quantile nanquantile",
         r"(output zero's sign|gradient value)",
         "it promises no order among equals, and on a GPU eager's is not stable",

@@ -63,3 +63,11 @@ def test_rows_and_columns_of_two_layouts_are_reduced(normal):
 
     assert_like_eager(f, normal(32, 18744).t(), normal(18744, 32), tolerance=1e-4)
     assert not unfused()
+
+
+def test_a_norm_across_memory_is_turned_by_the_kernel_that_sums_its_columns(normal):
+    def f(across, along):
+        y = along + (across - across.mean(1, keepdim=True))
+        return y, y.mean(0)
+
+    assert_like_eager(f, normal(512, 4100).t(), normal(4100, 512), tolerance=1e-4)

@@ -179,9 +179,12 @@ class Traffic:
         """Neighbouring warps share L1, and a buffer comes from DRAM once unless it is scattered."""
         for (buffer, steps), parts in self._read.items():
             if self._bytes(buffer) > _STAYS_IN_L1:
-                sectors = _unique(np.concatenate(parts) // SECTOR)
+                sectors = _unique((addresses := np.concatenate(parts)) // SECTOR)
                 lines, each = _unique(sectors // (LINE // SECTOR)), steps / self._warps
                 self._beyond_l1(buffer, False, sectors.size * each, lines.size * each, work)
+                asked = steps * len(addresses) * _distinct(addresses // LINE)
+                work.repeated_lines += asked - lines.size * each
+                work.footprint += lines.size * LINE / self._warps
         warps = work.blocks * -(-work.threads // WARP)
         for (buffer, _), moved in self._moved.items():
             users = (use.operation for use in buffer.uses)

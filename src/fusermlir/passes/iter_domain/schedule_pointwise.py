@@ -190,7 +190,9 @@ class SchedulePointwise(BoxChooser[Strip]):
         vectors = _vectors(structure, favourite.lanes, favourite.runs)
         assert vectors is not None
         whole = vectors.lanes == favourite.lanes and vectors.period == 1
-        return not (whole and structure.is_regular(vectors.run))
+        # Where a vector's atomics are narrow, each touches all its sectors again.
+        adds = any(isinstance(s, fiter.StoreOp) and s.accumulate.data for s in structure.stages)
+        return adds or not (whole and structure.is_regular(vectors.run))
 
     def candidates(self, structure: Structure, target: Target) -> Iterator[Strip]:
         # Only sums have wide atomics. The others do best where a warp's are neighbours.

@@ -32,3 +32,23 @@ fuser.program one_direction {
   %y = ftensor.map div(%e, %column) : f32[64, 256]
   ftensor.output %y
 }
+
+// -----
+
+// The rows lie across memory. The kernel that sums the columns streams, so it can turn the result.
+// CHECK-LABEL: fuser.program turned
+// CHECK:         fiter.kernel {{\w+}} {
+// CHECK-NOT:       to %y[
+// CHECK:         fiter.kernel {{\w+}} cut "reductions in two directions{{.+}}" {
+// CHECK:           to %y[
+// CHECK-NOT:     fiter.kernel
+// CHECK:         fuser.return
+fuser.program turned {
+  %x = ftensor.input 0 strides [1, 4100] : f32[4100, 512]
+  %total = ftensor.reduce sum(%x) axes [1] : f32[4100]
+  %column = ftensor.broadcast %total axes [0] : f32[4100, 1]
+  %y = ftensor.map div(%x, %column) : f32[4100, 512]
+  %sums = ftensor.reduce sum(%y) axes [0] : f32[512]
+  ftensor.output %y order [0, 1]
+  ftensor.output %sums
+}

@@ -84,14 +84,17 @@ def separate_directions(schedule: Schedule, structure: Structure) -> None:
     moved = next((d for d in reversed(structure.directions) if not structure.reuses(d)), None)
     if moved is None or not structure.is_crosswise:
         return _cut_off_first_reductions(schedule, structure)
-    second, copies = _divide(
-        schedule,
-        lambda store: any(reduction.combined == moved for reduction in structure.behind[store]),
-        "reductions in two directions do not fit one block",
-    )
+    order = structure.load_order()
+    # A kernel that streams can turn what it writes, and one that holds its rows cannot.
+    whole = (access for access in structure.accesses if len(access.strides) == len(order))
+    turned = {access.stage for access in whole if access.innermost is not order[-1]}
+
+    def later(store: fiter.StoreOp) -> bool:
+        return store in turned or any(each.combined == moved for each in structure.behind[store])
+
+    second, copies = _divide(schedule, later, "reductions in two directions do not fit one block")
     _load_what_is_stored(schedule, second, copies)
     prune(second.kernel)
-    order = structure.load_order()
     for reduction in reversed(structure.reductions):
         for value in reduction.results if reduction.combined != moved else ():
             if copies[value].first_use is not None:

@@ -178,10 +178,11 @@ class Directions:
     def _boxes_serve(self, group: Group) -> bool:
         """Whether its scheduler can turn what it writes, a box at a time."""
         points = self._extent(group, group.roots).constant
-        if not points or len(group.directions) > 1 or group.tiled or points < _WORTH_BOXES:
+        if not points or group.tiled or points < _WORTH_BOXES or group.stages > _MOST_BOXED_STAGES:
             return False
-        if group.stages > _MOST_BOXED_STAGES:
-            return False
+        if len(group.directions) > 1:
+            # Rows that lie across memory are cut from the columns' sums, which then take the write.
+            return [self._innermost(group) in row for row in group.reused] == [False]
         (line,) = group.directions
         if not any(isinstance(op, AlongOp) for op in group.combining):
             return not group.reused
