@@ -1,7 +1,8 @@
 """The one cost model: how long a GPU takes over some work.
 
 Blocks run in waves. A wave ends when the busiest unit has served all its blocks, or when one block
-has had its own chain of waits, whichever is later.
+has had its own chain of waits, whichever is later. Arithmetic that no other block's loads can
+overlap comes on top.
 """
 
 from __future__ import annotations

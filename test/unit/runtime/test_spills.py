@@ -1,4 +1,4 @@
-"""A kernel that spills gets looser launch bounds in the IR, and all that shows it agrees."""
+"""Launch bounds are settled in the IR by what the assembler took, and every view of them agrees."""
 
 import re
 
@@ -7,6 +7,9 @@ import pytest
 from support.fuser_opt import fuser_opt
 
 from fusermlir import FusionDefinition, pipeline, settings
+from fusermlir.backend_nvptx.emitter import emit_cuda
+from fusermlir.backend_nvptx.nvrtc import Binary
+from fusermlir.backend_nvptx.spills import assemble
 from fusermlir.dialects.gpu import KernelOp
 from fusermlir.passes.base import ProgramPass, kernels
 from fusermlir.runtime import Executor, load
@@ -93,3 +96,48 @@ def test_the_disk_cache_keeps_the_settled_code(fake, nvrtc_runs, monkeypatch):
         assert fake.loaded == [program.kernels[0].cubin]
         seen.append(list(nvrtc_runs))
     assert len(seen[0]) > 1 and seen[0] == seen[1]
+
+
+def assembled_with(blocks, registers, spilled=0, binding="serial"):
+    """The occupancy that a kernel ends with, if the assembler were to report these figures."""
+    text = f"""fuser.program p {{
+        %x = fuser.input 0 : f32[{blocks}, 64, 256] global
+        floop.kernel k {{
+          floop.for b < {blocks} grid.x {{
+            floop.for t < 256 block.x {{
+              floop.for i < 64 {binding} {{
+                %v = floop.load %x[b, i, t] : f32
+                %w = fuser.apply neg(%v) : f32
+                floop.store %w to %x[b, i, t]
+              }}
+            }}
+          }}
+        }}
+        fuser.return ()
+    }}"""
+    (kernel,) = load(text, target="sm_90")._compilation._kernels
+
+    def build(cuda):
+        is_bound = "__launch_bounds__(256, " in cuda
+        return Binary(b"", "", registers, spilled * is_bound, "")
+
+    cuda, _ = assemble(kernel, build)
+    assert cuda == emit_cuda(kernel)
+    return kernel.occupancy and kernel.occupancy.data
+
+
+@pytest.mark.parametrize(
+    ("case", "occupancy"),
+    [
+        ({"blocks": 1024, "registers": 146}, 2),  # alone on its multiprocessor
+        ({"blocks": 768, "registers": 45}, 6),  # 660 fit at once
+        ({"blocks": 660, "registers": 45}, None),
+        ({"blocks": 4096, "registers": 45}, None),
+        ({"blocks": 1024, "registers": 200}, None),
+        ({"blocks": 1024, "registers": 146, "spilled": 100}, None),
+        ({"blocks": 1024, "registers": 146, "binding": "unroll"}, None),
+    ],
+    ids=str,
+)
+def test_one_more_block_is_fitted_where_a_few_registers_cost_a_wave(case, occupancy):
+    assert assembled_with(**case) == occupancy

@@ -67,3 +67,42 @@ def test_stores_that_tear_sectors_and_lines_are_dearer():
     assert whole.torn_sectors == whole.torn_lines == 0
     torn = replace(whole, torn_sectors=whole.sectors, torn_lines=whole.lines)
     assert price([torn], H100) > 1.2 * price([whole], H100)
+
+
+def test_lines_are_fetched_again_only_where_l1_cannot_hold_them():
+    def priced(footprint):
+        return price([replace(STREAM, repeated_lines=1000, footprint=footprint)], H100)
+
+    assert priced(1 << 10) == price([STREAM], H100) < priced(1 << 15) / 1.5
+
+
+def test_a_scattered_load_asks_for_its_lines_again():
+    whole = work("schedule-pointwise")
+    apart = work("schedule-pointwise{lanes=4 unroll=1}", f"{2 * SIDE}, 2")
+    assert whole.repeated_lines == 0 < apart.repeated_lines
+
+
+@pytest.mark.parametrize(
+    ("registers", "in_step"), [(128, {"barriers": 1}), (32, {"cluster": 2})], ids=str
+)
+def test_arithmetic_hides_less_traffic_in_blocks_that_are_alone_or_in_step(registers, in_step):
+    busy = replace(STREAM, blocks=4096, threads=512, registers=registers, instructions=600)
+    assert price([replace(busy, **in_step)], H100) > 1.1 * price([busy], H100)
+
+
+def test_narrow_atomics_of_a_warp_are_neighbours():
+    """A vector for each thread would send each sector to L2 once for each of its lanes."""
+    module = parse_module("""fuser.program p {
+      %x = ftensor.input 0 : f32[256, 512, 65]
+      %y = ftensor.input 1 strides [33792, 66, 1] : f32[256, 512, 65]
+      %rows = ftensor.input 2 : i64[256, 1, 1]
+      %sums = ftensor.input 3 : f32[128, 512, 65]
+      %terms = ftensor.map mul(%x, %y) : f32[256, 512, 65]
+      %new = ftensor.scatter %terms into %sums axes [-1, 1, 2] indices (%rows) accumulate
+        : f32[128, 512, 65]
+      ftensor.output %new
+    }""")
+    run_passes(module, parse_passes("segment,lower-to-iter,schedule-pointwise"))
+    *_, scatter = kernels(only_program(module), fiter.KernelOp)
+    adding = work_of(scatter)
+    assert adding.torn_sectors < adding.sectors / 8
