@@ -255,3 +255,11 @@ def test_only_the_parameters_of_a_channels_last_group_norm_learn(normal):
     theirs = F.group_norm(x, 2, *parameters)  # with channels last, eager's CPU kernel crashes
     assert_close(*(torch.autograd.grad(y, parameters, seed) for y in (ours, theirs)))
     assert not unfused()
+
+
+def test_a_gradient_whose_extents_are_long_sums_of_run_time_sizes(normal):
+    def f(x, *widths):
+        return F.pad(F.pad(x, widths[:6]), widths[6:]).flatten(0, 1) * 2
+
+    widths = (2, 3, 4, 2, 3, 2, 2, 3, 2, 3, 2, 2)
+    assert_like_eager(f, normal(4, 5, 6, requires_grad=True), *widths, dynamic=True)

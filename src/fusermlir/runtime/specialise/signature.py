@@ -38,6 +38,15 @@ class Parameter(NamedTuple):
         name = f" ({self.name})" if self.name else ""
         return FusionError(f"input {self.position}{name} {complaint}")
 
+    def defining(self, name: str, value: Expr) -> Parameter:
+        if not any(name in extent.variables for extent in self.shape):
+            return self
+        shape, strides = (
+            tuple(expr.substitute({name: value}) for expr in exprs)
+            for exprs in (self.shape, self.strides)
+        )
+        return self._replace(shape=shape, strides=strides)
+
     def accept(self, value: Any) -> Argument | Number:
         """A number for a scalar and an `Argument` for a tensor, of the right dtype and rank."""
         try:
@@ -123,6 +132,10 @@ class Signature(NamedTuple):
         positions = [parameter.position for parameter in found]
         if positions != list(range(len(found))):
             raise FusionError(f"inputs must be numbered from 0, each once, got {positions}")
+        # No argument gives a size that is only a name for others.
+        for op in reversed(program.block.ops):
+            if isinstance(op, tensor.SizeOp):
+                found = [parameter.defining(op.defined_size, op.value.data) for parameter in found]
         return Signature(tuple(found), program.assumed.data, program.example())
 
     def accept(self, inputs: Sequence[Any]) -> list[Any]:
