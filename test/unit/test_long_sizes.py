@@ -89,3 +89,12 @@ def test_chained_pads_by_run_time_widths(widths, device):
     doubled, sums = padded_by_inputs(3).execute([a, *widths * 3], device=device)
     np.testing.assert_array_equal(doubled, expected * 2)
     np.testing.assert_array_equal(sums, (expected + expected**2).sum((1, 2)))
+
+
+def test_shifts_by_fixed_amounts_leave_extents_open():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        for _ in range(8):
+            x = x + fd.ops.pad(fd.ops.slice(x, [1, 1], [x.size(0) - 2, x.size(1) - 2]), [2, 1] * 2)
+        fd.add_output(x)
+    assert "sealed" not in print_module(fd.module())

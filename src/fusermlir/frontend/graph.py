@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice, product
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -40,6 +41,8 @@ _LONG_EXPRESSION = 160  # characters, from which on a size gets a name
 _NAMED = "size"
 _MOST_TERMS = 27  # in a shape's count of elements, once its extents are multiplied out
 _OPEN_TERMS = 4  # what is left of more than those, by sealing the outer extents
+
+_Term = frozenset[Atom]  # its factors; the powers of one mostly vanish with a `min` or `max`
 
 
 def meet(extents: Iterable[Expr]) -> Expr:
@@ -103,7 +106,7 @@ class Graph(Builder):
         self.outputs: list[SSAValue] = []
         self._symbols: dict[str, bool] = {}  # whether each may be negative
         self._named: dict[Expr, ft.SizeOp] = {}
-        self._named_terms: dict[str, int] = {}
+        self._named_terms: dict[str, list[_Term]] = {}
         self._placed = 0
         self._facts = Facts()
         self._types: dict[Tensor, TensorType] = {}
@@ -172,21 +175,24 @@ class Graph(Builder):
             self._named[size] = self.insert(ft.SizeOp.make(variable=name, value=size))
         return var(self._named[size].defined_size)
 
-    def _terms(self, size: Expr) -> int:
-        """How many it may have, once its names are resolved and its `min` and `max` decided."""
+    def _terms(self, size: Expr) -> list[_Term]:
+        """Those it may have once its names, `min` and `max` are resolved, up to one too many."""
 
-        def of_atom(atom: Atom) -> int:
+        def of_atom(atom: Atom) -> list[_Term]:
             if atom.is_call("min", "max", "broadcast"):
-                return max(map(self._terms, atom.args))
-            return self._named_terms.get(atom.text, 1)
+                return max(map(self._terms, atom.args), key=len)
+            return self._named_terms.get(atom.text, [frozenset([atom])])
 
-        terms = (math.prod(map(of_atom, monomial)) for monomial, _ in size.terms)
-        return max(sum(terms) + bool(size.offset), 1)
+        found: dict[_Term, None] = {frozenset(): None} if size.offset or not size.terms else {}
+        for monomial, _ in size.terms:
+            choices = islice(product(*map(of_atom, monomial)), _MOST_TERMS + 1)
+            found.update(dict.fromkeys(frozenset(chain(*choice)) for choice in choices))
+        return list(found)[: _MOST_TERMS + 1]
 
     def _compact(self, shape: Index) -> Index:
         """The same extents, spelled so that neither they nor their product can grow very long."""
         extents = list(map(self.short, shape))
-        terms = list(map(self._terms, extents))
+        terms = [len(self._terms(extent)) for extent in extents]
         if math.prod(terms) <= _MOST_TERMS:
             return tuple(extents)
         # The innermost sum always stays open, since wide accesses depend on it.
