@@ -11,18 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from fusermlir.dialects.target import (
-    MOST_REGISTERS,
-    MOST_RESIDENT_BLOCKS,
-    WARP,
-    Speeds,
-    Target,
-)
+from fusermlir.dialects.target import MOST_REGISTERS, WARP, Speeds, Target
 
-_REGISTER_UNIT = 8  # a thread gets a multiple of this
 _SPILLS_IN_L1, _THRASHING = 28_000, 10  # registers of a block; beyond, each costs this much more
 _FEW_ROUND_TRIPS = 2  # an index, and what it points at
-_QUARTERS = 4  # of a multiprocessor, each with its own warps and registers
 
 
 @dataclass
@@ -55,15 +47,7 @@ class Work:
 
 def resident_blocks(work: Work, target: Target) -> int:
     """On one multiprocessor."""
-    threads = -(-work.threads // WARP) * WARP
-    registers = -(-min(max(work.registers, 1), MOST_REGISTERS) // _REGISTER_UNIT) * _REGISTER_UNIT
-    fitting = min(
-        MOST_RESIDENT_BLOCKS,
-        target.threads_per_sm // threads,
-        target.registers_per_sm // (_QUARTERS * WARP * registers) * _QUARTERS * WARP // threads,
-        target.shared_per_sm // max(work.shared, 1),
-    )
-    return max(int(fitting), 1)
+    return target.resident_blocks(work.threads, work.registers, work.shared)
 
 
 def _slowest(speeds: Speeds, *times: float) -> float:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-from fusermlir.analysis.cost import Work, resident_blocks
 from fusermlir.backend_nvptx.emitter import emit_cuda
 from fusermlir.backend_nvptx.emitter.kernel import most_threads
 from fusermlir.backend_nvptx.nvrtc import Binary, compile_cuda
@@ -65,7 +64,7 @@ def _one_more_block(kernel: KernelOp, registers: int, target: Target) -> int | N
     if kernel.occupancy or not blocks or shared is None or not _loops(kernel):
         return None
     fitting, most = (
-        resident_blocks(Work(blocks, most_threads(kernel), registers=count, shared=shared), target)
+        target.resident_blocks(most_threads(kernel), count, shared)
         for count in (registers, registers * _NEEDED)
     )
     each = -(-blocks // target.sms)

@@ -17,6 +17,8 @@ LINE = 128  # bytes: a cache line, and all the banks of shared memory
 # Tensor cores' rates. Only sm_90's are measured: the others are from their data sheets.
 _OF_WARPGROUPS, _OF_OTHER_WARPS = 4650, 1200
 _OF_WARPS = {80: 2400, 90: 2800, 100: 2800, 103: 2800}
+_REGISTER_UNIT = 8  # a thread gets a multiple of this
+_QUARTERS = 4  # of a multiprocessor, each with its own warps and registers
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,18 @@ class Target:
     @property
     def cluster_sizes(self) -> list[int]:
         return [1 << k for k in range(self.cluster.bit_length())]
+
+    def resident_blocks(self, threads: int, registers: float, shared: int) -> int:
+        """How many fit a multiprocessor, given a thread's registers and a block's shared bytes."""
+        threads = -(-threads // WARP) * WARP
+        taken = -(-min(max(registers, 1), MOST_REGISTERS) // _REGISTER_UNIT) * _REGISTER_UNIT
+        fitting = min(
+            MOST_RESIDENT_BLOCKS,
+            self.threads_per_sm // threads,
+            self.registers_per_sm // (_QUARTERS * WARP * taken) * _QUARTERS * WARP // threads,
+            self.shared_per_sm // max(shared, 1),
+        )
+        return max(int(fitting), 1)
 
     def resident_clusters(self, size: int) -> int:
         """How many fit at one block to a multiprocessor. None spans two groups of 16 to 18."""
