@@ -175,7 +175,8 @@ KNOWN = [
         "as in `maximum`, +0 is the greater zero, where eager keeps a window's first",
     ),
     Known(
-        "amax amin index_reduce.amax index_reduce.amin scatter_reduce.amax scatter_reduce.amin",
+        "amax amin index_reduce.amax index_reduce.amin scatter_reduce.amax scatter_reduce.amin"
+        " max.reduction_no_dim min.reduction_no_dim",
         r"output zero's sign",
         "+0 is the greater zero, where eager keeps whichever its threads meet first",
     ),
@@ -189,6 +190,12 @@ KNOWN = [
         r"(output value: #1 |output zero's sign|gradient value)",
         "among equals we take the first, and eager any, unless it is asked to be stable",
         r"^(?!.*stable=True).*(\((b?float16|u?int|bool)|special)",
+    ),
+    Known(
+        "nn.functional.normalize",
+        r"gradient zero's sign",
+        "over one element its terms cancel, and what float32 leaves of them rounds to either zero",
+        r"\(float16\[1, .*dim=0",
     ),
     Known(
         "argsort",

@@ -366,3 +366,9 @@ def test_a_row_is_covered_though_choosing_its_tiling_pins_a_size(device):
     others = (Operand(seed, (4,), kind=kind) for seed, kind in kinds)
     operands = [Operand(0, (6, 6, 4), kind="computed"), *others]
     check(program, [operands], device=device, dynamic=True)
+
+
+def test_a_roll_by_a_whole_axis_does_not_speak_for_other_extents(normal):
+    """On the CPU that one is a contiguous copy, and any other keeps the format."""
+    for rows in (2, 3):
+        assert_like_eager(lambda x: x.roll(2, 0), normal(rows, 2, 5, 4).permute(0, 3, 1, 2))

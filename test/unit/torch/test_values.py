@@ -462,3 +462,13 @@ def test_the_zero_slope_of_a_reflected_and_clipped_place(normal):
 
     image, grid = normal(1, 2, 4, 4, 4), 1 + normal(1, 3, 3, 3, 3) / 8
     assert torch.equal(compiled(slope)(image, grid).signbit(), slope(image, grid).signbit())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_nan_becomes_the_integer_that_eager_makes_of_it(place, dtype):
+    def f(x):
+        kinds = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
+        copied = torch.empty_like(x, dtype=torch.int64).copy_(x)
+        return {"copied": copied, **{str(kind): x.to(kind) for kind in kinds}}
+
+    assert_same_bits(f, [place([math.nan, 2.5, 0.0, 41.0], dtype)])

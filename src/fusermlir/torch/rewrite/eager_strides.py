@@ -197,13 +197,12 @@ def _eager_orders(
         return [Order(operands[0].order, _idle_axes(operands[0]))] * len(results)
     if op_name(op) in PRODUCTS:  # a trial would start cuBLAS, and make a whole result
         return [Order(tuple(range(len(x.sizes)))) for x in traced]
-    shrinks = not any(map(_has_ties, operands))
-    small = [_miniature(x) if shrinks and isinstance(x, Layout) else x for x in leaves]
-    if shrinks and torch.Tag.pointwise in op.tags:
-        leaves = small
+    # Other kernels may go by the extents too, as a roll by the whole of one does.
+    if torch.Tag.pointwise in op.tags and not any(map(_has_ties, operands)):
+        leaves = [_miniature(x) if isinstance(x, Layout) else x for x in leaves]
     elif max(x.numel * x.dtype.itemsize for x in (*operands, *traced)) > _LARGEST_TRIAL:
         return unknown
-    key = (op, repr(small))
+    key = (op, repr(leaves))
     orders = _orders.get(key) or _orders.put(key, _ask_kernel(op, leaves, tree))
     return orders if len(orders) == len(results) else unknown
 
