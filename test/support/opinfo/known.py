@@ -44,6 +44,13 @@ KNOWN = [
         "cpu",
     ),
     Known(
+        "grid_sampler_2d nn.functional.grid_sample",
+        r"gradient zero's sign: #1 ",
+        "the GPU's kernel works out a clipped place's slope in 16 bits; ours has float64's sign",
+        r"\(bfloat16\[(\d+, ){3}\d+\]",
+        "cuda",
+    ),
+    Known(
         "neg",
         r"\w+ zero's sign: #0 -0.0, not 0.0",
         "the CPU's vector loop subtracts a complex number from 0",
