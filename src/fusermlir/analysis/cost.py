@@ -45,18 +45,14 @@ class Work:
     gathered: float = 0  # words that a whole block reads from the others after those
 
 
-def resident_blocks(work: Work, target: Target) -> int:
-    """On one multiprocessor."""
-    return target.resident_blocks(work.threads, work.registers, work.shared)
-
-
 def _slowest(speeds: Speeds, *times: float) -> float:
     return float(sum(time**speeds.overlap for time in times) ** (1 / speeds.overlap))
 
 
 def _cycles(work: Work, target: Target, speeds: Speeds) -> float:
     slowest = partial(_slowest, speeds)
-    warps, resident = -(-work.threads // WARP), resident_blocks(work, target)
+    warps = -(-work.threads // WARP)
+    resident = target.resident_blocks(work.threads, work.registers, work.shared)
     spilled = max(work.registers - min(target.registers_per_sm / work.threads, MOST_REGISTERS), 0)
     spilled *= min(1 + (spilled * work.threads / _SPILLS_IN_L1) ** 2, _THRASHING)
     straight = work.instructions / max(work.round_trips, 1)  # the length of its code, roughly

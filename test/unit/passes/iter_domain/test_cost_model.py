@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fusermlir.analysis.cost import Work, floor, price, resident_blocks
+from fusermlir.analysis.cost import Work, floor, price
 from fusermlir.analysis.iter_domain.work import work_of
 from fusermlir.catalog import parse_passes
 from fusermlir.dialects import iter_domain as fiter
@@ -58,8 +58,8 @@ def test_each_limit_can_set_the_time(worse):
 
 
 def test_registers_are_shared_out_by_quarters_of_a_multiprocessor():
-    assert resident_blocks(Work(1, threads=224, registers=86), H100) == 2
-    assert resident_blocks(Work(1, threads=128, registers=32), H100) == 16
+    assert H100.resident_blocks(threads=224, registers=86, shared=0) == 2
+    assert H100.resident_blocks(threads=128, registers=32, shared=0) == 16
 
 
 def test_stores_that_tear_sectors_and_lines_are_dearer():

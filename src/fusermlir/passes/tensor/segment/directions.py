@@ -182,7 +182,8 @@ class Directions:
             return False
         if len(group.directions) > 1:
             # Rows that lie across memory are cut from the columns' sums, which then take the write.
-            return [self._innermost(group) in row for row in group.reused] == [False]
+            along_memory = any(self._innermost(group) in row for row in group.reused)
+            return len(group.reused) == 1 and not along_memory
         (line,) = group.directions
         if not any(isinstance(op, AlongOp) for op in group.combining):
             return not group.reused
