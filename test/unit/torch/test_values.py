@@ -472,3 +472,21 @@ def test_nan_becomes_the_integer_that_eager_makes_of_it(place, dtype):
         return {"copied": copied, **{str(kind): x.to(kind) for kind in kinds}}
 
     assert_same_bits(f, [place([math.nan, 2.5, 0.0, 41.0], dtype)])
+
+
+@pytest.mark.parametrize("kind", [torch.int32, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_nan_becomes_that_integer_in_ops_that_convert_on_the_way(place, dtype, kind):
+    def f(x):
+        zeros = torch.zeros(4, 2, dtype=kind, device=x.device)
+        return {
+            "sum": x.sum(1, dtype=kind),
+            "prod": x.prod(1, dtype=kind),
+            "cumsum": x.cumsum(1, dtype=kind),
+            "cumprod": x.cumprod(1, dtype=kind),
+            "fill": zeros.clone().fill_(x[0, 0]),
+            "slice_scatter": zeros.slice_scatter(x[:2], 0, 1, 3),
+            "select_scatter": zeros.select_scatter(x[0], 0, 2),
+        }
+
+    assert_same_bits(f, [place([[math.nan, 1.0], [2.5, 3.0], [0.0, 1.0], [41.0, 2.0]], dtype)])

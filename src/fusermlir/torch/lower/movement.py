@@ -158,7 +158,7 @@ def _tril(out: Result, x: Value, diagonal: ExprLike = 0) -> Value:
 def _filled(out: Result, value: Operand, options: dict[str, Any]) -> Value:
     if options.get("pin_memory"):
         raise FusionError("it pins memory")
-    return make(out.builder, value, out.dtype)
+    return out.converted(value)
 
 
 @lowers("full", "full_like", "new_full", "scalar_tensor")

@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 
-from fusermlir.dialects import tensor as ft
 from fusermlir.errors import FusionError
-from fusermlir.graphs import reachable
 from fusermlir.index import Expr
 from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.torch.lower.table import lowers
@@ -181,24 +179,11 @@ def _silu_backward(out: Result, grad: Value, x: Value) -> Value:
     return out.operand(grad) * gate * (x * (1 - gate) + 1)
 
 
-def _converted(out: Result, x: Value) -> Value:
-    """Eager makes the least wide integer of NaN, so as an index it faults, where 0 would not."""
-    plain = x.rounded().to(out.dtype)
-    narrow = out.on_gpu and x.nominal is not DType.F64  # the GPU's instruction for that gives 0
-    is_wide = out.dtype is DType.I64 or (out.dtype is DType.I32 and not narrow)
-    if not is_wide or x.dtype.kind is not Kind.FLOAT:
-        return plain
-    behind = reachable([x.ssa], lambda value: getattr(value.owner, "operands", ()))
-    if not any(isinstance(value.owner, ft.InputOp) for value in behind):
-        return plain  # positions, which the index analyses must still see through
-    return x.widened().apply("isnan").select(plain.like(out.dtype.limits[0]), plain)
-
-
 @lowers("_to_copy", "prims.convert_element_type")
 def _convert(out: Result, x: Value, dtype: Any = None, pin_memory: Any = False, **_: Any) -> Value:
     if pin_memory:
         raise FusionError("it pins memory")
-    return _converted(out, x)
+    return out.converted(x)
 
 
 @lowers("clone", "lift_fresh_copy")
@@ -208,9 +193,7 @@ def _clone(out: Result, x: Value, memory_format: Any = None) -> Value:
 
 @lowers("copy")
 def _copy(out: Result, target: Value, source: Operand, non_blocking: bool = False) -> Value:
-    if isinstance(source, Value):
-        return _converted(out, source)
-    return make(out.builder, source, out.dtype)
+    return out.converted(source)
 
 
 @lowers("fill")

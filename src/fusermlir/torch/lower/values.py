@@ -14,6 +14,7 @@ from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.errors import FusionError
 from fusermlir.frontend.data_types import literal
 from fusermlir.frontend.graph import Graph as Builder
+from fusermlir.graphs import reachable
 from fusermlir.index import ONE, ZERO, Expr, ExprLike, Index, const
 from fusermlir.scalars.dtypes import DType, Kind, Number
 
@@ -213,6 +214,22 @@ class Result:
     def shaped(self, shape: Index) -> Result:
         return replace(self, shape=shape)
 
+    def converted(self, operand: Operand) -> Value:
+        """In the result's dtype.
+
+        Eager makes the least wide integer of NaN, so as an index it faults, where 0 would not.
+        """
+        plain = make(self.builder, operand, self.dtype)
+        if not isinstance(operand, Value) or operand.dtype.kind is not Kind.FLOAT:
+            return plain
+        gives_zero = self.on_gpu and operand.nominal is not DType.F64  # the GPU's instruction does
+        if self.dtype is not DType.I64 and (self.dtype is not DType.I32 or gives_zero):
+            return plain
+        behind = reachable([operand.ssa], lambda value: getattr(value.owner, "operands", ()))
+        if not any(isinstance(value.owner, ft.InputOp) for value in behind):
+            return plain  # positions, which the index analyses must still see through
+        return operand.widened().apply("isnan").select(plain.like(self.dtype.limits[0]), plain)
+
     def operand(self, operand: Operand) -> Value:
         """Promoted to the result's dtype, and then in the dtype in which that is computed."""
         if isinstance(operand, Value) and operand.nominal is self.dtype:
@@ -221,7 +238,7 @@ class Result:
 
     def rounded(self, operand: Operand) -> Value:
         """`operand`, for a function with steps: it has no more digits than eager would see."""
-        return make(self.builder, operand, self.dtype).widened()
+        return self.converted(operand).widened()
 
     def coefficient(self, operand: Operand) -> Value:
         """A scalar that goes straight to the dtype in which the result is computed."""
@@ -234,7 +251,7 @@ class Result:
         return [
             x.to(dtype)
             if isinstance(x, Value) and x.nominal is self.dtype
-            else make(self.builder, x, self.dtype).to(dtype)
+            else self.converted(x).to(dtype)
             for x in operands
         ]
 
