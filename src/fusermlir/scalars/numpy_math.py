@@ -57,7 +57,9 @@ def remainder(a: Any, b: Any) -> Any:
 
 def power(base: Any, exponent: Any) -> Any:
     if base.dtype.kind in "fc":
-        return in_double(np.power)(base, exponent)
+        # For one exponent of 1/2 NumPy may take the root, which differs at -0 and -inf.
+        is_even = (exponent == 0.5) & ((base == 0) | np.isinf(base)) & (base.dtype.kind == "f")
+        return in_double(np.power)(np.where(is_even, np.abs(base), base), exponent)
     # Of the negative powers only those of 1 and -1 are whole, and they repeat every second step.
     whole = np.power(base, np.where(exponent < 0, exponent & exponent.dtype.type(1), exponent))
     return np.where((exponent < 0) & (base != 1) & (base != -1), base.dtype.type(0), whole)

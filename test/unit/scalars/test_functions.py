@@ -190,6 +190,12 @@ def test_a_pairs_fma_rounds_once():
     )
 
 
+def test_a_power_of_a_half_is_no_root_at_minus_zero_and_minus_infinity():
+    base = np.tile(np.float32([-0.0, -np.inf, 4]), 8)
+    found = FUNCTIONS["pow"].evaluate(base, np.array(0.5, np.float32))
+    assert found.tolist() == [0, math.inf, 2] * 8 and not np.signbit(found).any()
+
+
 def test_the_greater_zero_is_positive():
     zeros = np.array([0.0, -0.0], np.float32)
     assert not np.signbit(FUNCTIONS["maximum"].evaluate(zeros, zeros[::-1])).any()
