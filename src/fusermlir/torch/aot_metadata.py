@@ -13,7 +13,7 @@ from torch._functorch._aot_autograd.descriptors import (
     SubclassGetAttrAOTInput,
     SubclassGetAttrAOTOutput,
 )
-from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, OutputType, ViewAndMutationMeta
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -70,6 +70,19 @@ def gradients_without_overlap() -> AbstractContextManager[Any]:
         return torchs(x, *args, **kwargs)
 
     return patch.object(MemoryFormatMeta, "from_tensor", staticmethod(expected))
+
+
+def outputs_with_their_versions() -> AbstractContextManager[Any]:
+    """Torch hides from autograd that an output is a view, and so gives it a version of its own.
+    A change to it would then go unnoticed in what is saved. We detach such outputs, which hides
+    as much and keeps the version."""
+    torchs = ViewAndMutationMeta.__post_init__
+
+    def hiding_none(metadata: Any) -> None:
+        torchs(metadata)
+        metadata.unsafe_view_out_indices, metadata.num_unsafe_view_outputs = [], 0
+
+    return patch.object(ViewAndMutationMeta, "__post_init__", hiding_none)
 
 
 def views_of_inputs(graph: fx.Graph, metadata: Any) -> set[int]:

@@ -37,6 +37,7 @@ from fusermlir.torch.rewrite.compared_products import save_compared_products
 from fusermlir.torch.rewrite.decompositions import decomposition_table
 from fusermlir.torch.rewrite.eager_random import draw_in_place
 from fusermlir.torch.rewrite.eager_strides import mark_in_place_ops, with_eager_strides
+from fusermlir.torch.rewrite.gradient_layouts import keep_gradient_layouts
 from fusermlir.torch.rewrite.in_place import write_in_place
 from fusermlir.torch.rewrite.index_fill import respell_index_fills
 from fusermlir.torch.rewrite.joint import rewrite_joint_graph
@@ -106,6 +107,7 @@ class Tracer:
         inline_regions_that_write(module)
         # A checkpoint around this call would count the tensors that a trial of an op saves.
         with _disable_saved_tensors_hooks_during_tracing():
+            keep_gradient_layouts(module)
             drop_known_masks(module)
         respell_index_fills(module)
         mark_in_place_ops(module)
@@ -121,6 +123,7 @@ class Tracer:
         with (
             _backward_outside_autocast(),
             aot_metadata.gradients_without_overlap(),
+            aot_metadata.outputs_with_their_versions(),
             linear_cumprod_gradient(),
             # By this torch keeps a draw that nothing uses, and checkpoints with eager's generator.
             inductor_config.patch(fallback_random=self._options.fallback_random),

@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +23,10 @@ _IN_PLACE = re.compile(r"(__)?setitem(__)?|(?!(and|or|not|is)_$).*[^_]_")
 
 def example_of(node: Any) -> Any:
     return node.meta.get("example_value")
+
+
+def wants_gradient(argument: Any) -> bool:
+    return isinstance(argument, fx.Node) and getattr(example_of(argument), "requires_grad", False)
 
 
 def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
@@ -69,7 +73,17 @@ def may_change(node: fx.Node) -> list[fx.Node]:
     changed = [node] if isinstance(x, FakeTensor) and (x.is_inference() or x._version) else []
     if _IN_PLACE.fullmatch(name):
         fx.node.map_arg(node.args[:1], changed.append)
+    fx.node.map_arg(node.kwargs.get("out"), changed.append)
     return changed
+
+
+def stay_unchanged(tensors: Collection[fx.Node], first: fx.Node, last: fx.Node) -> bool:
+    """Whether no other op changes them between those two."""
+    watched, node = set(map(memory_of, tensors)) - {None}, first
+    while (node := node.next) is not last:
+        if node not in tensors and not watched.isdisjoint(map(memory_of, may_change(node))):
+            return False
+    return True
 
 
 def is_written_through(view: fx.Node) -> bool:

@@ -170,6 +170,29 @@ def test_index_fill_counts_a_repeated_index_once(normal, fill):
         assert_close(*(torch.autograd.grad(y.sum(), value) for y in results))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_index_fill_with_a_learned_zero_keeps_signs_and_strides(randn, dtype):
+    def f(x, columns, value):
+        return x.t().clone().index_fill_(-1, columns, value)
+
+    x, value = (-(randn(*shape, dtype=dtype).abs() * 0).to(dtype) for shape in ((4, 3), ()))
+    inputs = x.requires_grad_(), torch.tensor([1, 3], device=x.device), value.requires_grad_()
+    results = [g(*inputs) for g in (compiled(f), f)]
+    assert torch.equal(*(y.detach().contiguous().view(torch.int32) for y in results))
+    gradients = (torch.autograd.grad(y, (x, value), torch.ones_like(y)) for y in results)
+    assert_close(*gradients, check_stride=not dtype.is_complex)
+
+
+def test_a_change_to_a_view_of_what_is_saved_is_noticed(normal):
+    run = compiled(lambda x: (x.exp().view(-1), (x * 2).view(-1)))
+    saved, other = run(normal(3, 4, requires_grad=True))
+    other += 1
+    other.sum().backward(retain_graph=True)
+    saved += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+
+
 def test_each_repeat_of_an_index_adds_to_the_gradient(normal):
     def f(x, rows):
         return x[rows], x.index_select(1, rows), F.embedding(rows, x), x.index_add(0, rows, x)

@@ -12,17 +12,19 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusermlir.analysis.products.chains import FEWEST_KEYS, WIDEST_HEAD
-from fusermlir.torch.dynamo_graph import example_of
+from fusermlir.torch.dynamo_graph import example_of, wants_gradient
 from fusermlir.torch.graph import op_name
 
-_attention: Any = torch._C._nn.scaled_dot_product_attention
+ATTENTION: Any = torch._C._nn.scaled_dot_product_attention
+OPERANDS = ("query", "key", "value")
+_PARAMETERS = (*OPERANDS, "attn_mask", "dropout_p", "is_causal")
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 def write_out_attention(module: fx.GraphModule, choice: str) -> None:
     """For one of Dynamo's graphs. Under "auto" a call stays where cuDNN is as fast."""
     for node in module.graph.nodes if choice != "library" else ():
-        is_wanted = node.target is _attention and (choice == "generate" or _is_slow_there(node))
+        is_wanted = node.target is ATTENTION and (choice == "generate" or _is_slow_there(node))
         if is_wanted and _is_generated(node, node):
             result = example_of(node)
             node.target = _scaled_dot_product
@@ -34,16 +36,19 @@ def write_out_attention(module: fx.GraphModule, choice: str) -> None:
         module.recompile()
 
 
+def arguments_of(call: fx.Node) -> dict[str, Any]:
+    return dict(zip(_PARAMETERS, call.args, strict=False)) | call.kwargs
+
+
 def _is_slow_there(call: fx.Node) -> bool:
     """It takes no mask with a gradient, and leaves most of the GPU idle in a step of decoding."""
-    mask = call.args[3] if call.args[3:] else call.kwargs.get("attn_mask")
     result = example_of(call)
     decodes = not result.requires_grad and statically_known_true(result.size(-2) == 1)
-    return decodes or (isinstance(mask, fx.Node) and bool(example_of(mask).requires_grad))
+    return decodes or wants_gradient(arguments_of(call).get("attn_mask"))
 
 
 def _is_generated(call: fx.Node, like: Any) -> bool:
-    named = [call.kwargs[name] for name in ("query", "key", "value") if name in call.kwargs]
+    named = [call.kwargs[name] for name in OPERANDS if name in call.kwargs]
     operands = [example_of(x) for x in (*call.args, *named)[:3] if isinstance(x, fx.Node)]
     plain = all(type(x) is FakeTensor and not x.is_nested and x.numel() for x in operands)
     return (
@@ -70,9 +75,9 @@ def _order(example: Tensor) -> list[int]:
     return list(example.dim_order())
 
 
-def _laid_out(result: Tensor, order: list[int]) -> Tensor:
-    """As the call's own result is, which the graph's later views expect."""
-    return result.permute(order).contiguous().permute([order.index(a) for a in range(result.ndim)])
+def laid_out(x: Tensor, order: list[int]) -> Tensor:
+    """As the call's own results are, which later views expect."""
+    return x.permute(order).contiguous().permute([order.index(a) for a in range(x.ndim)])
 
 
 def _scaled_dot_product(
@@ -99,7 +104,7 @@ def _scaled_dot_product(
     elif attn_mask is not None:
         is_cast = torch.is_autocast_enabled(query.device.type)
         scores = scores + (attn_mask.to(dtype) if is_cast else attn_mask)
-    return _laid_out(_weigh(scores, value, dropout_p), order)
+    return laid_out(_weigh(scores, value, dropout_p), order)
 
 
 def _for_each(function: Callable[..., Tensor], scores: Tensor) -> Tensor:
@@ -133,4 +138,4 @@ def _flex(
 
     scores = _for_each(change, scores)
     statistics = scores.logsumexp(-1), scores.detach().amax(-1)
-    return _laid_out(_weigh(scores, value), order), *(x / math.log(2) for x in statistics)
+    return laid_out(_weigh(scores, value), order), *(x / math.log(2) for x in statistics)

@@ -15,19 +15,18 @@ from fusermlir.graphs import reachable
 from fusermlir.torch.dynamo_graph import example_of, may_change, memory_of
 from fusermlir.torch.graph import op_name
 from fusermlir.torch.lower import built_in_lowering
+from fusermlir.torch.rewrite.attention_calls import ATTENTION, OPERANDS, arguments_of
 
-_attention: Any = torch._C._nn.scaled_dot_product_attention
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 
 def drop_known_masks(module: fx.GraphModule) -> None:
     """For one of Dynamo's graphs, in which torch has yet to choose a kernel for attention."""
-    calls = module.graph.find_nodes(op="call_function", target=_attention)
+    calls = module.graph.find_nodes(op="call_function", target=ATTENTION)
     constants = _constants(module.graph) if calls else set()
     causal: dict[fx.Node, bool | None] = {}
     for call in calls:
-        given = dict(zip(_PARAMETERS, call.args, strict=False)) | call.kwargs
+        given = arguments_of(call)
         mask = given.get("attn_mask")
         if mask not in constants or given.get("is_causal", False) is not False:
             continue
@@ -108,6 +107,6 @@ def _keeps_strides(call: fx.Node, given: dict[str, Any]) -> bool:
     before = example_of(call)
     arguments: Any = fx.node.map_arg(given, example_of)
     with before.fake_mode:
-        cast = {name: arguments[name].to(before.dtype) for name in _PARAMETERS[:3]}
-        after = _attention(**dict(arguments) | cast)
+        cast = {name: arguments[name].to(before.dtype) for name in OPERANDS}
+        after = ATTENTION(**dict(arguments) | cast)
     return str(after.stride()) == str(before.stride())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusermlir.torch.dynamo_graph import all_nodes, example_of
+from fusermlir.torch.dynamo_graph import all_nodes, wants_gradient
 from fusermlir.torch.graph import op_name
 
 
@@ -21,7 +21,10 @@ def _fill_in_place(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Ten
     axis = dim % max(input.ndim, 1)
     shape = [extent if at == axis else 1 for at, extent in enumerate(input.shape)]
     chosen = input.new_zeros(shape, dtype=torch.bool).index_fill(dim, index, True)
-    return input.copy_(torch.where(chosen, value.to(input), input))
+    if input.is_complex():  # whose sums multiply by 1, which changes zeros and infinities
+        return input.copy_(torch.where(chosen, value.to(input), input))
+    # Adding -0 changes nothing. And unlike a copy, a sum leaves its gradient laid out as it came.
+    return input.index_fill_(dim, index, -0.0).add_(torch.where(chosen, value.to(input), -0.0))
 
 
 _SPELLINGS = {"index_fill": _fill_copy, "index_fill_": _fill_in_place}
@@ -31,10 +34,6 @@ def respell_index_fills(module: fx.GraphModule) -> None:
     for node in all_nodes(module):
         spelling = _SPELLINGS.get(op_name(node.target)) if node.op.startswith("call_") else None
         value: Any = (*node.args[3:], node.kwargs.get("value"))[0]
-        if spelling and isinstance(value, fx.Node) and _wants_gradient(value):
+        if spelling and wants_gradient(value):
             node.op, node.target = "call_function", spelling
             node.graph.owning_module.recompile()  # type: ignore[union-attr]
-
-
-def _wants_gradient(node: fx.Node) -> bool:
-    return bool(getattr(example_of(node), "requires_grad", False))

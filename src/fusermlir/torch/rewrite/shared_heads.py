@@ -6,34 +6,36 @@ is read once, where the model's own spelling writes and reads it again for each 
 
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusermlir.torch.dynamo_graph import example_of, memory_of
 from fusermlir.torch.graph import op_name
+from fusermlir.torch.rewrite.attention_calls import ATTENTION, OPERANDS, arguments_of
 
-_attention: Any = torch._C._nn.scaled_dot_product_attention
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _HEADS = 1
 
 
 def share_heads(module: fx.GraphModule) -> None:
     """For one of Dynamo's graphs, in which torch has yet to choose a kernel for attention."""
-    for call in module.graph.find_nodes(op="call_function", target=_attention):
-        given = dict(zip(_PARAMETERS, call.args, strict=False)) | call.kwargs
-        query, key, value = (given[name] for name in _PARAMETERS[:3])
-        if given.get("is_causal") or given.get("dropout_p") or not _decodes(call):
-            continue
-        heads = tuple(example_of(call).shape[:2])
-        leading = (tuple(example_of(x).shape[:-2]) for x in (query, key, value))
-        alike = all(len(x) == 2 and statically_known_true(sym_eq(x, heads)) for x in leading)
-        if alike and (times := _repeats(key)) and times == _repeats(value):
-            shared = (_unrepeated(x) for x in (key, value))
-            call.target, call.kwargs = _attend_by_groups, {}
-            call.args = (query, *shared, given.get("attn_mask"), given.get("scale"))
-            module.recompile()
+    for call in filter(shares_heads, module.graph.find_nodes(op="call_function", target=ATTENTION)):
+        given = arguments_of(call)
+        shared = (_unrepeated(given[name]) for name in ("key", "value"))
+        call.target, call.kwargs = _attend_by_groups, {}
+        call.args = (given["query"], *shared, given.get("attn_mask"), given.get("scale"))
+        module.recompile()
+
+
+def shares_heads(call: fx.Node) -> bool:
+    given = arguments_of(call)
+    if given.get("is_causal") or given.get("dropout_p") or not _decodes(call):
+        return False
+    heads = tuple(example_of(call).shape[:2])
+    leading = (tuple(example_of(given[name]).shape[:-2]) for name in OPERANDS)
+    alike = all(len(x) == 2 and statically_known_true(sym_eq(x, heads)) for x in leading)
+    times = _repeats(given["key"]) if alike else None
+    return times is not None and times == _repeats(given["value"])
 
 
 def _decodes(call: fx.Node) -> bool:
@@ -47,7 +49,7 @@ def _decodes(call: fx.Node) -> bool:
 
 def _repeats(node: Any) -> int | None:
     """How many times in a row each head is there, if `node` does nothing but repeat them."""
-    if not node.args or any(user.target is not _attention for user in node.users):
+    if not node.args or any(user.target is not ATTENTION for user in node.users):
         return None
     source, name, shape = node.args[0], op_name(node.target), example_of(node).shape
     if name == "repeat_interleave":
@@ -88,5 +90,5 @@ def _attend_by_groups(
         mask = mask.expand(batch, groups * rows, 1, length).reshape(batch * groups, 1, rows, length)
     query = query.reshape(batch * groups, 1, heads // groups, width)
     key, value = (x.flatten(0, 1).unsqueeze(1) for x in (key, value))
-    result = _attention(query, key, value, mask, scale=scale)
+    result = ATTENTION(query, key, value, mask, scale=scale)
     return result.reshape(batch, heads, 1, value.size(-1))

@@ -1,6 +1,7 @@
 """Gives attention's softmax one form, whose gradient is known, however it was spelled.
 
 Autograd would follow a maximum that is subtracted by hand, or a `cat` of sinks, through all scores.
+In Dynamo's graph a step may be changed in place before the next, or be taken without its gradient.
 """
 
 import operator
@@ -11,7 +12,7 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusermlir.torch.dynamo_graph import all_nodes, example_of
+from fusermlir.torch.dynamo_graph import all_nodes, example_of, stay_unchanged, wants_gradient
 from fusermlir.torch.graph import op_name
 
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
@@ -73,11 +74,29 @@ def _unshifted(node: Any) -> Any:
     if not _is(node, "sub") or len(node.users) != 1:
         return None
     x, peak = node.args[0], _detached(node.args[1])
-    if _name(peak) in ("getitem", "getattr") and peak.args[1] in (0, "values"):
-        source = _along_rows(peak.args[0], "max")
-    else:
-        source = _along_rows(peak, "amax")
-    return x if _detached(source) is x else None
+    is_part = _name(peak) in ("getitem", "getattr") and peak.args[1] in (0, "values")
+    maximum = peak.args[0] if is_part else peak
+    if _detached(_along_rows(maximum, "max" if is_part else "amax")) is not x:
+        return None
+    return x if stay_unchanged({peak, *node.args}, maximum, node) else None
+
+
+def _unnormalised(node: Any) -> Any:
+    """The `x` of `x - logsumexp(x)`."""
+    if not _is(node, "sub") or _along_rows(node.args[1], "logsumexp") is not node.args[0]:
+        return None
+    x, logarithm = node.args
+    is_whole = stay_unchanged(node.args, logarithm, node) and _pass_gradients(x, logarithm)
+    return x if is_whole else None
+
+
+def _pass_gradients(x: Any, *steps: fx.Node) -> bool:
+    """Whether none of these steps from `x` was taken under `no_grad`.
+
+    One that is changed in place may have come by its gradient then.
+    """
+    tracked = (wants_gradient(step) and not example_of(step)._version for step in steps)
+    return not wants_gradient(x) or all(tracked)
 
 
 def _become(node: fx.Node, function: Any, *args: Any) -> bool:
@@ -99,13 +118,8 @@ def _exponential(powers: Any) -> bool:
     if not _is(powers, "exp"):
         return False
     (difference,), dtype = powers.args, example_of(powers).dtype
-    x = _along_rows(difference, "log_softmax", keeps=False)
-    if (
-        _is(difference, "sub")
-        and _along_rows(difference.args[1], "logsumexp") is difference.args[0]
-    ):
-        x = difference.args[0]
-    elif x is None and (quotient := _quotient(powers)) and (x := _unshifted(difference)):
+    x = _along_rows(difference, "log_softmax", keeps=False) or _unnormalised(difference)
+    if x is None and (quotient := _quotient(powers)) and (x := _unshifted(difference)):
         _become(quotient, _cast, quotient.args[0], example_of(quotient).dtype)
     if x is None or len(difference.users) != 1:
         return False
@@ -120,11 +134,19 @@ def _quotient(powers: fx.Node) -> Any:
         return None
     (quotient,), (node,), source = total.users, set(powers.users) - {total}, powers
     while _name(node) in (*_CASTS, *_PRODUCTS[:3]) and len(node.users) == 1:
-        if node.args[:1] != (source,) or not example_of(node).is_floating_point():
+        if not _keeps_rows(node, source):
             return None
         source, (node,) = node, node.users
     is_whole = node is quotient and _is(node, "truediv", "div") and node.args == (source, total)
-    return quotient if is_whole and example_of(source).ndim >= example_of(total).ndim else None
+    is_exact = is_whole and _keeps_rows(total, powers) and _pass_gradients(powers, source, total)
+    return quotient if is_exact else None
+
+
+def _keeps_rows(node: fx.Node, source: fx.Node) -> bool:
+    """Whether a factor of each row of `source` passes through this cast, product or sum."""
+    result, is_first = example_of(node), node.args[:1] == (source,)
+    is_once = is_first and source not in (*node.args[1:], *node.kwargs.values())
+    return is_once and result.is_floating_point() and result.ndim >= example_of(source).ndim
 
 
 def _softmax(node: Any) -> bool:
@@ -141,7 +163,7 @@ def _softmax(node: Any) -> bool:
     if len(pieces) != 2 or len(weights.users) != 1 or not _only_shifted(joined, operand, node):
         return bool(x)
     (taken,) = weights.users
-    if (own := _piece_taken(taken, pieces)) is None:
+    if (own := _piece_taken(taken, pieces)) is None or not _pass_gradients(joined, operand):
         return bool(x)
     with node.graph.inserting_before(joined):
         dtype = example_of(node).dtype

@@ -1,0 +1,157 @@
+"""Attention is right when its steps are changed in place or taken without their gradients."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.attention import assert_near_float32, generated, plain
+from support.torch_backend import compiled, unfused
+from torch.nn.attention.flex_attention import flex_attention
+
+
+def _hidden(scores):
+    """The first row is hidden whole."""
+    return torch.ones_like(scores[0], dtype=torch.bool).triu()
+
+
+def _guarded_logarithm(scores, v):
+    scores = scores.masked_fill(_hidden(scores), -math.inf)
+    logarithm = scores.logsumexp(-1, keepdim=True)
+    logarithm.masked_fill_(logarithm == -math.inf, 0)
+    return (scores - logarithm).exp() @ v
+
+
+def _logarithm_set_through_a_view(scores, v):
+    logarithm = scores.logsumexp(-1, keepdim=True)
+    logarithm[0][:3] = 9
+    return (scores - logarithm).exp() @ v
+
+
+def _masked_after_the_logarithm(scores, v):
+    logarithm = scores.logsumexp(-1, keepdim=True)
+    scores.masked_fill_(_hidden(scores).triu(1), -math.inf)
+    return (scores - logarithm).exp() @ v
+
+
+def _maximum_overwritten(scores, v):
+    peak = scores.max(-1, keepdim=True).values
+    peak[:, :3] = math.inf
+    return (scores - peak).softmax(-1).nan_to_num(0.5) @ v
+
+
+def _powers_by_themselves(scores, v):
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return powers @ powers / powers.sum(-1, keepdim=True)
+
+
+def _constant_logarithm(scores, v):
+    with torch.no_grad():
+        logarithm = scores.logsumexp(-1, keepdim=True)
+    return (scores - logarithm).exp() @ v
+
+
+def _constant_total(scores, v):
+    powers = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+    with torch.no_grad():
+        total = powers.sum(-1, keepdim=True)
+    return powers / total @ v
+
+
+def _constant_product(scores, v):
+    powers = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+    with torch.no_grad():
+        weighed = powers @ v
+    return weighed / powers.sum(-1, keepdim=True)
+
+
+def _constant_beside_sinks(scores, v):
+    joined = torch.cat([scores, scores.new_ones(2, 32, 1)], -1)
+    with torch.no_grad():
+        shifted = joined - joined.amax(-1, keepdim=True)
+    return shifted.softmax(-1)[..., :-1] @ v + scores[..., :16] / 8
+
+
+CHANGED = [
+    _guarded_logarithm,
+    _logarithm_set_through_a_view,
+    _masked_after_the_logarithm,
+    _maximum_overwritten,
+    _powers_by_themselves,
+]
+CONSTANT = [_constant_logarithm, _constant_total, _constant_product, _constant_beside_sinks]
+
+
+@pytest.fixture
+def operands(randn):
+    return [randn(2, 32, 16, dtype=torch.float16) / 2 for _ in range(3)]
+
+
+@pytest.mark.parametrize("weigh", CHANGED + CONSTANT)
+def test_what_only_looks_like_a_softmax(operands, weigh):
+    def attend(q, k, v):
+        return weigh(q @ k.mT, v)
+
+    operands[0].requires_grad_(weigh in CONSTANT)
+    assert_near_float32(compiled(attend, fullgraph=True), attend, operands)
+    assert unfused() == []
+
+
+def test_a_constant_maximum_of_updated_scores_still_makes_a_softmax(operands):
+    def attend(q, k, v):
+        scores = q @ k.mT
+        scores *= 0.5
+        with torch.no_grad():
+            peak = scores.amax(-1, keepdim=True)
+        powers = (scores - peak).exp()
+        return powers / powers.sum(-1, keepdim=True) @ v
+
+    run, seen = generated(attend)
+    assert_near_float32(run, attend, [x.requires_grad_() for x in operands])
+    assert len(seen.chains) == 3
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_change_to_the_result_that_the_backward_needs_is_noticed(operands, graph_cache, mode):
+    q, k, v = (x[None].requires_grad_() for x in operands)
+    for _ in ("traced", "read from the cache"):
+        run = compiled(plain, mode=mode)
+        for _ in ("warm-up", "capture", "replay"):
+            torch.autograd.grad(run(q, k, v).sum(), q)
+        result = run(q, k, v)
+        result += 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+
+
+def _gradient_strides(function, inputs):
+    result = function(*inputs)
+    return [x.stride() for x in torch.autograd.grad(result, inputs, torch.ones_like(result))]
+
+
+def _causal_call(q, k, v):
+    return F.scaled_dot_product_attention(q * 2, k, v, is_causal=True)
+
+
+def _call_with_an_idle_mask(q, k, v):
+    seen = torch.ones(1, 32, 32, dtype=torch.bool, device=q.device)
+    return F.scaled_dot_product_attention(q, k, v, seen)
+
+
+@pytest.mark.parametrize(
+    ("attend", "choice"), [(_causal_call, "generate"), (_call_with_an_idle_mask, "auto")]
+)
+def test_gradients_are_laid_out_as_the_calls_own(randn, attend, choice):
+    inputs = [randn(2, 2, 32, 16, dtype=torch.float16, grad=True) for _ in range(3)]
+    run = compiled(attend, options={"attention": choice})
+    assert _gradient_strides(run, inputs) == _gradient_strides(attend, inputs)
+    assert_near_float32(run, attend, inputs)
+
+
+@pytest.mark.gpu
+def test_flex_attentions_gradients_are_laid_out_as_its_operands():
+    """On the CPU torch has no backward for it."""
+    made = torch.randn(3, 2, 128, 2, 16, device="cuda", dtype=torch.float16).transpose(2, 3)
+    inputs = [x.requires_grad_() for x in made]
+    found = _gradient_strides(compiled(flex_attention), inputs)
+    assert found == _gradient_strides(flex_attention, inputs)
