@@ -2,7 +2,8 @@
 
 Loops are decided from the outside in. At each depth a stage, readers first, tries to share one loop
 with all its readers, and so with all that those already share it with. It is judged against that
-loop nest, the one its readers really end up in, and not pair by pair.
+loop nest, the one its readers really end up in, and not pair by pair. Joining two loops can keep
+two others apart, so the rolled ones go first: what crosses them needs the large buffers.
 """
 
 from __future__ import annotations
@@ -93,18 +94,28 @@ class Inlining:
         if len(stages) == 1:
             return stages
         loop_of = {stage: [stage] for stage in stages}
-        for stage in reversed(stages):
-            if self._readers[stage] and self.positions[stage] == depth < len(self._loops[stage]):
+        read = (stage for stage in reversed(stages) if self._readers[stage])
+        movable = [s for s in read if self.positions[s] == depth < len(self._loops[s])]
+        unrolled = {s: None for s in movable if binding_of(self._loops[s][depth]).is_unrolled}
+        for stage in movable:
+            if stage not in unrolled:
                 self._try_to_inline(stage, loop_of, depth)
+        # A rolled loop may now hold both what a stage reads and what follows from its readers.
+        is_entangled = any(len(loop) > 1 for loop in loop_of.values())
+        for stage in unrolled:
+            self._try_to_inline(stage, loop_of, depth, is_entangled)
         return [stage for loop in self._sorted(loop_of) for stage in self._nest(loop, depth + 1)]
 
-    def _try_to_inline(self, stage: Stage, loop_of: dict[Stage, _Loop], depth: int) -> None:
+    def _try_to_inline(
+        self, stage: Stage, loop_of: dict[Stage, _Loop], depth: int, is_entangled: bool = False
+    ) -> None:
         readers = self._readers[stage]
         obstacle = next(filter(None, (self._obstacle(stage, r, depth) for r in readers)), None)
         if stage.limit is not None and stage.limit.data <= depth:
             obstacle = "that is its limit"
         parts = [] if obstacle else list({id(loop_of[r]): loop_of[r] for r in readers}.values())
-        if len(parts) > 1 and not self._can_fuse(parts, loop_of, depth):
+        joined = [*parts, loop_of[stage]] if parts and is_entangled else parts
+        if len(joined) > 1 and not self._can_fuse(joined, loop_of, depth):
             obstacle = "its readers are in loops that cannot be one"
         if obstacle:
             self.obstacles[stage] = obstacle

@@ -97,3 +97,32 @@ fuser.program recomputed sizes (n = 8) assume (n >= 8) {
     fiter.store %b to %y[i, j] in %all
   }
 }
+
+// -----
+
+// One loop over the lanes for all that reads %r would put the rows' second reader after their sum.
+// CHECK-LABEL: fiter.kernel rolled_first
+// CHECK-DAG:     %a = fiter.load %x[i, j] in %all at 1
+// CHECK-DAG:     %r = fiter.map rsqrt(%v) in %columns : f32
+fuser.program rolled_first {
+  %x = fuser.input 0 : f32[4096, 4] global
+  %variance = fuser.input 1 : f32[4] global
+  %y = fuser.alloc : f32[4096, 4] global
+  %z = fuser.alloc : f32[4] global
+  fiter.kernel rolled_first by hand {
+    %i = fiter.axis 4096
+    %j = fiter.axis 4
+    %lane = fiter.parallelize %j lanes
+    %all = fiter.nest (%i, %lane)
+    %columns = fiter.nest (%lane)
+    %a = fiter.load %x[i, j] in %all
+    %v = fiter.load %variance[j] in %columns
+    %total = fiter.reduce sum(%a) over [i] in %all
+    %r = fiter.map rsqrt(%v) in %columns : f32
+    %gain = fiter.map neg(%r) in %columns : f32
+    %scaled = fiter.map mul(%a, %gain) in %all : f32
+    %slope = fiter.map mul(%total, %r) in %columns : f32
+    fiter.store %scaled to %y[i, j] in %all
+    fiter.store %slope to %z[j] in %columns
+  }
+}
