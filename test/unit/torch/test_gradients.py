@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.torch_backend import assert_like_eager, compiled, relative_error, unfused
+from torch._functorch import config as aot_config
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -171,6 +172,7 @@ def test_index_fill_counts_a_repeated_index_once(normal, fill):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@aot_config.patch(guess_tangent_strides_as_outputs=True)  # torch 2.11 has it off
 def test_index_fill_with_a_learned_zero_keeps_signs_and_strides(randn, dtype):
     def f(x, columns, value):
         return x.t().clone().index_fill_(-1, columns, value)
