@@ -213,6 +213,10 @@ class Graph:
         self.nodes = list(nodes)[len(self.inputs) :]
         self.outputs = map_leaves(self.outputs, Node, lambda used: results.get(used, used))
 
+    def changed(self) -> set[Node]:
+        """The owners of what is written in place. What is read from one holds only for a time."""
+        return {x.owner for node in self.nodes for x in node.written}
+
     def viewed_by(self, nodes: Iterable[Node]) -> set[Node]:
         """These nodes, and all that they are views of."""
         found: set[Node] = set()

@@ -34,10 +34,10 @@ def choose_layouts(graph: Graph, arrived: Mapping[Node, Layout]) -> None:
             *(node for node in graph.nodes if node.op == "view_as_complex"),
         ]
     )
-    nodes: list[Node] = []
+    nodes, changed = list[Node](), graph.changed()
 
     def copy_of(node: Node, layout: Layout) -> Node:
-        if (node, layout) not in copies:
+        if (node, layout) not in copies or node.owner in changed:
             copies[node, layout] = node.derive(Role.CHEAP, aten.clone.default, node, layout=layout)
             nodes.append(copies[node, layout])
         return copies[node, layout]

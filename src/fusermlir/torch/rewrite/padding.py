@@ -24,6 +24,7 @@ Padded = dict[tuple[Node, tuple[int, ...]], Node]  # by the matrix, and its extr
 
 def pad_products(graph: Graph) -> None:
     padded: Padded = {}
+    changed = graph.changed()
 
     def pad(x: Node, extra: Sequence[int], new: list[Node]) -> Node:
         """`x` with `extra` zeros after each of its last axes."""
@@ -33,13 +34,12 @@ def pad_products(graph: Graph) -> None:
             source = pad(x.args[0], extra[::-1], new)
             new.append(x.derive(Role.VIEW, x.target, source, *x.args[1:], layout=_grown(x, extra)))
             return new[-1]
-        key = (x, tuple(extra))
-        if key not in padded:
-            widths = [width for after in reversed(extra) for width in (0, after)]
-            op = aten.constant_pad_nd.default
-            padded[key] = x.derive(Role.CHEAP, op, x, widths, layout=_grown(x, extra))
-        new.append(padded[key])
-        return padded[key]
+        widths = [width for after in reversed(extra) for width in (0, after)]
+        wide = x.derive(
+            Role.CHEAP, aten.constant_pad_nd.default, x, widths, layout=_grown(x, extra)
+        )
+        new.append(wide if x.owner in changed else padded.setdefault((x, tuple(extra)), wide))
+        return new[-1]
 
     def rewrite(node: Node) -> list[Node] | None:
         extra = _extra(node)

@@ -16,11 +16,12 @@ def simplify(graph: Graph) -> None:
     views = [node for node in graph.nodes if node.is_torchs_view]
     exposed = graph.viewed_by(nodes_in([graph.outputs, [view.inputs for view in views]]))
     pure = not any(node.mutates for node in graph.nodes)
+    changed = graph.changed()
     updated = {node.args[0] for node in graph.nodes if node.role is Role.UPDATE}
 
     def rewrite(node: Node) -> list[Node] | None:
         if node.role is Role.COSTLY and node.op == "sum":
-            return _sum_of_scatter(node)
+            return _sum_of_scatter(node, changed)
         if node in exposed or node.role not in (Role.VIEW, Role.CHEAP):
             return None
         if node.op in ("alias", "detach"):
@@ -34,7 +35,7 @@ def simplify(graph: Graph) -> None:
     graph.remove_unused()
 
 
-def _sum_of_scatter(total: Node) -> list[Node] | None:
+def _sum_of_scatter(total: Node, changed: set[Node]) -> list[Node] | None:
     """A row of zeros with one element put in sums to that element: cross entropy's gradient."""
     scatter, dims, *_ = (*total.args, None)
     if scatter.op in ("_to_copy", "prims.convert_element_type") and scatter.is_fused:
@@ -43,6 +44,8 @@ def _sum_of_scatter(total: Node) -> list[Node] | None:
     if scatter.target is not aten.scatter.src or not scatter.is_fused or len(dims or ()) != 1:
         return None
     zeros, dim, index, source = scatter.args
+    if source.owner in changed:
+        return None
     shape = list(scatter.tensor.shape)
     shape[dim] = ONE
     one_a_row = tuple(shape) == index.tensor.shape == source.tensor.shape == total.tensor.shape
