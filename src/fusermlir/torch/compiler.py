@@ -157,13 +157,13 @@ class Tracer:
         self._visible = visible = options["num_fwd_outputs"]
         aot_metadata.check_shared_bases(joint.graph)
         rewrite_joint_graph(joint.graph)
-        mark_logits(joint.graph, self._options)
         if self._options.settings.attention != "library":
             self._prepare_attention(joint.graph)
             recompute_scores(joint.graph)
             compute_by_distance(joint.graph)
             sum_rows_first(joint.graph)
         save_compared_products(joint.graph)
+        mark_logits(joint.graph, self._options)
         late = aot_metadata.updated_afterwards(joint.graph)
         # Torch takes parameters and buffers to cost nothing to save, but these need a copy.
         changed, names = updated_inputs(joint.graph) | late, [n.name for n in joint.graph.nodes]

@@ -245,3 +245,14 @@ def test_all_slabs_but_a_thin_last_one_have_aligned_rows(classes):
 def test_a_fourth_product_pays_only_for_a_narrow_hidden_size(hidden, pays):
     stored, in_slabs = prices(Extents(1, 16384, 65536, hidden), 8, DType.BF16, DEFAULT_TARGET)
     assert (in_slabs < stored) == pays
+
+
+def test_logits_whose_maximum_has_a_gradient_are_stored(normal):
+    def loss(x, weight, labels):
+        logits = x @ weight.t()
+        return F.cross_entropy(logits, labels) + logits.amax(-1).square().mean()
+
+    x, weight = normal(6, 4, requires_grad=True), normal(101, 4, requires_grad=True)
+    labels, options = torch.arange(6, device=x.device), {"store_logits": False}
+    with pytest.warns(UserWarning, match="for the gradient of their maximum"):
+        assert_like_eager(loss, x, weight, labels, options=options)

@@ -54,6 +54,8 @@ def _obstacle(logits: Logits, taken: set[fx.Node]) -> str | None:
     if logits.obstacles:
         node = logits.obstacles[0]
         return "they are an output" if node.op == "output" else f"{op_name(node.target)} needs them"
+    if any(node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE for node in logits.wide):
+        return "they must be saved, as for the gradient of their maximum"
     if free_unbacked_symbols([logits.classes, logits.depth]):
         return "the size of the weight depends on data"
     return None if taken.isdisjoint(logits.wide) else "they meet other logits, which are not"
