@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.attention import assert_near_float32, generated, plain
-from support.torch_backend import compiled, unfused
+from support.torch_backend import assert_like_eager, compiled, unfused
 from torch.nn.attention.flex_attention import flex_attention
+from torch.testing._internal.two_tensor import TwoTensor
 
 
 def _hidden(scores):
@@ -65,6 +66,27 @@ def _constant_product(scores, v):
     return weighed / powers.sum(-1, keepdim=True)
 
 
+def _constant_cast(scores, v):
+    scores = scores.float()
+    powers = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+    with torch.no_grad():
+        narrow = powers.to(v.dtype, copy=True)
+    return narrow @ (v + scores[..., :16].to(v.dtype)) / powers.sum(-1, keepdim=True)
+
+
+def _beside_sinks(scores):
+    return torch.cat([scores, scores.new_ones(2, 32, 1)], -1).softmax(-1)[..., :-1]
+
+
+def _copy_of_a_slice_changed(scores, v):
+    weights = _beside_sinks(scores)
+    return weights.contiguous().mul_(2)[..., :16] + weights @ v
+
+
+def _sinks_under_vmap(scores, v):
+    return torch.vmap(lambda each: _beside_sinks(scores) @ each)(torch.stack([v, -v]))
+
+
 def _constant_beside_sinks(scores, v):
     joined = torch.cat([scores, scores.new_ones(2, 32, 1)], -1)
     with torch.no_grad():
@@ -78,8 +100,16 @@ CHANGED = [
     _masked_after_the_logarithm,
     _maximum_overwritten,
     _powers_by_themselves,
+    _copy_of_a_slice_changed,
+    _sinks_under_vmap,
 ]
-CONSTANT = [_constant_logarithm, _constant_total, _constant_product, _constant_beside_sinks]
+CONSTANT = [
+    _constant_logarithm,
+    _constant_total,
+    _constant_product,
+    _constant_cast,
+    _constant_beside_sinks,
+]
 
 
 @pytest.fixture
@@ -95,6 +125,41 @@ def test_what_only_looks_like_a_softmax(operands, weigh):
     operands[0].requires_grad_(weigh in CONSTANT)
     assert_near_float32(compiled(attend, fullgraph=True), attend, operands)
     assert unfused() == []
+
+
+def _turned_by_hand(scores):
+    scores = scores.mT
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("weights_of", [_turned_by_hand, _beside_sinks])
+def test_weights_keep_their_strides(operands, weights_of):
+    def attend(q, k, v):
+        weights = weights_of(q @ k.mT)
+        return weights @ v, weights
+
+    assert_like_eager(attend, *operands, tolerance=2e-3)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda s: -(s.softmax(-1) * s.log_softmax(-1)).sum(-1),
+        lambda s: s - s.logsumexp(-1, keepdim=True),
+        lambda s: s.amax(-2),
+    ],
+    ids=["entropy", "logarithms", "columns"],
+)
+def test_other_readers_see_a_mask_of_the_least_float_as_it_is(randn, other):
+    def attend(q, k, v, mask):
+        scores = (q @ k.mT).float() + mask
+        return scores.softmax(-1).to(v.dtype) @ v, other(scores)
+
+    q, k, v = (randn(1, 1, n, 8, dtype=torch.bfloat16) / 4 for n in (16, 1024, 1024))
+    mask = q.new_zeros(1, 1, 16, 1024)
+    mask[..., 1000:] = torch.finfo(mask.dtype).min
+    assert_like_eager(attend, q, k, v, mask, tolerance=0.02)
 
 
 def test_a_constant_maximum_of_updated_scores_still_makes_a_softmax(operands):
@@ -146,6 +211,28 @@ def test_gradients_are_laid_out_as_the_calls_own(randn, attend, choice):
     run = compiled(attend, options={"attention": choice})
     assert _gradient_strides(run, inputs) == _gradient_strides(attend, inputs)
     assert_near_float32(run, attend, inputs)
+
+
+_attention = F.scaled_dot_product_attention
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda q, k, v: torch.func.grad(lambda x: _attention(x, k, v).square().sum())(q),
+        lambda q, k, v: torch.vmap(lambda x: x * _attention(k, k, v))(q),
+    ],
+    ids=["grad", "vmap"],
+)
+def test_a_call_under_a_transform(randn, attend):
+    inputs = [randn(2, 6, 8, grad=True) for _ in range(3)]
+    torch.testing.assert_close(compiled(attend)(*inputs), attend(*inputs))
+
+
+def test_a_call_with_a_subclass_for_its_mask(randn):
+    q, mask = randn(2, 6, 8, grad=True), TwoTensor(randn(6, 6), randn(6, 6))
+    found = compiled(lambda q, mask: _attention(q, q, q, mask))(q, mask)
+    torch.testing.assert_close(found.b, _attention(q, q, q, mask.b))
 
 
 @pytest.mark.gpu

@@ -185,6 +185,17 @@ def test_index_fill_with_a_learned_zero_keeps_signs_and_strides(randn, dtype):
     assert_close(*gradients, check_stride=not dtype.is_complex)
 
 
+def test_index_fill_by_an_element_that_it_fills(normal):
+    def f(x, at):
+        y = x * 1
+        return y.index_fill_(0, at, y[2]), torch.ops.aten.index_fill(
+            self=x, dim=0, index=at, value=x[1]
+        )
+
+    x = normal(4, requires_grad=True)
+    assert_like_eager(f, x, torch.tensor([2, 0], device=x.device))
+
+
 def test_a_change_to_a_view_of_what_is_saved_is_noticed(normal):
     run = compiled(lambda x: (x.exp().view(-1), (x * 2).view(-1)))
     saved, other = run(normal(3, 4, requires_grad=True))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusermlir.graphs import reachable
 from fusermlir.torch.dynamo_graph import example_of, wants_gradient
@@ -31,7 +32,7 @@ def keep_gradient_layouts(module: fx.GraphModule) -> None:
                 for x in call.args[:3]
             )
             call.args = (*operands, *call.args[3:])
-        elif call.target is ATTENTION and wants_gradient(call) and not shares_heads(call):
+        elif call.target is ATTENTION and _may_be_tried(call) and not shares_heads(call):
             given = arguments_of(call)
             seen = [name for name in OPERANDS if _is_seen(given[name])]
             for name, order in zip(seen, _eager_orders(call, seen) if seen else (), strict=True):
@@ -42,12 +43,21 @@ def keep_gradient_layouts(module: fx.GraphModule) -> None:
         module.recompile()
 
 
+def _may_be_tried(call: fx.Node) -> bool:
+    tensors = [x for x in map(example_of, (call, *call.all_input_nodes)) if isinstance(x, Tensor)]
+    return wants_gradient(call) and all(map(_is_plain, tensors))
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) is FakeTensor and not x.is_nested and not statically_known_true(x.numel() == 0)
+
+
 def _is_seen(operand: Any) -> bool:
     def sources(node: fx.Node) -> Iterator[fx.Node]:
         return (x for x in node.all_input_nodes if op_name(node.target) not in _PRODUCTS)
 
-    is_plain = type(example_of(operand)) is FakeTensor and not example_of(operand).is_nested
-    behind = reachable([operand], sources) if is_plain and wants_gradient(operand) else ()
+    is_learned = _is_plain(example_of(operand)) and wants_gradient(operand)
+    behind = reachable([operand], sources) if is_learned else ()
     return any(node.op == "placeholder" and wants_gradient(node) for node in behind)
 
 
@@ -71,6 +81,8 @@ def _pinned(call: fx.Node, operand: Any, order: list[int]) -> fx.Node:
 
 
 def _with_gradient_in(x: Tensor, order: list[int]) -> Any:
+    if torch._C._are_functorch_transforms_active():  # which take only torch's own ops
+        return x
     return _GradientInOrder.apply(x, order)  # type: ignore[no-untyped-call]
 
 

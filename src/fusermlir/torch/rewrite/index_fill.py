@@ -24,7 +24,8 @@ def _fill_in_place(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Ten
     if input.is_complex():  # whose sums multiply by 1, which changes zeros and infinities
         return input.copy_(torch.where(chosen, value.to(input), input))
     # Adding -0 changes nothing. And unlike a copy, a sum leaves its gradient laid out as it came.
-    return input.index_fill_(dim, index, -0.0).add_(torch.where(chosen, value.to(input), -0.0))
+    filling = torch.where(chosen, value.to(input), -0.0)  # now, as `value` may be an element
+    return input.index_fill_(dim, index, -0.0).add_(filling)
 
 
 _SPELLINGS = {"index_fill": _fill_copy, "index_fill_": _fill_in_place}
@@ -36,4 +37,5 @@ def respell_index_fills(module: fx.GraphModule) -> None:
         value: Any = (*node.args[3:], node.kwargs.get("value"))[0]
         if spelling and wants_gradient(value):
             node.op, node.target = "call_function", spelling
+            node.kwargs = {"input" if key == "self" else key: x for key, x in node.kwargs.items()}
             node.graph.owning_module.recompile()  # type: ignore[union-attr]

@@ -56,6 +56,14 @@ def _hides_nothing(terms: Scores) -> bool:
     )
 
 
+def _is_exponent(node: Any, peak: fx.Node) -> bool:
+    """Whether it is the scores less their `peak`, for weights alone. Others could tell -inf."""
+    if name_of(node) != "sub" or node.kwargs or any(name_of(x) != "exp" for x in node.users):
+        return False
+    shift = node.args[1]
+    return peak is (shift.args[0] if name_of(shift) == "masked_fill" else shift)
+
+
 def harden_masks(graph: fx.Graph) -> None:
     for peak in graph.find_nodes(op="call_function", target=aten.amax.default):
         scores: Any = peak.args[0]
@@ -72,7 +80,7 @@ def harden_masks(graph: fx.Graph) -> None:
             and isinstance(other, fx.Node)
             and _hides_nothing(Scores(other, second))
         ):
-            readers = [user for user in scores.users if name_of(user) in ("amax", "sub")]
+            readers = [peak, *(user for user in scores.users if _is_exponent(user, peak))]
             with graph.inserting_before(min(readers)):
                 greatest = call(peak, aten.amax.default, mask, [-1], True)
                 hidden = call(

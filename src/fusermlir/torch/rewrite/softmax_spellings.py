@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusermlir.torch.dynamo_graph import all_nodes, example_of, stay_unchanged, wants_gradient
 from fusermlir.torch.graph import op_name
+from fusermlir.torch.rewrite.attention_calls import laid_out
 
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _PRODUCTS = ("matmul", "bmm", "mm", "einsum")
@@ -104,9 +105,16 @@ def _become(node: fx.Node, function: Any, *args: Any) -> bool:
     return True
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy, as it may be changed in place while the softmax's gradient needs `x`."""
-    return x.to(dtype, copy=True)
+def _become_copy(node: fx.Node, source: Any) -> bool:
+    """A copy, as it may be changed in place while the softmax's gradient needs `source`."""
+    like = example_of(node)
+    order = None if like.is_contiguous() else list(like.dim_order())
+    return _become(node, _copy, source, like.dtype, order)
+
+
+def _copy(x: Tensor, dtype: torch.dtype, order: list[int] | None) -> Tensor:
+    copy = x.to(dtype, copy=True)
+    return laid_out(copy, order) if order else copy
 
 
 def _weights(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -120,10 +128,10 @@ def _exponential(powers: Any) -> bool:
     (difference,), dtype = powers.args, example_of(powers).dtype
     x = _along_rows(difference, "log_softmax", keeps=False) or _unnormalised(difference)
     if x is None and (quotient := _quotient(powers)) and (x := _unshifted(difference)):
-        _become(quotient, _cast, quotient.args[0], example_of(quotient).dtype)
+        _become_copy(quotient, quotient.args[0])
     if x is None or len(difference.users) != 1:
         return False
-    return _become(difference, _weights, x, dtype) and _become(powers, _cast, difference, dtype)
+    return _become(difference, _weights, x, dtype) and _become_copy(powers, difference)
 
 
 def _quotient(powers: fx.Node) -> Any:
@@ -134,11 +142,11 @@ def _quotient(powers: fx.Node) -> Any:
         return None
     (quotient,), (node,), source = total.users, set(powers.users) - {total}, powers
     while _name(node) in (*_CASTS, *_PRODUCTS[:3]) and len(node.users) == 1:
-        if not _keeps_rows(node, source):
+        if not _keeps_rows(node, source) or not _pass_gradients(powers, node):
             return None
         source, (node,) = node, node.users
     is_whole = node is quotient and _is(node, "truediv", "div") and node.args == (source, total)
-    is_exact = is_whole and _keeps_rows(total, powers) and _pass_gradients(powers, source, total)
+    is_exact = is_whole and _keeps_rows(total, powers) and _pass_gradients(powers, total)
     return quotient if is_exact else None
 
 
@@ -163,20 +171,30 @@ def _softmax(node: Any) -> bool:
     if len(pieces) != 2 or len(weights.users) != 1 or not _only_shifted(joined, operand, node):
         return bool(x)
     (taken,) = weights.users
-    if (own := _piece_taken(taken, pieces)) is None or not _pass_gradients(joined, operand):
+    own = _piece_taken(taken, pieces)
+    if own is None or not _pass_gradients(joined, operand) or not _is_only_read(taken):
         return bool(x)
     with node.graph.inserting_before(joined):
         dtype = example_of(node).dtype
         made = node.graph.call_function(_beside_sinks, (pieces[own], pieces[1 - own], dtype))
         made.meta = node.meta.copy()
-    _become(node, _cast, made, dtype)
-    return _become(taken, _cast, weights, example_of(taken).dtype)
+    _become_copy(node, made)
+    return _become(taken, _copy, weights, example_of(taken).dtype, None)
 
 
 def _only_shifted(joined: fx.Node, operand: fx.Node, softmax: fx.Node) -> bool:
     """Whether nothing can change the joined scores on their way."""
     others = (user for user in joined.users if user not in (operand, softmax))
     return all(_name(user) in ("max", "amax") for user in others)
+
+
+def _is_only_read(piece: fx.Node) -> bool:
+    """Whether nothing could tell a dense copy from this slice."""
+    return all(
+        _name(user) in (*_PRODUCTS, "mul", "truediv", "div", "masked_fill", "where", "size")
+        or (_name(user) in (*_CASTS, "dropout") and _is_only_read(user))
+        for user in piece.users
+    )
 
 
 def _piece_taken(node: Any, pieces: Any) -> int | None:
@@ -197,6 +215,8 @@ def _piece_taken(node: Any, pieces: Any) -> int | None:
 
 
 def _beside_sinks(scores: Tensor, sinks: Tensor, dtype: torch.dtype) -> Tensor:
+    if torch._C._are_functorch_transforms_active():  # which take only torch's own ops
+        return torch.cat([scores, sinks], -1).softmax(-1, dtype)[..., : scores.size(-1)]
     wide = torch.promote_types(dtype, torch.float32)
     weights: Tensor = _BesideSinks.apply(scores.to(wide), sinks.to(wide))  # type: ignore[no-untyped-call]
     return weights.to(dtype)
