@@ -68,6 +68,16 @@ def test_a_second_compile_traces_and_partitions_nothing(normal, function, trains
     assert [(report.regions, report.unfused) for report in reports()] == before
 
 
+def test_functions_that_one_factory_made_get_code_of_their_own(normal):
+    def f(x):
+        y = pool(x, 2)
+        return y * 2
+
+    for pool in (F.max_pool2d, F.adaptive_max_pool2d, F.max_pool3d):  # noqa: B007
+        assert_like_eager(f, normal(2, 3, 8, 8))
+        assert remarks() == [None]
+
+
 def test_torch_need_not_have_the_switch_that_forces_its_cache(normal, monkeypatch):
     """Torch 2.10 lacks it, and is the last release that PyPI has for CUDA 12."""
     config, switches = torch._functorch.config, set()

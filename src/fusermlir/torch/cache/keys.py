@@ -130,8 +130,11 @@ def _target(module: fx.GraphModule, node: fx.Node) -> Any:
     home = str(getattr(target, "__module__", None))
     try:
         check_node_safe(node)
-        if home.partition(".")[0] in _TORCHS_MODULES:
-            return home, getattr(target, "__qualname__", op_name(target))
+        name, path = op_name(target), getattr(target, "__qualname__", "")
+        # Closures share a path, as torch's pools do. Their own name must lead to them.
+        is_named = "<" not in path or getattr(sys.modules.get(home), name, None) is target
+        if is_named and home.partition(".")[0] in _TORCHS_MODULES:
+            return home, path, name
     except (BypassAOTAutogradCache, AttributeError):
         pass
     raise Uncacheable(f"a trace runs the Python of {op_name(target)}")
