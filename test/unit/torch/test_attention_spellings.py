@@ -280,6 +280,32 @@ def test_a_factor_that_would_be_infinite_past_the_last_key(device, factor, queri
     assert seen.chains
 
 
+def _decayed(scores, seen, distance):
+    return (scores.softmax(-1) * (distance * 9.0).exp().to(scores)).masked_fill(~seen, 0)
+
+
+def _counted(scores, seen, _):
+    return torch.where(seen, scores.softmax(-1) / seen.sum(-1, keepdim=True), 0)
+
+
+def _divided_after_the_mask(scores, seen, distance):
+    weights = scores.masked_fill(~seen, -math.inf).softmax(-1).masked_fill(~seen, 0)
+    return weights / (1 - distance[:, :1])
+
+
+@pytest.mark.parametrize("weigh", [_decayed, _counted, _divided_after_the_mask])
+def test_what_a_mask_after_the_softmax_hides_stays_hidden(device, weigh):
+    """The first row is hidden whole."""
+
+    def attend(q, k, v):
+        distance = torch.arange(40, device=q.device) - torch.arange(24, device=q.device)[:, None]
+        return weigh(_scores(q, k), distance < 0, distance) @ v
+
+    run, seen = generated(attend)
+    assert_near_float32(run, attend, _inputs(QKV, device))
+    assert len(seen.chains) == 1
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_errors_are_within_half_as_much_again_as_flash_attentions(device, dtype):
     def attend(q, k, v):

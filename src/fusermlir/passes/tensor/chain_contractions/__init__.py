@@ -154,7 +154,7 @@ class _Chainer:
             )
             return build("mul", sums, build.constant(scale, sums)) if scale else sums
         weight = build.full(1, DType.F32)
-        for function, place in weights:
+        for function, place in reversed(weights):
             weight = self._applied(function, weight, placed(place))
         state = [placed(given), stored, weight]
         sums, statistics, beside = in_parts(state, self._parts(stored), atom, build)
