@@ -240,6 +240,32 @@ def test_powers_of_special_values(place):
     assert_same_bits(f, [x, place(torch.zeros(5))], [x, place(torch.zeros(20))], dynamic=True)
 
 
+def test_equal_products_cancel_before_a_root_or_a_comparison(normal):
+    functions = {
+        "summed": lambda x, y: (x * x - y * y).sum(-1).sqrt(),
+        "narrowed": lambda x, y: (x * x - y * y).bfloat16().sqrt(),
+        "compared": lambda x, y: (x * x + -y * y).bfloat16() == 0,
+    }
+    x = normal(6, 8)
+    for name, function in functions.items():
+        assert torch.equal(compiled(function)(x, x.clone()), function(x, x)), name
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [lambda spread: spread.sqrt(), lambda spread: spread[:, None].bool().float()],
+    ids=["by columns", "as a truth"],
+)
+def test_deviations_from_an_infinite_mean_that_no_nan_scales(normal, scale):
+    def f(x):
+        deviations = x - x.mean(-1, keepdim=True)
+        return deviations / scale((deviations * deviations).mean(-1))
+
+    x = normal(8, 8)
+    x[1, 2] = math.inf
+    assert_like_eager(f, x)
+
+
 def test_the_norm_of_one_element_does_not_overflow(place):
     assert_same_bits(lambda x: {"norm": x.norm(dim=1)}, [place([[1e30], [-1e-30], [-0.0]])])
 

@@ -125,6 +125,18 @@ def _loose_values(program: ProgramOp) -> Loose:
     return {x: own for x, own in slack.items() if own > _Slack.SHOWN and dtype_of(x) is DType.F32}
 
 
+def _near_edges(program: ProgramOp) -> set[SSAValue]:
+    """Those whose sign may reach a step or an edge. No sum or rounding hides an error at 0."""
+    found: set[SSAValue] = set()
+    for op in reversed(program.block.ops):
+        function = op.function.data if isinstance(op, MapOp) else "cast"
+        is_smooth = function in _CONTINUOUS or function.startswith(("cast", "round_to_"))
+        has_edge = not is_smooth or (isinstance(op, MapOp) and _has_steps(op))
+        if has_edge or not found.isdisjoint(op.results):
+            found.update(x for x in op.operands if not _is_nonnegative(x))
+    return found
+
+
 def _is_loose_composite(loose: Loose, op: Operation) -> bool:
     return (
         isinstance(op, MapOp)
@@ -179,7 +191,7 @@ def _one_plus_erf(x: SSAValue, build: Builder) -> SSAValue:
     return build("where", is_negative, tail, build("sub", build.constant(2, x), tail))
 
 
-def _relax(loose: Loose, op: MapOp, build: Builder) -> Replacement:
+def _relax(loose: Loose, near_edges: set[SSAValue], op: MapOp, build: Builder) -> Replacement:
     function, result = op.function.data, op.results[0]
     if result not in loose:
         return None
@@ -192,7 +204,11 @@ def _relax(loose: Loose, op: MapOp, build: Builder) -> Replacement:
         cheaper, needs = _APPROXIMATE[function]
         if loose[result] >= needs:
             return build.make(MapOp, op.operands, shape_of(result), function=cheaper)
-    return _contract(op, build) if function in ("add", "sub") else None
+    if function not in ("add", "sub"):
+        return None
+    # Equal products cancel only if both are rounded.
+    must_cancel = result in near_edges and all(arguments_of(x, "mul") for x in op.operands)
+    return None if must_cancel else _contract(op, build)
 
 
 class RelaxPrecision(TensorPass):
@@ -207,4 +223,5 @@ class RelaxPrecision(TensorPass):
             with outputs_kept_apart(program):
                 sweep(program, Rules(program, {MapOp: [partial(_expand, loose)]}), ShareRepeated())
             loose = _loose_values(program)
-        sweep(program, Rules(program, {MapOp: [partial(_relax, loose)]}), revisit=False)
+        relax = partial(_relax, loose, _near_edges(program))
+        sweep(program, Rules(program, {MapOp: [relax]}), revisit=False)

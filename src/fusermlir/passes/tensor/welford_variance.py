@@ -22,7 +22,7 @@ from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of
 from fusermlir.index import ONE, Expr, const, product
 from fusermlir.passes.editing.rules import TensorPass, erase_unused, sweep
-from fusermlir.scalars.dtypes import DType
+from fusermlir.scalars.dtypes import DType, Kind
 from fusermlir.scalars.numpy_types import storage
 
 _FLOATS = (DType.F32, DType.F64)
@@ -76,13 +76,25 @@ def _sum_behind(mean: SSAValue, x: SSAValue, like: ReduceOp) -> ReduceOp | None:
     return None
 
 
-def _follows_from(value: SSAValue, spread: SSAValue, depth: int = _DEEPEST) -> bool:
-    """Whether `value` is NaN wherever `spread` is."""
+def _long_axes(value: SSAValue) -> list[int]:
+    return [axis for axis, extent in enumerate(shape_of(value)) if extent is not ONE]
+
+
+def _follows_from(
+    value: SSAValue, axes: list[int], spread: ReduceOp, depth: int = _DEEPEST
+) -> bool:
+    """Whether it is NaN in each row where `spread` is. Its long axes lie along `axes`."""
     value = without_unit_views(value)
-    if value is spread or not depth:
-        return value is spread
+    if value is spread.results[0]:
+        return axes == [a for a in _long_axes(spread.operands[0]) if a not in spread.axes.data]
+    if not depth or dtype_of(value).kind is not Kind.FLOAT:
+        return False
+    placed = dict(zip(_long_axes(value), axes, strict=True))
     operands = (x for function in _KEEP_NAN for x in arguments_of(value, function))
-    return any(_follows_from(x, spread, depth - 1) for x in operands)
+    return any(
+        _follows_from(x, [placed[axis] for axis in _long_axes(x)], spread, depth - 1)
+        for x in operands
+    )
 
 
 def _is_only_normalised(value: SSAValue, spread: ReduceOp, depth: int = _DEEPEST) -> bool:
@@ -90,7 +102,7 @@ def _is_only_normalised(value: SSAValue, spread: ReduceOp, depth: int = _DEEPEST
     for reader in {use.operation for use in value.uses} - {spread}:
         if not depth or not isinstance(reader, MapOp) or reader.function.data not in _PRODUCTS:
             return False
-        scaled = any(_follows_from(x, spread.results[0]) for x in reader.operands)
+        scaled = any(_follows_from(x, _long_axes(x), spread) for x in reader.operands)
         if not scaled and not _is_only_normalised(reader.results[0], spread, depth - 1):
             return False
     return True
