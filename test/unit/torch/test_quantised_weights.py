@@ -7,6 +7,7 @@ from support.torch_backend import compiled, torch_device
 
 from fusermlir.dialects.scalar import ApplyOp
 from fusermlir.passes.base import ProgramPass
+from fusermlir.torch import reports
 
 ROWS, DEPTH = 16, 256
 
@@ -75,3 +76,24 @@ def test_pairs_keep_the_values(device, number):
     assert ("permute_bytes" in functions) == applies
     if applies:
         assert torch.equal(found, _weights(form, inputs, in_pairs=False)[0])
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda a, b: _joined(a >> 4, b >> 4),
+        lambda a, _: _joined(a.view(torch.int8) << 4 >> 4, a.view(torch.int8) >> 4),
+    ],
+    ids=["two tensors", "two views"],
+)
+def test_fields_of_two_sources_take_turns(device, join):
+    def product(x, a, b):
+        return F.linear(x, join(a, b).to(x))
+
+    torch.manual_seed(0)
+    stored = torch.randint(256, (2, 32, DEPTH // 2), dtype=torch.uint8)
+    inputs = [
+        x.to(torch_device(device)) for x in (torch.randint(-1, 2, (4, DEPTH)).half(), *stored)
+    ]
+    found = compiled(product, options={"products": "generate"})(*inputs)
+    assert torch.equal(found, product(*inputs)) and not reports()[-1].unfused

@@ -37,6 +37,11 @@ class Term:
     detail: Any = None
     held: Place | None = field(default=None, compare=False)
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it is a read of registers that still hold it, and not only of a copy."""
+        return self.function == "read" and self.held == self.detail
+
 
 def writers_of(buffer: SSAValue) -> list[Operation]:
     users = dict.fromkeys(use.operation for use in buffer.uses)
@@ -102,7 +107,9 @@ class Terms:
             return _test(guard, facts) if term.detail else term
         if guard:
             raise Opaque
-        return replace(term, held=place) if self._is_filled(buffer, self._here) else term
+        if term.is_in_place or not self._is_filled(buffer, self._here):
+            return term
+        return replace(term, held=place)
 
     @staticmethod
     def _is_filled(buffer: SSAValue, reader: Operation) -> bool:

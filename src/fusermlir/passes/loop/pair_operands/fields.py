@@ -8,7 +8,6 @@ from xdsl.ir import SSAValue
 
 from fusermlir.analysis.loop.terms import Term
 from fusermlir.dialects.atoms import WORD
-from fusermlir.dialects.hardware import Space
 from fusermlir.dialects.types import buffer_of
 from fusermlir.index import Expr, Facts
 from fusermlir.scalars.dtypes import DType, Kind
@@ -94,7 +93,7 @@ def field_of(term: Term) -> Field | None:
     bits, signed = 8 * term.dtype.itemsize, not term.dtype.is_unsigned
     if term.function == "read":
         buffer, offset = term.detail
-        if not term.held or buffer_of(buffer).space is not Space.REGISTER or bits not in (8, 32):
+        if not term.is_in_place or bits not in (8, 32):
             return None
         each = WORD // term.dtype.itemsize
         word, place = (Facts().simplify(e) for e in (offset // each, offset % each))

@@ -42,10 +42,7 @@ def _is_zero(value: SSAValue) -> bool:
 
 @dataclass
 class Softmax:
-    """Weights and factors, last first, each with the function that applies it.
-
-    `keys` is the summed axis.
-    """
+    """Weights and factors come with the function that applies them. `keys` is the summed axis."""
 
     facts: Facts
     keys: str
@@ -65,7 +62,6 @@ class Softmax:
         return is_normalised(place.value) and self._varies(place)
 
     def take_apart(self, place: Place) -> None:
-        steps: list[tuple[str, Place]] = []
         while not arguments_of(place.value, "exp"):
             op, operands = place.value.owner, place.operands(self.facts)
             function = op.function.data if isinstance(op, tensor.MapOp) else "view"
@@ -76,15 +72,16 @@ class Softmax:
                 raise Unchained("the softmax is quantised")
             place = operands.pop(carriers[0])
             if function == "mul" or (function == "div" and carriers == [0]):
-                steps.append((function, operands[0]))
+                self._note(function, operands[0])
             elif function == "where" and carriers != [0] and _is_zero(operands[1].value):
-                steps.append(("if" if carriers == [1] else "unless", operands[0]))
+                divides = any(each == "div" for each, _ in self.factors)
+                self.is_selected |= self._varies(operands[0]) and not divides
+                self._note("if" if carriers == [1] else "unless", operands[0])
             elif isinstance(op, tensor.ViewOp):
                 self.views.append(op)
             elif function not in ("cast", "round_to_bf16", "round_to_f16"):
                 raise Unchained(f"{function} follows the softmax")
         self._match_exponential(place)
-        self._sort(steps)
 
     def start_of_row(self) -> Index:
         """In the product's operand, in terms of the coordinates of the softmax's statistics."""
@@ -100,20 +97,8 @@ class Softmax:
                 raise Unchained(ROWS_PICKED)
         return index
 
-    def _sort(self, steps: list[tuple[str, Place]]) -> None:
-        """A row's factor can wait for the sums, unless it may be infinite under a mask of keys."""
-        is_divided = is_masked = False  # by a later step
-        for function, factor in steps:
-            sources, varies = behind(factor.value, lambda _: True), self._varies(factor)
-            is_own, selects = self.maximum in sources, function in ("if", "unless")
-            is_given = any(
-                not op.operands and not isinstance(op, tensor.ConstantOp) for op in sources
-            )
-            is_weight = varies or (is_masked and is_given and not is_own and not selects)
-            (self.weights if is_weight else self.factors).append((function, factor))
-            self.is_selected |= selects and varies and not is_divided
-            is_masked |= selects and varies
-            is_divided |= is_own and function == "div"
+    def _note(self, function: str, factor: Place) -> None:
+        (self.weights if self._varies(factor) else self.factors).append((function, factor))
 
     def _match_exponential(self, powers: Place) -> None:
         (difference,) = powers.operands(self.facts)
