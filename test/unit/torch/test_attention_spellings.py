@@ -293,7 +293,13 @@ def _divided_after_the_mask(scores, seen, distance):
     return weights / (1 - distance[:, :1])
 
 
-@pytest.mark.parametrize("weigh", [_decayed, _counted, _divided_after_the_mask])
+def _counted_by_hand(scores, seen, _):
+    powers = (scores.float() - scores.float().amax(-1, keepdim=True)).exp()
+    total = powers.sum(-1, keepdim=True) * seen.sum(-1, keepdim=True)
+    return torch.where(seen, powers / total, 0).to(scores)
+
+
+@pytest.mark.parametrize("weigh", [_decayed, _counted, _counted_by_hand, _divided_after_the_mask])
 def test_what_a_mask_after_the_softmax_hides_stays_hidden(device, weigh):
     """The first row is hidden whole."""
 

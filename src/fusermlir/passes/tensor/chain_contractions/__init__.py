@@ -158,9 +158,13 @@ class _Chainer:
             weight = self._applied(function, weight, placed(place))
         state = [placed(given), stored, weight]
         sums, statistics, beside = in_parts(state, self._parts(stored), atom, build)
-        known = self._meanings(softmax, *beside, divides=True)
-        for function, factor in reversed(softmax.factors):
-            sums = self._applied(function, sums, self._of_rows(factor, known))
+        known = self._meanings(softmax, *beside)
+        if softmax.masked_factors:  # a row that is hidden whole stays 0, even if these are NaN
+            is_hidden = build("eq", sums, build.constant(0, sums))
+            sums = build(
+                "where", is_hidden, sums, self._scaled(sums, softmax.masked_factors, known)
+            )
+        sums = self._scaled(sums, softmax.factors, known)
         for old, new in self._meanings(softmax, *statistics).items():
             if moved:
                 old.replace_all_uses_with(self._placed(new, moved, shape_of(old)))
@@ -180,6 +184,13 @@ class _Chainer:
             if is_wide and isinstance(number, float) and _SCALES[0] < abs(number) < _SCALES[1]:
                 return scores, number
         return given, None
+
+    def _scaled(
+        self, sums: SSAValue, factors: list[tuple[str, Place]], known: dict[SSAValue, SSAValue]
+    ) -> SSAValue:
+        for function, factor in reversed(factors):
+            sums = self._applied(function, sums, self._of_rows(factor, known))
+        return sums
 
     def _of_rows(self, factor: Place, known: dict[SSAValue, SSAValue]) -> SSAValue:
         """A factor that is the same for all keys, from the chain's own statistics."""
@@ -290,17 +301,13 @@ class _Chainer:
         return (*(start[axis] for axis in order[:-2]), ZERO)
 
     def _meanings(
-        self, softmax: Softmax, peak: SSAValue, total: SSAValue, *, divides: bool = False
+        self, softmax: Softmax, peak: SSAValue, total: SSAValue
     ) -> dict[SSAValue, SSAValue]:
-        """What stands for each of the softmax's reductions. A row of -inf had a sum of NaN.
-
-        Where that `divides` the chain's sums, it must not bring back a NaN that was masked later.
-        """
-        build, is_hidden = self._build, divides and softmax.is_selected
-        if is_hidden or not softmax.is_guarded:
+        """What stands for each of the softmax's reductions. A row of -inf had a sum of NaN."""
+        build = self._build
+        if not softmax.is_guarded:
             is_masked = build("eq", peak, build.constant(-math.inf, peak))
-            instead = build.constant(1 if is_hidden else math.nan, peak)
-            total = build("where", is_masked, instead, total)
+            total = build("where", is_masked, build.constant(math.nan, peak), total)
         return {softmax.maximum.results[0]: peak} | {op.results[0]: total for op in softmax.totals}
 
 

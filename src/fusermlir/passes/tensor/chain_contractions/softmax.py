@@ -42,15 +42,18 @@ def _is_zero(value: SSAValue) -> bool:
 
 @dataclass
 class Softmax:
-    """Weights and factors come with the function that applies them. `keys` is the summed axis."""
+    """Weights and factors come last first, each with the function that applies it.
+
+    `keys` is the summed axis. `masked_factors` are those that a mask of the keys follows.
+    """
 
     facts: Facts
     keys: str
     weights: list[tuple[str, Place]] = field(default_factory=list)
     factors: list[tuple[str, Place]] = field(default_factory=list)
+    masked_factors: list[tuple[str, Place]] = field(default_factory=list)
     views: list[tensor.ViewOp] = field(default_factory=list)  # after the exponential, last first
     is_guarded: bool = False  # nothing is subtracted from a row of -inf
-    is_selected: bool = False  # some weights become 0 after the division, even if they were NaN
     scores: Place = field(init=False)
     maximum: tensor.ReduceOp = field(init=False)
     totals: list[tensor.ReduceOp] = field(init=False)
@@ -74,8 +77,6 @@ class Softmax:
             if function == "mul" or (function == "div" and carriers == [0]):
                 self._note(function, operands[0])
             elif function == "where" and carriers != [0] and _is_zero(operands[1].value):
-                divides = any(each == "div" for each, _ in self.factors)
-                self.is_selected |= self._varies(operands[0]) and not divides
                 self._note("if" if carriers == [1] else "unless", operands[0])
             elif isinstance(op, tensor.ViewOp):
                 self.views.append(op)
@@ -98,7 +99,9 @@ class Softmax:
         return index
 
     def _note(self, function: str, factor: Place) -> None:
-        (self.weights if self._varies(factor) else self.factors).append((function, factor))
+        is_masked = any(each in ("if", "unless") for each, _ in self.weights)
+        of_rows = self.masked_factors if is_masked else self.factors
+        (self.weights if self._varies(factor) else of_rows).append((function, factor))
 
     def _match_exponential(self, powers: Place) -> None:
         (difference,) = powers.operands(self.facts)
