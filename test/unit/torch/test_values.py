@@ -243,6 +243,8 @@ def test_powers_of_special_values(place):
 def test_equal_products_cancel_before_a_root_or_a_comparison(normal):
     functions = {
         "summed": lambda x, y: (x * x - y * y).sum(-1).sqrt(),
+        "negated": lambda x, y: (-(x * x) + y * y).sum(-1).sqrt(),
+        "greatest": lambda x, y: ((x * x).amax(-1, keepdim=True) - y * y).bfloat16().sqrt() == 0,
         "narrowed": lambda x, y: (x * x - y * y).bfloat16().sqrt(),
         "compared": lambda x, y: (x * x + -y * y).bfloat16() == 0,
     }

@@ -49,6 +49,10 @@ _CONTINUOUS = frozenset(
     )
 )
 _EDGED = frozenset(("sqrt", "rsqrt", "log", "log1p"))  # as good, for what cannot be negative
+_KEEP_DIGITS = frozenset(
+    ("neg", "abs", "relu", "clamp", "where", "maximum", "minimum", "max", "min")
+)
+_MOVES = (ViewOp, PadOp, CatOp, GatherOp, CutOp)
 _DEEPEST = 6  # ops
 _STEPPED = frozenset(
     ("ceil", "floor", "fmod", "frac", "mod", "remainder", "round", "sign", "trunc")
@@ -111,8 +115,7 @@ def _slack_given(op: Operation, own: _Slack) -> _Slack:
         return max(own, _Slack.SUMMED)
     if isinstance(op, ChainOp):  # it rounds its scores, or their exponentials
         return _Slack.NARROWED
-    moves = isinstance(op, ViewOp | PadOp | CatOp | GatherOp | CutOp)
-    return own if moves else min(own, _Slack.SHOWN)
+    return own if isinstance(op, _MOVES) else min(own, _Slack.SHOWN)
 
 
 def _loose_values(program: ProgramOp) -> Loose:
@@ -135,6 +138,17 @@ def _near_edges(program: ProgramOp) -> set[SSAValue]:
         if has_edge or not found.isdisjoint(op.results):
             found.update(x for x in op.operands if not _is_nonnegative(x))
     return found
+
+
+def _may_be_product(value: SSAValue, depth: int = _DEEPEST) -> bool:
+    """Whether it can have the very digits of a rounded product."""
+    op = value.owner
+    name = op.function.data if isinstance(op, MapOp) else None
+    name = op.combiner.data if isinstance(op, ReduceOp) else name
+    if name == "mul" or not depth or not isinstance(op, Operation):
+        return name == "mul"
+    passes_on = name in _KEEP_DIGITS or isinstance(op, _MOVES)
+    return passes_on and any(_may_be_product(x, depth - 1) for x in op.operands)
 
 
 def _is_loose_composite(loose: Loose, op: Operation) -> bool:
@@ -207,7 +221,7 @@ def _relax(loose: Loose, near_edges: set[SSAValue], op: MapOp, build: Builder) -
     if function not in ("add", "sub"):
         return None
     # Equal products cancel only if both are rounded.
-    must_cancel = result in near_edges and all(arguments_of(x, "mul") for x in op.operands)
+    must_cancel = result in near_edges and all(map(_may_be_product, op.operands))
     return None if must_cancel else _contract(op, build)
 
 
