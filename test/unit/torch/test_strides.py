@@ -372,3 +372,12 @@ def test_a_roll_by_a_whole_axis_does_not_speak_for_other_extents(normal):
     """On the CPU that one is a contiguous copy, and any other keeps the format."""
     for rows in (2, 3):
         assert_like_eager(lambda x: x.roll(2, 0), normal(rows, 2, 5, 4).permute(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_globally_pooled_image_stays_channels_last(normal, dynamic):
+    def pool(x):
+        return F.adaptive_avg_pool2d(x, 1)
+
+    x = normal(4, 5, 3, 3).contiguous(memory_format=torch.channels_last)
+    assert compiled(pool, dynamic=dynamic)(x).stride() == pool(x).stride() == (5, 1, 5, 5)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusermlir.graphs import reachable
 from fusermlir.torch.graph import KEEP_GAPS, op_name
@@ -67,6 +67,7 @@ def rewrite_strided_views(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         if _reshapes(node.args[0], *node.args[1:], **node.kwargs):
             node.target, node.args, node.kwargs = aten.view.default, node.args[:2], {}
+            _keep_channels_last(node)
     for node in graph.find_nodes(op="call_function", target=aten.as_strided_scatter.default):
         base, source, *geometry = node.args
         shape = list(node.meta["val"].shape)
@@ -75,6 +76,17 @@ def rewrite_strided_views(graph: fx.Graph) -> None:
                 view = graph.call_function(aten.view.default, (source, shape))
             view.meta.update(node.meta)
             node.target, node.args, node.kwargs = aten.copy.default, (base, view), {}
+
+
+def _keep_channels_last(view: Any) -> None:
+    """Torch's kernels follow that format even where only axes of extent 1 show it."""
+    x, (source, size) = view.meta["val"], view.args
+    if x.ndim > 3 and statically_known_true(sym_eq((x.stride(1), x.stride(-1)), (1, x.size(1)))):
+        with view.graph.inserting_before(view), x.fake_mode:
+            pixels = view.graph.call_function(view.target, (source, [size[0], *size[2:], size[1]]))
+            pixels.meta.update(view.meta, val=x.movedim(1, -1))
+        view.target = aten.permute.default
+        view.args = (pixels, [0, x.ndim - 1, *range(1, x.ndim - 1)])
 
 
 def _reshapes(base: Any, size: Any, stride: Any, storage_offset: Any = None) -> bool:
