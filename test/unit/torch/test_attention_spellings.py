@@ -13,6 +13,10 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from bench.contractions import causal_attention
+from fusermlir.analysis.tensor.matching import arguments_of
+from fusermlir.dialects.tensor import ChainOp
+from fusermlir.passes.base import ProgramPass
+from fusermlir.passes.editing.rules import view_base
 
 QKV = (2, 24, 32), (2, 40, 32), (2, 40, 32)
 HEADS = tuple((1, *shape) for shape in QKV)
@@ -326,3 +330,26 @@ def test_errors_are_within_half_as_much_again_as_flash_attentions(device, dtype)
     for ours, its, wide in zip(results(run, inputs), results(attend, inputs), exact, strict=True):
         assert relative_error([ours], [wide]) <= 1.5 * relative_error([its], [wide])
     assert len(seen.chains) == 3
+
+
+def test_a_scale_and_a_sloped_bias_are_one_multiply_add(device):
+    """Even though the logarithm of the sum, which has an edge, follows from them."""
+    added = []
+
+    class Watcher(ProgramPass):
+        name, level = "watcher", "tensor"
+
+        def run(self, program):
+            chains = (op for op in program.block.ops if isinstance(op, ChainOp))
+            added.extend(bool(arguments_of(view_base(op.operands[0]), "fma")) for op in chains)
+
+    def passes(steps):
+        at = [step.name for step in steps].index("relax-precision") + 1
+        return [*steps[:at], Watcher(), *steps[at:]]
+
+    def attend(q, k, v, slope):
+        distance = torch.arange(40, device=q.device) - torch.arange(24, device=q.device)[:, None]
+        return (_scores(q, k).float() - slope.float() * distance).softmax(-1).to(v) @ v
+
+    compiled(attend, options={"passes": passes})(*_inputs((*QKV, (2, 1, 1)), device, (0,)))
+    assert added == [True]

@@ -135,7 +135,8 @@ def _near_edges(program: ProgramOp) -> set[SSAValue]:
         function = op.function.data if isinstance(op, MapOp) else "cast"
         is_smooth = function in _CONTINUOUS or function.startswith(("cast", "round_to_"))
         has_edge = not is_smooth or (isinstance(op, MapOp) and _has_steps(op))
-        if has_edge or not found.isdisjoint(op.results):
+        # A chain's scores are not eager's in any case.
+        if has_edge or not (found.isdisjoint(op.results) or isinstance(op, ChainOp)):
             found.update(x for x in op.operands if not _is_nonnegative(x))
     return found
 
