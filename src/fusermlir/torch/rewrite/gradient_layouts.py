@@ -25,6 +25,7 @@ def keep_gradient_layouts(module: fx.GraphModule) -> None:
     nodes = module.graph.nodes
     if any("sdpa_kernel" in op_name(node.target) for node in nodes):
         return  # the graph chooses a kernel, which a trial would know nothing of
+    count = len(nodes)
     for call in list(nodes):
         if op_name(call.target) == "flex_attention":
             operands = (
@@ -34,12 +35,11 @@ def keep_gradient_layouts(module: fx.GraphModule) -> None:
             call.args = (*operands, *call.args[3:])
         elif call.target is ATTENTION and _may_be_tried(call) and not shares_heads(call):
             given = arguments_of(call)
-            seen = [name for name in OPERANDS if _is_seen(given[name])]
-            for name, order in zip(seen, _eager_orders(call, seen) if seen else (), strict=True):
-                given[name] = _pinned(call, given[name], order)
-            call.args, call.kwargs = tuple(map(given.pop, OPERANDS)), given
-        else:
-            continue
+            if seen := [name for name in OPERANDS if _is_seen(given[name])]:
+                for name, order in zip(seen, _eager_orders(call, seen), strict=True):
+                    given[name] = _pinned(call, given[name], order)
+                call.args, call.kwargs = tuple(map(given.pop, OPERANDS)), given
+    if len(nodes) > count:
         module.recompile()
 
 
