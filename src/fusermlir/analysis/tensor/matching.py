@@ -88,12 +88,16 @@ def without_unit_views(value: SSAValue) -> SSAValue:
     return value
 
 
-def is_per_row(value: SSAValue, reduction: ReduceOp) -> bool:
-    """Whether `value` lines up with the input of `reduction` as a `keepdim` result would."""
-    rows = [
+def row_axes(reduction: ReduceOp) -> list[int]:
+    """Those of its input that it keeps, but for any of extent 1."""
+    return [
         a for a, n in enumerate(reduction.domain) if n is not ONE and a not in reduction.axes.data
     ]
-    return varying_axes(value) == rows
+
+
+def is_per_row(value: SSAValue, reduction: ReduceOp) -> bool:
+    """Whether `value` lines up with the input of `reduction` as a `keepdim` result would."""
+    return varying_axes(value) == row_axes(reduction)
 
 
 def reduction_of(value: SSAValue, combiner: str, x: SSAValue, like: ReduceOp) -> ReduceOp | None:

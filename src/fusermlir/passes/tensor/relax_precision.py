@@ -128,28 +128,35 @@ def _loose_values(program: ProgramOp) -> Loose:
     return {x: own for x, own in slack.items() if own > _Slack.SHOWN and dtype_of(x) is DType.F32}
 
 
+def _has_edge(op: MapOp) -> bool:
+    function = op.function.data
+    is_smooth = function in _CONTINUOUS or function.startswith(("cast", "round_to_"))
+    return _has_steps(op) or not is_smooth
+
+
 def _near_edges(program: ProgramOp) -> set[SSAValue]:
     """Those whose sign may reach a step or an edge. No sum or rounding hides an error at 0."""
     found: set[SSAValue] = set()
     for op in reversed(program.block.ops):
-        function = op.function.data if isinstance(op, MapOp) else "cast"
-        is_smooth = function in _CONTINUOUS or function.startswith(("cast", "round_to_"))
-        has_edge = not is_smooth or (isinstance(op, MapOp) and _has_steps(op))
-        # A chain's scores are not eager's in any case.
-        if has_edge or not (found.isdisjoint(op.results) or isinstance(op, ChainOp)):
+        if isinstance(op, ChainOp):
+            continue  # its scores are not eager's in any case
+        if (isinstance(op, MapOp) and _has_edge(op)) or not found.isdisjoint(op.results):
             found.update(x for x in op.operands if not _is_nonnegative(x))
     return found
 
 
 def _may_be_product(value: SSAValue, depth: int = _DEEPEST) -> bool:
     """Whether it can have the very digits of a rounded product."""
+    if arguments_of(value, "mul"):
+        return True
     op = value.owner
-    name = op.function.data if isinstance(op, MapOp) else None
-    name = op.combiner.data if isinstance(op, ReduceOp) else name
-    if name == "mul" or not depth or not isinstance(op, Operation):
-        return name == "mul"
-    passes_on = name in _KEEP_DIGITS or isinstance(op, _MOVES)
-    return passes_on and any(_may_be_product(x, depth - 1) for x in op.operands)
+    keeps_digits = (
+        isinstance(op, _MOVES)
+        or (isinstance(op, MapOp) and op.function.data in _KEEP_DIGITS)
+        or (isinstance(op, ReduceOp) and op.combiner.data in _KEEP_DIGITS)
+    )
+    operands = op.operands if keeps_digits and depth and isinstance(op, Operation) else ()
+    return any(_may_be_product(x, depth - 1) for x in operands)
 
 
 def _is_loose_composite(loose: Loose, op: Operation) -> bool:

@@ -14,6 +14,7 @@ from fusermlir.analysis.tensor.matching import (
     constant_of,
     is_per_row,
     reduction_of,
+    row_axes,
     without_unit_views,
 )
 from fusermlir.dialects.host import ProgramOp
@@ -86,7 +87,7 @@ def _follows_from(
     """Whether it is NaN in each row where `spread` is. Its long axes lie along `axes`."""
     value = without_unit_views(value)
     if value is spread.results[0]:
-        return axes == [a for a in _long_axes(spread.operands[0]) if a not in spread.axes.data]
+        return axes == row_axes(spread)
     if not depth or dtype_of(value).kind is not Kind.FLOAT:
         return False
     placed = dict(zip(_long_axes(value), axes, strict=True))
