@@ -97,3 +97,34 @@ def test_fields_of_two_sources_take_turns(device, join):
     ]
     found = compiled(product, options={"products": "generate"})(*inputs)
     assert torch.equal(found, product(*inputs)) and not reports()[-1].unfused
+
+
+def _down_columns(p):
+    shifts = torch.arange(0, 32, 4, device=p.device, dtype=p.dtype)[:, None]
+    return (p[:, None] >> shifts & 15).flatten(0, 1)
+
+
+# From words [K / 8, N], bytes [K, N], scales [groups, N], and indices below 4 along K and N.
+LOOKED_UP = {
+    "reordered groups": lambda p, b, s, k, n: (_down_columns(p) - 8).to(s) * s[k],
+    "scales of bytes": lambda p, b, s, k, n: b.to(s) * s[k],
+    "computed index": lambda p, b, s, k, n: b.to(s) * s[3 - k] + (k[:, None] - 1).to(s),
+    "index of an index": lambda p, b, s, k, n: b[k[k] * 7].to(s),
+    "along both axes": lambda p, b, s, k, n: b.to(s) * s[k[:, None], n],
+    "table of values": lambda p, b, s, k, n: s[0][_down_columns(p)] * s[k],
+}
+
+
+@pytest.mark.parametrize("form", LOOKED_UP)
+def test_weights_that_run_across_memory_may_be_looked_up(device, form):
+    def product(x, *stored):
+        return x @ LOOKED_UP[form](*stored)
+
+    torch.manual_seed(0)
+    words = torch.randint(-(2**31), 2**31, (DEPTH // 8, 48), dtype=torch.int32)
+    small = torch.randint(-3, 4, (DEPTH, 48), dtype=torch.int8)
+    x, scales = (torch.randint(-1, 2, shape).half() for shape in ((4, DEPTH), (4, 48)))
+    inputs = x, words, small, scales, torch.randint(4, (DEPTH,)), torch.randint(4, (48,))
+    inputs = [each.to(torch_device(device)) for each in inputs]
+    found = compiled(product, options={"products": "generate"})(*inputs)
+    assert torch.equal(found, product(*inputs)) and not reports()[-1].unfused

@@ -208,11 +208,23 @@ class _Writer:
         vectors, lane = schedule.split(inner, lanes, ("vectors", "lanes"))
         return schedule.join([*groups, vectors], "vectors"), lane
 
-    def _across(self, stage: Stage, beside: list[SSAValue], depth: SSAValue) -> list[SSAValue]:
+    def _by_lines(self, stages: list[Stage]) -> set[Stage]:
+        """The loads that take several rows at once, and whatever tells them where."""
+        rows = set(self._weights.sides.columns)
+        loads = [
+            stage
+            for stage in stages
+            if isinstance(stage, fiter.LoadOp) and rows.isdisjoint(varies_along(stage.lookups))
+        ]
+        return set(leading_to([load.results[0] for load in loads], stages))
+
+    def _across(
+        self, stage: Stage, beside: list[SSAValue], depth: SSAValue, by_lines: set[Stage]
+    ) -> list[SSAValue]:
         """A load's lanes are the rows. The arithmetic has all in one loop, to pair any two."""
-        bind, rows = self._schedule.bind, set(self._weights.sides.columns)
+        bind = self._schedule.bind
         own = beside[not set(self._weights.packed_rows).isdisjoint(stage.axes)]
-        if isinstance(stage, fiter.LoadOp) and rows.isdisjoint(varies_along(stage.lookups)):
+        if stage in by_lines:
             return [bind(depth, Binding.UNROLL, "line"), bind(own, Binding.LANES, "lane")]
         return [bind(self._schedule.join([own, depth], "weights"), Binding.LANES, "lane")]
 
@@ -255,6 +267,7 @@ class _Writer:
         elements = schedule.join(parts, "elements")
         unpacked = bind(elements, Binding.LANES, "lane")
 
+        by_lines = self._by_lines(behind[1])
         for number, own in enumerate((columns, [slab, half, group])):
             behind[number] += self._complete(products, number, (*sides[number], *summed))
             for stage in behind[number]:
@@ -262,7 +275,7 @@ class _Writer:
                 inner = [*own, lane_quad, lane if is_stored else unpacked]
                 if number and beside:
                     depth = lanes if is_stored else elements
-                    inner = [group, lane_quad, *self._across(stage, beside, depth)]
+                    inner = [group, lane_quad, *self._across(stage, beside, depth, by_lines)]
                 schedule.place([*outer, *inner], [stage])
         schedule.place([block, once, *sums], (stage for stage in after if stage not in products))
         for each in products:
