@@ -259,7 +259,7 @@ class ScheduleScan(BoxChooser[Sweep]):
         if share is not None:
             schedule.kernel.set(cooperative=True)
         step = schedule.bind(line, Binding.UNROLL if lines.whole else Binding.SERIAL, "step")
-        schedule.place([block, row, turn, step, share, *inner, lane])
+        schedule.place([block, row, step, turn, share, *inner, lane])
         for reduction in structure.reductions:
             own = [axis for axis in reduction.loops if axis in reduction.combined]
             schedule.go_over_twice(schedule.rfactor(reduction, own))
