@@ -5,7 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from fusermlir.fuzz.command import PATIENCE, at_least, common_parser, save, timely_seeds
+from fusermlir.fuzz.command import (
+    PATIENCE,
+    at_least,
+    common_parser,
+    save,
+    timely_seeds,
+    verify_each_pass,
+)
 from fusermlir.fuzz.generator import DEFAULT_BUDGET
 from fusermlir.fuzz.trial import Failure, Outcome, Settings, case_of, device_works, try_seed
 from fusermlir.fuzz.workers import Lost, in_workers
@@ -23,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         products=options.products,
         attention=options.attention,
         candidates=options.candidates,
+        compile_only=options.compile_only,
     )
     seeds = range(options.seed, options.seed + options.count)
     if options.show:
@@ -63,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--elements", type=at_least(256), default=DEFAULT_BUDGET, help="the size of large tensors")
     add("--assemble", action="store_true", help="put each kernel through NVRTC, also on sim")
     add("--candidates", action="store_true", help="take other schedules than the favourites")
+    add("--compile-only", action="store_true", help="run nothing, so that --elements can be large")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--hand", action="store_true", help="schedule small fusions by hand, at random")
     add("--products", action="store_true", help="begin with a matrix product, and generate it")
@@ -71,5 +80,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _try(settings: Settings, seed: int) -> tuple[Outcome, bool]:
+    verify_each_pass()
     outcome = try_seed(seed, settings)
     return outcome, outcome.failure is None or device_works(settings.device)

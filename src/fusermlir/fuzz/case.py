@@ -61,6 +61,7 @@ class Case:
     products: bool = False  # whether they are all generated
     arch: int | None = None  # of the simulated GPU
     choice: int | None = None  # among the schedulers' candidates
+    compile_only: bool = False
 
     def pruned(self) -> Case:
         """Without the values that no output needs."""
@@ -100,6 +101,7 @@ class Case:
         options += f", sms={self.sms}" * (self.sms is not None)
         options += f", arch={self.arch}" * (self.arch is not None)
         options += f", passes=with_candidate({self.choice})" * (self.choice is not None)
+        options += ", compile_only=True" * self.compile_only
         calls = (
             "".join(["inputs = [\n", *(f"    {given!r},\n" for given in self.arguments(call))])
             + f"]\ncheck(fd, inputs, {options})"

@@ -46,6 +46,11 @@ def timely_seeds(options: argparse.Namespace) -> Iterator[int]:
     return itertools.takewhile(lambda _: time.monotonic() < deadline, seeds)
 
 
+def verify_each_pass() -> None:
+    """For the rest of this process, as invalid IR can give a right answer by luck."""
+    os.environ["FUSERMLIR_VERIFY"] = "1"
+
+
 def save(script: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(script, encoding="utf-8")

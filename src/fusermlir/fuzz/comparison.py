@@ -54,21 +54,25 @@ def check(
     sms: int | None = None,
     arch: int | None = None,
     passes: Sequence[ModulePass] | None = None,
+    compile_only: bool = False,
 ) -> Tally:
     """Runs `fd` on `device`, and raises `Mismatch` unless it does what the evaluator does.
 
     That covers the results, the inputs that it updates, and all other memory of the inputs.
     `torch` passes torch tensors in place of NumPy arrays. With `sms` it is scheduled for a GPU of
     that many multiprocessors, and with `arch` the simulator is such a GPU. `passes` replaces the
-    pipeline.
+    pipeline. With `compile_only` nothing runs, so the tensors may be of any size.
     """
+    target = target_named(f"sm_{arch}") if arch and device == "sim" else None
+    target = target if sms is None else replace(target or target_for(()), sms=sms)
+    if compile_only:
+        blank = _Call(Arrays(torch=torch, filled=False), inputs).arguments
+        return Tally(0, 0, fd.compile(blank, target=target, passes=passes).kernels)
     program = next(programs(fd.module()))
     with _refusing():
         reference = _Call(Arrays(torch=torch), inputs)
         reference.finish(fd.evaluate(reference.arguments))
     call = _Call(Arrays(torch=torch, device=device), inputs)
-    target = target_named(f"sm_{arch}") if arch and device == "sim" else None
-    target = target if sms is None else replace(target or target_for(()), sms=sms)
     compiled = fd.compile(call.arguments, target=target, passes=passes)
     chained = _chained(compiled)
     with _refusing():

@@ -54,14 +54,16 @@ class Input:
                 step = step * max(self.shape[axis], 1) + (0 if depth else self.gap)
         return strides
 
-    def memory(self) -> Array:
-        """Fresh, aligned storage for the tensor, with values in its gaps too."""
+    def memory(self, *, filled: bool = True) -> Array:
+        """Fresh, aligned storage for the tensor. If `filled`, its gaps have values too."""
         dtype = element_type(self.dtype)
         ends = (max(n - 1, 0) * s for n, s in zip(self.shape, self.strides(), strict=True))
         count = self.offset + sum(ends) + 1
         raw = np.empty(count * dtype.itemsize + _LINE, np.uint8)
         skew = -raw.ctypes.data % _LINE
         memory = raw[skew : skew + count * dtype.itemsize].view(numpy_types.storage(dtype))
+        if not filled:
+            return memory
         random = np.random.default_rng(self.seed)
         memory[:] = numpy_types.encode(self._values(random, dtype, count), dtype)
         if self.distinct:
@@ -92,12 +94,13 @@ class Input:
 class Arrays:
     """The kind of array that a fusion is called with: NumPy's, or torch's on a device."""
 
-    def __init__(self, *, torch: bool = False, device: str = "sim") -> None:
+    def __init__(self, *, torch: bool = False, device: str = "sim", filled: bool = True) -> None:
+        self._filled = filled
         self._device = None if not torch else "cuda" if device == "cuda" else "cpu"
 
     def place(self, spec: Input) -> tuple[Any, Any]:
         """The tensor's whole memory, and the tensor."""
-        memory = spec.memory()
+        memory = spec.memory(filled=self._filled)
         if self._device is None:
             return memory, spec.view(memory)
         import torch

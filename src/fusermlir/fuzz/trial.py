@@ -35,6 +35,7 @@ class Settings:
     products: bool = False  # begin each fusion with a matrix product, and generate that
     attention: bool = False  # begin each with attention
     candidates: bool = False  # take other schedules than the favourites
+    compile_only: bool = False  # run nothing, which lets tensors be large
 
 
 class Failure(NamedTuple):
@@ -94,6 +95,7 @@ def _run(case: Case, settings: Settings, outcome: Outcome) -> None:
             sms=case.sms,
             arch=case.arch,
             passes=settings.passes if case.choice is None else with_candidate(case.choice),
+            compile_only=case.compile_only,
         )
         outcome.elements += tally.elements
         outcome.undecided += tally.undecided
@@ -118,6 +120,7 @@ def run(case: Case, settings: Settings) -> Outcome:
 
 def case_of(seed: int, settings: Settings) -> Case:
     case = generate(seed, settings.budget, products=settings.products, attention=settings.attention)
+    case = replace(case, compile_only=settings.compile_only)
     if settings.candidates:
         case = replace(case.fixed(), choice=seed % CHOICES)
     return replace(case, sms=None, hand=seed) if settings.hand else case

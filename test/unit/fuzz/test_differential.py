@@ -157,3 +157,10 @@ def test_the_command(tmp_path, capsys):
     assert "3 fusions on sim: 0 failed" in capsys.readouterr().out
     assert main([*options, "--show"]) == 0
     assert capsys.readouterr().out.count("with FusionDefinition() as fd:") == 3
+
+
+def test_fusions_too_large_to_run_are_compiled(tmp_path, capsys):
+    options = ["--count", "4", "--elements", str(10**9), "--compile-only", "--out", str(tmp_path)]
+    assert main(options) == 0
+    summary = capsys.readouterr().out
+    assert "0 elements compared" in summary and "kernels: none" not in summary

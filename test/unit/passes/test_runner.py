@@ -4,12 +4,14 @@ import tempfile
 from dataclasses import dataclass
 
 import pytest
+from support.built import compiled, floats
 from support.fuser_opt import ROW_SUM, fuser_opt
 
 from fusermlir import catalog
 from fusermlir.dialects import tensor
 from fusermlir.dialects.text import parse_module
 from fusermlir.errors import FusionError
+from fusermlir.passes import runner
 from fusermlir.passes.base import ProgramPass
 from fusermlir.passes.registry import all_passes, find_pass
 from fusermlir.passes.runner import CompilerBug, run_passes
@@ -66,6 +68,15 @@ def test_the_pass_that_left_invalid_ir_is_blamed(verify):
     with pytest.raises(CompilerBug, match=r"left invalid IR: .* unknown function") as caught:
         run_passes(source(), passes, verify=verify, rebuild=source)
     parse_module(caught.value.reproducer.read_text())
+
+
+@pytest.mark.parametrize("switch", [0, 1])
+def test_the_environment_can_have_our_own_passes_verified(monkeypatch, switch):
+    verified = []
+    monkeypatch.setattr(runner, "verify_module", verified.append)
+    monkeypatch.setenv("FUSERMLIR_VERIFY", str(switch))
+    program = compiled(lambda ops, x: x * (41 + switch), floats(8))
+    assert len(verified) == switch * len(program.passes)
 
 
 def test_dump(tmp_path, monkeypatch):

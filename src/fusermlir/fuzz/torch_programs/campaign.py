@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fusermlir.fuzz.command import PATIENCE, common_parser, save, timely_seeds
+from fusermlir.fuzz.command import PATIENCE, common_parser, save, timely_seeds, verify_each_pass
 from fusermlir.fuzz.torch_programs.comparison import Trial, Verdict
 from fusermlir.fuzz.torch_programs.generator import generate
 from fusermlir.fuzz.torch_programs.program import Program
@@ -94,6 +94,7 @@ def _verdict(program: Program, device: str) -> Verdict | None:
 def _try_in_worker(
     device: str, shrink_seconds: float, draws: dict[str, bool], seed: int
 ) -> tuple[Outcome, bool]:
+    verify_each_pass()
     torch.set_num_threads(1)
     logging.disable(logging.ERROR)  # torch logs what it then raises
     outcome = try_seed(seed, device, shrink_seconds, **draws)

@@ -41,7 +41,11 @@ R = TypeVar("R")
 
 
 def wants_line_info() -> bool:
-    return os.environ.get("FUSERMLIR_LINE_INFO", "0") not in ("", "0")
+    return _is_switched_on("FUSERMLIR_LINE_INFO")
+
+
+def _is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
 
 
 class Compilation:
@@ -121,8 +125,9 @@ class Compilation:
             from fusermlir.runtime.specialise.tuning import ranked
 
             passes = (ranked(step, ranks) for step in passes)
-        # Our own passes are verified by their tests. Another order may leave IR that is not valid.
-        run_passes(module, passes, verify=are_chosen, rebuild=self.source, after=ran.append)
+        # Tests and fuzzers verify our own passes. Another order may leave IR that is not valid.
+        verify = are_chosen or _is_switched_on("FUSERMLIR_VERIFY")
+        run_passes(module, passes, verify=verify, rebuild=self.source, after=ran.append)
         if are_chosen and (level := level_of(only_program(module))) not in ("gpu", None):
             last = f"after {ran[-1].name}" if ran else "as there are none"
             raise SettingError(
