@@ -299,3 +299,20 @@ def test_a_gradient_whose_extents_are_long_sums_of_run_time_sizes(normal):
 
     widths = (2, 3, 4, 2, 3, 2, 2, 3, 2, 3, 2, 2)
     assert_like_eager(f, normal(4, 5, 6, requires_grad=True), *widths, dynamic=True)
+
+
+def _checkpointed(block):
+    return lambda x, w: checkpoint(block, x, w, use_reentrant=False).amax(-1)
+
+
+PEAKS = {
+    "softmax": _checkpointed(lambda x, w: (x * w).softmax(-1)),
+    "layer norm": _checkpointed(lambda x, w: F.layer_norm(x, (32,), w, w)),
+    "rows of a small batch": lambda x, w: F.batch_norm(x, None, None, w, w, True)[[1, 5]].amax(-1),
+}
+
+
+@pytest.mark.parametrize("name", PEAKS)
+def test_a_maximum_finds_its_place_in_what_would_be_normalised_again(normal, name):
+    inputs = normal(8, 32).requires_grad_(), normal(32).requires_grad_()
+    assert_like_eager(PEAKS[name], *inputs, tolerance=1e-4)
