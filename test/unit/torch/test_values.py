@@ -245,6 +245,10 @@ def test_equal_products_cancel_before_a_root_or_a_comparison(normal):
         "summed": lambda x, y: (x * x - y * y).sum(-1).sqrt(),
         "negated": lambda x, y: (-(x * x) + y * y).sum(-1).sqrt(),
         "greatest": lambda x, y: ((x * x).amax(-1, keepdim=True) - y * y).bfloat16().sqrt() == 0,
+        "three terms": lambda x, y: (x * x - 2 * x * y + y * y).sum(-1).sqrt(),
+        "absolute": lambda x, y: (x * x - y * y).abs().sum(-1).sqrt(),
+        "squared": lambda x, y: ((x * x - y * y) ** 2).bfloat16() == 0,
+        "ranked": lambda x, y: (x * x - y * y).bfloat16().argmax(-1),
         "narrowed": lambda x, y: (x * x - y * y).bfloat16().sqrt(),
         "compared": lambda x, y: (x * x + -y * y).bfloat16() == 0,
     }
@@ -255,8 +259,12 @@ def test_equal_products_cancel_before_a_root_or_a_comparison(normal):
 
 @pytest.mark.parametrize(
     "scale",
-    [lambda spread: spread.sqrt(), lambda spread: spread[:, None].bool().float()],
-    ids=["by columns", "as a truth"],
+    [
+        lambda spread: spread.sqrt(),
+        lambda spread: spread[:, None].bool().float(),
+        lambda spread: spread[:, None] ** 0,
+    ],
+    ids=["by columns", "as a truth", "to the power of 0"],
 )
 def test_deviations_from_an_infinite_mean_that_no_nan_scales(normal, scale):
     def f(x):

@@ -50,7 +50,7 @@ _CONTINUOUS = frozenset(
 )
 _EDGED = frozenset(("sqrt", "rsqrt", "log", "log1p"))  # as good, for what cannot be negative
 _KEEP_DIGITS = frozenset(
-    ("neg", "abs", "relu", "clamp", "where", "maximum", "minimum", "max", "min")
+    ("neg", "abs", "relu", "clamp", "where", "maximum", "minimum", "max", "min", "add", "sub")
 )
 _MOVES = (ViewOp, PadOp, CatOp, GatherOp, CutOp)
 _DEEPEST = 6  # ops
@@ -128,21 +128,34 @@ def _loose_values(program: ProgramOp) -> Loose:
     return {x: own for x, own in slack.items() if own > _Slack.SHOWN and dtype_of(x) is DType.F32}
 
 
-def _has_edge(op: MapOp) -> bool:
+def _has_edge(op: Operation) -> bool:
+    if not isinstance(op, MapOp):  # a place in an order, as `argmax` gives, is a comparison
+        return any(dtype_of(result).kind < Kind.FLOAT for result in op.results)
     function = op.function.data
     is_smooth = function in _CONTINUOUS or function.startswith(("cast", "round_to_"))
     return _has_steps(op) or not is_smooth
 
 
+def _leaves_zero(op: Operation) -> bool:
+    """As a norm's epsilon does, or an exponential."""
+    function = op.function.data if isinstance(op, MapOp) else ""
+    is_shift = function in ("add", "sub") and not all(map(shape_of, op.operands))
+    return is_shift or function == "exp"
+
+
 def _near_edges(program: ProgramOp) -> set[SSAValue]:
-    """Those whose sign may reach a step or an edge. No sum or rounding hides an error at 0."""
-    found: set[SSAValue] = set()
+    """Those whose sign, or being 0, may reach a step or an edge. No rounding hides errors there."""
+    signed: set[SSAValue] = set()
+    zeros: set[SSAValue] = set()
     for op in reversed(program.block.ops):
         if isinstance(op, ChainOp):
             continue  # its scores are not eager's in any case
-        if (isinstance(op, MapOp) and _has_edge(op)) or not found.isdisjoint(op.results):
-            found.update(x for x in op.operands if not _is_nonnegative(x))
-    return found
+        is_edge = _has_edge(op)
+        if is_edge or not signed.isdisjoint(op.results):
+            signed.update(x for x in op.operands if not _is_nonnegative(x))
+        if is_edge or not (zeros.isdisjoint(op.results) or _leaves_zero(op)):
+            zeros.update(op.operands)
+    return signed | zeros
 
 
 def _may_be_product(value: SSAValue, depth: int = _DEEPEST) -> bool:

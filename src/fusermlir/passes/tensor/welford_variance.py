@@ -29,7 +29,7 @@ from fusermlir.scalars.numpy_types import storage
 _FLOATS = (DType.F32, DType.F64)
 _DEEPEST = 8  # ops that are looked through, as between a size and its use
 _PRODUCTS = ("mul", "div")
-_KEEP_NAN = (*_PRODUCTS, "add", "cast", "maximum", "pow", "reciprocal", "rsqrt", "sqrt")
+_KEEP_NAN = (*_PRODUCTS, "add", "cast", "maximum", "reciprocal", "rsqrt", "sqrt")
 
 
 def _as_size(value: SSAValue, depth: int = _DEEPEST) -> Expr | None:
@@ -91,7 +91,9 @@ def _follows_from(
     if not depth or dtype_of(value).kind is not Kind.FLOAT:
         return False
     placed = dict(zip(_long_axes(value), axes, strict=True))
-    operands = (x for function in _KEEP_NAN for x in arguments_of(value, function))
+    operands = [x for function in _KEEP_NAN for x in arguments_of(value, function)]
+    if (power := arguments_of(value, "pow")) and constant_of(power[1]):  # NaN ** 0 is 1
+        operands.append(power[0])
     return any(
         _follows_from(x, [placed[axis] for axis in _long_axes(x)], spread, depth - 1)
         for x in operands
