@@ -107,6 +107,10 @@ def _down_columns(p):
 # From words [K / 8, N], bytes [K, N], scales [groups, N], and indices below 4 along K and N.
 LOOKED_UP = {
     "reordered groups": lambda p, b, s, k, n: (_down_columns(p) - 8).to(s) * s[k],
+    "packed zeros": lambda p, b, s, k, n: (
+        (_down_columns(p) - _of_words(p[:4, : len(n) // 8])[k]).to(s) * s[k]
+    ),
+    "padded": lambda p, b, s, k, n: F.pad((_down_columns(p) - 8).to(s) * s[k], (0, 8)),
     "scales of bytes": lambda p, b, s, k, n: b.to(s) * s[k],
     "computed index": lambda p, b, s, k, n: b.to(s) * s[3 - k] + (k[:, None] - 1).to(s),
     "index of an index": lambda p, b, s, k, n: b[k[k] * 7].to(s),
@@ -121,10 +125,10 @@ def test_weights_that_run_across_memory_may_be_looked_up(device, form):
         return x @ LOOKED_UP[form](*stored)
 
     torch.manual_seed(0)
-    words = torch.randint(-(2**31), 2**31, (DEPTH // 8, 48), dtype=torch.int32)
-    small = torch.randint(-3, 4, (DEPTH, 48), dtype=torch.int8)
-    x, scales = (torch.randint(-1, 2, shape).half() for shape in ((4, DEPTH), (4, 48)))
-    inputs = x, words, small, scales, torch.randint(4, (DEPTH,)), torch.randint(4, (48,))
+    words = torch.randint(-(2**31), 2**31, (DEPTH // 8, 64), dtype=torch.int32)
+    small = torch.randint(-3, 4, (DEPTH, 64), dtype=torch.int8)
+    x, scales = (torch.randint(-1, 2, shape).half() for shape in ((4, DEPTH), (4, 64)))
+    inputs = x, words, small, scales, torch.randint(4, (DEPTH,)), torch.randint(4, (64,))
     inputs = [each.to(torch_device(device)) for each in inputs]
     found = compiled(product, options={"products": "generate"})(*inputs)
     assert torch.equal(found, product(*inputs)) and not reports()[-1].unfused

@@ -59,10 +59,19 @@ class Terms:
 
     def __init__(self, here: Operation) -> None:
         self._here = here
+        blocks = [op.parent for op in (here, *around(here)) if op.parent]
+        # What these stand for differs from turn to turn of a loop, which no index would show.
+        self._inner_names = {
+            op.variable.data
+            for op in blocks[-1].walk()
+            if isinstance(op, loop.BindOp | loop.LetOp) and op.parent not in blocks
+        }
 
     def of(self, value: SSAValue, indices: dict[str, Expr], facts: Facts) -> Term:
         """With these values for some index variables."""
         op, dtype = value.owner, dtype_of(value)
+        if isinstance(op, TestOp | loop.LoadOp) and self._inner_names & op.variables():
+            raise Opaque
         match op:
             case ConstantOp():
                 return Term("constant", dtype, detail=op.value.data)
@@ -92,9 +101,9 @@ class Terms:
     def _loaded(self, op: loop.LoadOp, indices: dict[str, Expr], facts: Facts) -> Term:
         buffer, dtype = op.buffer, dtype_of(op.buffer)
         place = buffer, facts.simplify(op.index.data[0].substitute(indices))
-        if buffer_of(buffer).space is not Space.REGISTER:
-            return Term("read", dtype, detail=place)  # it only tells values apart
         guard = facts.simplify_guard(c.substitute(indices) for c in op.guard.data)
+        if buffer_of(buffer).space is not Space.REGISTER:
+            return Term("read", dtype, detail=(place, guard))  # it only tells values apart
         if guard is None:
             return Term("constant", dtype.widened, detail=0)
         if not self._is_filled(buffer, op):
@@ -102,6 +111,8 @@ class Terms:
         try:
             term = self._stored(place, indices, facts.assume(*guard))
         except Opaque:
+            if not self._is_filled(buffer, self._here):
+                raise  # one place then holds other values in turn
             term = Term("read", dtype, detail=place)
         if guard and term.function == "constant" and term.dtype is DType.BOOL:
             return _test(guard, facts) if term.detail else term
