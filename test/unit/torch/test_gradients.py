@@ -308,6 +308,8 @@ def _checkpointed(block):
 PEAKS = {
     "softmax": _checkpointed(lambda x, w: (x * w).softmax(-1)),
     "layer norm": _checkpointed(lambda x, w: F.layer_norm(x, (32,), w, w)),
+    "pooled": _checkpointed(lambda x, w: F.max_pool2d((x * w)[None], 2)),
+    "sorted": _checkpointed(lambda x, w: (x * w).sort(0).values),
     "rows of a small batch": lambda x, w: F.batch_norm(x, None, None, w, w, True)[[1, 5]].amax(-1),
 }
 
@@ -316,3 +318,12 @@ PEAKS = {
 def test_a_maximum_finds_its_place_in_what_would_be_normalised_again(normal, name):
     inputs = normal(8, 32).requires_grad_(), normal(32).requires_grad_()
     assert_like_eager(PEAKS[name], *inputs, tolerance=1e-4)
+
+
+def test_a_maximum_finds_its_place_among_rounded_activations(normal):
+    def peak(x, w):
+        return F.gelu(x * w + w).amax(1)
+
+    x, w = normal(16, 8, 256).bfloat16().requires_grad_(), normal(256).bfloat16()
+    found, expected = (torch.autograd.grad(f(x, w).sum(), x) for f in (compiled(peak), peak))
+    assert relative_error(found, expected) < 0.1  # rounding makes other ties

@@ -1,0 +1,73 @@
+"""Keeps a backward pass from computing anew, with other last bits, what it compares for equality.
+
+A maximum's gradient goes to the elements that equal it, and then none would. Another kernel may add
+in another order, and round a 16-bit value at other steps.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusermlir.torch.rewrite.attention_scores import (
+    PRODUCTS,
+    behind,
+    example,
+    is_backward,
+    is_repeatable,
+    name_of,
+)
+from fusermlir.torch.rewrite.strided_views import is_view, viewed
+
+_AGAIN = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+# What torch may choose to compute again outside a checkpoint, besides pointwise ops and views.
+_CHOICES = ("getitem", "index", "gather", "amax", "max", "min")
+_SUMS = ("sum", "prims.sum", "mean", "var", "prims.var", "var_mean", "std")
+_PAIRWISE = ("maximum", "minimum")
+_KEEP_DIGITS = (*_CHOICES, *_PAIRWISE, "abs", "neg", "relu", "where", "masked_fill", "clone")
+
+
+def save_compared_values(graph: fx.Graph) -> None:
+    tests = graph.find_nodes(op="call_function", target=torch.ops.aten.eq.Tensor)
+    for test in filter(is_backward, tests):
+        read = [node for node in behind([test], is_backward) if not is_backward(node)]
+        compared = list(filter(name_of, map(viewed, read)))
+        # Within one checkpoint the maximum is found again too.
+        if not all(map(_is_checkpointed, compared)) and not _only_breaks_a_tie(read):
+            for saved in [each for node in compared for each in _to_save_for(node)]:
+                saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _only_breaks_a_tie(read: list[fx.Node]) -> bool:
+    """The gradient of the greater of two goes to one of them in any case."""
+    users = (user for user in read[0].users if name_of(user) in _PAIRWISE)
+    return any(set(read) <= set(user.all_input_nodes) for user in users)
+
+
+def _to_save_for(node: fx.Node) -> Iterator[fx.Node]:
+    """Itself, as eager does, unless a few sums are enough."""
+    steps = behind([node], _is_cheap)
+    if not any(map(_may_differ, steps)):
+        yield from (step for step in steps if name_of(step) in _SUMS)
+    elif name_of(node) == "getitem":  # an op's results are saved together, or not at all
+        (maker,) = node.all_input_nodes
+        yield from (maker, *maker.users)
+    else:
+        yield node
+
+
+def _may_differ(step: fx.Node) -> bool:
+    if not _is_cheap(step):
+        return name_of(step) in PRODUCTS or _is_checkpointed(step)
+    value = example(step)
+    is_narrow = torch.is_tensor(value) and value.is_floating_point() and value.itemsize < 4
+    return is_narrow and not is_view(step) and name_of(step) not in _KEEP_DIGITS
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    return is_repeatable(node) or name_of(node) in _CHOICES
+
+
+def _is_checkpointed(node: fx.Node) -> bool:
+    return node.meta.get("recompute") in _AGAIN
