@@ -242,3 +242,14 @@ def test_flex_attentions_gradients_are_laid_out_as_its_operands():
     inputs = [x.requires_grad_() for x in made]
     found = _gradient_strides(compiled(flex_attention), inputs)
     assert found == _gradient_strides(flex_attention, inputs)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_attention_to_the_top_scores_keeps_the_least_of_them(normal, count):
+    def attend(q, k, v):
+        scores = q @ k.mT * 0.3
+        least = scores.topk(count).values[..., -1:]
+        return scores.masked_fill(scores < least, -math.inf).softmax(-1) @ v
+
+    q, k = (normal(2, n, 16).round().bfloat16() for n in (24, 40))
+    assert_like_eager(attend, q, k, normal(2, 40, 16).bfloat16(), tolerance=0.05)

@@ -15,6 +15,7 @@ from fusermlir.dialects import tensor
 from fusermlir.dialects.tensor.builder import Builder
 from fusermlir.dialects.types import dtype_of, shape_of, tensor_of
 from fusermlir.index import ONE, ZERO, Facts, Index
+from fusermlir.index.condition import COMPARISONS
 from fusermlir.passes.editing.rules import view_base
 from fusermlir.scalars.dtypes import DType
 from fusermlir.scalars.effort import instructions_of
@@ -145,8 +146,10 @@ class Scores:
         op, dtype = value.owner, dtype_of(value)
         assert isinstance(op, tensor.MapOp | tensor.ViewOp)
         dtype = DType.F32 if dtype.is_narrow and dtype.itemsize == 2 else dtype
-        operands = [self.copy(operand) for operand in op.operands]
         function = op.function.data if isinstance(op, tensor.MapOp) else ""
+        if function in COMPARISONS and not any(map(self._is_fixed, op.operands)):
+            raise Unchained("scores are compared with a tensor, which may hold them as rounded")
+        operands = [self.copy(operand) for operand in op.operands]
         rounds = function in ("cast", "round_to_bf16", "round_to_f16")
         if rounds and dtype_of(operands[0]) is dtype:
             return self._build.stretch(operands[0], shape_of(value))
@@ -154,6 +157,16 @@ class Scores:
         if function == "exp" and dtype is DType.F32:
             properties["function"] = "exp_flush"
         return self._build.make(type(op), operands, shape_of(value), dtype, **properties)
+
+    @staticmethod
+    def _is_fixed(value: SSAValue) -> bool:
+        """Whether it comes from numbers alone."""
+        sources = (op for op in behind(value, is_pointwise) if not is_pointwise(op))
+        return all(
+            isinstance(op, tensor.ConstantOp | tensor.IndexOp)
+            or (isinstance(op, tensor.InputOp) and op.scalar.data)
+            for op in sources
+        )
 
     def _beside(self, value: SSAValue) -> SSAValue:
         """A mask or a bias. What is costly in it is read from memory, where that is smallest."""
