@@ -33,7 +33,7 @@ from fusermlir.torch.rewrite.attention_gradients import recompute_scores
 from fusermlir.torch.rewrite.attention_masks import drop_known_masks
 from fusermlir.torch.rewrite.attention_updates import respell_updates
 from fusermlir.torch.rewrite.calls import replace_calls
-from fusermlir.torch.rewrite.compared_values import save_compared_values
+from fusermlir.torch.rewrite.compared_values import round_shifted_values, save_compared_values
 from fusermlir.torch.rewrite.decompositions import decomposition_table
 from fusermlir.torch.rewrite.eager_random import draw_in_place
 from fusermlir.torch.rewrite.eager_strides import mark_in_place_ops, with_eager_strides
@@ -163,6 +163,7 @@ class Tracer:
             compute_by_distance(joint.graph)
             sum_rows_first(joint.graph)
         save_compared_values(joint.graph)
+        round_shifted_values(joint.graph)
         mark_logits(joint.graph, self._options)
         late = aot_metadata.updated_afterwards(joint.graph)
         # Torch takes parameters and buffers to cost nothing to save, but these need a copy.

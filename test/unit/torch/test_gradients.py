@@ -327,3 +327,27 @@ def test_a_maximum_finds_its_place_among_rounded_activations(normal):
     x, w = normal(16, 8, 256).bfloat16().requires_grad_(), normal(256).bfloat16()
     found, expected = (torch.autograd.grad(f(x, w).sum(), x) for f in (compiled(peak), peak))
     assert relative_error(found, expected) < 0.1  # rounding makes other ties
+
+
+def test_the_gradient_of_logsumexp_sees_the_rounding_that_its_result_saw(normal):
+    def cold(x):
+        return (x / 0.01).logsumexp(-1)
+
+    x = (normal(64, 128) * 3).bfloat16().requires_grad_()
+    found, expected = (torch.autograd.grad(f(x).sum(), x) for f in (compiled(cold), cold))
+    assert relative_error(found, expected) < 0.1
+
+
+def test_a_scattered_maximum_finds_its_place_between_two_products(normal):
+    def peaks(x, w):
+        y = (x @ w).sigmoid()
+        rows = (torch.arange(32, device=x.device) % 16)[:, None].expand_as(y)
+        return y.new_zeros(16, 64).scatter_reduce(0, rows, y, "amax", include_self=False)
+
+    def block(*inputs):
+        return checkpoint(peaks, *inputs, use_reentrant=False).sum()
+
+    inputs = [(normal(n, 64) / 4).half().requires_grad_() for n in (32, 64)]
+    run = compiled(block, options={"products": "generate"})
+    found, expected = (torch.autograd.grad(f(*inputs), inputs) for f in (run, block))
+    assert relative_error(found, expected) < 0.1
