@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields, replace
@@ -122,3 +123,8 @@ def _shown(value: object) -> str:
         return f"the class {value.__name__}{hint}"
     text = repr(value) if isinstance(value, str) else reprlib.repr(value)
     return f"the {type(value).__name__} {text}"
+
+
+def is_switched_on(variable: str) -> bool:
+    """In the environment."""
+    return os.environ.get(variable, "0") not in ("", "0")

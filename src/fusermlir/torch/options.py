@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from torch._functorch._aot_autograd.autograd_cache import should_use_local_autog
 from torch._inductor import config as inductor_config
 
 from fusermlir.errors import FusionError
-from fusermlir.settings import Settings
+from fusermlir.settings import Settings, is_switched_on
 
 _OURS = (
     "cuda_graphs",
@@ -58,8 +57,7 @@ class Options:
     @staticmethod
     def of(mode: str | None, given: Mapping[str, Any] | None) -> Options:
         fields: dict[str, Any] = {
-            name: os.environ.get(variable, "0") not in ("", "0")
-            for name, variable in _VARIABLES.items()
+            name: is_switched_on(variable) for name, variable in _VARIABLES.items()
         }
         # Programs set these for the whole process, more often than as options.
         fields["fallback_random"] = inductor_config.fallback_random

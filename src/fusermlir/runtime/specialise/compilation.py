@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -31,7 +30,7 @@ from fusermlir.runtime.specialise.layouts import only_program
 from fusermlir.runtime.specialise.plan import Plan, plan_of
 from fusermlir.runtime.specialise.portable import PortableModule
 from fusermlir.runtime.specialise.signature import Signature, unmet
-from fusermlir.settings import Settings
+from fusermlir.settings import Settings, is_switched_on
 
 if TYPE_CHECKING:
     from fusermlir.runtime.launch.rehearsal import Stage
@@ -41,11 +40,7 @@ R = TypeVar("R")
 
 
 def wants_line_info() -> bool:
-    return _is_switched_on("FUSERMLIR_LINE_INFO")
-
-
-def _is_switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "0") not in ("", "0")
+    return is_switched_on("FUSERMLIR_LINE_INFO")
 
 
 class Compilation:
@@ -126,7 +121,7 @@ class Compilation:
 
             passes = (ranked(step, ranks) for step in passes)
         # Tests and fuzzers verify our own passes. Another order may leave IR that is not valid.
-        verify = are_chosen or _is_switched_on("FUSERMLIR_VERIFY")
+        verify = are_chosen or is_switched_on("FUSERMLIR_VERIFY")
         run_passes(module, passes, verify=verify, rebuild=self.source, after=ran.append)
         if are_chosen and (level := level_of(only_program(module))) not in ("gpu", None):
             last = f"after {ran[-1].name}" if ran else "as there are none"

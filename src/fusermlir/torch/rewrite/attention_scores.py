@@ -20,7 +20,8 @@ aten = torch.ops.aten
 
 PRODUCTS = ("bmm", "baddbmm", "mm", "addmm")
 PUTS = ("index_put", "_unsafe_index_put", "flex_lib.zeros_and_scatter")
-COPIES = ("_to_copy", "prims.convert_element_type", "clone", "view", "_unsafe_view", "expand")
+CASTS = ("_to_copy", "prims.convert_element_type")
+COPIES = (*CASTS, "clone", "view", "_unsafe_view", "expand")
 _MADE = ("arange", "prims.iota", "full", "ones", "zeros", "scalar_tensor", "tril", "triu")
 _DROPS = ("native_dropout", "getitem")
 _IS_FIRST = "fusermlir_first_product"

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 
 import torch
 from torch import fx
+from torch._functorch.partitioners import must_recompute
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusermlir.torch.rewrite.attention_scores import (
+    CASTS,
     PRODUCTS,
     behind,
     example,
@@ -23,8 +25,6 @@ from fusermlir.torch.rewrite.strided_views import is_view, viewed
 
 aten = torch.ops.aten
 
-_CASTS = ("_to_copy", "prims.convert_element_type")
-_AGAIN = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 # What torch may choose to compute again outside a checkpoint, besides pointwise ops and views.
 _CHOICES = ("getitem", "index", "gather", "amax", "max", "min")
 _SUMS = ("sum", "prims.sum", "mean", "var", "prims.var", "var_mean", "std")
@@ -38,7 +38,7 @@ def save_compared_values(graph: fx.Graph) -> None:
         read = [node for node in behind([test], is_backward) if not is_backward(node)]
         compared = list(filter(name_of, map(viewed, read)))
         # Within one checkpoint the maximum is found again too.
-        if not all(map(_is_checkpointed, compared)) and not _only_breaks_a_tie(read):
+        if not all(map(must_recompute, compared)) and not _only_breaks_a_tie(read):
             for saved in [each for node in compared for each in _to_save_for(node)]:
                 saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
@@ -54,7 +54,7 @@ def round_shifted_values(graph: fx.Graph) -> None:
 
 
 def _is_rounded_for_the_forward(x: fx.Node) -> bool:
-    casts = (user for user in x.users if name_of(user) in _CASTS and not is_backward(user))
+    casts = (user for user in x.users if name_of(user) in CASTS and not is_backward(user))
     return _is_narrow(x) and _is_cheap(viewed(x)) and any(casts)
 
 
@@ -78,7 +78,7 @@ def _to_save_for(node: fx.Node) -> Iterator[fx.Node]:
 
 def _may_differ(step: fx.Node) -> bool:
     if not _is_cheap(step):
-        return name_of(step) in PRODUCTS or _is_checkpointed(step)
+        return name_of(step) in PRODUCTS or must_recompute(step)
     return _is_narrow(step) and not is_view(step) and name_of(step) not in _KEEP_DIGITS
 
 
@@ -89,7 +89,3 @@ def _is_narrow(node: fx.Node) -> bool:
 
 def _is_cheap(node: fx.Node) -> bool:
     return is_repeatable(node) or name_of(node) in _CHOICES
-
-
-def _is_checkpointed(node: fx.Node) -> bool:
-    return node.meta.get("recompute") in _AGAIN

@@ -92,9 +92,9 @@ def field_of(term: Term) -> Field | None:
         return None
     bits, signed = 8 * term.dtype.itemsize, not term.dtype.is_unsigned
     if term.function == "read":
-        buffer, offset = term.detail
         if not term.is_in_place or bits not in (8, 32):
             return None
+        buffer, offset = term.detail
         each = WORD // term.dtype.itemsize
         word, place = (Facts().simplify(e) for e in (offset // each, offset % each))
         whole = not buffer_of(buffer).numel.offset * term.dtype.itemsize % WORD
